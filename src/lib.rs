@@ -1,0 +1,10 @@
+//! slotmux makes a Redis or Valkey Cluster look like one standalone server.
+//!
+//! The public items exist for the binary, the tests and the benchmarks; they are not a stable API.
+//! `docs/architecture.md` has the module map.
+
+pub mod command;
+pub mod config;
+pub mod demo;
+pub mod keyspace;
+pub mod resp;
