@@ -1,1 +1,24 @@
-//! keyspace
+//! Key names: the slot they hash to, the name they are stored under, and the patterns they match.
+
+mod glob;
+mod names;
+mod pin;
+mod reserved;
+mod slot;
+
+pub use glob::{escape_glob, glob_matches, key_matches};
+pub use names::{Names, parse_stored};
+pub use pin::{Pin, PinError};
+pub use reserved::{RESERVED, is_reserved, own_key};
+pub use slot::{SLOT_COUNT, Slot, slot_of, tag_for_slot};
+
+/// Property tests use a fixed seed, so a failure repeats.
+#[cfg(test)]
+fn seeded(cases: u32) -> proptest::test_runner::Config {
+    proptest::test_runner::Config {
+        cases,
+        rng_seed: proptest::test_runner::RngSeed::Fixed(16384),
+        failure_persistence: None,
+        ..Default::default()
+    }
+}

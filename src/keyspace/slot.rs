@@ -1,0 +1,178 @@
+//! From a key to its hash slot, and from a slot to a hash tag that lands on it.
+
+use std::sync::LazyLock;
+
+use memchr::memchr;
+
+pub type Slot = u16;
+
+pub const SLOT_COUNT: usize = 16384;
+
+const SLOT_MASK: u16 = SLOT_COUNT as u16 - 1;
+
+/// The slot of `key`: the CRC16 of its hash tag, or of the whole key when it has none.
+#[inline]
+pub fn slot_of(key: &[u8]) -> Slot {
+    // Most keys have no tag, so one pass both hashes and watches for a brace.
+    let (words, tail) = key.as_chunks::<8>();
+    let mut crc = 0;
+    for word in words {
+        if has_open_brace(word) {
+            return slot_of_braced(key);
+        }
+        crc = add_word(crc, word);
+    }
+    for &byte in tail {
+        if byte == b'{' {
+            return slot_of_braced(key);
+        }
+        crc = add_byte(crc, byte);
+    }
+    crc & SLOT_MASK
+}
+
+/// The first four-character string over `0-9a-z` that hashes to `slot`.
+///
+/// Stored names contain it, so it must never change.
+pub fn tag_for_slot(slot: Slot) -> [u8; 4] {
+    static TAGS: LazyLock<Vec<[u8; 4]>> = LazyLock::new(first_tags);
+    TAGS[usize::from(slot & SLOT_MASK)]
+}
+
+fn first_tags() -> Vec<[u8; 4]> {
+    const ALPHABET: &[u8; 36] = b"0123456789abcdefghijklmnopqrstuvwxyz";
+    const UNSET: [u8; 4] = [0; 4];
+    let mut tags = vec![UNSET; SLOT_COUNT];
+    let mut missing = SLOT_COUNT;
+    for number in 0..36_usize.pow(4) {
+        let tag = [36 * 36 * 36, 36 * 36, 36, 1].map(|place| ALPHABET[number / place % 36]);
+        let entry = &mut tags[usize::from(crc16(&tag) & SLOT_MASK)];
+        if *entry == UNSET {
+            *entry = tag;
+            missing -= 1;
+            if missing == 0 {
+                break;
+            }
+        }
+    }
+    tags
+}
+
+fn slot_of_braced(key: &[u8]) -> Slot {
+    crc16(hash_tag(key).unwrap_or(key)) & SLOT_MASK
+}
+
+/// The bytes between the first `{` and the next `}`, if there are any.
+fn hash_tag(key: &[u8]) -> Option<&[u8]> {
+    let inside = &key[memchr(b'{', key)? + 1..];
+    Some(&inside[..memchr(b'}', inside)?]).filter(|tag| !tag.is_empty())
+}
+
+#[inline]
+fn has_open_brace(word: &[u8; 8]) -> bool {
+    const ONES: u64 = u64::from_ne_bytes([0x01; 8]);
+    const HIGH_BITS: u64 = u64::from_ne_bytes([0x80; 8]);
+    // Braces become zero bytes, and only a zero byte gains its high bit by losing one.
+    let difference = u64::from_ne_bytes(*word) ^ u64::from_ne_bytes([b'{'; 8]);
+    difference.wrapping_sub(ONES) & !difference & HIGH_BITS != 0
+}
+
+/// CRC-16/XMODEM.
+fn crc16(bytes: &[u8]) -> u16 {
+    let (words, tail) = bytes.as_chunks::<8>();
+    let crc = words.iter().fold(0, add_word);
+    tail.iter().copied().fold(crc, add_byte)
+}
+
+#[inline]
+fn add_byte(crc: u16, byte: u8) -> u16 {
+    (crc << 8) ^ CRC_TABLES[0][usize::from((crc >> 8) as u8 ^ byte)]
+}
+
+/// Eight lookups that do not wait for each other, unlike eight calls of [`add_byte`].
+#[inline]
+fn add_word(crc: u16, word: &[u8; 8]) -> u16 {
+    let mixed = u64::from_be_bytes(*word) ^ (u64::from(crc) << 48);
+    CRC_TABLES
+        .iter()
+        .zip(mixed.to_le_bytes())
+        .fold(0, |crc, (table, byte)| crc ^ table[usize::from(byte)])
+}
+
+/// `CRC_TABLES[n][b]` is the CRC of the byte `b` followed by `n` zero bytes.
+static CRC_TABLES: [[u16; 256]; 8] = {
+    const POLYNOMIAL: u16 = 0x1021;
+    let mut tables = [[0; 256]; 8];
+    let mut byte = 0;
+    while byte < 256 {
+        let mut crc = (byte as u16) << 8;
+        let mut bit = 0;
+        while bit < 64 {
+            crc = (crc << 1) ^ ((crc >> 15) * POLYNOMIAL);
+            tables[bit / 8][byte] = crc;
+            bit += 1;
+        }
+        byte += 1;
+    }
+    tables
+};
+
+#[cfg(test)]
+mod tests {
+    use proptest::collection::vec;
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn reference_slot(hashed: &[u8]) -> Slot {
+        ::crc16::State::<::crc16::XMODEM>::calculate(hashed) % 16384
+    }
+
+    #[test]
+    fn slots_are_the_ones_a_server_reports() {
+        assert_eq!(slot_of(b""), 0);
+        assert_eq!(slot_of(b"foo"), 12182);
+        assert_eq!(slot_of(b"123456789"), 0x31c3);
+    }
+
+    #[test]
+    fn only_the_first_non_empty_braces_are_a_tag() {
+        for (key, hashed) in [
+            ("{user}:name", "user"),
+            ("a long prefix before {user}", "user"),
+            ("a{b}{c}", "b"),
+            ("a{{b}}", "{b"),
+            ("}{b}", "b"),
+            ("a{}{b}", "a{}{b}"),
+            ("never{closed", "never{closed"),
+        ] {
+            assert_eq!(
+                slot_of(key.as_bytes()),
+                reference_slot(hashed.as_bytes()),
+                "{key}"
+            );
+        }
+    }
+
+    #[test]
+    fn every_slot_has_a_tag() {
+        for slot in 0..SLOT_COUNT as Slot {
+            let tag = tag_for_slot(slot);
+            assert!(tag.iter().all(u8::is_ascii_alphanumeric), "{slot}");
+            assert_eq!(reference_slot(&tag), slot);
+        }
+        assert_eq!(&tag_for_slot(slot_of(b"0000")), b"0000");
+        assert_eq!(&tag_for_slot(slot_of(b"a")), b"0ays");
+    }
+
+    proptest! {
+        #![proptest_config(crate::keyspace::seeded(2000))]
+
+        #[test]
+        fn any_key_hashes_as_the_reference_does(
+            key in vec(prop_oneof![20 => any::<u8>(), 1 => Just(b'{'), 1 => Just(b'}')], 0..48)
+        ) {
+            prop_assert_eq!(slot_of(&key), reference_slot(hash_tag(&key).unwrap_or(&key)));
+        }
+    }
+}
