@@ -1,0 +1,150 @@
+//! Every key, and how its value is read. Files, variables and flags all go through this table.
+
+use tracing::Level;
+
+use super::draft::Draft;
+use super::error::Mistake;
+use super::settings::automatic_workers;
+use super::yaml::Node;
+use super::{AdminRemote, AuthMode, CrossSlot, HotKeyMode, LogFormat, ReadFrom, seeds};
+
+pub(super) struct Key {
+    pub path: &'static str,
+    pub set: fn(&mut Draft, &Node) -> Result<(), Mistake>,
+}
+
+impl Key {
+    pub fn find(path: &str) -> Option<&'static Key> {
+        KEYS.iter().find(|key| key.path == path)
+    }
+
+    pub fn variable(&self) -> String {
+        format!(
+            "SLOTMUX_{}",
+            self.path.replace('.', "_").to_ascii_uppercase()
+        )
+    }
+}
+
+/// The names directly inside `section`, which is empty for the top level.
+pub(super) fn names_in(section: &str) -> Vec<&'static str> {
+    let inside = |key: &Key| match section {
+        "" => Some(key.path),
+        _ => key.path.strip_prefix(section)?.strip_prefix('.'),
+    };
+    let mut names: Vec<_> = KEYS
+        .iter()
+        .filter_map(|key| inside(key)?.split('.').next())
+        .collect();
+    names.dedup();
+    names
+}
+
+/// A row names a field of the settings and parses its value, or names a key and edits the draft.
+macro_rules! key {
+    ($($field:ident).+, |$value:ident| $parsed:expr) => {
+        key!(stringify!($($field).+), |draft, $value| draft.settings.$($field).+ = $parsed)
+    };
+    ($path:expr, |$draft:ident, $value:ident| $action:expr) => {
+        Key {
+            path: $path,
+            set: |$draft, $value| {
+                $action;
+                Ok(())
+            },
+        }
+    };
+}
+
+const MOST: usize = i32::MAX as usize;
+
+/// Variables apply in this order, so each `tls` switch has the last word over the keys inside it.
+#[rustfmt::skip]
+pub(super) static KEYS: &[Key] = &[
+    key!(listen, |value| value.listen_addresses()?),
+    key!(admin, |value| value.admin_address()?),
+    key!(admin_remote, |value| value.choice(ADMIN_REMOTE)?),
+    key!(workers, |value| value.auto_or_count(1024)?.unwrap_or_else(automatic_workers)),
+    key!(drain, |value| value.duration()?),
+    key!(log.level, |value| value.choice(LOG_LEVELS)?),
+    key!(log.format, |value| value.choice(LOG_FORMATS)?),
+
+    key!("cluster.seeds", |draft, value| draft.seeds = Some(seeds::parse_all(value)?)),
+    key!(cluster.username, |value| Some(value.text()?.to_owned())),
+    key!(cluster.password, |value| Some(value.password()?)),
+    key!("cluster.password_file", |draft, value| draft.settings.cluster.password = Some(value.password_file()?)),
+    key!("cluster.tls.ca_file", |draft, value| draft.cluster_tls.ca_file = Some(value.path()?)),
+    key!("cluster.tls.cert_file", |draft, value| draft.cluster_tls.cert_file = Some(value.path()?)),
+    key!("cluster.tls.key_file", |draft, value| draft.cluster_tls.key_file = Some(value.path()?)),
+    key!("cluster.tls.server_name", |draft, value| draft.cluster_tls.server_name = Some(value.server_name()?)),
+    key!("cluster.tls", |draft, value| draft.cluster_tls.on = Some(value.boolean()?)),
+    key!(cluster.read_from, |value| value.choice(READ_FROM)?),
+    key!(cluster.timeout, |value| value.positive_duration()?),
+    key!(cluster.hold, |value| value.duration()?),
+    key!(cluster.refresh, |value| value.positive_duration()?),
+    key!(cluster.health_poll, |value| value.duration()?),
+    key!(cluster.max_leases, |value| value.number(1..=MOST)?),
+    key!(cluster.address_map, |value| value.address_map()?),
+
+    key!(clients.password, |value| Some(value.password()?)),
+    key!("clients.password_file", |draft, value| draft.settings.clients.password = Some(value.password_file()?)),
+    key!(clients.auth, |value| value.choice(AUTH_MODES)?),
+    key!("clients.tls.cert_file", |draft, value| draft.client_tls.cert_file = Some(value.path()?)),
+    key!("clients.tls.key_file", |draft, value| draft.client_tls.key_file = Some(value.path()?)),
+    key!("clients.tls.ca_file", |draft, value| draft.client_tls.ca_file = Some(value.path()?)),
+    key!("clients.tls", |draft, value| draft.client_tls.on = Some(value.boolean()?)),
+    key!(clients.protected_mode, |value| value.boolean()?),
+    key!(clients.allow_admin, |value| value.boolean()?),
+    key!(clients.max, |value| value.number(1..=MOST)?),
+    key!(clients.idle_timeout, |value| value.duration()?),
+    key!(clients.buffer_limit, |value| value.size()?),
+    key!(clients.stall_timeout, |value| value.positive_duration()?),
+    key!(clients.query_limit, |value| value.size()?),
+    key!(clients.memory_limit, |value| value.size()?),
+    key!(clients.socket_mode, |value| value.file_mode()?),
+    key!(clients.slowlog_threshold, |value| value.duration()?),
+    key!(clients.slowlog_length, |value| value.number(0..=MOST)?),
+
+    key!(keyspace.cross_slot, |value| value.choice(CROSS_SLOT)?),
+    key!(keyspace.databases, |value| value.number(1..=MOST as u32)?),
+    key!("keyspace.pins", |draft, value| draft.set_pins(value.items())?),
+    key!(keyspace.gather_limit, |value| value.size()?),
+
+    key!(hot_keys.mode, |value| value.choice(HOT_KEY_MODES)?),
+    key!(hot_keys.threshold, |value| value.number(1..=MOST as u32)?),
+    key!(hot_keys.always, |value| value.byte_strings()?),
+    key!(hot_keys.never, |value| value.byte_strings()?),
+    key!(hot_keys.copies, |value| value.auto_or_count(1024)?),
+    key!(hot_keys.max_staleness, |value| value.positive_duration()?),
+    key!(hot_keys.max_value, |value| value.size()?),
+    key!(hot_keys.cache_size, |value| value.size()?),
+];
+
+type Choices<T> = &'static [(&'static str, T)];
+
+const ADMIN_REMOTE: Choices<AdminRemote> =
+    &[("probes", AdminRemote::Probes), ("all", AdminRemote::All)];
+const LOG_LEVELS: Choices<Level> = &[
+    ("error", Level::ERROR),
+    ("warn", Level::WARN),
+    ("info", Level::INFO),
+    ("debug", Level::DEBUG),
+    ("trace", Level::TRACE),
+];
+const LOG_FORMATS: Choices<LogFormat> = &[("text", LogFormat::Text), ("json", LogFormat::Json)];
+const READ_FROM: Choices<ReadFrom> = &[
+    ("master", ReadFrom::Master),
+    ("replica", ReadFrom::Replica),
+    ("any", ReadFrom::Any),
+];
+const AUTH_MODES: Choices<AuthMode> = &[("local", AuthMode::Local), ("cluster", AuthMode::Cluster)];
+const CROSS_SLOT: Choices<CrossSlot> = &[
+    ("emulate", CrossSlot::Emulate),
+    ("refuse", CrossSlot::Refuse),
+];
+const HOT_KEY_MODES: Choices<HotKeyMode> = &[
+    ("off", HotKeyMode::Off),
+    ("detect", HotKeyMode::Detect),
+    ("copies", HotKeyMode::Copies),
+    ("cache", HotKeyMode::Cache),
+];

@@ -1,0 +1,199 @@
+//! Reading the file, the variables and the flags, in that order.
+
+use std::collections::{HashMap, HashSet};
+use std::path::{Path, PathBuf};
+
+use super::draft::{Draft, Layer};
+use super::error::Source;
+use super::keys::{KEYS, Key, names_in};
+use super::yaml::{self, Node, Value};
+use super::{ConfigError, Settings};
+
+#[derive(clap::Args, Clone, Debug, Default)]
+pub struct Flags {
+    /// YAML file with the settings; SLOTMUX_* variables and flags override it
+    #[arg(long, value_name = "FILE")]
+    pub config: Option<PathBuf>,
+    /// Where clients connect: ip:port, a port or unix:/path; may be repeated
+    #[arg(long, value_name = "ADDR")]
+    pub listen: Vec<String>,
+    /// A node of the cluster: host:port, or a redis:// or rediss:// URL; may be repeated
+    #[arg(long, value_name = "ADDR|URL")]
+    pub seed: Vec<String>,
+    /// Where metrics, probes and status are served over HTTP, or "off"
+    #[arg(long, value_name = "ADDR")]
+    pub admin: Option<String>,
+    /// Number of worker threads, or "auto"
+    #[arg(long, value_name = "N")]
+    pub workers: Option<String>,
+    /// What to do about hot keys: off, detect, copies or cache
+    #[arg(long, value_name = "MODE")]
+    pub hot_keys: Option<String>,
+}
+
+impl Flags {
+    /// The flag that sets `key`, and the text that it was given.
+    fn for_key(&self, key: &Key) -> Option<(&'static str, Option<String>)> {
+        Some(match key.path {
+            "listen" => ("listen", Some(self.listen.join(","))),
+            "cluster.seeds" => ("seed", Some(self.seed.join(","))),
+            "admin" => ("admin", self.admin.clone()),
+            "workers" => ("workers", self.workers.clone()),
+            "hot_keys.mode" => ("hot-keys", self.hot_keys.clone()),
+            _ => return None,
+        })
+    }
+}
+
+impl Settings {
+    /// The defaults, overridden by the file, then by the variables in `env`, then by `flags`.
+    pub fn load(
+        flags: &Flags,
+        env: impl IntoIterator<Item = (String, String)>,
+    ) -> Result<Settings, ConfigError> {
+        Self::load_over(Self::default(), flags, env)
+    }
+
+    /// As [`Self::load`], from other defaults.
+    pub fn load_over(
+        defaults: Settings,
+        flags: &Flags,
+        env: impl IntoIterator<Item = (String, String)>,
+    ) -> Result<Settings, ConfigError> {
+        let mut env: HashMap<_, _> = env
+            .into_iter()
+            .filter(|(_, text)| !text.is_empty())
+            .collect();
+        let mut draft = Draft::new(defaults);
+        if let Some(path) = flags
+            .config
+            .clone()
+            .or(env.remove("SLOTMUX_CONFIG").map(PathBuf::from))
+        {
+            read_file(&mut draft, &path)?;
+        }
+        for key in KEYS {
+            let named_as_flag = flags.for_key(key).map(|(flag, _)| variable_of_flag(flag));
+            for name in [key.variable()].into_iter().chain(named_as_flag) {
+                if let Some(text) = env.remove(&name) {
+                    let value = variable_value(key, text)
+                        .map_err(|error| ConfigError(format!("{name}: {}: {error}", key.path)))?;
+                    draft.set(key, &value, Layer::Variables, &Source::named(name))?;
+                }
+            }
+        }
+        for key in KEYS {
+            if let Some((flag, Some(text))) = flags.for_key(key) {
+                let source = Source::named(format!("--{flag}"));
+                draft.set(key, &Value::Text(text).into(), Layer::Flags, &source)?;
+            }
+        }
+        draft.finish()
+    }
+}
+
+pub(super) fn variable_of_flag(flag: &str) -> String {
+    format!("SLOTMUX_{}", flag.replace('-', "_").to_ascii_uppercase())
+}
+
+/// A variable is taken literally, so that a password needs no quoting, unless its key has parts.
+fn variable_value(key: &Key, text: String) -> Result<Node, yaml_serde::Error> {
+    let literal = |text: &str| Node::from(Value::Text(text.to_owned()));
+    match key.path {
+        "cluster.address_map" | "keyspace.pins" => yaml::parse(&text),
+        // A bracket alone is not enough to tell: globs and IPv6 addresses start with one too.
+        "listen" | "cluster.seeds" | "hot_keys.always" | "hot_keys.never"
+            if text.starts_with("[\"") =>
+        {
+            yaml::parse(&text)
+        }
+        "hot_keys.always" | "hot_keys.never" => {
+            Ok(Value::List(text.split(',').map(str::trim).map(literal).collect()).into())
+        }
+        _ => Ok(literal(&text)),
+    }
+}
+
+fn read_file(draft: &mut Draft, path: &Path) -> Result<(), ConfigError> {
+    let name = path.display().to_string();
+    let bytes = std::fs::read(path)
+        .map_err(|error| ConfigError(format!("{name}: cannot read the settings: {error}")))?;
+    let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
+    if malformed {
+        let before = text
+            .chars()
+            .take_while(|&letter| letter != char::REPLACEMENT_CHARACTER);
+        let line = before.filter(|&letter| letter == '\n').count() + 1;
+        return Err(ConfigError(format!("{name}:{line}: expected UTF-8 text")));
+    }
+    let root = yaml::parse(&text).map_err(|error| {
+        let line = error
+            .location()
+            .map(|at| format!(":{}", at.line()))
+            .unwrap_or_default();
+        ConfigError(format!("{name}{line}: expected valid YAML: {error}"))
+    })?;
+    read_section(
+        draft,
+        "",
+        &root,
+        &Source {
+            name,
+            file_text: Some(text.into()),
+        },
+    )
+}
+
+fn read_section(
+    draft: &mut Draft,
+    section: &str,
+    node: &Node,
+    file: &Source,
+) -> Result<(), ConfigError> {
+    let in_section = |mistake| file.error(section, mistake);
+    let mut seen = HashSet::new();
+    for (name_node, value) in node.entries().map_err(in_section)? {
+        let name = name_node.text().map_err(in_section)?;
+        let path = path_of(section, name);
+        if !seen.insert(name) {
+            return Err(file.error(
+                &path,
+                name_node.mistake("expected each key once, found this one again"),
+            ));
+        }
+        let is_section = !name.is_empty() && !names_in(&path).is_empty();
+        let is_map = matches!(value.value, Value::Map(_));
+        match Key::find(&path) {
+            // A `tls` key is both: a switch when it has a word, a section when it has pairs.
+            Some(key) if !(is_section && is_map) => draft.set(key, value, Layer::File, file)?,
+            _ if is_section => {
+                draft.open_section(&path, name_node.id, Layer::File, file);
+                read_section(draft, &path, value, file)?;
+            }
+            _ => return Err(unknown_key(section, name, name_node, file)),
+        }
+    }
+    Ok(())
+}
+
+fn unknown_key(section: &str, name: &str, node: &Node, file: &Source) -> ConfigError {
+    // Without its space, `password:hunter2` is one key, and only its start is safe to repeat.
+    let is_in_word = |letter: &char| letter.is_alphanumeric() || "._-".contains(*letter);
+    let word: String = name.chars().take_while(is_in_word).collect();
+    let problem = if name[word.len()..].starts_with(':') {
+        "expected a space after the colon".to_owned()
+    } else {
+        format!(
+            "unknown key; expected one of {}",
+            names_in(section).join(", ")
+        )
+    };
+    file.error(&path_of(section, &word), node.mistake(problem))
+}
+
+fn path_of(section: &str, name: &str) -> String {
+    match section {
+        "" => name.to_owned(),
+        _ => format!("{section}.{name}"),
+    }
+}
