@@ -15,7 +15,7 @@ use std::time::Duration;
 pub use cluster::{ClusterPlan, LocalCluster};
 pub use port::Port;
 pub use process::Process;
-pub use server::{Server, server_binary};
+pub use server::{Server, companion_binary, server_binary};
 
 /// Starts three masters with one replica each.
 pub fn start_demo_cluster() -> io::Result<LocalCluster> {
@@ -34,11 +34,7 @@ pub fn instructions(
     admin: Option<SocketAddr>,
     cluster: &LocalCluster,
 ) -> String {
-    let tools = if cluster.nodes()[0].is_valkey() {
-        "valkey"
-    } else {
-        "redis"
-    };
+    let tools = cluster.nodes()[0].brand();
     let target = if proxy.ip().is_unspecified() || proxy.ip() == port::LOOPBACK {
         format!("-p {}", proxy.port())
     } else {

@@ -41,6 +41,26 @@ pub fn server_binary() -> io::Result<PathBuf> {
     path::absolute(found.map_err(|message| io::Error::new(io::ErrorKind::NotFound, message))?)
 }
 
+/// The `"cli"` or `"benchmark"` program beside the server, or else a name to look up on `PATH`.
+pub fn companion_binary(tool: &str) -> io::Result<PathBuf> {
+    let server = server_binary()?;
+    let name = format!("{}-{tool}", brand(&server));
+    let sibling = server.with_file_name(&name);
+    Ok(if sibling.is_file() {
+        sibling
+    } else {
+        name.into()
+    })
+}
+
+fn brand(server: &Path) -> &'static str {
+    if server.ends_with("valkey-server") {
+        "valkey"
+    } else {
+        "redis"
+    }
+}
+
 /// A running server. It keeps its address and its files through [`Server::restart`].
 #[derive(Debug)]
 pub struct Server {
@@ -118,8 +138,9 @@ impl Server {
         self.process().signal(libc::SIGCONT)
     }
 
-    pub(super) fn is_valkey(&self) -> bool {
-        self.launch.binary.ends_with("valkey-server")
+    /// How the names of this server's programs begin.
+    pub(super) fn brand(&self) -> &'static str {
+        brand(&self.launch.binary)
     }
 
     pub(super) fn bus_port(&self) -> Option<u16> {

@@ -3,4 +3,5 @@
 //! They form one test binary so that it is linked once and clusters can be reused. Set
 //! `SLOTMUX_TEST_SERVER` to run them against another `redis-server` or `valkey-server`.
 
+mod serving;
 mod support;

@@ -24,6 +24,7 @@ mod pool;
 mod proxy;
 mod relay;
 mod self_test;
+mod tools;
 mod topology;
 mod value;
 mod wait;
@@ -31,6 +32,6 @@ mod wait;
 pub use slotmux::demo::{ClusterPlan, Port, Server};
 
 pub use self::{
-    client::*, cluster::*, command::*, differential::*, proxy::*, relay::*, topology::*, value::*,
-    wait::*,
+    client::*, cluster::*, command::*, differential::*, proxy::*, relay::*, tools::*, topology::*,
+    value::*, wait::*,
 };

@@ -132,6 +132,19 @@ impl Slotmux {
         self.stdout() + &self.log()
     }
 
+    /// A size in bytes from `/proc/PID/status`, such as `"VmRSS"`.
+    #[cfg(target_os = "linux")]
+    pub fn memory(&self, name: &str) -> u64 {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.pid())).unwrap();
+        let line = status.lines().find(|line| line.starts_with(name)).unwrap();
+        1024 * line
+            .split_whitespace()
+            .nth(1)
+            .unwrap()
+            .parse::<u64>()
+            .unwrap()
+    }
+
     pub fn config_path(&self) -> PathBuf {
         self.directory.path().join(CONFIG_FILE)
     }

@@ -1,0 +1,14 @@
+//! An ordinary single-node client uses a cluster through the proxy and cannot tell.
+
+mod admin;
+mod client_command;
+mod data_types;
+mod demo;
+mod fan_out;
+mod protocol;
+mod random;
+mod redirects;
+mod settings;
+mod standalone_face;
+mod stock_clients;
+mod whole_keyspace;
