@@ -1,0 +1,212 @@
+//! The proxies under test, and how each is configured and started.
+
+use std::fs::{self, File};
+use std::io::{BufRead, BufReader, Write};
+use std::net::{SocketAddr, TcpStream};
+use std::time::{Duration, Instant};
+use std::{env, thread};
+
+use slotmux::demo::{Port, Process};
+use tempfile::TempDir;
+
+use crate::Result;
+use crate::testbed::Testbed;
+
+const PATIENCE: Duration = Duration::from_secs(30);
+
+#[derive(Clone)]
+pub struct Contender {
+    pub name: String,
+    kind: Kind,
+    program: String,
+    pub args: Vec<String>,
+}
+
+#[derive(Clone, Copy)]
+enum Kind {
+    Slotmux,
+    Twemproxy,
+    Predixy,
+    Template,
+}
+
+impl Contender {
+    pub fn this_build() -> Self {
+        Self::plain("slotmux", Kind::Slotmux, env!("CARGO_BIN_EXE_slotmux"))
+    }
+
+    pub fn installed_twemproxy() -> Option<Self> {
+        // Debian installs it in /usr/sbin, which is not on an ordinary user's PATH.
+        let path = env::var_os("PATH").unwrap_or_default();
+        let directories = env::split_paths(&path).chain(["/usr/sbin".into()]);
+        let program = directories
+            .map(|dir| dir.join("nutcracker"))
+            .find(|file| file.is_file())?;
+        Some(Self::plain("twemproxy", Kind::Twemproxy, program.to_str()?))
+    }
+
+    /// Parses `NAME=COMMAND`.
+    pub fn parse(text: &str) -> std::result::Result<Self, &'static str> {
+        let (name, command) = text.split_once('=').ok_or("expected NAME=COMMAND")?;
+        let kind = match name {
+            _ if command.contains("{port}") => Kind::Template,
+            _ if name.starts_with("slotmux") => Kind::Slotmux,
+            _ if name.starts_with("twemproxy") => Kind::Twemproxy,
+            _ if name.starts_with("predixy") => Kind::Predixy,
+            _ => return Err("the command of an unknown proxy must contain {port}"),
+        };
+        let mut words = command.split_whitespace();
+        let program = words.next().ok_or("the command is empty")?;
+        Ok(Self {
+            args: words.map(String::from).collect(),
+            ..Self::plain(name, kind, program)
+        })
+    }
+
+    /// Returns once the proxy has served a write.
+    pub fn start(&self, testbed: &Testbed) -> Result<Running> {
+        let directory = TempDir::with_prefix("slotmux-bench-")?;
+        let (listen, admin) = (Port::reserve()?, Port::reserve()?);
+        let (address, seed) = (listen.address(), testbed.cluster.addresses()[0]);
+        let (config, log) = (
+            directory.path().join("config"),
+            directory.path().join("log"),
+        );
+
+        let mut command = testbed.cores.on_proxy_core(&self.program);
+        match self.kind {
+            Kind::Slotmux => {
+                command.args([
+                    "--listen",
+                    &address.to_string(),
+                    "--seed",
+                    &seed.to_string(),
+                ]);
+                command.args(["--admin", &admin.address().to_string(), "--workers", "1"]);
+            }
+            Kind::Twemproxy => {
+                fs::write(&config, twemproxy_config(address, testbed))?;
+                command
+                    .arg("--conf-file")
+                    .arg(&config)
+                    .arg("--stats-addr=127.0.0.1");
+                command.arg(format!("--stats-port={}", admin.number()));
+            }
+            Kind::Predixy => {
+                fs::write(&config, predixy_config(address, testbed))?;
+                command.arg(&config);
+            }
+            Kind::Template => {}
+        }
+        command.args(self.args.iter().map(|arg| {
+            arg.replace("{port}", &address.port().to_string())
+                .replace("{seed}", &seed.to_string())
+        }));
+        let log_file = File::create(&log)?;
+        command.stdout(log_file.try_clone()?).stderr(log_file);
+
+        let running = Running {
+            name: self.name.clone(),
+            process: Process::spawn(command)?,
+            listen,
+            _admin: admin,
+            _directory: directory,
+        };
+        match running.wait_until_serving() {
+            Ok(()) => Ok(running),
+            Err(error) => {
+                let log = fs::read_to_string(log)?;
+                Err(format!("{} did not start: {error}\n{log}", self.name).into())
+            }
+        }
+    }
+
+    fn plain(name: &str, kind: Kind, program: &str) -> Self {
+        Self {
+            name: name.to_owned(),
+            kind,
+            program: program.to_owned(),
+            args: Vec::new(),
+        }
+    }
+}
+
+pub struct Running {
+    pub name: String,
+    process: Process,
+    listen: Port,
+    _admin: Port,
+    _directory: TempDir,
+}
+
+impl Running {
+    pub fn pid(&self) -> u32 {
+        self.process.pid()
+    }
+
+    pub fn address(&self) -> SocketAddr {
+        self.listen.address()
+    }
+
+    /// Sets the keys on a new connection, which is returned.
+    pub fn set_keys(&self, keys: &[String], value: &str) -> Result<TcpStream> {
+        let stream = TcpStream::connect(self.address())?;
+        stream.set_read_timeout(Some(PATIENCE))?;
+        let mut replies = BufReader::new(&stream).lines();
+        let size = value.len();
+        for batch in keys.chunks(200) {
+            let set = |key: &String| {
+                format!(
+                    "*3\r\n$3\r\nSET\r\n${}\r\n{key}\r\n${size}\r\n{value}\r\n",
+                    key.len()
+                )
+            };
+            (&stream).write_all(batch.iter().map(set).collect::<String>().as_bytes())?;
+            for _ in batch {
+                let reply = replies.next().ok_or("the connection was closed")??;
+                if reply != "+OK" {
+                    return Err(format!("{} answered SET with {reply}", self.name).into());
+                }
+            }
+        }
+        Ok(stream)
+    }
+
+    fn wait_until_serving(&self) -> Result<()> {
+        let deadline = Instant::now() + PATIENCE;
+        // Enough keys to open a connection to each server.
+        let keys: Vec<String> = (0..100).map(|n| format!("{n}:probe")).collect();
+        while let Err(error) = self.set_keys(&keys, "x") {
+            if let Some(status) = self.process.exit_status()? {
+                return Err(status.to_string().into());
+            }
+            if Instant::now() > deadline {
+                return Err(error);
+            }
+            thread::sleep(Duration::from_millis(20));
+        }
+        Ok(())
+    }
+}
+
+fn twemproxy_config(listen: SocketAddr, testbed: &Testbed) -> String {
+    let mut config = format!(
+        "bench:\n  listen: {listen}\n  redis: true\n  preconnect: true\n  \
+         hash: murmur\n  distribution: modula\n  servers:\n"
+    );
+    for (index, server) in testbed.standalones.iter().enumerate() {
+        config += &format!("    - {}:1 server{index}\n", server.address());
+    }
+    config
+}
+
+fn predixy_config(listen: SocketAddr, testbed: &Testbed) -> String {
+    let seeds = testbed.cluster.addresses();
+    let seeds: String = seeds.iter().map(|seed| format!("    + {seed}\n")).collect();
+    format!(
+        "Bind {listen}\nWorkerThreads 1\n\
+         LogVerbSample 0\nLogDebugSample 0\nLogInfoSample 0\nLogNoticeSample 0\n\
+         ClusterServerPool {{\n  MasterReadPriority 60\n  RefreshInterval 1\n  \
+         Servers {{\n{seeds}  }}\n}}\n"
+    )
+}

@@ -1,0 +1,72 @@
+//! The command line, which `make bench` passes on from `PEERS` and `ARGS`.
+
+use clap::Parser;
+use clap::builder::PossibleValuesParser;
+
+use crate::contender::Contender;
+use crate::{Result, scenarios};
+
+/// Compares slotmux with twemproxy and any other proxy it is given.
+#[derive(Parser)]
+pub struct Options {
+    /// Another proxy, as NAME=COMMAND
+    ///
+    /// For a name that starts with predixy, twemproxy or slotmux, COMMAND is the binary and any
+    /// extra flags; the settings are written for it. Any other COMMAND is a template in which
+    /// {port} is the loopback port to listen on and {seed} a cluster node. It must stay in the
+    /// foreground as one process.
+    #[arg(long = "peer", value_name = "NAME=COMMAND", value_parser = Contender::parse)]
+    peers: Vec<Contender>,
+
+    /// Proxies to leave out, by name
+    #[arg(long, value_delimiter = ',', value_name = "NAMES")]
+    without: Vec<String>,
+
+    /// What to measure
+    #[arg(
+        long,
+        value_delimiter = ',',
+        default_value = "speed,memory",
+        value_parser = PossibleValuesParser::new(scenarios::ALL.iter().map(|scenario| scenario.name))
+    )]
+    pub scenarios: Vec<String>,
+
+    /// The loads of the speed scenario [default: all]
+    #[arg(
+        long,
+        value_delimiter = ',',
+        value_parser = PossibleValuesParser::new(scenarios::speed::loads().map(|load| load.name))
+    )]
+    pub loads: Vec<String>,
+
+    /// Measurements of each proxy under each load; their median is reported
+    #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u16).range(1..))]
+    pub rounds: u16,
+
+    /// The rough length of one measurement
+    #[arg(long, default_value_t = 1.8)]
+    pub seconds: f64,
+
+    /// Added by `cargo bench`.
+    #[arg(long, hide = true)]
+    bench: bool,
+}
+
+impl Options {
+    /// The first is the one that ratios refer to.
+    pub fn contenders(&self) -> Result<Vec<Contender>> {
+        let mut contenders = vec![Contender::this_build()];
+        if !self.peers.iter().any(|peer| peer.name == "twemproxy") {
+            match Contender::installed_twemproxy() {
+                Some(twemproxy) => contenders.push(twemproxy),
+                None => eprintln!("twemproxy is left out: nutcracker is not on PATH"),
+            }
+        }
+        contenders.extend_from_slice(&self.peers);
+        contenders.retain(|contender| !self.without.contains(&contender.name));
+        if contenders.is_empty() {
+            return Err("--without leaves no proxy to measure".into());
+        }
+        Ok(contenders)
+    }
+}

@@ -1,0 +1,39 @@
+//! Resident memory of an idle proxy, and what each idle client adds.
+
+use std::thread;
+use std::time::Duration;
+
+use crate::contender::{Contender, Running};
+use crate::options::Options;
+use crate::report::print_table;
+use crate::testbed::Testbed;
+use crate::{Result, machine};
+
+/// Fits under the common limit of 1024 open files.
+const CLIENTS: u32 = 900;
+/// Lets a proxy that frees buffers on a timer do so.
+const SETTLING_TIME: Duration = Duration::from_millis(1500);
+
+pub fn run(_: &Options, testbed: &Testbed, contenders: &[Contender]) -> Result<()> {
+    let mut rows = Vec::new();
+    for contender in contenders {
+        let proxy = contender.start(testbed)?;
+        let alone = settled_kib(&proxy)?;
+        // One request each, as a proxy may allocate a client's buffers at first use.
+        let clients = (0..CLIENTS).map(|n| proxy.set_keys(&[format!("client:{n}")], "x"));
+        let _clients = clients.collect::<Result<Vec<_>>>()?;
+        let per_client = (settled_kib(&proxy)? - alone) / f64::from(CLIENTS);
+        rows.push([
+            proxy.name,
+            format!("{:.1}", alone / 1024.0),
+            format!("{per_client:.1}"),
+        ]);
+    }
+    print_table(["Proxy", "Idle RSS, MiB", "Per idle client, KiB"], 1, &rows);
+    Ok(())
+}
+
+fn settled_kib(proxy: &Running) -> Result<f64> {
+    thread::sleep(SETTLING_TIME);
+    machine::resident_kib(proxy.pid())
+}

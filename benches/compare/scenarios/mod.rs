@@ -1,0 +1,25 @@
+//! What can be measured. A new scenario is a file here and a row in [`ALL`].
+
+mod memory;
+pub mod speed;
+
+use crate::Result;
+use crate::contender::Contender;
+use crate::options::Options;
+use crate::testbed::Testbed;
+
+pub struct Scenario {
+    pub name: &'static str,
+    pub run: fn(&Options, &Testbed, &[Contender]) -> Result<()>,
+}
+
+pub const ALL: &[Scenario] = &[
+    Scenario {
+        name: "speed",
+        run: speed::run,
+    },
+    Scenario {
+        name: "memory",
+        run: memory::run,
+    },
+];
