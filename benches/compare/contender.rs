@@ -39,9 +39,7 @@ impl Contender {
         // Debian installs it in /usr/sbin, which is not on an ordinary user's PATH.
         let path = env::var_os("PATH").unwrap_or_default();
         let directories = env::split_paths(&path).chain(["/usr/sbin".into()]);
-        let program = directories
-            .map(|dir| dir.join("nutcracker"))
-            .find(|file| file.is_file())?;
+        let program = directories.map(|dir| dir.join("nutcracker")).find(|file| file.is_file())?;
         Some(Self::plain("twemproxy", Kind::Twemproxy, program.to_str()?))
     }
 
@@ -57,10 +55,7 @@ impl Contender {
         };
         let mut words = command.split_whitespace();
         let program = words.next().ok_or("the command is empty")?;
-        Ok(Self {
-            args: words.map(String::from).collect(),
-            ..Self::plain(name, kind, program)
-        })
+        Ok(Self { args: words.map(String::from).collect(), ..Self::plain(name, kind, program) })
     }
 
     /// Returns once the proxy has served a write.
@@ -68,28 +63,17 @@ impl Contender {
         let directory = TempDir::with_prefix("slotmux-bench-")?;
         let (listen, admin) = (Port::reserve()?, Port::reserve()?);
         let (address, seed) = (listen.address(), testbed.cluster.addresses()[0]);
-        let (config, log) = (
-            directory.path().join("config"),
-            directory.path().join("log"),
-        );
+        let (config, log) = (directory.path().join("config"), directory.path().join("log"));
 
         let mut command = testbed.cores.on_proxy_core(&self.program);
         match self.kind {
             Kind::Slotmux => {
-                command.args([
-                    "--listen",
-                    &address.to_string(),
-                    "--seed",
-                    &seed.to_string(),
-                ]);
+                command.args(["--listen", &address.to_string(), "--seed", &seed.to_string()]);
                 command.args(["--admin", &admin.address().to_string(), "--workers", "1"]);
             }
             Kind::Twemproxy => {
                 fs::write(&config, twemproxy_config(address, testbed))?;
-                command
-                    .arg("--conf-file")
-                    .arg(&config)
-                    .arg("--stats-addr=127.0.0.1");
+                command.arg("--conf-file").arg(&config).arg("--stats-addr=127.0.0.1");
                 command.arg(format!("--stats-port={}", admin.number()));
             }
             Kind::Predixy => {
@@ -99,8 +83,7 @@ impl Contender {
             Kind::Template => {}
         }
         command.args(self.args.iter().map(|arg| {
-            arg.replace("{port}", &address.port().to_string())
-                .replace("{seed}", &seed.to_string())
+            arg.replace("{port}", &address.port().to_string()).replace("{seed}", &seed.to_string())
         }));
         let log_file = File::create(&log)?;
         command.stdout(log_file.try_clone()?).stderr(log_file);
@@ -122,12 +105,7 @@ impl Contender {
     }
 
     fn plain(name: &str, kind: Kind, program: &str) -> Self {
-        Self {
-            name: name.to_owned(),
-            kind,
-            program: program.to_owned(),
-            args: Vec::new(),
-        }
+        Self { name: name.to_owned(), kind, program: program.to_owned(), args: Vec::new() }
     }
 }
 
@@ -156,10 +134,7 @@ impl Running {
         let size = value.len();
         for batch in keys.chunks(200) {
             let set = |key: &String| {
-                format!(
-                    "*3\r\n$3\r\nSET\r\n${}\r\n{key}\r\n${size}\r\n{value}\r\n",
-                    key.len()
-                )
+                format!("*3\r\n$3\r\nSET\r\n${}\r\n{key}\r\n${size}\r\n{value}\r\n", key.len())
             };
             (&stream).write_all(batch.iter().map(set).collect::<String>().as_bytes())?;
             for _ in batch {

@@ -34,9 +34,7 @@ impl DataSet {
 
     /// Writes through the proxy, as only it knows where it looks for a key.
     pub fn fill(self, proxy: &Running) -> Result<()> {
-        let keys: Vec<_> = (0..self.keys)
-            .map(|n| format!("{}:{n:012}", self.prefix))
-            .collect();
+        let keys: Vec<_> = (0..self.keys).map(|n| format!("{}:{n:012}", self.prefix)).collect();
         proxy.set_keys(&keys, &self.value()).map(drop)
     }
 }
@@ -75,30 +73,12 @@ impl Load {
     /// Sends `requests`, which should take about `seconds`. An error reply fails the run.
     pub fn run(&self, proxy: &Running, requests: u64, seconds: f64) -> Result<Sample> {
         // Whole pipelines only: more than was asked for would be sent otherwise.
-        let requests = requests
-            .max(1)
-            .next_multiple_of(self.clients * self.pipeline);
+        let requests = requests.max(1).next_multiple_of(self.clients * self.pipeline);
         let mut command = Command::new(companion_binary("benchmark")?);
         command
-            .args([
-                "--csv",
-                "-h",
-                "127.0.0.1",
-                "-p",
-                &proxy.address().port().to_string(),
-            ])
-            .args([
-                "-c",
-                &self.clients.to_string(),
-                "-P",
-                &self.pipeline.to_string(),
-            ])
-            .args([
-                "-n",
-                &requests.to_string(),
-                "-r",
-                &self.data.keys.to_string(),
-            ])
+            .args(["--csv", "-h", "127.0.0.1", "-p", &proxy.address().port().to_string()])
+            .args(["-c", &self.clients.to_string(), "-P", &self.pipeline.to_string()])
+            .args(["-n", &requests.to_string(), "-r", &self.data.keys.to_string()])
             .args(self.command.split(' '));
 
         let cpu_before = machine::cpu_time(proxy.pid())?;
@@ -106,34 +86,21 @@ impl Load {
             .map_err(|error| format!("{} under {}: {error}", proxy.name, self.name))?;
         let cpu = machine::cpu_time(proxy.pid())? - cpu_before;
 
-        let row = output
-            .lines()
-            .rfind(|line| line.starts_with('"'))
-            .unwrap_or_default();
-        let numbers = row
-            .split(',')
-            .skip(1)
-            .map(|cell| cell.trim_matches('"').parse().ok());
+        let row = output.lines().rfind(|line| line.starts_with('"')).unwrap_or_default();
+        let numbers = row.split(',').skip(1).map(|cell| cell.trim_matches('"').parse().ok());
         let Some(&[per_second, _mean, _min, p50_ms, _p95, p99_ms, _max]) =
             numbers.collect::<Option<Vec<f64>>>().as_deref()
         else {
             return Err(format!("unexpected output from the load generator: {output}").into());
         };
         let per_cpu_second = requests as f64 / cpu.as_secs_f64();
-        Ok(Sample {
-            per_cpu_second,
-            per_second,
-            p50_ms,
-            p99_ms,
-        })
+        Ok(Sample { per_cpu_second, per_second, p50_ms, p99_ms })
     }
 }
 
 fn run_to_end(mut command: Command, limit: Duration) -> Result<String> {
     let mut capture: File = tempfile::tempfile()?;
-    command
-        .stdout(capture.try_clone()?)
-        .stderr(capture.try_clone()?);
+    command.stdout(capture.try_clone()?).stderr(capture.try_clone()?);
     let program = command.get_program().to_owned();
     let process =
         Process::spawn(command).map_err(|error| format!("cannot run {program:?}: {error}"))?;

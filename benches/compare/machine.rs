@@ -60,16 +60,13 @@ pub fn cpu_time(pid: u32) -> Result<Duration> {
 
 pub fn resident_kib(pid: u32) -> Result<f64> {
     // Unlike `status`, this file is exact.
-    Ok(field(&format!("/proc/{pid}/smaps_rollup"), "Rss")?
-        .trim_end_matches(" kB")
-        .parse()?)
+    Ok(field(&format!("/proc/{pid}/smaps_rollup"), "Rss")?.trim_end_matches(" kB").parse()?)
 }
 
 fn field(path: &str, name: &str) -> Result<String> {
     let text = fs::read_to_string(path).map_err(|error| format!("cannot read {path}: {error}"))?;
     let mut fields = text.lines().filter_map(|line| line.split_once(':'));
-    let (_, value) = fields
-        .find(|(key, _)| key.trim() == name)
-        .ok_or(format!("no {name} in {path}"))?;
+    let (_, value) =
+        fields.find(|(key, _)| key.trim() == name).ok_or(format!("no {name} in {path}"))?;
     Ok(value.trim().to_owned())
 }

@@ -26,9 +26,7 @@ pub fn grouped(number: f64) -> String {
 /// The first `labels` columns are aligned left, and the figures after them right.
 pub fn print_table<const N: usize>(header: [&str; N], labels: usize, rows: &[[String; N]]) {
     let widths: [usize; N] = std::array::from_fn(|column| {
-        rows.iter()
-            .map(|row| row[column].len())
-            .fold(header[column].len(), usize::max)
+        rows.iter().map(|row| row[column].len()).fold(header[column].len(), usize::max)
     });
     let print_row = |cells: [&str; N]| {
         for (column, (cell, width)) in cells.into_iter().zip(widths).enumerate() {
@@ -43,11 +41,7 @@ pub fn print_table<const N: usize>(header: [&str; N], labels: usize, rows: &[[St
     println!();
     print_row(header);
     for (column, width) in widths.into_iter().enumerate() {
-        print!(
-            "|{}{}",
-            "-".repeat(width + 1),
-            if column < labels { '-' } else { ':' }
-        );
+        print!("|{}{}", "-".repeat(width + 1), if column < labels { '-' } else { ':' });
     }
     println!("|");
     for row in rows {

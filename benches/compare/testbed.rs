@@ -16,10 +16,7 @@ impl Testbed {
     pub fn start(masters: usize) -> Result<Self> {
         Ok(Self {
             cores: Cores::claim()?,
-            cluster: LocalCluster::start(ClusterPlan {
-                masters,
-                ..ClusterPlan::default()
-            })?,
+            cluster: LocalCluster::start(ClusterPlan { masters, ..ClusterPlan::default() })?,
             standalones: (0..masters)
                 .map(|_| Server::start(&[]))
                 .collect::<std::io::Result<_>>()?,
@@ -46,16 +43,12 @@ impl Testbed {
     /// Reads of keys that did not exist, over all servers.
     pub fn misses(&self) -> Result<u64> {
         let servers = self.cluster.nodes().iter().chain(&self.standalones);
-        servers
-            .map(|server| Ok(info_field(server, "keyspace_misses")?.parse::<u64>()?))
-            .sum()
+        servers.map(|server| Ok(info_field(server, "keyspace_misses")?.parse::<u64>()?)).sum()
     }
 }
 
 pub fn info_field(server: &Server, name: &str) -> Result<String> {
     let info = server.query(&["INFO"])?;
-    let value = info
-        .lines()
-        .find_map(|line| line.strip_prefix(name)?.strip_prefix(':'));
+    let value = info.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':'));
     Ok(value.ok_or(format!("no {name} in INFO"))?.to_owned())
 }

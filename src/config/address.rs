@@ -22,14 +22,8 @@ impl FromStr for Address {
     /// The brackets around an IPv6 address are optional, as servers announce it without.
     fn from_str(text: &str) -> Result<Self, AddressError> {
         let (host, port) = text.rsplit_once(':').ok_or(AddressError)?;
-        let port = port
-            .parse()
-            .ok()
-            .filter(|&port| port != 0)
-            .ok_or(AddressError)?;
-        let bracketed = host
-            .strip_prefix('[')
-            .and_then(|host| host.strip_suffix(']'));
+        let port = port.parse().ok().filter(|&port| port != 0).ok_or(AddressError)?;
+        let bracketed = host.strip_prefix('[').and_then(|host| host.strip_suffix(']'));
         let host = match bracketed.unwrap_or(host).parse::<Ipv6Addr>() {
             Ok(ip) => ip.to_string(),
             Err(_) if is_host_name(host) => host.to_owned(),
@@ -81,11 +75,7 @@ impl fmt::Display for ListenAddress {
 
 /// Parses `ip:port`, `localhost:port` or a port alone, which stays private to this host.
 pub(super) fn parse_local(text: &str) -> Option<SocketAddr> {
-    match text
-        .strip_prefix("localhost:")
-        .unwrap_or(text)
-        .parse::<u16>()
-    {
+    match text.strip_prefix("localhost:").unwrap_or(text).parse::<u16>() {
         Ok(port) => Some((Ipv4Addr::LOCALHOST, port).into()),
         Err(_) => text.parse().ok(),
     }
@@ -98,11 +88,7 @@ mod tests {
     #[test]
     fn node_addresses_parse_and_print() {
         for (text, host, printed) in [
-            (
-                "redis_1.example:7000",
-                "redis_1.example",
-                "redis_1.example:7000",
-            ),
+            ("redis_1.example:7000", "redis_1.example", "redis_1.example:7000"),
             ("10.0.0.1:7000", "10.0.0.1", "10.0.0.1:7000"),
             ("[0::1]:7000", "::1", "[::1]:7000"),
             ("::1:7000", "::1", "[::1]:7000"),
@@ -111,17 +97,7 @@ mod tests {
             assert_eq!((address.host.as_str(), address.port), (host, 7000));
             assert_eq!(address.to_string(), printed);
         }
-        for text in [
-            "",
-            "host",
-            ":1",
-            "host:",
-            "host:0",
-            "host:65536",
-            "a b:1",
-            "[a]:1",
-            "::1",
-        ] {
+        for text in ["", "host", ":1", "host:", "host:0", "host:65536", "a b:1", "[a]:1", "::1"] {
             assert_eq!(text.parse::<Address>(), Err(AddressError), "{text}");
         }
     }

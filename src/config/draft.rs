@@ -81,29 +81,15 @@ impl Draft {
             return Ok(());
         }
         // A password and a password file are two ways to give one setting.
-        let setting = key
-            .path
-            .strip_suffix("_file")
-            .filter(|path| path.ends_with(".password"));
+        let setting = key.path.strip_suffix("_file").filter(|path| path.ends_with(".password"));
         let setting = setting.unwrap_or(key.path);
-        if let Some(earlier) = self
-            .origins
-            .get(setting)
-            .filter(|origin| origin.layer == layer)
-        {
+        if let Some(earlier) = self.origins.get(setting).filter(|origin| origin.layer == layer) {
             let place = earlier.source.place(earlier.node);
             let problem = format!("expected {setting} from one place, but {place} gives it too");
             return Err(source.error(key.path, value.mistake(problem)));
         }
         (key.set)(self, value).map_err(|mistake| source.error(key.path, mistake))?;
-        self.origins.insert(
-            setting,
-            Origin {
-                layer,
-                source: source.clone(),
-                node: value.id,
-            },
-        );
+        self.origins.insert(setting, Origin { layer, source: source.clone(), node: value.id });
         if let Some((section, _)) = key.path.rsplit_once('.') {
             self.open_section(section, value.id, layer, source);
         }
@@ -118,11 +104,7 @@ impl Draft {
             _ => return,
         };
         tls.on = Some(true);
-        self.origins.entry(opened).or_insert(Origin {
-            layer,
-            source: source.clone(),
-            node,
-        });
+        self.origins.entry(opened).or_insert(Origin { layer, source: source.clone(), node });
     }
 
     pub fn set_pins(&mut self, items: &[Node]) -> Result<(), Mistake> {
@@ -159,10 +141,9 @@ impl Draft {
             return Ok(None);
         }
         if tls.cert_file.is_some() != tls.key_file.is_some() {
-            return Err(self.error(
-                "cluster.tls",
-                "expected both cert_file and key_file, or neither",
-            ));
+            return Err(
+                self.error("cluster.tls", "expected both cert_file and key_file, or neither")
+            );
         }
         Ok(Some(ClusterTls {
             ca_file: tls.ca_file.clone(),
@@ -180,23 +161,12 @@ impl Draft {
         let Some((cert_file, key_file)) = tls.cert_file.clone().zip(tls.key_file.clone()) else {
             return Err(self.error("clients.tls", "expected both cert_file and key_file"));
         };
-        Ok(Some(ClientTls {
-            cert_file,
-            key_file,
-            ca_file: tls.ca_file.clone(),
-        }))
+        Ok(Some(ClientTls { cert_file, key_file, ca_file: tls.ca_file.clone() }))
     }
 
     fn check_pin_databases(&self) -> Result<(), ConfigError> {
         let databases = self.settings.keyspace.databases;
-        for (pin, &node) in self
-            .settings
-            .keyspace
-            .names
-            .pins()
-            .iter()
-            .zip(&self.pin_nodes)
-        {
+        for (pin, &node) in self.settings.keyspace.names.pins().iter().zip(&self.pin_nodes) {
             if pin.database >= databases {
                 let problem = format!(
                     "expected a database below keyspace.databases ({databases}), found {}",
@@ -210,13 +180,7 @@ impl Draft {
 
     fn error(&self, key: &str, problem: &str) -> ConfigError {
         let node = self.origin(key).map_or(0, |origin| origin.node);
-        self.error_in(
-            key,
-            Mistake {
-                node,
-                problem: problem.to_owned(),
-            },
-        )
+        self.error_in(key, Mistake { node, problem: problem.to_owned() })
     }
 
     fn error_in(&self, key: &str, mistake: Mistake) -> ConfigError {
@@ -228,8 +192,6 @@ impl Draft {
 
     /// Where `key` was set or, for a section, first opened; the latter is filed under `key.`.
     fn origin(&self, key: &str) -> Option<&Origin> {
-        self.origins
-            .get(key)
-            .or(self.origins.get(format!("{key}.").as_str()))
+        self.origins.get(key).or(self.origins.get(format!("{key}.").as_str()))
     }
 }

@@ -25,19 +25,12 @@ pub(super) struct Source {
 
 impl Source {
     pub fn named(name: impl Into<String>) -> Self {
-        Self {
-            name: name.into(),
-            file_text: None,
-        }
+        Self { name: name.into(), file_text: None }
     }
 
     /// `slotmux.yaml:12`, or the name of the variable or flag.
     pub fn place(&self, node: NodeId) -> String {
-        match self
-            .file_text
-            .as_ref()
-            .and_then(|text| yaml::line_of(text, node))
-        {
+        match self.file_text.as_ref().and_then(|text| yaml::line_of(text, node)) {
             Some(line) => format!("{}:{line}", self.name),
             None => self.name.clone(),
         }

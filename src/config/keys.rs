@@ -19,10 +19,7 @@ impl Key {
     }
 
     pub fn variable(&self) -> String {
-        format!(
-            "SLOTMUX_{}",
-            self.path.replace('.', "_").to_ascii_uppercase()
-        )
+        format!("SLOTMUX_{}", self.path.replace('.', "_").to_ascii_uppercase())
     }
 }
 
@@ -32,10 +29,7 @@ pub(super) fn names_in(section: &str) -> Vec<&'static str> {
         "" => Some(key.path),
         _ => key.path.strip_prefix(section)?.strip_prefix('.'),
     };
-    let mut names: Vec<_> = KEYS
-        .iter()
-        .filter_map(|key| inside(key)?.split('.').next())
-        .collect();
+    let mut names: Vec<_> = KEYS.iter().filter_map(|key| inside(key)?.split('.').next()).collect();
     names.dedup();
     names
 }
@@ -132,16 +126,11 @@ const LOG_LEVELS: Choices<Level> = &[
     ("trace", Level::TRACE),
 ];
 const LOG_FORMATS: Choices<LogFormat> = &[("text", LogFormat::Text), ("json", LogFormat::Json)];
-const READ_FROM: Choices<ReadFrom> = &[
-    ("master", ReadFrom::Master),
-    ("replica", ReadFrom::Replica),
-    ("any", ReadFrom::Any),
-];
+const READ_FROM: Choices<ReadFrom> =
+    &[("master", ReadFrom::Master), ("replica", ReadFrom::Replica), ("any", ReadFrom::Any)];
 const AUTH_MODES: Choices<AuthMode> = &[("local", AuthMode::Local), ("cluster", AuthMode::Cluster)];
-const CROSS_SLOT: Choices<CrossSlot> = &[
-    ("emulate", CrossSlot::Emulate),
-    ("refuse", CrossSlot::Refuse),
-];
+const CROSS_SLOT: Choices<CrossSlot> =
+    &[("emulate", CrossSlot::Emulate), ("refuse", CrossSlot::Refuse)];
 const HOT_KEY_MODES: Choices<HotKeyMode> = &[
     ("off", HotKeyMode::Off),
     ("detect", HotKeyMode::Detect),

@@ -60,15 +60,9 @@ impl Settings {
         flags: &Flags,
         env: impl IntoIterator<Item = (String, String)>,
     ) -> Result<Settings, ConfigError> {
-        let mut env: HashMap<_, _> = env
-            .into_iter()
-            .filter(|(_, text)| !text.is_empty())
-            .collect();
+        let mut env: HashMap<_, _> = env.into_iter().filter(|(_, text)| !text.is_empty()).collect();
         let mut draft = Draft::new(defaults);
-        if let Some(path) = flags
-            .config
-            .clone()
-            .or(env.remove("SLOTMUX_CONFIG").map(PathBuf::from))
+        if let Some(path) = flags.config.clone().or(env.remove("SLOTMUX_CONFIG").map(PathBuf::from))
         {
             read_file(&mut draft, &path)?;
         }
@@ -120,28 +114,15 @@ fn read_file(draft: &mut Draft, path: &Path) -> Result<(), ConfigError> {
         .map_err(|error| ConfigError(format!("{name}: cannot read the settings: {error}")))?;
     let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
     if malformed {
-        let before = text
-            .chars()
-            .take_while(|&letter| letter != char::REPLACEMENT_CHARACTER);
+        let before = text.chars().take_while(|&letter| letter != char::REPLACEMENT_CHARACTER);
         let line = before.filter(|&letter| letter == '\n').count() + 1;
         return Err(ConfigError(format!("{name}:{line}: expected UTF-8 text")));
     }
     let root = yaml::parse(&text).map_err(|error| {
-        let line = error
-            .location()
-            .map(|at| format!(":{}", at.line()))
-            .unwrap_or_default();
+        let line = error.location().map(|at| format!(":{}", at.line())).unwrap_or_default();
         ConfigError(format!("{name}{line}: expected valid YAML: {error}"))
     })?;
-    read_section(
-        draft,
-        "",
-        &root,
-        &Source {
-            name,
-            file_text: Some(text.into()),
-        },
-    )
+    read_section(draft, "", &root, &Source { name, file_text: Some(text.into()) })
 }
 
 fn read_section(
@@ -156,10 +137,8 @@ fn read_section(
         let name = name_node.text().map_err(in_section)?;
         let path = path_of(section, name);
         if !seen.insert(name) {
-            return Err(file.error(
-                &path,
-                name_node.mistake("expected each key once, found this one again"),
-            ));
+            return Err(file
+                .error(&path, name_node.mistake("expected each key once, found this one again")));
         }
         let is_section = !name.is_empty() && !names_in(&path).is_empty();
         let is_map = matches!(value.value, Value::Map(_));
@@ -183,10 +162,7 @@ fn unknown_key(section: &str, name: &str, node: &Node, file: &Source) -> ConfigE
     let problem = if name[word.len()..].starts_with(':') {
         "expected a space after the colon".to_owned()
     } else {
-        format!(
-            "unknown key; expected one of {}",
-            names_in(section).join(", ")
-        )
+        format!("unknown key; expected one of {}", names_in(section).join(", "))
     };
     file.error(&path_of(section, &word), node.mistake(problem))
 }

@@ -27,3 +27,6 @@ pub use settings::{
     KeyspaceSettings, LogFormat, LogSettings, ReadFrom, Settings,
 };
 pub use tls::{ClientTls, ClusterTls};
+
+/// The settings in force, which a reload replaces.
+pub type LiveSettings = tokio::sync::watch::Receiver<std::sync::Arc<Settings>>;

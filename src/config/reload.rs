@@ -69,10 +69,7 @@ mod tests {
             "listen admin workers log.format cluster.tls clients.auth clients.tls \
              clients.socket_mode keyspace.databases keyspace.pins hot_keys.mode"
         );
-        assert_eq!(
-            old.reloaded(new),
-            parsed("clients: {password: old, max: 5}")
-        );
+        assert_eq!(old.reloaded(new), parsed("clients: {password: old, max: 5}"));
     }
 
     #[test]

@@ -17,10 +17,7 @@ impl Secret {
             Self::File(path) => path,
         };
         let unreadable = |error: io::Error| {
-            io::Error::new(
-                error.kind(),
-                format!("cannot read {}: {error}", path.display()),
-            )
+            io::Error::new(error.kind(), format!("cannot read {}: {error}", path.display()))
         };
         let mut password = fs::read(path).map_err(unreadable)?;
         while let Some(b'\r' | b'\n') = password.last() {
@@ -56,20 +53,11 @@ mod tests {
             assert_eq!(secret.read().unwrap(), password.as_bytes());
         }
         fs::write(&file, "\n").unwrap();
-        assert!(
-            secret
-                .read()
-                .unwrap_err()
-                .to_string()
-                .ends_with("holds no password")
-        );
+        assert!(secret.read().unwrap_err().to_string().ends_with("holds no password"));
     }
 
     #[test]
     fn debug_output_hides_the_password() {
-        assert_eq!(
-            format!("{:?}", Secret::Inline("hunter2".into())),
-            "Inline(..)"
-        );
+        assert_eq!(format!("{:?}", Secret::Inline("hunter2".into())), "Inline(..)");
     }
 }

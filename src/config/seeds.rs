@@ -34,13 +34,7 @@ impl Seed {
     fn parse(node: NodeId, text: &str) -> Result<Self, &'static str> {
         if !text.contains("://") {
             let address = text.parse().or(Err(MALFORMED))?;
-            return Ok(Self {
-                node,
-                address,
-                username: None,
-                password: None,
-                tls: None,
-            });
+            return Ok(Self { node, address, username: None, password: None, tls: None });
         }
         let url = Url::parse(text).or(Err(MALFORMED))?;
         let tls = match url.scheme() {
@@ -54,26 +48,19 @@ impl Seed {
         if !matches!(url.path(), "" | "/" | "/0") {
             return Err("expected a URL without a database; clients choose theirs with SELECT");
         }
-        let (host, port) = (
-            url.host_str().ok_or(MALFORMED)?,
-            url.port().unwrap_or(DEFAULT_PORT),
-        );
+        let (host, port) = (url.host_str().ok_or(MALFORMED)?, url.port().unwrap_or(DEFAULT_PORT));
         // Clients disagree on whether a lone word before the `@` is a user or a password.
         if !url.username().is_empty() && url.password().is_none() {
             return Err(
                 "expected user:password@ or :password@; a user alone goes in cluster.username",
             );
         }
-        let username = percent_decode_str(url.username())
-            .decode_utf8()
-            .or(Err(MALFORMED))?;
+        let username = percent_decode_str(url.username()).decode_utf8().or(Err(MALFORMED))?;
         Ok(Self {
             node,
             address: format!("{host}:{port}").parse().or(Err(MALFORMED))?,
             username: (!username.is_empty()).then(|| username.into_owned()),
-            password: url
-                .password()
-                .map(|text| Secret::Inline(percent_decode_str(text).collect())),
+            password: url.password().map(|text| Secret::Inline(percent_decode_str(text).collect())),
             tls: Some(tls),
         })
     }
@@ -94,17 +81,12 @@ impl Seed {
             return Ok(());
         };
         let problem = format!("expected the URL's {part} to agree with the other seeds and {key}");
-        Err(Mistake {
-            node: self.node,
-            problem,
-        })
+        Err(Mistake { node: self.node, problem })
     }
 }
 
 fn agree<T: Clone + PartialEq>(setting: &mut Option<T>, from_url: &Option<T>) -> bool {
-    from_url
-        .as_ref()
-        .is_none_or(|value| setting.get_or_insert_with(|| value.clone()) == value)
+    from_url.as_ref().is_none_or(|value| setting.get_or_insert_with(|| value.clone()) == value)
 }
 
 #[cfg(test)]
@@ -138,14 +120,8 @@ mod tests {
     #[test]
     fn bad_seeds_are_explained_without_their_password() {
         for (keys, expected) in [
-            (
-                "seeds: 'redis://:hunter2@a,redis://:hunter3@b'",
-                "URL's password",
-            ),
-            (
-                "seeds: 'redis://:hunter2@a', password: hunter3",
-                "URL's password",
-            ),
+            ("seeds: 'redis://:hunter2@a,redis://:hunter3@b'", "URL's password"),
+            ("seeds: 'redis://:hunter2@a', password: hunter3", "URL's password"),
             ("seeds: 'redis://me:hunter2@a', username: you", "URL's user"),
             ("seeds: 'redis://a,rediss://b'", "URL's scheme"),
             ("seeds: 'redis://a', tls: {}", "URL's scheme"),
@@ -160,10 +136,7 @@ mod tests {
         ] {
             let problem = problem(&format!("cluster: {{{keys}}}"));
             assert!(problem.starts_with("1: cluster.seeds: "), "{problem}");
-            assert!(
-                problem.contains(expected) && !problem.contains("hunter"),
-                "{problem}"
-            );
+            assert!(problem.contains(expected) && !problem.contains("hunter"), "{problem}");
         }
     }
 }

@@ -63,10 +63,7 @@ pub struct LogSettings {
 
 impl Default for LogSettings {
     fn default() -> Self {
-        Self {
-            level: tracing::Level::INFO,
-            format: LogFormat::Text,
-        }
+        Self { level: tracing::Level::INFO, format: LogFormat::Text }
     }
 }
 

@@ -52,20 +52,13 @@ fn the_example_file_shows_every_key_at_its_default() {
 fn the_reference_has_every_key_with_its_variable_and_default() {
     let mut documented = 0;
     for row in REFERENCE.lines().filter(|line| line.starts_with("| `")) {
-        let cells: Vec<&str> = row
-            .split('|')
-            .map(|cell| cell.trim().trim_matches('`'))
-            .collect();
+        let cells: Vec<&str> = row.split('|').map(|cell| cell.trim().trim_matches('`')).collect();
         let ["", path, variable, default, _, ""] = cells[..] else {
             continue;
         };
         assert_eq!(Key::find(path).expect(path).variable(), variable);
         if default != "none" {
-            assert_eq!(
-                parsed(&format!("{path}: {default}")),
-                Settings::default(),
-                "{path}"
-            );
+            assert_eq!(parsed(&format!("{path}: {default}")), Settings::default(), "{path}");
         }
         documented += 1;
     }
@@ -76,13 +69,8 @@ fn the_reference_has_every_key_with_its_variable_and_default() {
 fn the_reference_has_every_flag_with_its_variable() {
     for argument in Flags::augment_args(clap::Command::new("slotmux")).get_arguments() {
         let flag = argument.get_long().unwrap();
-        let row = REFERENCE
-            .lines()
-            .find(|line| line.starts_with(&format!("| `--{flag} ")));
-        assert!(
-            row.expect(flag)
-                .contains(&format!("`{}`", variable_of_flag(flag)))
-        );
+        let row = REFERENCE.lines().find(|line| line.starts_with(&format!("| `--{flag} ")));
+        assert!(row.expect(flag).contains(&format!("`{}`", variable_of_flag(flag))));
     }
 }
 
@@ -117,30 +105,15 @@ fn files_saved_on_windows_read_the_same() {
 
 #[test]
 fn passwords_are_kept_as_written() {
-    for password in [
-        "007",
-        "1e3",
-        "0x1F",
-        "1.50",
-        "+1",
-        "True",
-        ".inf",
-        &"9".repeat(30),
-    ] {
+    for password in ["007", "1e3", "0x1F", "1.50", "+1", "True", ".inf", &"9".repeat(30)] {
         let settings = parsed(&format!(
             "cluster:\n  password: &shared {password}\nclients:\n  password: *shared"
         ));
-        assert_eq!(
-            settings.cluster.password,
-            Some(Secret::Inline(password.into()))
-        );
+        assert_eq!(settings.cluster.password, Some(Secret::Inline(password.into())));
         assert_eq!(settings.clients.password, settings.cluster.password);
     }
     let settings = with_variables("", &[("SLOTMUX_CLUSTER_PASSWORD", " [#a, 'b ")]).unwrap();
-    assert_eq!(
-        settings.cluster.password,
-        Some(Secret::Inline(" [#a, 'b ".into()))
-    );
+    assert_eq!(settings.cluster.password, Some(Secret::Inline(" [#a, 'b ".into())));
 }
 
 #[test]
@@ -167,14 +140,8 @@ fn flags_override_variables_which_override_the_file() {
 #[test]
 fn other_defaults_apply_where_nothing_is_set() {
     let defaults = parsed("{listen: 6380, workers: 1, cluster: {seeds: 'rediss://a'}}");
-    let flags = Flags {
-        workers: Some("2".into()),
-        ..Flags::default()
-    };
-    let expected = Settings {
-        workers: 2,
-        ..defaults.clone()
-    };
+    let flags = Flags { workers: Some("2".into()), ..Flags::default() };
+    let expected = Settings { workers: 2, ..defaults.clone() };
     assert_eq!(Settings::load_over(defaults, &flags, []), Ok(expected));
 }
 
@@ -184,38 +151,20 @@ fn variables_carry_lists_maps_and_pins() {
         ("SLOTMUX_HOT_KEYS_ALWAYS", "[ab]*, c"),
         ("SLOTMUX_HOT_KEYS_NEVER", r#"["a,b"]"#),
         ("SLOTMUX_CLUSTER_ADDRESS_MAP", "{a:1: b:2}"),
-        (
-            "SLOTMUX_KEYSPACE_PINS",
-            "[{name: bull, database: 2, prefixes: 'bull:'}]",
-        ),
+        ("SLOTMUX_KEYSPACE_PINS", "[{name: bull, database: 2, prefixes: 'bull:'}]"),
     ];
     let settings = with_variables("", &env).unwrap();
     assert_eq!(settings.hot_keys.always, [&b"[ab]*"[..], b"c"]);
     assert_eq!(settings.hot_keys.never, [b"a,b"]);
-    assert_eq!(
-        settings.cluster.address_map[&"a:1".parse().unwrap()].to_string(),
-        "b:2"
-    );
-    assert_eq!(
-        settings.keyspace.names.stored(2, b"bull:1"),
-        &b"__slotmux:{bull}:2:bull:1"[..]
-    );
+    assert_eq!(settings.cluster.address_map[&"a:1".parse().unwrap()].to_string(), "b:2");
+    assert_eq!(settings.keyspace.names.stored(2, b"bull:1"), &b"__slotmux:{bull}:2:bull:1"[..]);
 }
 
 #[test]
 fn tls_keys_combine_across_layers_and_the_switch_wins() {
     let key = ("SLOTMUX_CLIENTS_TLS_KEY_FILE", "k");
-    let tls = |env| {
-        with_variables("clients: {tls: {cert_file: c}}", env)
-            .unwrap()
-            .clients
-            .tls
-    };
-    let expected = ClientTls {
-        cert_file: "c".into(),
-        key_file: "k".into(),
-        ca_file: None,
-    };
+    let tls = |env| with_variables("clients: {tls: {cert_file: c}}", env).unwrap().clients.tls;
+    let expected = ClientTls { cert_file: "c".into(), key_file: "k".into(), ca_file: None };
     let (only_key, switched_off) = ([key], [key, ("SLOTMUX_CLIENTS_TLS", "off")]);
     assert_eq!(tls(&only_key[..]), Some(expected));
     assert_eq!(tls(&switched_off[..]), None);
@@ -227,10 +176,7 @@ fn tls_keys_combine_across_layers_and_the_switch_wins() {
 fn a_password_file_replaces_a_password_from_a_lower_layer() {
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, "new\n").unwrap();
-    let env = [(
-        "SLOTMUX_CLIENTS_PASSWORD_FILE",
-        file.path().to_str().unwrap(),
-    )];
+    let env = [("SLOTMUX_CLIENTS_PASSWORD_FILE", file.path().to_str().unwrap())];
     let settings = with_variables("clients: {password: old}", &env).unwrap();
     assert_eq!(settings.clients.password.unwrap().read().unwrap(), b"new");
 }
@@ -240,55 +186,28 @@ fn mistakes_give_the_line_the_key_and_what_was_expected() {
     for (content, start) in [
         ("\nlisten:\n- 1\n- nowhere", "4: listen: expected ip:port"),
         ("listen: []", "1: listen: expected at least one"),
-        (
-            "workers: 0",
-            "1: workers: expected auto or a whole number from 1 to 1024, found \"0\"",
-        ),
-        (
-            "log:\n  level: loud",
-            "2: log.level: expected one of error, warn, info",
-        ),
+        ("workers: 0", "1: workers: expected auto or a whole number from 1 to 1024, found \"0\""),
+        ("log:\n  level: loud", "2: log.level: expected one of error, warn, info"),
         (
             "log:\n  level: info\n  colour: red",
             "3: log.colour: unknown key; expected one of level, format",
         ),
-        (
-            "log:\n  level: info\n  level: warn",
-            "3: log.level: expected each key once",
-        ),
+        ("log:\n  level: info\n  level: warn", "3: log.level: expected each key once"),
         ("log:\ndrain: 1s\nlog:", "3: log: expected each key once"),
         ("\n\nlog: debug", "3: log: expected `key: value` pairs"),
         ("- a", "1: expected `key: value` pairs"),
         ("log:\n\tlevel: info", "2: expected valid YAML"),
-        (
-            "cluster:\n  timeout: 15",
-            "2: cluster.timeout: expected a duration with a unit",
-        ),
-        (
-            "cluster:\n  refresh: 0s",
-            "2: cluster.refresh: expected a duration of at least 1ms",
-        ),
-        (
-            "cluster:\n  address_map:\n    a:1: b",
-            "3: cluster.address_map: expected host:port",
-        ),
-        (
-            "cluster:\n  tls:\n    cert_file: c",
-            "2: cluster.tls: expected both",
-        ),
-        (
-            "cluster:\n  password_file: ./missing",
-            "2: cluster.password_file: cannot read ./missing",
-        ),
+        ("cluster:\n  timeout: 15", "2: cluster.timeout: expected a duration with a unit"),
+        ("cluster:\n  refresh: 0s", "2: cluster.refresh: expected a duration of at least 1ms"),
+        ("cluster:\n  address_map:\n    a:1: b", "3: cluster.address_map: expected host:port"),
+        ("cluster:\n  tls:\n    cert_file: c", "2: cluster.tls: expected both"),
+        ("cluster:\n  password_file: ./missing", "2: cluster.password_file: cannot read ./missing"),
         ("clients:\n  tls: true", "2: clients.tls: expected both"),
         (
             "clients:\n  password: a\n  password_file: b",
             "3: clients.password_file: expected clients.password from one",
         ),
-        (
-            "clients:\n  auth: cluster\n  password: a",
-            "3: clients.password: expected none",
-        ),
+        ("clients:\n  auth: cluster\n  password: a", "3: clients.password: expected none"),
         (
             "keyspace:\n  pins:\n  - name: a\n  - name: b",
             "4: keyspace.pins: pins \"a\" and \"b\" overlap",
@@ -314,41 +233,15 @@ fn mistakes_give_the_line_the_key_and_what_was_expected() {
 #[test]
 fn mistakes_outside_the_file_name_their_variable_or_flag() {
     let problem = with_variables("", &[("SLOTMUX_CLIENTS_MAX", "lots")]).unwrap_err();
-    assert!(
-        problem.starts_with("SLOTMUX_CLIENTS_MAX: clients.max: expected a whole"),
-        "{problem}"
-    );
-    let problem = with_variables(
-        "",
-        &[("SLOTMUX_SEED", "a:1"), ("SLOTMUX_CLUSTER_SEEDS", "b:1")],
-    )
-    .unwrap_err();
-    assert!(
-        problem.ends_with("SLOTMUX_CLUSTER_SEEDS gives it too"),
-        "{problem}"
-    );
-    let problem = load(
-        "",
-        &[],
-        Flags {
-            hot_keys: Some("on".into()),
-            ..Flags::default()
-        },
-    )
-    .unwrap_err();
-    assert!(
-        problem.starts_with("--hot-keys: hot_keys.mode: expected one of off"),
-        "{problem}"
-    );
-    let problem = load(
-        "",
-        &[],
-        Flags {
-            config: Some("./missing".into()),
-            ..Flags::default()
-        },
-    )
-    .unwrap_err();
+    assert!(problem.starts_with("SLOTMUX_CLIENTS_MAX: clients.max: expected a whole"), "{problem}");
+    let problem = with_variables("", &[("SLOTMUX_SEED", "a:1"), ("SLOTMUX_CLUSTER_SEEDS", "b:1")])
+        .unwrap_err();
+    assert!(problem.ends_with("SLOTMUX_CLUSTER_SEEDS gives it too"), "{problem}");
+    let problem =
+        load("", &[], Flags { hot_keys: Some("on".into()), ..Flags::default() }).unwrap_err();
+    assert!(problem.starts_with("--hot-keys: hot_keys.mode: expected one of off"), "{problem}");
+    let problem =
+        load("", &[], Flags { config: Some("./missing".into()), ..Flags::default() }).unwrap_err();
     assert!(problem.starts_with("./missing: cannot read"), "{problem}");
 }
 

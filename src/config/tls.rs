@@ -26,11 +26,7 @@ pub struct ClusterTls {
 impl ClusterTls {
     /// Reads the files anew, so a later call picks up rotated certificates.
     pub fn load(&self) -> Result<Arc<ClientConfig>, ConfigError> {
-        let file = |name, path| PemFile {
-            section: "cluster",
-            name,
-            path,
-        };
+        let file = |name, path| PemFile { section: "cluster", name, path };
         let roots = match &self.ca_file {
             Some(path) => file("ca_file", path).roots()?,
             None => system_roots()?,
@@ -44,9 +40,7 @@ impl ClusterTls {
         };
         let (chain, key) = (file("cert_file", cert_file), file("key_file", key_file));
         let config = builder.with_client_auth_cert(chain.certificates()?, key.private_key()?);
-        config
-            .map(Arc::new)
-            .map_err(|error| key.does_not_fit(&chain, error))
+        config.map(Arc::new).map_err(|error| key.does_not_fit(&chain, error))
     }
 }
 
@@ -62,11 +56,7 @@ pub struct ClientTls {
 impl ClientTls {
     /// Reads the files anew, so a later call picks up rotated certificates.
     pub fn load(&self) -> Result<Arc<ServerConfig>, ConfigError> {
-        let file = |name, path| PemFile {
-            section: "clients",
-            name,
-            path,
-        };
+        let file = |name, path| PemFile { section: "clients", name, path };
         let verifier = match &self.ca_file {
             Some(path) => {
                 let authorities = file("ca_file", path);
@@ -77,25 +67,17 @@ impl ClientTls {
             }
             None => WebPkiClientVerifier::no_client_auth(),
         };
-        let (chain, key) = (
-            file("cert_file", &self.cert_file),
-            file("key_file", &self.key_file),
-        );
+        let (chain, key) = (file("cert_file", &self.cert_file), file("key_file", &self.key_file));
         let config = ServerConfig::builder_with_provider(provider())
             .with_safe_default_protocol_versions()
             .map_err(|error| ConfigError(format!("clients.tls: {error}")))?
             .with_client_cert_verifier(verifier)
             .with_single_cert(chain.certificates()?, key.private_key()?);
-        config
-            .map(Arc::new)
-            .map_err(|error| key.does_not_fit(&chain, error))
+        config.map(Arc::new).map_err(|error| key.does_not_fit(&chain, error))
     }
 }
 
-#[expect(
-    deprecated,
-    reason = "ring lacks post-quantum key exchange, but is far quicker to build"
-)]
+#[expect(deprecated, reason = "ring lacks post-quantum key exchange, but is far quicker to build")]
 fn provider() -> Arc<CryptoProvider> {
     Arc::new(rustls::crypto::ring::default_provider())
 }
@@ -122,13 +104,7 @@ impl PemFile<'_> {
     fn certificates(&self) -> Result<Vec<CertificateDer<'static>>, ConfigError> {
         CertificateDer::pem_file_iter(self.path)
             .and_then(Iterator::collect::<Result<Vec<_>, _>>)
-            .and_then(|all| {
-                if all.is_empty() {
-                    Err(pem::Error::NoItemsFound)
-                } else {
-                    Ok(all)
-                }
-            })
+            .and_then(|all| if all.is_empty() { Err(pem::Error::NoItemsFound) } else { Ok(all) })
             .map_err(|error| self.unreadable(error, "certificates"))
     }
 
@@ -155,21 +131,12 @@ impl PemFile<'_> {
 
     fn does_not_fit(&self, chain: &PemFile, error: rustls::Error) -> ConfigError {
         let chain = chain.path.display();
-        self.error(format_args!(
-            "expected the key of the first certificate in {chain}: {error}"
-        ))
+        self.error(format_args!("expected the key of the first certificate in {chain}: {error}"))
     }
 
     fn error(&self, problem: impl Display) -> ConfigError {
-        let Self {
-            section,
-            name,
-            path,
-        } = self;
-        ConfigError(format!(
-            "{section}.tls.{name}: {}: {problem}",
-            path.display()
-        ))
+        let Self { section, name, path } = self;
+        ConfigError(format!("{section}.tls.{name}: {}: {problem}", path.display()))
     }
 }
 
@@ -181,9 +148,7 @@ mod tests {
 
     /// `proxy` and `other` are unrelated self-signed certificates for `localhost`.
     fn fixture(name: &str) -> PathBuf {
-        Path::new(env!("CARGO_MANIFEST_DIR"))
-            .join("src/config/test_certificates")
-            .join(name)
+        Path::new(env!("CARGO_MANIFEST_DIR")).join("src/config/test_certificates").join(name)
     }
 
     fn server(ca_file: Option<&str>) -> ClientTls {
@@ -221,10 +186,7 @@ mod tests {
     fn a_server_is_trusted_only_through_the_ca_file() {
         assert_eq!(handshake(client("proxy.crt", None), server(None)), Ok(()));
         let untrusted = handshake(client("other.crt", None), server(None));
-        assert!(matches!(
-            untrusted,
-            Err(rustls::Error::InvalidCertificate(_))
-        ));
+        assert!(matches!(untrusted, Err(rustls::Error::InvalidCertificate(_))));
     }
 
     #[test]
@@ -233,10 +195,7 @@ mod tests {
             |identity| handshake(client("proxy.crt", identity), server(Some("other.crt")));
         assert_eq!(attempt(Some("other")), Ok(()));
         assert_eq!(attempt(None), Err(rustls::Error::NoCertificatesPresented));
-        assert!(matches!(
-            attempt(Some("proxy")),
-            Err(rustls::Error::InvalidCertificate(_))
-        ));
+        assert!(matches!(attempt(Some("proxy")), Err(rustls::Error::InvalidCertificate(_))));
     }
 
     #[test]
@@ -246,22 +205,13 @@ mod tests {
             ("proxy.crt", "expected an unencrypted private key"),
             ("other.key", "expected the key of the first certificate"),
         ] {
-            let tls = ClientTls {
-                key_file: fixture(file),
-                ..server(None)
-            };
+            let tls = ClientTls { key_file: fixture(file), ..server(None) };
             let problem = tls.load().unwrap_err().to_string();
             assert!(problem.starts_with("clients.tls.key_file: "), "{problem}");
-            assert!(
-                problem.contains(&format!("{file}: {expected}")),
-                "{problem}"
-            );
+            assert!(problem.contains(&format!("{file}: {expected}")), "{problem}");
         }
         let problem = client("proxy.key", None).load().unwrap_err().to_string();
         assert!(problem.starts_with("cluster.tls.ca_file: "), "{problem}");
-        assert!(
-            problem.ends_with("proxy.key: expected certificates in PEM format"),
-            "{problem}"
-        );
+        assert!(problem.ends_with("proxy.key: expected certificates in PEM format"), "{problem}");
     }
 }

@@ -33,8 +33,7 @@ impl Node {
     }
 
     pub fn is(&self, word: &str) -> bool {
-        self.text()
-            .is_ok_and(|text| text.trim().eq_ignore_ascii_case(word))
+        self.text().is_ok_and(|text| text.trim().eq_ignore_ascii_case(word))
     }
 
     pub fn choice<T: Copy>(&self, choices: &[(&str, T)]) -> Result<T, Mistake> {
@@ -58,9 +57,7 @@ impl Node {
         T: FromStr + PartialOrd + Display,
     {
         let expected = format!("a whole number from {} to {}", range.start(), range.end());
-        self.scalar(&expected, |text| {
-            text.parse().ok().filter(|number| range.contains(number))
-        })
+        self.scalar(&expected, |text| text.parse().ok().filter(|number| range.contains(number)))
     }
 
     pub fn auto_or_count(&self, most: usize) -> Result<Option<usize>, Mistake> {
@@ -72,14 +69,9 @@ impl Node {
     }
 
     pub fn duration(&self) -> Result<Duration, Mistake> {
-        self.scalar(
-            "a duration with a unit, such as 250ms or 10s, of at most a year",
-            |text| {
-                humantime::parse_duration(text)
-                    .ok()
-                    .filter(|&time| time <= LONGEST_DURATION)
-            },
-        )
+        self.scalar("a duration with a unit, such as 250ms or 10s, of at most a year", |text| {
+            humantime::parse_duration(text).ok().filter(|&time| time <= LONGEST_DURATION)
+        })
     }
 
     /// A duration that a timer can run on.
@@ -90,32 +82,27 @@ impl Node {
 
     /// A number of bytes, with the units of redis.conf.
     pub fn size(&self) -> Result<usize, Mistake> {
-        self.scalar(
-            "a whole size above zero, such as 4096, 512kb, 64mb or 1gb",
-            |text| {
-                let digits = text.trim_end_matches(char::is_alphabetic);
-                let unit = match &text[digits.len()..] {
-                    "" | "b" => 1,
-                    "k" => 1_000,
-                    "m" => 1_000_000,
-                    "g" => 1_000_000_000,
-                    "kb" | "kib" => 1 << 10,
-                    "mb" | "mib" => 1 << 20,
-                    "gb" | "gib" => 1 << 30,
-                    _ => return None,
-                };
-                let count: usize = digits.trim_end().parse().ok()?;
-                count.checked_mul(unit).filter(|&bytes| bytes > 0)
-            },
-        )
+        self.scalar("a whole size above zero, such as 4096, 512kb, 64mb or 1gb", |text| {
+            let digits = text.trim_end_matches(char::is_alphabetic);
+            let unit = match &text[digits.len()..] {
+                "" | "b" => 1,
+                "k" => 1_000,
+                "m" => 1_000_000,
+                "g" => 1_000_000_000,
+                "kb" | "kib" => 1 << 10,
+                "mb" | "mib" => 1 << 20,
+                "gb" | "gib" => 1 << 30,
+                _ => return None,
+            };
+            let count: usize = digits.trim_end().parse().ok()?;
+            count.checked_mul(unit).filter(|&bytes| bytes > 0)
+        })
     }
 
     pub fn file_mode(&self) -> Result<u32, Mistake> {
         self.scalar("octal permissions such as 0660", |text| {
             let digits = text.strip_prefix("0o").unwrap_or(text);
-            u32::from_str_radix(digits, 8)
-                .ok()
-                .filter(|&mode| mode <= 0o777)
+            u32::from_str_radix(digits, 8).ok().filter(|&mode| mode <= 0o777)
         })
     }
 
@@ -125,9 +112,7 @@ impl Node {
 
     pub fn password_file(&self) -> Result<Secret, Mistake> {
         let secret = Secret::File(self.path()?);
-        secret
-            .read()
-            .map_err(|error| self.mistake(error.to_string()))?;
+        secret.read().map_err(|error| self.mistake(error.to_string()))?;
         Ok(secret)
     }
 
@@ -150,11 +135,7 @@ impl Node {
         let mut parts = Vec::new();
         for item in self.items() {
             let texts = item.text()?.split(',').map(str::trim);
-            parts.extend(
-                texts
-                    .filter(|text| !text.is_empty())
-                    .map(|text| (item, text)),
-            );
+            parts.extend(texts.filter(|text| !text.is_empty()).map(|text| (item, text)));
         }
         Ok(parts)
     }
@@ -172,23 +153,17 @@ impl Node {
     }
 
     pub fn admin_address(&self) -> Result<Option<SocketAddr>, Mistake> {
-        self.scalar(
-            "ip:port, localhost:port, a port or off",
-            |text| match text {
-                "off" | "false" => Some(None),
-                _ => parse_local(text).map(Some),
-            },
-        )
+        self.scalar("ip:port, localhost:port, a port or off", |text| match text {
+            "off" | "false" => Some(None),
+            _ => parse_local(text).map(Some),
+        })
     }
 
     pub fn address_map(&self) -> Result<HashMap<Address, Address>, Mistake> {
         let address = |node: &Node| node.text()?.parse().map_err(|_| node.expected("host:port"));
         let mut map = HashMap::new();
         for (announced, reachable) in self.entries()? {
-            if map
-                .insert(address(announced)?, address(reachable)?)
-                .is_some()
-            {
+            if map.insert(address(announced)?, address(reachable)?).is_some() {
                 return Err(announced.mistake("expected each announced address once"));
             }
         }
@@ -209,9 +184,7 @@ impl Node {
             }
         }
         Ok(Pin {
-            name: name
-                .ok_or_else(|| self.mistake("expected a name for the pin"))?
-                .to_owned(),
+            name: name.ok_or_else(|| self.mistake("expected a name for the pin"))?.to_owned(),
             database: database.unwrap_or(0),
             prefixes: prefixes.unwrap_or_default(),
         })
@@ -219,10 +192,7 @@ impl Node {
 
     /// `parse` gets the text trimmed and in lower case.
     fn scalar<T>(&self, expected: &str, parse: impl Fn(&str) -> Option<T>) -> Result<T, Mistake> {
-        let parsed = self
-            .text()
-            .ok()
-            .and_then(|text| parse(&text.trim().to_ascii_lowercase()));
+        let parsed = self.text().ok().and_then(|text| parse(&text.trim().to_ascii_lowercase()));
         parsed.ok_or_else(|| self.expected(expected))
     }
 
@@ -262,16 +232,7 @@ mod tests {
         ] {
             assert_eq!(node(text).size().ok(), Some(bytes), "{text}");
         }
-        for text in [
-            "",
-            "mb",
-            "0",
-            "-1",
-            "1.5gb",
-            "1,024",
-            "1é",
-            "99999999999999gb",
-        ] {
+        for text in ["", "mb", "0", "-1", "1.5gb", "1,024", "1é", "99999999999999gb"] {
             assert!(node(text).size().is_err(), "{text}");
         }
     }
@@ -279,11 +240,7 @@ mod tests {
     #[test]
     fn durations_need_a_unit_in_any_case() {
         for (text, millis) in [("0", 0), ("250MS", 250), ("1.5s", 1500), ("1M 30S", 90_000)] {
-            assert_eq!(
-                node(text).duration().ok(),
-                Some(Duration::from_millis(millis)),
-                "{text}"
-            );
+            assert_eq!(node(text).duration().ok(), Some(Duration::from_millis(millis)), "{text}");
         }
         for text in ["", "10", "-1s", "2years", "99999999999999999999s"] {
             assert!(node(text).duration().is_err(), "{text}");

@@ -33,10 +33,7 @@ impl From<Value> for Node {
 
 impl Node {
     pub fn mistake(&self, problem: impl Into<String>) -> Mistake {
-        Mistake {
-            node: self.id,
-            problem: problem.into(),
-        }
+        Mistake { node: self.id, problem: problem.into() }
     }
 
     /// The items of a list; any other value counts as a list of one.
@@ -67,13 +64,7 @@ pub(super) fn line_of(text: &str, node: NodeId) -> Option<usize> {
 
 fn parse_until(text: &str, fail_at: Option<NodeId>) -> Result<Node, yaml_serde::Error> {
     let mut root: Node = yaml_serde::from_str(text)?;
-    let fill = Fill {
-        node: &mut root,
-        walk: &mut Walk {
-            next_id: 0,
-            fail_at,
-        },
-    };
+    let fill = Fill { node: &mut root, walk: &mut Walk { next_id: 0, fail_at } };
     fill.deserialize(yaml_serde::Deserializer::from_str(text))?;
     Ok(root)
 }
@@ -183,10 +174,7 @@ impl<'de> Visitor<'de> for Fill<'_> {
         self.number()?;
         if let Value::List(items) = &mut self.node.value {
             for node in items {
-                list.next_element_seed(Fill {
-                    node,
-                    walk: self.walk,
-                })?;
+                list.next_element_seed(Fill { node, walk: self.walk })?;
             }
         }
         Ok(())
@@ -196,14 +184,8 @@ impl<'de> Visitor<'de> for Fill<'_> {
         self.number()?;
         if let Value::Map(entries) = &mut self.node.value {
             for (key, value) in entries {
-                map.next_key_seed(Fill {
-                    node: key,
-                    walk: self.walk,
-                })?;
-                map.next_value_seed(Fill {
-                    node: value,
-                    walk: self.walk,
-                })?;
+                map.next_key_seed(Fill { node: key, walk: self.walk })?;
+                map.next_value_seed(Fill { node: value, walk: self.walk })?;
             }
         }
         Ok(())

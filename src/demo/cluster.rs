@@ -88,39 +88,24 @@ impl LocalCluster {
         }
         let size = plan.masters * (1 + plan.replicas_per_master);
         let ids: Vec<String> = (0..size).map(|_| random_node_id()).collect();
-        let launches = (0..size)
-            .map(|_| plan.prepare_node())
-            .collect::<io::Result<Vec<_>>>()?;
+        let launches = (0..size).map(|_| plan.prepare_node()).collect::<io::Result<Vec<_>>>()?;
         for (index, launch) in launches.iter().enumerate() {
             let table = plan.node_table(&launches, &ids, index);
             fs::write(launch.directory.path().join("nodes.conf"), table)?;
         }
-        let nodes = launches
-            .into_iter()
-            .map(Launch::spawn)
-            .collect::<io::Result<Vec<_>>>()?;
+        let nodes = launches.into_iter().map(Launch::spawn).collect::<io::Result<Vec<_>>>()?;
         nodes.iter().try_for_each(Server::wait_until_answering)?;
 
-        let cluster = Self {
-            plan,
-            nodes,
-            first_master_id: ids[0].clone(),
-        };
+        let cluster = Self { plan, nodes, first_master_id: ids[0].clone() };
         cluster.announce_replicas()?;
         for node in &cluster.nodes {
-            wait_until(
-                &format!("{} serves and knows its peers", node.address()),
-                || {
-                    if !node
-                        .query(&["CLUSTER", "INFO"])?
-                        .contains("cluster_state:ok")
-                    {
-                        return Ok(false);
-                    }
-                    let slots = node.query(&["CLUSTER", "SLOTS"])?;
-                    Ok(ids.iter().all(|id| slots.contains(id)))
-                },
-            )?;
+            wait_until(&format!("{} serves and knows its peers", node.address()), || {
+                if !node.query(&["CLUSTER", "INFO"])?.contains("cluster_state:ok") {
+                    return Ok(false);
+                }
+                let slots = node.query(&["CLUSTER", "SLOTS"])?;
+                Ok(ids.iter().all(|id| slots.contains(id)))
+            })?;
         }
         Ok(cluster)
     }
@@ -148,10 +133,9 @@ impl LocalCluster {
         running().try_for_each(|node| meet(&newcomer, node))?;
         for node in running() {
             let peer_id = node.query(&["CLUSTER", "MYID"])?;
-            wait_until(
-                &format!("{} and the new node have met", node.address()),
-                || Ok(knows(node, &id)? && knows(&newcomer, &peer_id)?),
-            )?;
+            wait_until(&format!("{} and the new node have met", node.address()), || {
+                Ok(knows(node, &id)? && knows(&newcomer, &peer_id)?)
+            })?;
         }
         self.nodes.push(newcomer);
         Ok(self.nodes.len() - 1)
@@ -160,11 +144,7 @@ impl LocalCluster {
     /// Makes a node tell the others its role, slots and replication offset now, and not at the
     /// next round of gossip.
     pub fn announce(&self, index: usize) -> io::Result<()> {
-        let others = self
-            .nodes
-            .iter()
-            .enumerate()
-            .filter(|&(other, _)| other != index);
+        let others = self.nodes.iter().enumerate().filter(|&(other, _)| other != index);
         others
             .filter(|(_, node)| node.is_running())
             .try_for_each(|(_, node)| meet(&self.nodes[index], node))
@@ -193,15 +173,11 @@ impl LocalCluster {
 fn meet(from: &Server, to: &Server) -> io::Result<()> {
     let port = to.address().port().to_string();
     let bus_port = to.bus_port().unwrap_or_default().to_string();
-    from.query(&["CLUSTER", "MEET", "127.0.0.1", &port, &bus_port])
-        .map(drop)
+    from.query(&["CLUSTER", "MEET", "127.0.0.1", &port, &bus_port]).map(drop)
 }
 
 fn knows(node: &Server, id: &str) -> io::Result<bool> {
-    Ok(node
-        .query(&["CLUSTER", "NODES"])?
-        .lines()
-        .any(|line| line.starts_with(id)))
+    Ok(node.query(&["CLUSTER", "NODES"])?.lines().any(|line| line.starts_with(id)))
 }
 
 fn random_node_id() -> String {

@@ -44,11 +44,7 @@ pub fn instructions(
 
     let mut text = format!("slotmux is serving on {proxy}, in front of a throwaway cluster:\n\n");
     for (index, node) in cluster.nodes().iter().enumerate() {
-        let role = if index < cluster.plan().masters {
-            "master"
-        } else {
-            "replica"
-        };
+        let role = if index < cluster.plan().masters { "master" } else { "replica" };
         text += &format!("  {role:<7}  {}  pid {}\n", node.address(), node.pid());
     }
     text += &format!(

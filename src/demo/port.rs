@@ -51,9 +51,6 @@ impl Port {
         let probe = Socket::new(Domain::IPV4, Type::STREAM, None)?;
         probe.set_reuse_address(true)?;
         probe.bind(&address.into())?;
-        Ok(Self {
-            address,
-            _lock: lock,
-        })
+        Ok(Self { address, _lock: lock })
     }
 }

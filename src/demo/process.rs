@@ -25,18 +25,13 @@ impl Process {
         // The parent-death signal follows the spawning thread, and the caller's may end early.
         let (send_child, child) = mpsc::channel();
         let (keeper, dropped) = mpsc::channel();
-        thread::Builder::new()
-            .name("child-keeper".into())
-            .spawn(move || {
-                let _ = send_child.send(command.spawn());
-                drop(command);
-                let _ = dropped.recv();
-            })?;
+        thread::Builder::new().name("child-keeper".into()).spawn(move || {
+            let _ = send_child.send(command.spawn());
+            drop(command);
+            let _ = dropped.recv();
+        })?;
         let child = child.recv().map_err(io::Error::other)??;
-        Ok(Self {
-            child: Mutex::new(child),
-            _keeper: keeper,
-        })
+        Ok(Self { child: Mutex::new(child), _keeper: keeper })
     }
 
     pub fn pid(&self) -> u32 {
@@ -52,9 +47,7 @@ impl Process {
     pub fn signal(&self, signal: libc::c_int) -> io::Result<()> {
         let mut child = self.child();
         if let Some(status) = child.try_wait()? {
-            return Err(io::Error::other(format!(
-                "the process has ended ({status})"
-            )));
+            return Err(io::Error::other(format!("the process has ended ({status})")));
         }
         // SAFETY: `kill` takes no pointers. The child is not reaped, so the pid is still its own.
         match unsafe { libc::kill(child.id().cast_signed(), signal) } {
@@ -92,11 +85,7 @@ fn die_with_spawning_thread(command: &mut Command) {
                 // A parent that died before `prctl` sends no signal.
                 && libc::getppid() == parent
         };
-        if armed {
-            Ok(())
-        } else {
-            Err(io::Error::from_raw_os_error(libc::ESRCH))
-        }
+        if armed { Ok(()) } else { Err(io::Error::from_raw_os_error(libc::ESRCH)) }
     };
     // SAFETY: the closure only makes system calls; it neither allocates nor locks.
     unsafe { command.pre_exec(arm) };

@@ -46,19 +46,11 @@ pub fn companion_binary(tool: &str) -> io::Result<PathBuf> {
     let server = server_binary()?;
     let name = format!("{}-{tool}", brand(&server));
     let sibling = server.with_file_name(&name);
-    Ok(if sibling.is_file() {
-        sibling
-    } else {
-        name.into()
-    })
+    Ok(if sibling.is_file() { sibling } else { name.into() })
 }
 
 fn brand(server: &Path) -> &'static str {
-    if server.ends_with("valkey-server") {
-        "valkey"
-    } else {
-        "redis"
-    }
+    if server.ends_with("valkey-server") { "valkey" } else { "redis" }
 }
 
 /// A running server. It keeps its address and its files through [`Server::restart`].
@@ -92,11 +84,7 @@ impl Server {
 
     /// The `--requirepass` that the server was started with.
     pub fn password(&self) -> Option<&str> {
-        let mut args = self
-            .launch
-            .args
-            .iter()
-            .skip_while(|arg| *arg != "--requirepass");
+        let mut args = self.launch.args.iter().skip_while(|arg| *arg != "--requirepass");
         args.nth(1).map(String::as_str)
     }
 
@@ -192,11 +180,7 @@ impl Launch {
     /// Returns before the server answers, so that many can start at once.
     pub fn spawn(self) -> io::Result<Server> {
         let process = Mutex::new(Process::spawn(self.command()?)?);
-        Ok(Server {
-            process,
-            frozen: AtomicBool::new(false),
-            launch: self,
-        })
+        Ok(Server { process, frozen: AtomicBool::new(false), launch: self })
     }
 
     fn command(&self) -> io::Result<Command> {
@@ -207,12 +191,7 @@ impl Launch {
             .current_dir(self.directory.path())
             .stdout(log.try_clone()?)
             .stderr(log)
-            .args([
-                "--bind",
-                "127.0.0.1",
-                "--port",
-                &self.port.number().to_string(),
-            ])
+            .args(["--bind", "127.0.0.1", "--port", &self.port.number().to_string()])
             .args(["--save", "", "--repl-diskless-sync-delay", "0"]);
         if let Some(bus_port) = &self.bus_port {
             command.args(["--cluster-enabled", "yes"]);

@@ -52,10 +52,7 @@ pub fn escape_glob(literal: &[u8]) -> Vec<u8> {
 
 /// Bytes that every match of `pattern` starts with.
 pub(super) fn literal_prefix(pattern: &[u8]) -> &[u8] {
-    let length = pattern
-        .iter()
-        .take_while(|&&byte| !is_special(byte))
-        .count();
+    let length = pattern.iter().take_while(|&&byte| !is_special(byte)).count();
     &pattern[..length]
 }
 
@@ -155,10 +152,7 @@ mod tests {
     #[test]
     fn many_stars_cost_little_and_too_many_match_nothing() {
         let text = [b'a'; 2000];
-        assert!(!glob_matches(
-            &[b"a*".repeat(500), b"b".to_vec()].concat(),
-            &text
-        ));
+        assert!(!glob_matches(&[b"a*".repeat(500), b"b".to_vec()].concat(), &text));
         assert!(glob_matches(&b"*a".repeat(1000), &text));
         assert!(!glob_matches(&b"*a".repeat(1001), &text));
     }

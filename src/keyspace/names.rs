@@ -116,11 +116,7 @@ struct StoredName<'a> {
 impl<'a> StoredName<'a> {
     fn parse(stored: &'a [u8]) -> Option<Self> {
         let name = match stored.strip_prefix(RESERVED) {
-            None => Self {
-                pin: None,
-                db: 0,
-                key: stored,
-            },
+            None => Self { pin: None, db: 0, key: stored },
             Some([b'{', rest @ ..]) => Self::parse_pinned(rest)?,
             Some(rest) => Self::parse_numbered(rest)?,
         };
@@ -130,15 +126,9 @@ impl<'a> StoredName<'a> {
     /// Parses `P}:N:KEY`.
     fn parse_pinned(text: &'a [u8]) -> Option<Self> {
         let (braced, rest) = split_at_colon(text)?;
-        let pin = braced
-            .strip_suffix(b"}")
-            .filter(|name| pin::is_pin_name(name))?;
+        let pin = braced.strip_suffix(b"}").filter(|name| pin::is_pin_name(name))?;
         let (db, key) = split_database(rest)?;
-        Some(Self {
-            pin: Some(pin),
-            db,
-            key,
-        })
+        Some(Self { pin: Some(pin), db, key })
     }
 
     /// Parses `N:{T}KEY`.
@@ -172,11 +162,8 @@ mod tests {
     use crate::keyspace::pin::tests::pin;
 
     fn pinned() -> Names {
-        let pins = vec![
-            pin("bull", 0, &["b:", "aa"]),
-            pin("rq", 1, &["b:"]),
-            pin("celery", 2, &[]),
-        ];
+        let pins =
+            vec![pin("bull", 0, &["b:", "aa"]), pin("rq", 1, &["b:"]), pin("celery", 2, &[])];
         Names::new(pins).unwrap()
     }
 
@@ -191,10 +178,7 @@ mod tests {
             (2, "", "__slotmux:{celery}:2:"),
         ] {
             assert_eq!(pinned().stored(db, key.as_bytes()), stored.as_bytes());
-            assert_eq!(
-                pinned().original(stored.as_bytes()),
-                Some((db, key.as_bytes()))
-            );
+            assert_eq!(pinned().original(stored.as_bytes()), Some((db, key.as_bytes())));
         }
     }
 
@@ -261,11 +245,7 @@ mod tests {
         let both = of(&[first, second.clone()]);
         assert_eq!(both, "c44d40dbb44a3968");
         assert_eq!(both, of(&[second.clone(), pin("a", 0, &["y", "x"])]));
-        for changed in [
-            pin("c", 0, &["x", "y"]),
-            pin("a", 2, &["x", "y"]),
-            pin("a", 0, &["xy"]),
-        ] {
+        for changed in [pin("c", 0, &["x", "y"]), pin("a", 2, &["x", "y"]), pin("a", 0, &["xy"])] {
             assert_ne!(both, of(&[changed, second.clone()]));
         }
     }

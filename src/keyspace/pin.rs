@@ -18,11 +18,7 @@ pub enum PinError {
     #[error("expected a name of its own for each pin, found {name:?} twice")]
     DuplicateName { index: usize, name: String },
     #[error("pins {earlier:?} and {name:?} overlap; expected at most one pin to cover a key")]
-    Overlap {
-        index: usize,
-        name: String,
-        earlier: String,
-    },
+    Overlap { index: usize, name: String, earlier: String },
 }
 
 impl PinError {
@@ -48,16 +44,7 @@ impl Pin {
     pub(super) fn stored(&self, key: &[u8]) -> Vec<u8> {
         let mut digits = itoa::Buffer::new();
         let database = digits.format(self.database).as_bytes();
-        [
-            RESERVED,
-            b"{",
-            self.name.as_bytes(),
-            b"}:",
-            database,
-            b":",
-            key,
-        ]
-        .concat()
+        [RESERVED, b"{", self.name.as_bytes(), b"}:", database, b":", key].concat()
     }
 
     pub(super) fn covers(&self, db: u32, key: &[u8]) -> bool {
@@ -99,11 +86,7 @@ pub(super) fn validate(pins: &[Pin]) -> Result<(), PinError> {
         }
         if let Some(earlier) = pins[..index].iter().find(|earlier| earlier.overlaps(pin)) {
             let earlier = earlier.name.clone();
-            return Err(PinError::Overlap {
-                index,
-                name,
-                earlier,
-            });
+            return Err(PinError::Overlap { index, name, earlier });
         }
     }
     Ok(())
@@ -125,20 +108,11 @@ pub(super) mod tests {
     fn names_are_short_plain_and_unique() {
         for name in ["", "a b", "a}", "é", &"n".repeat(33)] {
             let result = validate(&[pin(name, 0, &[])]);
-            assert!(
-                matches!(result, Err(PinError::BadName { index: 0, .. })),
-                "{name}"
-            );
+            assert!(matches!(result, Err(PinError::BadName { index: 0, .. })), "{name}");
         }
-        assert_eq!(
-            validate(&[pin("A_z-9", 0, &[]), pin(&"n".repeat(32), 1, &[])]),
-            Ok(())
-        );
+        assert_eq!(validate(&[pin("A_z-9", 0, &[]), pin(&"n".repeat(32), 1, &[])]), Ok(()));
         let twice = validate(&[pin("a", 0, &[]), pin("a", 1, &[])]);
-        assert!(matches!(
-            twice,
-            Err(PinError::DuplicateName { index: 1, .. })
-        ));
+        assert!(matches!(twice, Err(PinError::DuplicateName { index: 1, .. })));
     }
 
     #[test]

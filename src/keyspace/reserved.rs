@@ -16,8 +16,7 @@ const SHORT_NAME: usize = 32;
 pub fn is_reserved(name: &[u8]) -> bool {
     static FINDER: LazyLock<Finder<'static>> = LazyLock::new(|| Finder::new(RESERVED));
     if name.len() <= SHORT_NAME {
-        name.windows(RESERVED.len())
-            .any(|window| window == RESERVED)
+        name.windows(RESERVED.len()).any(|window| window == RESERVED)
     } else {
         FINDER.find(name).is_some()
     }
@@ -33,15 +32,7 @@ pub fn own_key(slot: Slot, purpose: &str, id: &[u8]) -> Vec<u8> {
 
 /// `__slotmux:<label>:{T}<rest>`. The tag precedes any brace in `rest`, so it decides the slot.
 pub(super) fn tagged_name(label: &str, slot: Slot, rest: &[u8]) -> Vec<u8> {
-    [
-        RESERVED,
-        label.as_bytes(),
-        b":{",
-        &tag_for_slot(slot),
-        b"}",
-        rest,
-    ]
-    .concat()
+    [RESERVED, label.as_bytes(), b":{", &tag_for_slot(slot), b"}", rest].concat()
 }
 
 #[cfg(test)]

@@ -146,11 +146,7 @@ mod tests {
             ("a{}{b}", "a{}{b}"),
             ("never{closed", "never{closed"),
         ] {
-            assert_eq!(
-                slot_of(key.as_bytes()),
-                reference_slot(hashed.as_bytes()),
-                "{key}"
-            );
+            assert_eq!(slot_of(key.as_bytes()), reference_slot(hashed.as_bytes()), "{key}");
         }
     }
 

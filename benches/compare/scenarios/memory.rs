@@ -23,11 +23,7 @@ pub fn run(_: &Options, testbed: &Testbed, contenders: &[Contender]) -> Result<(
         let clients = (0..CLIENTS).map(|n| proxy.set_keys(&[format!("client:{n}")], "x"));
         let _clients = clients.collect::<Result<Vec<_>>>()?;
         let per_client = (settled_kib(&proxy)? - alone) / f64::from(CLIENTS);
-        rows.push([
-            proxy.name,
-            format!("{:.1}", alone / 1024.0),
-            format!("{per_client:.1}"),
-        ]);
+        rows.push([proxy.name, format!("{:.1}", alone / 1024.0), format!("{per_client:.1}")]);
     }
     print_table(["Proxy", "Idle RSS, MiB", "Per idle client, KiB"], 1, &rows);
     Ok(())

@@ -13,13 +13,5 @@ pub struct Scenario {
     pub run: fn(&Options, &Testbed, &[Contender]) -> Result<()>,
 }
 
-pub const ALL: &[Scenario] = &[
-    Scenario {
-        name: "speed",
-        run: speed::run,
-    },
-    Scenario {
-        name: "memory",
-        run: memory::run,
-    },
-];
+pub const ALL: &[Scenario] =
+    &[Scenario { name: "speed", run: speed::run }, Scenario { name: "memory", run: memory::run }];

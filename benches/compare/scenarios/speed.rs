@@ -7,16 +7,8 @@ use crate::options::Options;
 use crate::report::{grouped, median, print_table, spread};
 use crate::testbed::Testbed;
 
-const SMALL: DataSet = DataSet {
-    prefix: "key",
-    keys: 100_000,
-    value_size: 64,
-};
-const LARGE: DataSet = DataSet {
-    prefix: "large",
-    keys: 1000,
-    value_size: 16 * 1024,
-};
+const SMALL: DataSet = DataSet { prefix: "key", keys: 100_000, value_size: 64 };
+const LARGE: DataSet = DataSet { prefix: "large", keys: 1000, value_size: 16 * 1024 };
 
 pub fn loads() -> [Load; 6] {
     let get = |data: DataSet| format!("GET {}", data.random_key());
@@ -64,16 +56,8 @@ pub fn run(options: &Options, testbed: &Testbed, contenders: &[Contender]) -> Re
             ]);
         }
     }
-    let header = [
-        "Load",
-        "Proxy",
-        "Requests/CPU s",
-        "Spread",
-        "Ratio",
-        "Requests/s",
-        "p50 ms",
-        "p99 ms",
-    ];
+    let header =
+        ["Load", "Proxy", "Requests/CPU s", "Spread", "Ratio", "Requests/s", "p50 ms", "p99 ms"];
     print_table(header, 2, &rows);
     println!(
         "\nMedians of {} rounds of about {} s; values are {} bytes unless stated. Spread is the \
@@ -94,9 +78,7 @@ pub fn measure(
 ) -> Result<Vec<Vec<Sample>>> {
     proxies.iter().try_for_each(|proxy| load.data.fill(proxy))?;
     let misses = testbed.misses()?;
-    let requests = proxies
-        .iter()
-        .map(|proxy| load.calibrate(proxy, options.seconds));
+    let requests = proxies.iter().map(|proxy| load.calibrate(proxy, options.seconds));
     let requests = requests.collect::<Result<Vec<_>>>()?;
 
     let mut samples: Vec<Vec<Sample>> = proxies.iter().map(|_| Vec::new()).collect();

@@ -9,11 +9,7 @@ fn probes_answer_and_other_paths_do_not_exist() {
     let statuses = ["/healthz", "/readyz", "/nonsense"].map(|path| proxy.http_get(path).status);
     assert_eq!(statuses, [200, 200, 404]);
     let metrics = proxy.http_get("/metrics");
-    assert!(
-        metrics.head.contains("content-type: text/plain"),
-        "{}",
-        metrics.head
-    );
+    assert!(metrics.head.contains("content-type: text/plain"), "{}", metrics.head);
 }
 
 #[test]
@@ -22,22 +18,9 @@ fn requests_errors_and_latency_are_counted_by_command_over_all_workers() {
     let proxy = Proxy::launcher(&cluster).workers(2).start();
     let mut clients = [proxy.client(), proxy.client()];
     for client in &mut clients {
-        client.pipeline([
-            "SET a text",
-            "GET a",
-            "get b",
-            "MGET a b c",
-            "INCR a",
-            "PING",
-        ]);
+        client.pipeline(["SET a text", "GET a", "get b", "MGET a b c", "INCR a", "PING"]);
     }
-    for (command, requests) in [
-        ("set", 2),
-        ("get", 4),
-        ("mget", 2),
-        ("incr", 2),
-        ("ping", 2),
-    ] {
+    for (command, requests) in [("set", 2), ("get", 4), ("mget", 2), ("incr", 2), ("ping", 2)] {
         proxy.wait_for_metric("slotmux_requests_total", &[("command", command)], requests);
     }
     proxy.wait_for_metric("slotmux_errors_total", &[("command", "incr")], 2);
@@ -45,20 +28,14 @@ fn requests_errors_and_latency_are_counted_by_command_over_all_workers() {
 
     let get = ("command", "get");
     proxy.wait_for_metric("slotmux_request_duration_seconds_count", &[get], 4);
-    proxy.wait_for_metric(
-        "slotmux_request_duration_seconds_bucket",
-        &[get, ("le", "+Inf")],
-        4,
-    );
+    proxy.wait_for_metric("slotmux_request_duration_seconds_bucket", &[get, ("le", "+Inf")], 4);
 }
 
 #[test]
 fn unknown_commands_do_not_become_labels() {
     let cluster = Cluster::start();
     let proxy = Proxy::start(&cluster);
-    proxy
-        .client()
-        .pipeline((0..100).map(|n| format!("invented{n}")));
+    proxy.client().pipeline((0..100).map(|n| format!("invented{n}")));
     proxy.wait_for_metric("slotmux_errors_total", &[], 100);
     assert!(!proxy.http_get("/metrics").body.contains("invented"));
 }
@@ -101,10 +78,7 @@ fn a_proxy_that_starts_before_its_cluster_becomes_ready_unaided() {
 
 #[test]
 fn a_proxy_is_not_ready_until_the_slots_are_assigned() {
-    let cluster = Cluster::with_plan(ClusterPlan {
-        masters: 1,
-        ..ClusterPlan::default()
-    });
+    let cluster = Cluster::with_plan(ClusterPlan { masters: 1, ..ClusterPlan::default() });
     cluster.client(0).ok("CLUSTER DELSLOTSRANGE 8192 16383");
     cluster.client(0).ok("CONFIG RESETSTAT");
     let proxy = Proxy::launcher(&cluster).spawn();

@@ -57,10 +57,7 @@ fn info_describes_the_connection() {
         assert!(client.call("CLIENT SETINFO COLOUR red").is_error());
         let info = client.call("CLIENT INFO");
         for (name, expected) in [
-            (
-                "id",
-                client.call("CLIENT ID").integer().to_string().as_str(),
-            ),
+            ("id", client.call("CLIENT ID").integer().to_string().as_str()),
             ("addr", &client.local_address().to_string()),
             ("laddr", &proxy.address().to_string()),
             ("name", "worker"),
@@ -69,11 +66,7 @@ fn info_describes_the_connection() {
             ("lib-name", "handmade"),
             ("lib-ver", "1.2"),
         ] {
-            assert_eq!(
-                info.field(name).as_deref(),
-                Some(expected),
-                "{name} in {info:?}"
-            );
+            assert_eq!(info.field(name).as_deref(), Some(expected), "{name} in {info:?}");
         }
     }
 }
@@ -88,22 +81,14 @@ fn list_shows_the_clients_of_every_worker() {
         ids.push(client.call("CLIENT ID").integer());
         clients.push(client);
     }
-    assert!(
-        ids.is_sorted_by(|earlier, later| earlier < later),
-        "{ids:?}"
-    );
+    assert!(ids.is_sorted_by(|earlier, later| earlier < later), "{ids:?}");
     assert_eq!(listed_ids(&mut clients[0], "CLIENT LIST"), ids);
     assert_eq!(listed_ids(&mut clients[0], "CLIENT LIST TYPE normal"), ids);
     let chosen = format!("CLIENT LIST ID {} {}", ids[1], ids[2]);
     assert_eq!(listed_ids(&mut clients[0], &chosen), ids[1..3]);
 
     clients[1].ok("CLIENT SETNAME second");
-    assert!(
-        clients[0]
-            .call("CLIENT LIST")
-            .text()
-            .contains(" name=second ")
-    );
+    assert!(clients[0].call("CLIENT LIST").text().contains(" name=second "));
     clients.truncate(1);
     eventually("those who left are gone", || {
         listed_ids(&mut clients[0], "CLIENT LIST") == ids[..1]
@@ -114,37 +99,21 @@ fn list_shows_the_clients_of_every_worker() {
 fn kill_closes_the_chosen_clients_only() {
     let cluster = Cluster::start();
     let proxy = Proxy::launcher(&cluster).workers(2).start();
-    let [
-        mut killer,
-        mut by_id,
-        mut by_address,
-        mut old_form,
-        mut last,
-    ] = [(); 5].map(|()| {
+    let [mut killer, mut by_id, mut by_address, mut old_form, mut last] = [(); 5].map(|()| {
         let mut client = proxy.client();
         client.ok("PING");
         client
     });
     let id = by_id.call("CLIENT ID").integer();
     assert_eq!(killer.call(format!("CLIENT KILL ID {id}")), 1);
-    assert_eq!(
-        killer.call(format!("CLIENT KILL ADDR {}", by_address.local_address())),
-        1
-    );
-    assert_eq!(
-        killer.call(format!("CLIENT KILL {}", old_form.local_address())),
-        "OK"
-    );
+    assert_eq!(killer.call(format!("CLIENT KILL ADDR {}", by_address.local_address())), 1);
+    assert_eq!(killer.call(format!("CLIENT KILL {}", old_form.local_address())), "OK");
     for victim in [&mut by_id, &mut by_address, &mut old_form] {
         assert!(victim.replies_until_closed().is_empty());
     }
     assert_eq!(last.call("PING"), "PONG");
 
-    assert_eq!(
-        killer.call("CLIENT KILL TYPE normal"),
-        1,
-        "the caller is skipped"
-    );
+    assert_eq!(killer.call("CLIENT KILL TYPE normal"), 1, "the caller is skipped");
     assert!(last.replies_until_closed().is_empty());
     killer.send("CLIENT KILL TYPE normal SKIPME no");
     assert_eq!(killer.replies_until_closed(), [1]);

@@ -7,24 +7,15 @@ fn keys_are_stored_under_their_own_names_in_their_own_slots() {
     let cluster = Cluster::start();
     let proxy = Proxy::start(&cluster);
     let mut client = proxy.client();
-    let odd_tags = [
-        "", "{a}b", "b{a}", "{}a", "{b}{a}", "{{a}}", "}{c}", "{a", "a}", "{}{a}",
-    ];
-    let keys = odd_tags
-        .map(String::from)
-        .into_iter()
-        .chain((0..100).map(|n| format!("key:{n}")));
+    let odd_tags = ["", "{a}b", "b{a}", "{}a", "{b}{a}", "{{a}}", "}{c}", "{a", "a}", "{}{a}"];
+    let keys = odd_tags.map(String::from).into_iter().chain((0..100).map(|n| format!("key:{n}")));
     for key in keys {
         client.ok(["SET", &key, &key]);
         assert_eq!(cluster.client_for(&key).call(["GET", &key]), key);
     }
     for node in cluster.masters() {
         let errors = cluster.client(node).ok("INFO errorstats");
-        assert_eq!(
-            errors.field("errorstat_MOVED"),
-            None,
-            "a key was sent to the wrong node"
-        );
+        assert_eq!(errors.field("errorstat_MOVED"), None, "a key was sent to the wrong node");
     }
 }
 

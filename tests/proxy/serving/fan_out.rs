@@ -71,17 +71,10 @@ fn keys_of_one_slot_travel_as_one_command() {
     let keys: Vec<String> = (0..50).map(|n| format!("{{a}}{n}")).collect();
     client.ok(Command::new("MSET").args(keys.iter().flat_map(|key| [key, key])));
     assert_eq!(client.call(Command::new("MGET").args(&keys)).texts(), keys);
-    assert_eq!(
-        ["mset", "mget", "set", "get"].map(|name| cluster.calls(name)),
-        [1, 1, 0, 0]
-    );
+    assert_eq!(["mset", "mget", "set", "get"].map(|name| cluster.calls(name)), [1, 1, 0, 0]);
 
     client.ok(Command::new("MGET {b}1").args(&keys).arg("{b}2"));
-    assert_eq!(
-        cluster.calls("mget"),
-        3,
-        "one more command for each of the two slots"
-    );
+    assert_eq!(cluster.calls("mget"), 3, "one more command for each of the two slots");
 }
 
 #[test]

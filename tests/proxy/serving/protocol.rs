@@ -9,14 +9,8 @@ const MIB: usize = 1 << 20;
 #[test]
 fn keys_and_values_are_binary_safe() {
     let every_byte: Vec<u8> = (0..=255).collect();
-    let samples: [&[u8]; 6] = [
-        b"",
-        b"\r\n",
-        b"\0",
-        b"*1\r\n$4\r\nPING\r\n",
-        b"-MOVED 1 :1\r\n",
-        &every_byte,
-    ];
+    let samples: [&[u8]; 6] =
+        [b"", b"\r\n", b"\0", b"*1\r\n$4\r\nPING\r\n", b"-MOVED 1 :1\r\n", &every_byte];
     compare(|pair| {
         for sample in samples {
             pair.check([b"SET", sample, sample]);
@@ -52,10 +46,7 @@ fn inline_commands_are_split_as_a_server_splits_them() {
 #[test]
 fn empty_requests_get_no_reply() {
     compare(|pair| {
-        assert_eq!(
-            pair.check_raw(b"\r\n\n   \r\n*0\r\n*-1\r\nECHO after\r\n", 1)[0],
-            "after"
-        );
+        assert_eq!(pair.check_raw(b"\r\n\n   \r\n*0\r\n*-1\r\nECHO after\r\n", 1)[0], "after");
     });
 }
 
@@ -127,11 +118,7 @@ fn an_announced_length_allocates_nothing() {
     // The virtual size, as memory that is reserved and never touched is not resident.
     let before = proxy.memory("VmSize");
     let mut clients = Vec::new();
-    for header in [
-        "*2\r\n$3\r\nGET\r\n$536870912\r\nx",
-        "*100000000\r\n$4\r\nMGET\r\n",
-    ]
-    .repeat(10)
+    for header in ["*2\r\n$3\r\nGET\r\n$536870912\r\nx", "*100000000\r\n$4\r\nMGET\r\n"].repeat(10)
     {
         let mut client = proxy.client();
         client.send_raw(format!("PING\r\n{header}").as_bytes());

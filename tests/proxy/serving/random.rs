@@ -68,8 +68,7 @@ fn random_pipelines_match_with_slots_moved_between_them() {
     let mut rng = seeded_rng();
     for round in 0..30 {
         check_random_pipelines(&mut pairs[round % 2], &mut rng, 5);
-        both.cluster
-            .move_slot(slot_of(rng.choice(TAGS).unwrap()), rng.usize(..3));
+        both.cluster.move_slot(slot_of(rng.choice(TAGS).unwrap()), rng.usize(..3));
     }
     pairs[0].check_data();
 }

@@ -14,17 +14,11 @@ fn while_the_slot_moves(cluster: &Cluster, work: impl FnOnce(&dyn Fn()) + Send) 
     let moves = AtomicUsize::new(0);
     let next_move = || {
         let seen = moves.load(Ordering::Relaxed);
-        eventually("the slot has moved again", || {
-            moves.load(Ordering::Relaxed) > seen
-        });
+        eventually("the slot has moved again", || moves.load(Ordering::Relaxed) > seen);
     };
     thread::scope(|scope| {
         let worker = scope.spawn(|| work(&next_move));
-        for target in [0, 2]
-            .into_iter()
-            .cycle()
-            .take_while(|_| !worker.is_finished())
-        {
+        for target in [0, 2].into_iter().cycle().take_while(|_| !worker.is_finished()) {
             cluster.move_slot(slot_of("a"), target);
             moves.fetch_add(1, Ordering::Relaxed);
         }
@@ -42,13 +36,7 @@ fn moved_is_followed_and_remembered() {
 
     cluster.client(2).ok("CONFIG RESETSTAT");
     assert_eq!(client.call("INCR a"), 3);
-    assert_eq!(
-        cluster
-            .client(2)
-            .ok("INFO errorstats")
-            .field("errorstat_MOVED"),
-        None
-    );
+    assert_eq!(cluster.client(2).ok("INFO errorstats").field("errorstat_MOVED"), None);
 }
 
 #[test]
@@ -59,17 +47,11 @@ fn ask_is_followed_for_each_request_and_not_remembered() {
     let _migration = cluster.begin_migration(slot_of("a"), 0);
     for protocol in Protocol::BOTH {
         let mut client = proxy.client().speaking(protocol);
-        let replies = client.pipeline([
-            "SADD {a}new x",
-            "SCARD {a}new",
-            "STRLEN {a}old",
-            "DEL {a}new",
-        ]);
+        let replies =
+            client.pipeline(["SADD {a}new x", "SCARD {a}new", "STRLEN {a}old", "DEL {a}new"]);
         assert_eq!(replies, [1, 1, 1, 1]);
     }
-    eventually("ASK is counted", || {
-        proxy.metric(REDIRECTS, &[("kind", "ask")]) > 0.0
-    });
+    eventually("ASK is counted", || proxy.metric(REDIRECTS, &[("kind", "ask")]) > 0.0);
 }
 
 #[test]
@@ -83,11 +65,7 @@ fn a_command_on_two_keys_waits_for_a_half_migrated_slot() {
 
     client.send("LMOVE {a}from {a}to LEFT RIGHT");
     assert!(client.is_silent_for(Duration::from_millis(200)));
-    assert_eq!(
-        proxy.client().call("INCR {a}other"),
-        1,
-        "other clients are not held up"
-    );
+    assert_eq!(proxy.client().call("INCR {a}other"), 1, "other clients are not held up");
     migration.finish();
     assert_eq!(client.reply(), "x");
     assert_eq!(client.call("LRANGE {a}to 0 -1").texts(), ["z", "x"]);
@@ -103,10 +81,7 @@ fn a_request_that_outwaits_hold_gets_an_error_and_does_not_run() {
     migration.migrate_keys(["{a}to"]);
 
     let reply = client.call("LMOVE {a}from {a}to LEFT RIGHT");
-    assert!(
-        !reply.error().starts_with("ASK") && !reply.error().starts_with("MOVED"),
-        "{reply:?}"
-    );
+    assert!(!reply.error().starts_with("ASK") && !reply.error().starts_with("MOVED"), "{reply:?}");
     migration.finish();
     assert_eq!(client.call("LRANGE {a}to 0 -1").texts(), ["z"]);
 }
@@ -133,9 +108,7 @@ fn a_stream_of_pushes_keeps_its_order_while_the_slot_moves() {
     for (element, n) in list.items().iter().zip(1..) {
         assert_eq!(*element, n.to_string());
     }
-    eventually("MOVED is counted", || {
-        proxy.metric(REDIRECTS, &[("kind", "moved")]) > 0.0
-    });
+    eventually("MOVED is counted", || proxy.metric(REDIRECTS, &[("kind", "moved")]) > 0.0);
 }
 
 #[test]
@@ -184,10 +157,8 @@ fn the_topology_is_refreshed_without_any_traffic() {
 
 #[test]
 fn a_manual_failover_costs_no_error() {
-    let cluster = Cluster::with_plan(ClusterPlan {
-        replicas_per_master: 1,
-        ..ClusterPlan::default()
-    });
+    let cluster =
+        Cluster::with_plan(ClusterPlan { replicas_per_master: 1, ..ClusterPlan::default() });
     let proxy = Proxy::start(&cluster);
     let mut client = proxy.client();
     assert_eq!(client.call("INCR a"), 1);
@@ -229,10 +200,7 @@ fn a_read_is_not_sent_again_behind_a_later_write() {
     client.ok("SET a four");
     relay.drop_reply_to("STRLEN");
     let replies = client.pipeline(["STRLEN a", "APPEND a teen"]);
-    assert!(
-        replies[0] == 4 || replies[0].is_error(),
-        "the read saw the later write: {replies:?}"
-    );
+    assert!(replies[0] == 4 || replies[0].is_error(), "the read saw the later write: {replies:?}");
 }
 
 #[test]
@@ -244,11 +212,7 @@ fn a_silent_node_times_out_and_its_late_reply_reaches_nobody() {
     client.ok("SET {a}2 mine");
     relay.stall();
     client.send("INCR a");
-    assert_eq!(
-        proxy.client().call("INCR b"),
-        1,
-        "other shards are still served"
-    );
+    assert_eq!(proxy.client().call("INCR b"), 1, "other shards are still served");
     assert!(client.reply().error().contains("outcome is unknown"));
     relay.resume();
     assert_eq!(client.call("GET {a}2"), "mine");

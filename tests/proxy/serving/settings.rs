@@ -52,31 +52,20 @@ fn the_shipped_config_file_is_valid() {
 #[test]
 fn a_seed_url_carries_the_password() {
     let server_args = ["--requirepass", "p@ss"].map(String::from).to_vec();
-    let cluster = Cluster::with_plan(ClusterPlan {
-        server_args,
-        ..ClusterPlan::default()
-    });
+    let cluster = Cluster::with_plan(ClusterPlan { server_args, ..ClusterPlan::default() });
     let node = cluster.address(0);
-    let proxy = Launcher::new()
-        .seed(format!("redis://:p%40ss@{node}"))
-        .start();
+    let proxy = Launcher::new().seed(format!("redis://:p%40ss@{node}")).start();
     assert_eq!(proxy.client().call("MSET a 1 b 2 c 3"), "OK");
 
     let line = complaint(check().seed(format!("redis://:mistaken@{node}")));
-    assert!(
-        line.contains("password") && !line.contains("mistaken"),
-        "{line}"
-    );
+    assert!(line.contains("password") && !line.contains("mistaken"), "{line}");
 }
 
 #[test]
 fn check_explains_an_unreachable_cluster() {
     let dead = Port::reserve().unwrap();
     let line = complaint(check().seed(dead.address()));
-    assert!(
-        line.contains(&dead.address().to_string()) && line.contains("refused"),
-        "{line}"
-    );
+    assert!(line.contains(&dead.address().to_string()) && line.contains("refused"), "{line}");
 }
 
 #[test]
@@ -88,9 +77,7 @@ fn a_seed_that_is_not_a_cluster_is_explained() {
     assert!(explains(&line), "{line}");
 
     let proxy = Launcher::new().seed(&seed).spawn();
-    eventually("the log explains the seed", || {
-        proxy.log().lines().any(explains)
-    });
+    eventually("the log explains the seed", || proxy.log().lines().any(explains));
     assert_eq!(proxy.http_get("/readyz").status, 503);
 }
 
@@ -107,19 +94,12 @@ fn a_mistake_in_the_file_is_reported_with_its_key_and_line() {
     for (yaml, key, line_number) in [
         ("# a comment\nworkers: many\n", "workers", 2),
         ("workers: 1\n\nclustr: {}\n", "clustr", 3),
-        (
-            "workers: 1\ncluster:\n  hold: 1s\n  timeout: soon\n",
-            "cluster.timeout",
-            4,
-        ),
+        ("workers: 1\ncluster:\n  hold: 1s\n  timeout: soon\n", "cluster.timeout", 4),
         ("workers: 1\nlog:\n  format: xml\n", "log.format", 3),
         ("workers: 1\nlisten: nowhere\n", "listen", 2),
     ] {
         let line = complaint(check().config(yaml).seed(dead.address()));
-        let places = [
-            format!("line {line_number}"),
-            format!(".yaml:{line_number}"),
-        ];
+        let places = [format!("line {line_number}"), format!(".yaml:{line_number}")];
         assert!(places.iter().any(|place| line.contains(place)), "{line}");
         assert!(line.contains(key) && line.contains("expected"), "{line}");
     }
@@ -144,11 +124,7 @@ fn flags_override_variables_which_override_the_file() {
     ] {
         running.push(launcher.run());
         assert_serves_on(winner);
-        assert!(
-            losers
-                .iter()
-                .all(|loser| TcpStream::connect(loser).is_err())
-        );
+        assert!(losers.iter().all(|loser| TcpStream::connect(loser).is_err()));
     }
 }
 
@@ -157,9 +133,8 @@ fn several_listeners_serve_the_same_data() {
     let cluster = Cluster::start();
     let directory = tempfile::tempdir().unwrap();
     let socket = directory.path().join("slotmux.sock");
-    let proxy = Proxy::launcher(&cluster)
-        .args(["--listen", &format!("unix:{}", socket.display())])
-        .start();
+    let proxy =
+        Proxy::launcher(&cluster).args(["--listen", &format!("unix:{}", socket.display())]).start();
     proxy.client().ok("SET a 1");
     assert_eq!(Client::connect_unix(&socket).call("GET a"), "1");
 }
@@ -169,9 +144,7 @@ fn a_port_that_is_taken_is_explained() {
     let cluster = Cluster::start();
     let taken = TcpListener::bind("127.0.0.1:0").unwrap();
     let address = taken.local_addr().unwrap().to_string();
-    let run = Proxy::launcher(&cluster)
-        .args(["--listen", &address, "--admin", "off"])
-        .run();
+    let run = Proxy::launcher(&cluster).args(["--listen", &address, "--admin", "off"]).run();
     assert_eq!(run.wait_for_exit().code(), Some(1));
     assert!(run.log().contains(&address));
 }

@@ -21,13 +21,7 @@ fn check_hello(pair: &mut Pair, command: &str) {
 fn hello_switches_the_protocol_back_and_forth() {
     compare(|pair| {
         pair.check("HSET a field value");
-        for hello in [
-            "HELLO",
-            "HELLO 3",
-            "HELLO",
-            "hello 2",
-            "HELLO 3 SETNAME worker",
-        ] {
+        for hello in ["HELLO", "HELLO 3", "HELLO", "hello 2", "HELLO 3 SETNAME worker"] {
             check_hello(pair, hello);
             pair.check_script("HGETALL a \n GET b \n MGET b c \n CLIENT GETNAME");
         }
@@ -66,9 +60,7 @@ fn a_refused_hello_changes_nothing() {
 fn a_protocol_switch_applies_from_its_place_in_a_pipeline() {
     let cluster = Cluster::start();
     let proxy = Proxy::start(&cluster);
-    let replies = proxy
-        .client()
-        .pipeline(["GET a", "HELLO 3", "GET a", "RESET", "GET a"]);
+    let replies = proxy.client().pipeline(["GET a", "HELLO 3", "GET a", "RESET", "GET a"]);
     let reads = [&replies[0], &replies[2], &replies[4]];
     assert_eq!(reads, [&Value::NullBulk, &Value::Null, &Value::NullBulk]);
 }
@@ -106,20 +98,12 @@ fn quit_answers_what_came_before_and_ignores_what_follows() {
 
 #[test]
 fn time_is_the_present() {
-    let now = || {
-        SystemTime::now()
-            .duration_since(UNIX_EPOCH)
-            .unwrap()
-            .as_secs()
-    };
+    let now = || SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_secs();
     let cluster = Cluster::start();
     let proxy = Proxy::start(&cluster);
     let before = now();
     let time = proxy.client().call("TIME").texts();
-    assert!(
-        (before..=now()).contains(&time[0].parse().unwrap()),
-        "{time:?}"
-    );
+    assert!((before..=now()).contains(&time[0].parse().unwrap()), "{time:?}");
     assert!(time[1].parse::<u32>().unwrap() < 1_000_000);
 }
 
@@ -148,10 +132,7 @@ fn command_describes_the_servers_commands() {
              COMMAND NONSENSE",
         );
         let table = pair.proxied.call("COMMAND");
-        assert_eq!(
-            pair.proxied.call("COMMAND COUNT"),
-            table.items().len() as i64
-        );
+        assert_eq!(pair.proxied.call("COMMAND COUNT"), table.items().len() as i64);
         assert!(table.items().iter().any(|entry| entry.items()[0] == "zadd"));
     });
 }
@@ -173,17 +154,8 @@ fn config_get_answers_as_a_standalone_server() {
 fn info_says_standalone() {
     compare(|pair| {
         let (actual, expected) = (pair.proxied.call("INFO"), pair.oracle.call("INFO"));
-        assert_eq!(
-            matches!(actual, Value::Verbatim(_)),
-            pair.protocol == Protocol::Resp3
-        );
-        for name in [
-            "redis_version",
-            "valkey_version",
-            "cluster_enabled",
-            "role",
-            "loading",
-        ] {
+        assert_eq!(matches!(actual, Value::Verbatim(_)), pair.protocol == Protocol::Resp3);
+        for name in ["redis_version", "valkey_version", "cluster_enabled", "role", "loading"] {
             assert_eq!(actual.field(name), expected.field(name), "{name}");
         }
         // Valkey renamed the field.
@@ -213,11 +185,7 @@ fn info_sums_keys_and_memory_over_the_masters() {
     }
     client.pipeline(["EXPIRE a 1000", "EXPIRE b 1000"]);
     let info = client.call("INFO");
-    assert!(
-        info.field("db0").unwrap().starts_with("keys=3,expires=2,"),
-        "{}",
-        info.text()
-    );
+    assert!(info.field("db0").unwrap().starts_with("keys=3,expires=2,"), "{}", info.text());
     assert!(info.field("used_memory").unwrap().parse::<usize>().unwrap() > 3 * VALUE_SIZE);
 }
 
@@ -227,10 +195,6 @@ fn info_counts_the_proxys_own_clients() {
     let proxy = Proxy::launcher(&cluster).workers(2).start();
     let mut clients: Vec<Client> = (0..7).map(|_| proxy.client()).collect();
     eventually("INFO counts seven clients", || {
-        clients[0]
-            .call("INFO clients")
-            .field("connected_clients")
-            .as_deref()
-            == Some("7")
+        clients[0].call("INFO clients").field("connected_clients").as_deref() == Some("7")
     });
 }

@@ -8,12 +8,7 @@ use crate::support::*;
 fn repeat_while_resharding(cluster: &Cluster, mut round: impl FnMut()) -> usize {
     let mut reshard = redis_cli(cluster.address(0));
     reshard
-        .args([
-            "--cluster",
-            "reshard",
-            &cluster.address(0).to_string(),
-            "--cluster-yes",
-        ])
+        .args(["--cluster", "reshard", &cluster.address(0).to_string(), "--cluster-yes"])
         .args(["--cluster-from", "all", "--cluster-to", &cluster.node_id(0)])
         .args(["--cluster-slots", "400"]);
     let slots_before = cluster.slots_of(0).len();
@@ -64,10 +59,8 @@ fn redis_cli_while_resharding() {
 fn redis_cli_pipe_while_resharding() {
     let (proxy, cluster) = start();
     let keys: Vec<String> = (0..10_000).map(|n| format!("counter:{n}")).collect();
-    let input: Vec<u8> = keys
-        .iter()
-        .flat_map(|key| Command::from(["INCR", key]).encode())
-        .collect();
+    let input: Vec<u8> =
+        keys.iter().flat_map(|key| Command::from(["INCR", key]).encode()).collect();
     let rounds = repeat_while_resharding(&cluster, || {
         let output = run_program(redis_cli(proxy.address()).arg("--pipe"), &input);
         assert!(output.contains("errors: 0, replies: 10000"), "{output}");
@@ -86,10 +79,7 @@ fn redis_benchmark_while_resharding() {
         benchmark.args("-q -n 2000 -c 10 -P 8 -r 20000 -t ping,set,get,incr,hset,mset".split(' '));
         let output = run_program(&mut benchmark, b"").to_lowercase();
         assert!(output.contains("mset"), "{output}");
-        assert!(
-            !output.contains("error") && !output.contains("warning"),
-            "{output}"
-        );
+        assert!(!output.contains("error") && !output.contains("warning"), "{output}");
     });
 }
 
@@ -98,10 +88,7 @@ fn redis_benchmark_while_resharding() {
 fn redis_py_while_resharding() {
     let (proxy, cluster) = start();
     let python = env::var_os("SLOTMUX_TEST_PYTHON").unwrap_or("python3".into());
-    let script = concat!(
-        env!("CARGO_MANIFEST_DIR"),
-        "/tests/proxy/serving/redis_py_round.py"
-    );
+    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/proxy/serving/redis_py_round.py");
     let mut round = process::Command::new(python);
     round.args([script, &proxy.address().port().to_string()]);
     let rounds = repeat_while_resharding(&cluster, || drop(run_program(&mut round, b"")));

@@ -17,10 +17,7 @@ fn scan(options: &str, mut call: impl FnMut(String) -> Value) -> BTreeSet<String
         let reply = call(format!("SCAN {cursor} {options}"));
         keys.extend(reply.items()[1].texts());
         cursor = reply.items()[0].text().parse::<u64>().unwrap();
-        assert!(
-            cursor < 1 << 53,
-            "a client that keeps numbers as doubles would round {cursor}"
-        );
+        assert!(cursor < 1 << 53, "a client that keeps numbers as doubles would round {cursor}");
         if cursor == 0 {
             return keys;
         }
@@ -34,20 +31,11 @@ fn scan_finds_what_a_standalone_server_finds() {
         fill(&mut pair.proxied, 1000);
         fill(&mut pair.oracle, 1000);
         pair.check_script("RPUSH a x \n RPUSH b x \n SADD c x");
-        for options in [
-            "",
-            "COUNT 1",
-            "COUNT 5000",
-            "MATCH key:1?",
-            "type list",
-            "MATCH [ac] TYPE set",
-        ] {
+        for options in
+            ["", "COUNT 1", "COUNT 5000", "MATCH key:1?", "type list", "MATCH [ac] TYPE set"]
+        {
             let expected = scan(options, |command| pair.oracle.ok(command));
-            assert_eq!(
-                scan(options, |command| pair.proxied.ok(command)),
-                expected,
-                "{options}"
-            );
+            assert_eq!(scan(options, |command| pair.proxied.ok(command)), expected, "{options}");
         }
     });
 }
@@ -110,10 +98,8 @@ fn keys_and_dbsize_cover_every_master() {
 
 #[test]
 fn replicas_are_not_counted() {
-    let cluster = Cluster::with_plan(ClusterPlan {
-        replicas_per_master: 1,
-        ..ClusterPlan::default()
-    });
+    let cluster =
+        Cluster::with_plan(ClusterPlan { replicas_per_master: 1, ..ClusterPlan::default() });
     let proxy = Proxy::start(&cluster);
     let mut client = proxy.client();
     client.ok("MSET a 1 b 2 c 3");
@@ -122,13 +108,7 @@ fn replicas_are_not_counted() {
     });
     assert_eq!(client.call("DBSIZE"), 3);
     assert_eq!(client.call("KEYS *").items().len(), 3);
-    assert!(
-        client
-            .call("INFO keyspace")
-            .field("db0")
-            .unwrap()
-            .starts_with("keys=3,")
-    );
+    assert!(client.call("INFO keyspace").field("db0").unwrap().starts_with("keys=3,"));
     assert_eq!(client.call("FLUSHALL"), "OK");
 }
 
@@ -141,11 +121,7 @@ fn randomkey_finds_the_only_key_and_reaches_every_master() {
     assert_eq!(client.pipeline(["RANDOMKEY"; 20]), ["c"; 20]);
 
     client.ok("MSET a 1 b 1");
-    let seen: BTreeSet<_> = client
-        .pipeline(["RANDOMKEY"; 300])
-        .iter()
-        .map(Value::text)
-        .collect();
+    let seen: BTreeSet<_> = client.pipeline(["RANDOMKEY"; 300]).iter().map(Value::text).collect();
     assert_eq!(Vec::from_iter(seen), ["a", "b", "c"]);
 }
 
@@ -165,16 +141,8 @@ fn a_flush_empties_every_master() {
 
 #[test]
 fn whole_keyspace_commands_keep_their_place_in_a_pipeline() {
-    let round = [
-        "SET a 1",
-        "MSET b 2 c 3",
-        "DBSIZE",
-        "DEL b",
-        "KEYS *",
-        "FLUSHDB",
-        "INCR c",
-        "RANDOMKEY",
-    ];
+    let round =
+        ["SET a 1", "MSET b 2 c 3", "DBSIZE", "DEL b", "KEYS *", "FLUSHDB", "INCR c", "RANDOMKEY"];
     compare(|pair| {
         pair.check_pipeline(round.repeat(50));
     });

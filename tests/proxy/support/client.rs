@@ -41,10 +41,7 @@ impl Client {
 
     #[track_caller]
     pub fn connect_unix(path: &Path) -> Self {
-        Self::over(
-            UnixStream::connect(path).expect("connect").into(),
-            |socket| socket,
-        )
+        Self::over(UnixStream::connect(path).expect("connect").into(), |socket| socket)
     }
 
     /// Connects straight to a server, with its password if it has one.
@@ -65,11 +62,7 @@ impl Client {
         socket.set_read_timeout(Some(PATIENCE)).unwrap();
         socket.set_write_timeout(Some(PATIENCE)).unwrap();
         let stream: Box<dyn Stream> = Box::new(wrap(socket.try_clone().unwrap()));
-        Self {
-            socket,
-            stream: BufReader::new(stream),
-            pushes: VecDeque::new(),
-        }
+        Self { socket, stream: BufReader::new(stream), pushes: VecDeque::new() }
     }
 
     /// Sends `HELLO 3` if asked for RESP3.
@@ -121,10 +114,7 @@ impl Client {
     /// Sends the commands in one write and returns their number.
     #[track_caller]
     pub fn send_all(&mut self, commands: impl IntoIterator<Item: Into<Command>>) -> usize {
-        let frames: Vec<_> = commands
-            .into_iter()
-            .map(|command| command.into().encode())
-            .collect();
+        let frames: Vec<_> = commands.into_iter().map(|command| command.into().encode()).collect();
         self.send_raw(&frames.concat());
         frames.len()
     }
@@ -193,11 +183,7 @@ impl Client {
     pub fn is_silent_for(&mut self, period: Duration) -> bool {
         let usual = self.socket.read_timeout().unwrap();
         self.set_read_timeout(period);
-        let outcome = self
-            .stream
-            .fill_buf()
-            .map(drop)
-            .map_err(|error| error.kind());
+        let outcome = self.stream.fill_buf().map(drop).map_err(|error| error.kind());
         self.socket.set_read_timeout(usual).unwrap();
         outcome == Err(ErrorKind::WouldBlock)
     }
@@ -212,10 +198,6 @@ impl Client {
     }
 
     pub fn local_address(&self) -> SocketAddr {
-        self.socket
-            .local_addr()
-            .unwrap()
-            .as_socket()
-            .expect("a TCP connection")
+        self.socket.local_addr().unwrap().as_socket().expect("a TCP connection")
     }
 }

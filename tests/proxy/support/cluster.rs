@@ -22,21 +22,13 @@ impl Cluster {
     /// cluster is reused unless its test disturbed or reconfigured it.
     pub fn start() -> Self {
         let (local, original) = pool::take();
-        Self {
-            local: Some(local),
-            original: Some(original),
-            disturbed: AtomicBool::new(false),
-        }
+        Self { local: Some(local), original: Some(original), disturbed: AtomicBool::new(false) }
     }
 
     /// A new cluster of any shape. Node `i` starts in the shard of master `i % plan.masters`.
     pub fn with_plan(plan: ClusterPlan) -> Self {
         let local = LocalCluster::start(plan).expect("a cluster");
-        Self {
-            local: Some(local),
-            original: None,
-            disturbed: AtomicBool::new(false),
-        }
+        Self { local: Some(local), original: None, disturbed: AtomicBool::new(false) }
     }
 
     pub fn address(&self, node: usize) -> SocketAddr {
@@ -64,9 +56,7 @@ impl Cluster {
     /// The nodes that are neither dead nor frozen.
     pub fn running_nodes(&self) -> Vec<usize> {
         let nodes = self.local().nodes();
-        (0..nodes.len())
-            .filter(|&node| nodes[node].is_running())
-            .collect()
+        (0..nodes.len()).filter(|&node| nodes[node].is_running()).collect()
     }
 
     /// Runs a command that must succeed on every running node.
@@ -81,22 +71,15 @@ impl Cluster {
     /// How often a node has run a command such as `"mget"` or `"cluster|slots"`.
     pub fn calls_on(&self, node: usize, command: &str) -> u64 {
         let statistics = self.client(node).ok("INFO commandstats");
-        statistics
-            .field(&format!("cmdstat_{command}"))
-            .map_or(0, |counters| {
-                let calls = counters
-                    .split(',')
-                    .find_map(|counter| counter.strip_prefix("calls="));
-                calls.unwrap().parse().unwrap()
-            })
+        statistics.field(&format!("cmdstat_{command}")).map_or(0, |counters| {
+            let calls = counters.split(',').find_map(|counter| counter.strip_prefix("calls="));
+            calls.unwrap().parse().unwrap()
+        })
     }
 
     /// [`Cluster::calls_on`], summed over the running nodes.
     pub fn calls(&self, command: &str) -> u64 {
-        self.running_nodes()
-            .into_iter()
-            .map(|node| self.calls_on(node, command))
-            .sum()
+        self.running_nodes().into_iter().map(|node| self.calls_on(node, command)).sum()
     }
 
     /// The major and minor version. Valkey counts as Redis 7.2, as it says itself.
@@ -118,8 +101,7 @@ impl Cluster {
         self.mark_disturbed();
         let relay = Relay::to(self.address(node));
         let port = relay.address().port();
-        self.client(node)
-            .ok(format!("CONFIG SET cluster-announce-port {port}"));
+        self.client(node).ok(format!("CONFIG SET cluster-announce-port {port}"));
         for observer in self.running_nodes() {
             eventually("every node knows the relay's port", || {
                 let table = self.client(observer).ok("CLUSTER NODES").text();

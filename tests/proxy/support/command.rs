@@ -19,11 +19,7 @@ impl Command {
     }
 
     pub fn args(mut self, arguments: impl IntoIterator<Item: AsRef<[u8]>>) -> Self {
-        self.0.extend(
-            arguments
-                .into_iter()
-                .map(|argument| argument.as_ref().to_vec()),
-        );
+        self.0.extend(arguments.into_iter().map(|argument| argument.as_ref().to_vec()));
         self
     }
 
@@ -49,11 +45,7 @@ impl fmt::Debug for Command {
         const SHOWN: usize = 20;
         let mut list = f.debug_list();
         list.entries(self.0.iter().take(SHOWN).map(|argument| Escaped(argument)));
-        if self.0.len() > SHOWN {
-            list.finish_non_exhaustive()
-        } else {
-            list.finish()
-        }
+        if self.0.len() > SHOWN { list.finish_non_exhaustive() } else { list.finish() }
     }
 }
 

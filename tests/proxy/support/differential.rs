@@ -32,11 +32,7 @@ impl Differential {
     }
 
     pub fn new(proxy: Proxy, cluster: Cluster) -> Self {
-        Self {
-            proxy,
-            cluster,
-            oracle: Server::start(&[]).expect("a standalone server"),
-        }
+        Self { proxy, cluster, oracle: Server::start(&[]).expect("a standalone server") }
     }
 
     /// A new connection to each side.
@@ -116,10 +112,7 @@ impl Pair {
             Err(error) => panic!("no reply to {command:?}, expected {expected:?}: {error}"),
         };
         let protocol = self.protocol;
-        assert_eq!(
-            actual, expected,
-            "{command:?} in {protocol:?}; the proxy is on the left"
-        );
+        assert_eq!(actual, expected, "{command:?} in {protocol:?}; the proxy is on the left");
         actual
     }
 
@@ -127,11 +120,7 @@ impl Pair {
     #[track_caller]
     pub fn check_push(&mut self) -> Value {
         let (expected, actual) = (self.oracle.push(), self.proxied.push());
-        assert_eq!(
-            actual, expected,
-            "a push in {:?}; the proxy is on the left",
-            self.protocol
-        );
+        assert_eq!(actual, expected, "a push in {:?}; the proxy is on the left", self.protocol);
         actual
     }
 
@@ -141,12 +130,7 @@ impl Pair {
         self.proxied.send_raw(bytes);
         self.oracle.send_raw(bytes);
         let (expected, actual) = (self.oracle.replies(count), self.proxied.replies(count));
-        assert_eq!(
-            actual,
-            expected,
-            "{:?}; the proxy is on the left",
-            Escaped(bytes)
-        );
+        assert_eq!(actual, expected, "{:?}; the proxy is on the left", Escaped(bytes));
         actual
     }
 
@@ -154,11 +138,8 @@ impl Pair {
     #[track_caller]
     pub fn check_data(&mut self) {
         let keys = self.check("KEYS *");
-        let for_each_key = |name| {
-            keys.items()
-                .iter()
-                .map(move |key| Command::new(name).arg(key.bytes()))
-        };
+        let for_each_key =
+            |name| keys.items().iter().map(move |key| Command::new(name).arg(key.bytes()));
         let types = self.check_pipeline(for_each_key("TYPE"));
         let reads = keys.items().iter().zip(&types).map(|(key, kind)| {
             let (name, rest) = match kind.text().as_str() {
@@ -170,9 +151,7 @@ impl Pair {
                 "stream" => ("XRANGE", "- +"),
                 _ => ("DUMP", ""),
             };
-            Command::new(name)
-                .arg(key.bytes())
-                .args(rest.split_whitespace())
+            Command::new(name).arg(key.bytes()).args(rest.split_whitespace())
         });
         self.check_pipeline(reads);
 
@@ -180,11 +159,7 @@ impl Pair {
         let actual = self.proxied.pipeline(for_each_key("PTTL"));
         let expected = self.oracle.pipeline(for_each_key("PTTL"));
         for ((key, actual), expected) in keys.items().iter().zip(actual).zip(expected) {
-            assert_eq!(
-                actual.integer().min(0),
-                expected.integer().min(0),
-                "expiry of {key:?}"
-            );
+            assert_eq!(actual.integer().min(0), expected.integer().min(0), "expiry of {key:?}");
         }
     }
 }

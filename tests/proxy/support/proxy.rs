@@ -28,11 +28,7 @@ impl Launcher {
             }
         }
         let directory = TempDir::with_prefix("slotmux-proxy-").unwrap();
-        Self {
-            command,
-            directory,
-            workers: 1,
-        }
+        Self { command, directory, workers: 1 }
     }
 
     pub fn args(mut self, args: impl IntoIterator<Item: AsRef<std::ffi::OsStr>>) -> Self {
@@ -78,18 +74,9 @@ impl Launcher {
         let workers = self.workers.to_string();
         let process = self
             .args(["--listen", &listen.address().to_string()])
-            .args([
-                "--admin",
-                &admin.address().to_string(),
-                "--workers",
-                &workers,
-            ])
+            .args(["--admin", &admin.address().to_string(), "--workers", &workers])
             .run();
-        let proxy = Proxy {
-            process,
-            listen,
-            admin,
-        };
+        let proxy = Proxy { process, listen, admin };
         proxy.wait_for_status("/healthz");
         proxy
     }
@@ -98,10 +85,7 @@ impl Launcher {
     pub fn run(mut self) -> Slotmux {
         let file = |name| File::create(self.directory.path().join(name)).unwrap();
         self.command.stdout(file("stdout")).stderr(file("stderr"));
-        Slotmux {
-            process: Process::spawn(self.command).unwrap(),
-            directory: self.directory,
-        }
+        Slotmux { process: Process::spawn(self.command).unwrap(), directory: self.directory }
     }
 }
 
@@ -137,12 +121,7 @@ impl Slotmux {
     pub fn memory(&self, name: &str) -> u64 {
         let status = fs::read_to_string(format!("/proc/{}/status", self.pid())).unwrap();
         let line = status.lines().find(|line| line.starts_with(name)).unwrap();
-        1024 * line
-            .split_whitespace()
-            .nth(1)
-            .unwrap()
-            .parse::<u64>()
-            .unwrap()
+        1024 * line.split_whitespace().nth(1).unwrap().parse::<u64>().unwrap()
     }
 
     pub fn config_path(&self) -> PathBuf {
@@ -181,10 +160,7 @@ impl Drop for Slotmux {
             eprintln!("--- output of slotmux ---\n{output}");
         } else {
             // A panic in one task can leave every reply that the test looked at correct.
-            assert!(
-                !output.contains("panicked at"),
-                "slotmux panicked:\n{output}"
-            );
+            assert!(!output.contains("panicked at"), "slotmux panicked:\n{output}");
         }
     }
 }
@@ -242,18 +218,13 @@ impl Proxy {
     /// `/metrics` with a delay, so poll, or use [`Proxy::wait_for_metric`].
     #[track_caller]
     pub fn metric(&self, name: &str, labels: &[(&str, &str)]) -> f64 {
-        let labels: Vec<_> = labels
-            .iter()
-            .map(|(key, value)| format!("{key}={value:?}"))
-            .collect();
+        let labels: Vec<_> = labels.iter().map(|(key, value)| format!("{key}={value:?}")).collect();
         let page = self.http_get("/metrics").body;
         let samples = page.lines().filter_map(|line| {
             let (series, value) = line.rsplit_once(' ')?;
             let mut parts = series.split(['{', ',', '}']);
             let matches = parts.next() == Some(name)
-                && labels
-                    .iter()
-                    .all(|label| parts.clone().any(|part| part == label));
+                && labels.iter().all(|label| parts.clone().any(|part| part == label));
             matches.then(|| value.parse::<f64>().unwrap())
         });
         samples.sum()
@@ -299,11 +270,7 @@ pub fn http_get(address: SocketAddr, path: &str) -> io::Result<HttpResponse> {
     stream.read_to_string(&mut text)?;
     let response = text.split_once("\r\n\r\n").and_then(|(head, body)| {
         let status = head.split(' ').nth(1)?.parse().ok()?;
-        Some(HttpResponse {
-            status,
-            head: head.to_lowercase(),
-            body: body.to_owned(),
-        })
+        Some(HttpResponse { status, head: head.to_lowercase(), body: body.to_owned() })
     });
     response.ok_or_else(|| io::Error::other(format!("not an HTTP response: {text:?}")))
 }

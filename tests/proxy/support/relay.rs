@@ -40,10 +40,7 @@ impl Relay {
         let port = Port::reserve().unwrap();
         let listener = TcpListener::bind(port.address()).unwrap();
         let shared = Arc::<Shared>::default();
-        let relay = Self {
-            port,
-            shared: shared.clone(),
-        };
+        let relay = Self { port, shared: shared.clone() };
         thread::spawn(move || {
             for client in listener.incoming().flatten() {
                 if shared.state().stopped {
@@ -79,11 +76,7 @@ impl Relay {
 
     /// Closes the current connections. New ones work.
     pub fn cut_connections(&self) {
-        self.shared
-            .state()
-            .links
-            .drain(..)
-            .for_each(|link| link.close());
+        self.shared.state().links.drain(..).for_each(|link| link.close());
     }
 }
 
@@ -104,21 +97,14 @@ impl Shared {
 
     fn open_link(self: &Arc<Self>, client: TcpStream, server: TcpStream) {
         let _ = (client.set_nodelay(true), server.set_nodelay(true));
-        let link = Arc::new(Link {
-            client,
-            server,
-            doomed: AtomicBool::new(false),
-        });
+        let link = Arc::new(Link { client, server, doomed: AtomicBool::new(false) });
         self.state().links.push(link.clone());
         for carries_requests in [true, false] {
             let (shared, link) = (self.clone(), link.clone());
             thread::spawn(move || {
                 shared.pump(&link, carries_requests);
                 link.close();
-                shared
-                    .state()
-                    .links
-                    .retain(|other| !Arc::ptr_eq(other, &link));
+                shared.state().links.retain(|other| !Arc::ptr_eq(other, &link));
             });
         }
     }
@@ -132,10 +118,7 @@ impl Shared {
         let mut buffer = vec![0; 64 * 1024];
         while let Ok(length @ 1..) = from.read(&mut buffer) {
             let bytes = &buffer[..length];
-            let mut state = self
-                .resumed
-                .wait_while(self.state(), |state| state.stalled)
-                .unwrap();
+            let mut state = self.resumed.wait_while(self.state(), |state| state.stalled).unwrap();
             if carries_requests {
                 let is_here = |text: &mut Vec<u8>| memchr::memmem::find(bytes, text).is_some();
                 if state.fatal_request.take_if(is_here).is_some() {

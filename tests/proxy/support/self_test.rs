@@ -8,10 +8,7 @@ use super::*;
 #[test]
 fn keys_a_b_and_c_live_on_three_masters() {
     let cluster = Cluster::start();
-    assert_eq!(
-        ["b", "c", "a"].map(|key| cluster.owner_of_key(key)),
-        [0, 1, 2]
-    );
+    assert_eq!(["b", "c", "a"].map(|key| cluster.owner_of_key(key)), [0, 1, 2]);
     for key in ["", "a", "{a}b", "{}a", "x{a}{b}", "{{a}}", "}{a", "{a"] {
         let slot = cluster.client(0).call(["CLUSTER", "KEYSLOT", key]);
         assert_eq!(slot, i64::from(slot_of(key)), "{key}");
@@ -20,10 +17,7 @@ fn keys_a_b_and_c_live_on_three_masters() {
 
 #[test]
 fn data_follows_migration_failover_and_changes_of_shards() {
-    let plan = ClusterPlan {
-        replicas_per_master: 1,
-        ..ClusterPlan::default()
-    };
+    let plan = ClusterPlan { replicas_per_master: 1, ..ClusterPlan::default() };
     let mut cluster = Cluster::with_plan(plan);
     cluster.client(2).ok("MSET a 1 {a}2 2");
 

@@ -27,21 +27,12 @@ pub fn run_program(command: &mut process::Command, input: &[u8]) -> String {
         Err(error) => panic!("cannot run {command:?}: {error}"),
     };
     let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
-    assert!(
-        output.status.success(),
-        "{command:?} ended with {}:\n{text}",
-        output.status
-    );
+    assert!(output.status.success(), "{command:?} ended with {}:\n{text}", output.status);
     text
 }
 
 fn aimed(tool: &str, address: SocketAddr) -> process::Command {
     let mut command = process::Command::new(companion_binary(tool).unwrap());
-    command.args([
-        "-h",
-        &address.ip().to_string(),
-        "-p",
-        &address.port().to_string(),
-    ]);
+    command.args(["-h", &address.ip().to_string(), "-p", &address.port().to_string()]);
     command
 }

@@ -41,9 +41,7 @@ impl Entry {
     }
 
     fn owns(&self, slot: u16) -> bool {
-        self.slots
-            .iter()
-            .any(|&(first, last)| (first..=last).contains(&slot))
+        self.slots.iter().any(|&(first, last)| (first..=last).contains(&slot))
     }
 }
 
@@ -55,9 +53,7 @@ impl Cluster {
     /// The running master that claims the slot. Waits for one, so it also waits out a failover.
     #[track_caller]
     pub fn owner(&self, slot: u16) -> usize {
-        wait_for("a running master owns the slot", || {
-            claimant(&self.own_entries(), slot)
-        })
+        wait_for("a running master owns the slot", || claimant(&self.own_entries(), slot))
     }
 
     #[track_caller]
@@ -66,11 +62,7 @@ impl Cluster {
     }
 
     pub fn slots_of(&self, master: usize) -> Vec<u16> {
-        self.own_entry(master)
-            .slots
-            .into_iter()
-            .flat_map(|(first, last)| first..=last)
-            .collect()
+        self.own_entry(master).slots.into_iter().flat_map(|(first, last)| first..=last).collect()
     }
 
     /// The running masters, with or without slots.
@@ -117,16 +109,10 @@ impl Cluster {
         self.mark_disturbed();
         let mut client = self.client(replica);
         eventually("the replica is in sync", || {
-            client
-                .ok("INFO replication")
-                .field("master_link_status")
-                .as_deref()
-                == Some("up")
+            client.ok("INFO replication").field("master_link_status").as_deref() == Some("up")
         });
         client.ok("CLUSTER FAILOVER");
-        eventually("the replica is promoted", || {
-            self.own_entry(replica).follows.is_none()
-        });
+        eventually("the replica is promoted", || self.own_entry(replica).follows.is_none());
         self.wait_until_known(replica);
     }
 
@@ -146,11 +132,7 @@ impl Cluster {
         let mut client = self.client(replica);
         client.ok(format!("CLUSTER REPLICATE {}", self.node_id(master)));
         eventually("the new replica is in sync", || {
-            client
-                .ok("INFO replication")
-                .field("master_link_status")
-                .as_deref()
-                == Some("up")
+            client.ok("INFO replication").field("master_link_status").as_deref() == Some("up")
         });
         self.local().announce(replica).unwrap();
         replica
@@ -165,24 +147,17 @@ impl Cluster {
         leaving.iter().for_each(|&node| self.server(node).kill());
         for node in self.running_nodes() {
             // Newer servers gossip a FORGET, and then refuse ours as naming an unknown node.
-            self.client(node)
-                .pipeline(ids.iter().map(|id| format!("CLUSTER FORGET {id}")));
+            self.client(node).pipeline(ids.iter().map(|id| format!("CLUSTER FORGET {id}")));
         }
     }
 
     fn followers_of(&self, master_id: Option<String>) -> Vec<usize> {
         let entries = self.own_entries().into_iter();
-        entries
-            .filter(|(_, entry)| entry.follows == master_id)
-            .map(|(node, _)| node)
-            .collect()
+        entries.filter(|(_, entry)| entry.follows == master_id).map(|(node, _)| node).collect()
     }
 
     fn own_entries(&self) -> Vec<(usize, Entry)> {
-        self.running_nodes()
-            .into_iter()
-            .map(|node| (node, self.own_entry(node)))
-            .collect()
+        self.running_nodes().into_iter().map(|node| (node, self.own_entry(node))).collect()
     }
 
     fn own_entry(&self, node: usize) -> Entry {
@@ -205,9 +180,7 @@ impl Cluster {
 
 fn claimant(entries: &[(usize, Entry)], slot: u16) -> Option<usize> {
     let claims = entries.iter().filter(|(_, entry)| entry.owns(slot));
-    claims
-        .max_by_key(|(_, entry)| entry.epoch)
-        .map(|&(node, _)| node)
+    claims.max_by_key(|(_, entry)| entry.epoch).map(|&(node, _)| node)
 }
 
 /// A migration in progress: the source answers ASK for the keys it no longer has.
@@ -223,13 +196,7 @@ impl<'a> Migration<'a> {
     #[track_caller]
     fn begin(cluster: &'a Cluster, slots: Vec<u16>, from: usize, to: usize) -> Self {
         cluster.mark_disturbed();
-        let migration = Self {
-            cluster,
-            slots,
-            source: cluster.client(from),
-            from,
-            to,
-        };
+        let migration = Self { cluster, slots, source: cluster.client(from), from, to };
         migration.set_slots(to, "IMPORTING", from);
         migration.set_slots(from, "MIGRATING", to);
         migration
@@ -267,10 +234,7 @@ impl<'a> Migration<'a> {
     #[track_caller]
     fn set_slots(&self, node: usize, state: &str, peer: usize) {
         let id = self.cluster.node_id(peer);
-        let commands = self
-            .slots
-            .iter()
-            .map(|slot| format!("CLUSTER SETSLOT {slot} {state} {id}"));
+        let commands = self.slots.iter().map(|slot| format!("CLUSTER SETSLOT {slot} {state} {id}"));
         for reply in self.cluster.client(node).pipeline(commands) {
             assert_eq!(reply, "OK", "CLUSTER SETSLOT {state} on node {node}");
         }

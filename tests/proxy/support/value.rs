@@ -73,26 +73,20 @@ impl Value {
 
     #[track_caller]
     pub fn error(&self) -> &str {
-        let Self::Error(message) = self else {
-            panic!("expected an error, got {self:?}")
-        };
+        let Self::Error(message) = self else { panic!("expected an error, got {self:?}") };
         message
     }
 
     #[track_caller]
     pub fn integer(&self) -> i64 {
-        let Self::Integer(number) = self else {
-            panic!("expected an integer, got {self:?}")
-        };
+        let Self::Integer(number) = self else { panic!("expected an integer, got {self:?}") };
         *number
     }
 
     /// The content of any kind of string.
     #[track_caller]
     pub fn bytes(&self) -> &[u8] {
-        let Some(bytes) = self.as_bytes() else {
-            panic!("expected a string, got {self:?}")
-        };
+        let Some(bytes) = self.as_bytes() else { panic!("expected a string, got {self:?}") };
         bytes
     }
 
@@ -120,11 +114,7 @@ impl Value {
     pub fn pairs(&self) -> Vec<(Value, Value)> {
         match self {
             Self::Map(pairs) => pairs.clone(),
-            _ => self
-                .items()
-                .chunks(2)
-                .map(|pair| (pair[0].clone(), pair[1].clone()))
-                .collect(),
+            _ => self.items().chunks(2).map(|pair| (pair[0].clone(), pair[1].clone())).collect(),
         }
     }
 
@@ -132,9 +122,7 @@ impl Value {
     #[track_caller]
     pub fn get(&self, name: &str) -> Value {
         let entry = self.pairs().into_iter().find(|(key, _)| *key == name);
-        let Some((_, value)) = entry else {
-            panic!("no {name:?} in {self:?}")
-        };
+        let Some((_, value)) = entry else { panic!("no {name:?} in {self:?}") };
         value
     }
 
@@ -206,12 +194,7 @@ impl fmt::Debug for Escaped<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.0.split_at_checked(300) {
             Some((start, _)) => {
-                write!(
-                    f,
-                    "\"{}\"... ({} bytes)",
-                    start.escape_ascii(),
-                    self.0.len()
-                )
+                write!(f, "\"{}\"... ({} bytes)", start.escape_ascii(), self.0.len())
             }
             None => write!(f, "\"{}\"", self.0.escape_ascii()),
         }
@@ -223,11 +206,7 @@ fn read_body(input: &mut impl BufRead, length: u64) -> io::Result<Vec<u8>> {
     input.take(length).read_to_end(&mut body)?;
     let mut end = [0; 2];
     input.read_exact(&mut end)?;
-    if end == *b"\r\n" {
-        Ok(body)
-    } else {
-        Err(malformed(&end))
-    }
+    if end == *b"\r\n" { Ok(body) } else { Err(malformed(&end)) }
 }
 
 fn read_items(input: &mut impl BufRead, count: usize) -> io::Result<Vec<Value>> {
@@ -235,9 +214,7 @@ fn read_items(input: &mut impl BufRead, count: usize) -> io::Result<Vec<Value>> 
 }
 
 fn read_pairs(input: &mut impl BufRead, count: usize) -> io::Result<Vec<(Value, Value)>> {
-    (0..count)
-        .map(|_| Ok((Value::read(input)?, Value::read(input)?)))
-        .collect()
+    (0..count).map(|_| Ok((Value::read(input)?, Value::read(input)?))).collect()
 }
 
 fn number<N: FromStr>(text: &str) -> io::Result<N> {
