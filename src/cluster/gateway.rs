@@ -1,0 +1,239 @@
+//! The way into the cluster for all requests of one profile on one thread.
+
+use std::cell::{Cell, RefCell};
+use std::rc::Rc;
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::lease::IdleConnection;
+use super::{
+    Cluster, Connection, DialError, Effect, Failure, Link, Node, Outcome, Profile, Pursuit, Unit,
+};
+use crate::keyspace::Slot;
+use crate::resp::Reply;
+
+/// After this much silence the topology is watched closely, in case the node is failed over.
+const SUSPICIOUS_SILENCE: Duration = Duration::from_millis(500);
+/// How long a node that the cluster has written off still gets for the replies that it owes.
+const WRITTEN_OFF_SILENCE: Duration = Duration::from_millis(100);
+
+pub struct Gateway {
+    pub cluster: Rc<Cluster>,
+    pub profile: Profile,
+    /// Two places for each node: its link as a master, then its READONLY link as a replica.
+    links: RefCell<Vec<Option<Rc<Link>>>>,
+    pub(super) idle_connections: RefCell<Vec<IdleConnection>>,
+    pub(super) last_wanted: Cell<Instant>,
+    is_revoked: Cell<bool>,
+    tracking_refused: Cell<bool>,
+}
+
+impl Gateway {
+    pub(super) fn new(cluster: Rc<Cluster>, profile: Profile) -> Self {
+        Self {
+            cluster,
+            profile,
+            links: RefCell::default(),
+            idle_connections: RefCell::default(),
+            last_wanted: Cell::new(Instant::now()),
+            is_revoked: Cell::new(false),
+            tracking_refused: Cell::new(false),
+        }
+    }
+
+    /// A node has refused the credentials of the profile's user.
+    pub fn is_revoked(&self) -> bool {
+        self.is_revoked.get()
+    }
+
+    /// A node has refused CLIENT TRACKING, so changes to keys may go unreported.
+    pub fn tracking_refused(&self) -> bool {
+        self.tracking_refused.get()
+    }
+
+    /// Runs a unit on the owner of a slot, following redirects and waiting out outages for up to
+    /// `cluster.hold`. Concurrent calls may overtake one another.
+    pub async fn run(self: &Rc<Self>, slot: Slot, unit: &Unit) -> Result<Reply, Failure> {
+        let mut pursuit = Pursuit::new(self, slot);
+        loop {
+            let target = pursuit.target().await?;
+            let refusal = match self.ask(&target.node, unit, target.asking).await {
+                Outcome::Replied(reply) => return Ok(reply),
+                Outcome::Refused(refusal) => refusal,
+                Outcome::Lost if unit.effect == Effect::Read => {
+                    target.node.unavailable("connection lost")
+                }
+                Outcome::Lost => return Err(self.cluster.count(Failure::OutcomeUnknown)),
+            };
+            pursuit.absorb(refusal).await?;
+        }
+    }
+
+    /// Like [`Self::run`], with the node's errors and the proxy's both as `Err`.
+    pub async fn try_run(self: &Rc<Self>, slot: Slot, unit: &Unit) -> Result<Reply, Reply> {
+        self.run(slot, unit).await?.into_result()
+    }
+
+    /// One attempt on one node. The unit is queued before this returns.
+    pub fn ask(
+        self: &Rc<Self>,
+        node: &Rc<Node>,
+        unit: &Unit,
+        asking: bool,
+    ) -> impl Future<Output = Outcome> + use<> {
+        let call = self.link(node).map(|link| link.call(unit, asking));
+        let call = call.ok_or_else(|| node.unavailable("it cannot be reached"));
+        async {
+            match call {
+                Ok(call) => call.await,
+                Err(refusal) => Outcome::Refused(refusal),
+            }
+        }
+    }
+
+    /// The link for a request that needs no special care. `None` if the slot is migrating, has no
+    /// owner, or has one that is down.
+    #[inline]
+    pub fn direct_link(self: &Rc<Self>, slot: Slot) -> Option<Rc<Link>> {
+        let index = self.cluster.settled_owner(slot)?;
+        self.open_link(index * 2).or_else(|| self.link(&self.cluster.node(index)?))
+    }
+
+    /// A link to a replica of the slot's owner, or `None` if the owner should serve the read.
+    pub fn replica_link(self: &Rc<Self>, slot: Slot) -> Option<Rc<Link>> {
+        let replica = self.cluster.choose_replica(slot)?;
+        self.link_at(replica.index * 2 + 1, &replica)
+    }
+
+    /// `None` if the node is known to be down.
+    pub fn link(self: &Rc<Self>, node: &Rc<Node>) -> Option<Rc<Link>> {
+        self.link_at(node.index * 2, node)
+    }
+
+    pub(super) fn can_reach(&self, node: &Node) -> bool {
+        let is_linked = || self.open_link(node.index * 2).is_some_and(|link| link.is_established());
+        !node.has_left.get() && (!node.is_down() || is_linked())
+    }
+
+    #[inline]
+    fn open_link(&self, place: usize) -> Option<Rc<Link>> {
+        self.links.borrow().get(place)?.as_ref().filter(|link| !link.is_closed()).cloned()
+    }
+
+    #[cold]
+    fn link_at(self: &Rc<Self>, place: usize, node: &Rc<Node>) -> Option<Rc<Link>> {
+        if node.has_left.get() {
+            return None;
+        }
+        if let Some(link) = self.open_link(place) {
+            return Some(link);
+        }
+        if node.is_down() || self.is_revoked() {
+            return None;
+        }
+        let link = Link::new(node.clone(), self.cluster.reactor.clone());
+        let mut links = self.links.borrow_mut();
+        let length = links.len().max(place + 1);
+        links.resize(length, None);
+        links[place] = Some(link.clone());
+        tokio::task::spawn_local(self.clone().drive(link.clone(), place % 2 == 1));
+        Some(link)
+    }
+
+    /// A connection of the caller's own, as the profile's user and without tracking.
+    pub async fn connect(&self, node: &Node) -> Result<Connection, DialError> {
+        let connection = node.connect(&self.cluster.discovery.dialer(), &self.profile).await;
+        if let Err(DialError::UserCredentials(_)) = connection {
+            self.is_revoked.set(true);
+        }
+        connection
+    }
+
+    async fn prepare(&self, node: &Node, as_replica: bool) -> Result<Connection, DialError> {
+        // The proxy's own user sets the connection up, so a client's needs no rights for that.
+        let (dialer, own) = (self.cluster.discovery.dialer(), Profile::own(self.profile.protocol));
+        let mut connection = node.connect(&dialer, &own).await?;
+        if as_replica {
+            DialError::check("READONLY", connection.call(&["READONLY"]).await?)?;
+        }
+        if self.profile.tracking && connection.call(&["CLIENT", "TRACKING", "ON"]).await?.is_error()
+        {
+            self.tracking_refused.set(true);
+        }
+        if let Some(user) = &self.profile.user {
+            connection.become_user(user).await?;
+        }
+        Ok(connection)
+    }
+
+    async fn drive(self: Rc<Self>, link: Rc<Link>, as_replica: bool) {
+        let (cluster, tracking) = (self.cluster.clone(), self.profile.tracking);
+        let connection = tokio::select! {
+            connection = Box::pin(self.prepare(&link.node, as_replica)) => connection,
+            () = link.closed.notified() => return,
+        };
+        let connection = match connection {
+            Ok(connection) => connection,
+            Err(error) => {
+                match error {
+                    DialError::UserCredentials(_) => self.is_revoked.set(true),
+                    _ => cluster.mark_down(&link.node, &error.to_string()),
+                }
+                return link.close(&error.to_string());
+            }
+        };
+        // An open link must not keep a gateway that no client uses any more.
+        drop(self);
+        let connections = &cluster.discovery.counters.connections;
+        let gauge = connections.with_label_values(&[link.node.address.to_string()]);
+        gauge.inc();
+        let why = link.serve(connection, &cluster.watches).await;
+        gauge.dec();
+        if !link.is_closed() {
+            tracing::debug!("a connection to node {} ended: {why}", link.node.address);
+            link.close(&why);
+        }
+        if tracking {
+            cluster.watches.invalidate_all();
+        }
+    }
+
+    /// Closes links to nodes that have left or gone silent. Returns whether any owes a reply.
+    pub(super) fn inspect_links(&self, timeout: Duration) -> bool {
+        let links: Vec<_> = self.links.borrow().iter().flatten().cloned().collect();
+        let mut is_busy = false;
+        for link in links.iter().filter(|link| !link.is_closed()) {
+            let (node, silence) = (&link.node, link.silence());
+            is_busy |= silence.is_some();
+            let why = match silence {
+                _ if node.has_left.get() => "it has left the cluster",
+                Some(silence) if silence > timeout => {
+                    "it was silent for longer than cluster.timeout"
+                }
+                Some(silence) if silence > WRITTEN_OFF_SILENCE && node.is_written_off() => {
+                    "the cluster has declared it failed"
+                }
+                Some(silence)
+                    if silence > SUSPICIOUS_SILENCE && self.cluster.was_replaced(node) =>
+                {
+                    "it was failed over"
+                }
+                Some(silence) if silence > SUSPICIOUS_SILENCE => {
+                    self.cluster.discovery.refresh_urgently();
+                    continue;
+                }
+                _ => continue,
+            };
+            self.cluster.mark_down(node, why);
+            link.close(why);
+        }
+        is_busy
+    }
+}
+
+impl Drop for Gateway {
+    fn drop(&mut self) {
+        self.links.take().iter().flatten().for_each(|link| link.close("no client uses it"));
+    }
+}

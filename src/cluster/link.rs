@@ -1,0 +1,319 @@
+//! A pipelined connection to a node, shared by the clients of a worker.
+//!
+//! ```text
+//! send ──► wire ──────────────────────────► node
+//!   └────► pending (who asked, in order)     │
+//!   └────► retained (the request's bytes)    ▼
+//!                      Receiver ◄── next reply is for the oldest pending request
+//! ```
+//!
+//! A link is never repaired. When it ends, every pending request learns whether it was written,
+//! and the next request opens a new link, so a late reply cannot reach the wrong client.
+
+use std::cell::{Cell, RefCell};
+use std::collections::{HashSet, VecDeque};
+use std::rc::Rc;
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use bytes::Bytes;
+use tokio::sync::{Notify, oneshot};
+
+use super::outcome::Verdict;
+use super::{Connection, Node, Outcome, Refusal, Unit, Watches};
+use crate::net::{Inbox, LARGE, Piece, Reactor, Wire};
+use crate::resp::{Reply, ReplyScanner, Scanned};
+
+pub(super) const ASKING: &[u8] = b"*1\r\n$6\r\nASKING\r\n";
+const MAX_REMEMBERED_SCRIPTS: usize = 4096;
+
+/// Told what became of a request. It must not send on a link from within the call.
+pub trait Receiver {
+    fn receive(self: Rc<Self>, ticket: u64, delivery: Delivery<'_>);
+}
+
+pub struct Delivery<'a> {
+    pub outcome: Outcome<Piece<'a>>,
+    /// The bytes that were sent, for a retry.
+    pub request: Piece<'a>,
+    pub micros: u64,
+    pub node: &'a Rc<Node>,
+}
+
+struct Pending {
+    receiver: Rc<dyn Receiver>,
+    ticket: u64,
+    sent_at: u64,
+    /// The length of the request in `retained`; zero if it is in `retained_large`.
+    retained: u32,
+    /// Replies to pass over before the one that is wanted.
+    earlier_replies: u32,
+}
+
+#[derive(Default)]
+struct Queue {
+    pending: VecDeque<Pending>,
+    retained: Vec<u8>,
+    retained_start: usize,
+    retained_large: VecDeque<Bytes>,
+    /// Where the oldest pending request starts in the stream of all bytes sent.
+    answered_bytes: u64,
+    verdict: Verdict,
+}
+
+pub struct Link {
+    pub node: Rc<Node>,
+    wire: Rc<Wire>,
+    queue: RefCell<Queue>,
+    is_established: Cell<bool>,
+    is_closed: Cell<bool>,
+    pub(super) closed: Notify,
+    last_progress: Cell<u64>,
+    sent_at_last_check: Cell<u64>,
+    scripts: RefCell<HashSet<[u8; 20]>>,
+}
+
+impl Link {
+    /// Requests queue up until [`Self::serve`] is given a connection.
+    pub(super) fn new(node: Rc<Node>, reactor: Rc<Reactor>) -> Rc<Self> {
+        Rc::new(Self {
+            node,
+            wire: Wire::new(reactor),
+            queue: RefCell::default(),
+            is_established: Cell::new(false),
+            is_closed: Cell::new(false),
+            closed: Notify::new(),
+            last_progress: Cell::new(0),
+            sent_at_last_check: Cell::new(0),
+            scripts: RefCell::default(),
+        })
+    }
+
+    #[inline]
+    pub(super) fn is_closed(&self) -> bool {
+        self.is_closed.get()
+    }
+
+    pub(super) fn is_established(&self) -> bool {
+        self.is_established.get() && !self.is_closed()
+    }
+
+    /// Queues one command. Use a link only in the turn in which the gateway gave it out.
+    #[inline]
+    pub fn send(&self, request: Piece<'_>, receiver: Rc<dyn Receiver>, ticket: u64) {
+        self.enqueue(request, 0, receiver, ticket);
+    }
+
+    /// Queues a unit at once, so that calls go out in the order in which they are made.
+    pub fn call(&self, unit: &Unit, asking: bool) -> impl Future<Output = Outcome> + use<> {
+        let (sender, outcome) = oneshot::channel();
+        if asking {
+            self.send(Piece::Small(ASKING), Rc::new(Caller(Cell::new(None))), 0);
+        }
+        let caller = Rc::new(Caller(Cell::new(Some(sender))));
+        self.enqueue(Piece::of(&unit.bytes), unit.commands - 1, caller, 0);
+        async { outcome.await.unwrap_or(Outcome::Lost) }
+    }
+
+    /// Returns true the first time that it is given a script's digest.
+    pub fn meets_script(&self, digest: [u8; 20]) -> bool {
+        let mut scripts = self.scripts.borrow_mut();
+        if scripts.len() >= MAX_REMEMBERED_SCRIPTS {
+            scripts.clear();
+        }
+        scripts.insert(digest)
+    }
+
+    #[inline]
+    fn enqueue(
+        &self,
+        request: Piece<'_>,
+        earlier_replies: u32,
+        receiver: Rc<dyn Receiver>,
+        ticket: u64,
+    ) {
+        self.wire.put(request);
+        let mut queue = self.queue.borrow_mut();
+        let retained = match request {
+            Piece::Small(bytes) => {
+                queue.retained.extend_from_slice(bytes);
+                bytes.len() as u32
+            }
+            Piece::Large(bytes) => {
+                queue.retained_large.push_back(bytes.clone());
+                0
+            }
+        };
+        let sent_at = self.wire.reactor().now();
+        queue.pending.push_back(Pending { receiver, ticket, sent_at, retained, earlier_replies });
+    }
+
+    /// Passes replies on until the connection ends, and returns why it did.
+    pub(super) async fn serve(&self, connection: Connection, watches: &Watches) -> String {
+        self.wire.attach(connection.into_stream()).await;
+        self.is_established.set(true);
+        let mut reader = Reader::default();
+        std::future::poll_fn(|cx| {
+            let ended = self.poll_replies(&mut reader, watches, cx);
+            reader.inbox.release(self.wire.reactor());
+            ended.map(|ended| ended.unwrap_or_else(|error| error.to_string()))
+        })
+        .await
+    }
+
+    fn poll_replies(
+        &self,
+        reader: &mut Reader,
+        watches: &Watches,
+        cx: &mut Context<'_>,
+    ) -> Poll<std::io::Result<String>> {
+        self.wire.resume();
+        loop {
+            // After a failed write the replies that did arrive are still read, up to the error.
+            if ready!(reader.inbox.poll_fill(&self.wire, cx, reader.needed))? == 0 {
+                return Poll::Ready(Ok("it closed the connection".into()));
+            }
+            let now = self.wire.reactor().now();
+            self.last_progress.set(now);
+            let mut queue = self.queue.borrow_mut();
+            reader.needed = loop {
+                let length = match reader.scanner.scan(reader.inbox.unread()) {
+                    Ok(Scanned::Reply(length)) => length,
+                    Ok(Scanned::Partial(needed)) => break needed,
+                    Err(error) => return Poll::Ready(Ok(error.to_string())),
+                };
+                let was_expected = if length < LARGE {
+                    let reply = Piece::Small(&reader.inbox.unread()[..length]);
+                    let was_expected = self.deliver(&mut queue, reply, now, watches);
+                    reader.inbox.consume(length);
+                    was_expected
+                } else {
+                    self.deliver(&mut queue, Piece::Large(&reader.inbox.take(length)), now, watches)
+                };
+                if !was_expected {
+                    return Poll::Ready(Ok("it sent a reply that nobody asked for".into()));
+                }
+            };
+            queue.compact();
+        }
+    }
+
+    #[inline(always)]
+    fn deliver(&self, queue: &mut Queue, reply: Piece<'_>, now: u64, watches: &Watches) -> bool {
+        if reply.starts_with(b">") {
+            watches.on_push(&Reply::from_raw(reply.to_bytes()));
+            return true;
+        }
+        let Some(oldest) = queue.pending.front_mut() else { return false };
+        if oldest.earlier_replies > 0 {
+            oldest.earlier_replies -= 1;
+            queue.verdict.note_earlier(&reply);
+            return true;
+        }
+        let outcome = match queue.verdict.conclude(&reply) {
+            None => Outcome::Replied(reply),
+            Some(reason) => Outcome::Refused(Refusal { node: self.node.clone(), reason }),
+        };
+        self.finish_oldest(queue, outcome, now);
+        true
+    }
+
+    #[inline(always)]
+    fn finish_oldest(&self, queue: &mut Queue, outcome: Outcome<Piece<'_>>, now: u64) {
+        let Some(pending) = queue.pending.pop_front() else { return };
+        let large;
+        let request = if pending.retained > 0 {
+            let start = queue.retained_start;
+            queue.retained_start += pending.retained as usize;
+            Piece::Small(&queue.retained[start..queue.retained_start])
+        } else {
+            large = queue.retained_large.pop_front().unwrap_or_default();
+            Piece::Large(&large)
+        };
+        queue.answered_bytes += request.len() as u64;
+        let micros = now - pending.sent_at;
+        let succeeded = matches!(&outcome, Outcome::Replied(reply) if !reply.starts_with(b"-"));
+        self.node.timing.record(micros, !succeeded);
+        pending
+            .receiver
+            .receive(pending.ticket, Delivery { outcome, request, micros, node: &self.node });
+    }
+
+    /// Ends the link. Requests that the socket never took in full are refused, the rest are lost.
+    pub(super) fn close(&self, why: &str) {
+        if self.is_closed.replace(true) {
+            return;
+        }
+        self.wire.close();
+        self.closed.notify_one();
+        let (mut queue, refusal) = (self.queue.take(), self.node.unavailable(why));
+        while let Some(end) = queue.end_of_oldest() {
+            let was_written = end <= self.wire.sent();
+            let outcome =
+                if was_written { Outcome::Lost } else { Outcome::Refused(refusal.clone()) };
+            self.finish_oldest(&mut queue, outcome, self.wire.reactor().now());
+        }
+    }
+
+    /// For how long the node has owed a reply without a sign of life; `None` if it owes none.
+    /// Taking in a large request counts as such a sign.
+    pub(super) fn silence(&self) -> Option<Duration> {
+        let (mut queue, now) = (self.queue.borrow_mut(), self.wire.reactor().now());
+        let (sent, sent_before) = (self.wire.sent(), self.sent_at_last_check.get());
+        self.sent_at_last_check.set(sent);
+        let Some(end) = queue.end_of_oldest() else {
+            queue.shrink();
+            return None;
+        };
+        if sent > sent_before && sent < end {
+            self.last_progress.set(now);
+        }
+        let since = queue.pending.front()?.sent_at.max(self.last_progress.get());
+        Some(Duration::from_micros(now - since))
+    }
+}
+
+impl Queue {
+    fn end_of_oldest(&self) -> Option<u64> {
+        let length = match self.pending.front()?.retained {
+            0 => self.retained_large.front()?.len(),
+            length => length as usize,
+        };
+        Some(self.answered_bytes + length as u64)
+    }
+
+    #[inline]
+    fn compact(&mut self) {
+        if self.retained_start * 2 >= self.retained.len() {
+            self.retained.drain(..self.retained_start);
+            self.retained_start = 0;
+        }
+    }
+
+    fn shrink(&mut self) {
+        self.retained.shrink_to(LARGE);
+        self.pending.shrink_to(1024);
+    }
+}
+
+#[derive(Default)]
+struct Reader {
+    inbox: Inbox,
+    scanner: ReplyScanner,
+    needed: usize,
+}
+
+/// Wakes an async caller, if there is one.
+struct Caller(Cell<Option<oneshot::Sender<Outcome>>>);
+
+impl Receiver for Caller {
+    fn receive(self: Rc<Self>, _: u64, delivery: Delivery<'_>) {
+        let Some(sender) = self.0.take() else { return };
+        // A caller that has gone away has no use for the outcome.
+        let _ = sender.send(match delivery.outcome {
+            Outcome::Replied(reply) => Outcome::Replied(Reply::from_raw(reply.to_bytes())),
+            Outcome::Refused(refusal) => Outcome::Refused(refusal),
+            Outcome::Lost => Outcome::Lost,
+        });
+    }
+}

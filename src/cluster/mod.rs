@@ -1,0 +1,39 @@
+//! Everything that faces the cluster: its topology, connections to its nodes, and redirects.
+//!
+//! One [`Discovery`] per process finds the topology. Each thread has a [`Cluster`], its own view
+//! of which node owns each slot, and reaches the nodes through [`Gateway`]s, one for each user and
+//! protocol version. [`Gateway::run`] is the primitive that slower features are built on, and
+//! [`Pursuit`] is the one place that decides what a redirect leads to.
+
+mod connection;
+mod dialer;
+mod discovery;
+mod gateway;
+mod lease;
+mod link;
+mod masters;
+mod node;
+mod outcome;
+mod pursuit;
+mod refresher;
+mod replicas;
+mod routes;
+mod topology;
+mod unit;
+mod watches;
+
+pub use connection::Connection;
+pub use dialer::{Credentials, DialError, Dialer, Profile, info_field};
+pub use discovery::{Discovery, ServerFacts, View};
+pub use gateway::Gateway;
+pub use lease::Lease;
+pub use link::{Delivery, Link, Receiver};
+pub use masters::Survey;
+pub use node::Node;
+pub use outcome::{Failure, Outcome, Reason, Refusal};
+pub use pursuit::{Hold, Pursuit, Target};
+pub use refresher::Refresher;
+pub use routes::Cluster;
+pub use topology::{NodeInfo, SlotRange, Topology};
+pub use unit::{Effect, Unit};
+pub use watches::{Watcher, Watches};

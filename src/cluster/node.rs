@@ -1,0 +1,112 @@
+//! What one thread knows about one node.
+
+use std::cell::{Cell, RefCell};
+use std::rc::Rc;
+use std::sync::Arc;
+
+use tokio::sync::Semaphore;
+use tokio::time::{Instant, timeout};
+
+use super::{Connection, DialError, Dialer, NodeInfo, Profile, Reason, Refusal, info_field};
+use crate::config::Address;
+use crate::metrics::Timing;
+
+/// A node that changes its address becomes a new `Node`.
+pub struct Node {
+    pub id: String,
+    pub address: Address,
+    /// Small and unique among the current nodes; reused after a node has left.
+    pub index: usize,
+    pub(super) info: RefCell<NodeInfo>,
+    /// Zero unless it is a master. Each spell as a master gets a new number.
+    pub(super) term: Cell<u32>,
+    pub(super) has_left: Cell<bool>,
+    /// Since when and why it cannot be connected to.
+    pub(super) down: RefCell<Option<(Instant, Rc<str>)>>,
+    /// Who shares its reads: replicas that are in sync, and `None` for the node itself.
+    pub(super) readers: RefCell<Vec<Option<Rc<Node>>>>,
+    run_id: RefCell<String>,
+    pub(super) leases: Arc<Semaphore>,
+    pub(super) timing: Arc<Timing>,
+}
+
+impl Node {
+    pub(super) fn new(
+        info: &NodeInfo,
+        index: usize,
+        max_leases: usize,
+        timing: Arc<Timing>,
+    ) -> Self {
+        Self {
+            id: info.id.clone(),
+            address: info.address.clone(),
+            index,
+            info: RefCell::new(info.clone()),
+            term: Cell::new(0),
+            has_left: Cell::new(false),
+            down: RefCell::new(None),
+            readers: RefCell::default(),
+            run_id: RefCell::default(),
+            leases: Arc::new(Semaphore::new(max_leases.min(Semaphore::MAX_PERMITS))),
+            timing,
+        }
+    }
+
+    pub fn is_master(&self) -> bool {
+        self.term.get() != 0
+    }
+
+    /// Names the node's current spell as a master; zero if it is not one.
+    #[inline]
+    pub fn term(&self) -> u32 {
+        self.term.get()
+    }
+
+    pub fn master_id(&self) -> Option<String> {
+        self.info.borrow().master_id.clone()
+    }
+
+    /// The cluster has declared it failed or has dropped it.
+    pub fn is_written_off(&self) -> bool {
+        self.has_left.get() || self.info.borrow().failed
+    }
+
+    /// The last attempt to connect to it failed.
+    pub fn is_down(&self) -> bool {
+        self.down.borrow().is_some()
+    }
+
+    /// Changes when the server restarts. Empty until it has been connected to.
+    pub fn run_id(&self) -> String {
+        self.run_id.borrow().clone()
+    }
+
+    pub fn unavailable(self: &Rc<Self>, why: impl std::fmt::Display) -> Refusal {
+        let reason = Reason::Unavailable(format!("node {}: {why}", self.address).into());
+        Refusal { node: self.clone(), reason }
+    }
+
+    /// Opens a connection in the profile's protocol and as its user, within `cluster.timeout`.
+    /// Nothing is sent on a client's behalf until the node has proved its id.
+    pub async fn connect(
+        &self,
+        dialer: &Dialer,
+        profile: &Profile,
+    ) -> Result<Connection, DialError> {
+        let handshake = async {
+            let (mut connection, _) = dialer.dial_node(&self.address, profile.protocol).await?;
+            let [id, info] =
+                connection.call_all([&["CLUSTER", "MYID"], &["INFO", "server"]]).await?;
+            let id = DialError::check("CLUSTER MYID", id)?.text();
+            if id != self.id {
+                return Err(DialError::Impostor(id));
+            }
+            self.run_id.replace(info_field(&info.text(), "run_id").unwrap_or_default().into());
+            if let Some(user) = &profile.user {
+                connection.become_user(user).await?;
+            }
+            Ok(connection)
+        };
+        timeout(dialer.settings.timeout, handshake).await?
+    }
+}

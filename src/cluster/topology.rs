@@ -1,0 +1,268 @@
+//! One node's view of the cluster, and whether it is better than another.
+
+use std::ops::RangeInclusive;
+
+use super::info_field;
+use crate::config::{Address, ClusterSettings};
+use crate::keyspace::{SLOT_COUNT, Slot};
+use crate::resp::Reply;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct NodeInfo {
+    pub id: String,
+    /// Where the proxy reaches it, after `address_map`.
+    pub address: Address,
+    /// The ways in which a redirect may name it.
+    pub aliases: Vec<Address>,
+    /// Set for a replica.
+    pub master_id: Option<String>,
+    /// The cluster has agreed that it is down.
+    pub failed: bool,
+    /// The reporting node cannot reach it.
+    pub suspected: bool,
+    pub loading: bool,
+    epoch: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct SlotRange {
+    pub slots: RangeInclusive<Slot>,
+    /// An index into [`Topology::nodes`].
+    pub owner: usize,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Topology {
+    /// Sorted by id.
+    pub nodes: Vec<NodeInfo>,
+    /// Sorted by slot.
+    pub ranges: Vec<SlotRange>,
+    /// `cluster_state` is `ok`.
+    pub is_up: bool,
+    pub epoch: u64,
+}
+
+/// A line of CLUSTER NODES.
+pub(super) struct NodeLine<'a> {
+    pub id: &'a str,
+    address: &'a str,
+    flags: &'a str,
+    master_id: &'a str,
+    epoch: u64,
+    /// Ranges, and on the reporting node's own line also marks such as `[42->-id]`.
+    pub slots: &'a str,
+}
+
+impl<'a> NodeLine<'a> {
+    /// Leaves out nodes that have not finished joining.
+    pub fn parse_all(text: &'a str) -> impl Iterator<Item = Self> {
+        let lines = text.lines().filter_map(|line| {
+            let mut fields = line.splitn(9, ' ');
+            Some(Self {
+                id: fields.next()?,
+                address: fields.next()?,
+                flags: fields.next()?,
+                master_id: fields.next()?,
+                epoch: fields.nth(2)?.parse().ok()?,
+                slots: fields.nth(1).unwrap_or_default(),
+            })
+        });
+        lines.filter(|line| !line.has("handshake"))
+    }
+
+    pub fn has(&self, flag: &str) -> bool {
+        self.flags.split(',').any(|present| present == flag)
+    }
+
+    fn ranges(&self) -> impl Iterator<Item = RangeInclusive<Slot>> {
+        self.slots.split(' ').filter_map(|range| {
+            let (first, last) = range.split_once('-').unwrap_or((range, range));
+            let (first, last): (Slot, Slot) = (first.parse().ok()?, last.parse().ok()?);
+            (first <= last && usize::from(last) < SLOT_COUNT).then_some(first..=last)
+        })
+    }
+
+    /// `shard_entry` is the node's entry in CLUSTER SHARDS, which alone tells the endpoint that
+    /// the cluster prefers. An empty host means the one through which `reporter` was reached.
+    fn describe(
+        &self,
+        shard_entry: Option<&Reply>,
+        reporter: &Address,
+        settings: &ClusterSettings,
+    ) -> NodeInfo {
+        let listed = self.address.split('@').next().unwrap_or_default();
+        let (ip, listed_port) = listed.rsplit_once(':').unwrap_or_default();
+        let field = |name| shard_entry?.field(name).map(|value| value.text());
+        let port = field(if settings.tls.is_some() { "tls-port" } else { "port" });
+        let port = port.as_deref().unwrap_or(listed_port).parse().unwrap_or(0);
+        let endpoint = field("endpoint").filter(|host| host != "?").unwrap_or_else(|| ip.into());
+        let hosts = [Some(endpoint), Some(ip.into()), field("hostname")];
+        let aliases: Vec<_> =
+            hosts.into_iter().flatten().map(|host| Address { host, port }).collect();
+        let mut announced = aliases[0].clone();
+        if announced.host.is_empty() {
+            announced.host.clone_from(&reporter.host);
+        }
+        let mapped = aliases.iter().chain([&announced]).find_map(|it| settings.address_map.get(it));
+        NodeInfo {
+            id: self.id.into(),
+            address: mapped.cloned().unwrap_or(announced),
+            aliases,
+            master_id: self.has("slave").then(|| self.master_id.into()),
+            failed: self.has("fail"),
+            suspected: self.has("fail?") || self.has("noaddr"),
+            loading: field("health").is_some_and(|health| health == "loading"),
+            epoch: self.epoch,
+        }
+    }
+}
+
+impl Topology {
+    /// Reads what `reporter` answered to CLUSTER INFO, NODES and SHARDS.
+    pub fn parse(
+        [info, nodes, shards]: [&Reply; 3],
+        reporter: &Address,
+        settings: &ClusterSettings,
+    ) -> Self {
+        let members = shards.elements().filter_map(|shard| shard.field("nodes"));
+        let entries: std::collections::HashMap<_, _> = members
+            .flat_map(|members| members.elements())
+            .filter_map(|entry| Some((entry.field("id")?.text(), entry)))
+            .collect();
+        let (info, nodes) = (info.text(), nodes.text());
+        let mut lines: Vec<_> = NodeLine::parse_all(&nodes).collect();
+        lines.sort_by_key(|line| line.id);
+        let mut ranges = Vec::new();
+        for (owner, line) in lines.iter().enumerate() {
+            ranges.extend(line.ranges().map(|slots| SlotRange { slots, owner }));
+        }
+        ranges.sort_by_key(|range| *range.slots.start());
+        let epoch = info_field(&info, "cluster_current_epoch").and_then(|it| it.parse().ok());
+        let describe = |line: &NodeLine| line.describe(entries.get(line.id), reporter, settings);
+        Self {
+            nodes: lines.iter().map(describe).collect(),
+            ranges,
+            is_up: info_field(&info, "cluster_state") == Some("ok"),
+            epoch: epoch.unwrap_or(0),
+        }
+    }
+
+    pub fn node(&self, id: &str) -> Option<&NodeInfo> {
+        let index = self.nodes.binary_search_by(|node| node.id.as_str().cmp(id)).ok()?;
+        Some(&self.nodes[index])
+    }
+
+    pub fn assigned_slots(&self) -> usize {
+        self.ranges.iter().map(|range| range.slots.len()).sum()
+    }
+
+    /// The masters that own slots.
+    pub fn owners(&self) -> impl Iterator<Item = &NodeInfo> {
+        let mut owns = vec![false; self.nodes.len()];
+        self.ranges.iter().for_each(|range| owns[range.owner] = true);
+        self.nodes.iter().zip(owns).filter_map(|(node, owns)| owns.then_some(node))
+    }
+
+    pub fn shares_a_node_with(&self, other: &Self) -> bool {
+        self.nodes.iter().any(|node| other.node(&node.id).is_some())
+    }
+
+    /// Whether the reporter sees at most half of the owners, as one that is cut off does.
+    pub fn is_minority(&self) -> bool {
+        let reachable = self.owners().filter(|node| !node.failed && !node.suspected).count();
+        reachable * 2 <= self.owners().count()
+    }
+
+    /// A voter learns the epoch of an election before its result, so equal epochs are told apart
+    /// by those of the owners.
+    pub fn is_older_than(&self, known: &Self) -> bool {
+        let has_not_heard_of = |owner: &NodeInfo| match self.node(&owner.id) {
+            Some(node) => node.epoch < owner.epoch,
+            None => false,
+        };
+        self.epoch < known.epoch
+            || self.epoch == known.epoch && known.owners().any(has_not_heard_of)
+    }
+
+    /// What differs from `old` in a few words, or `None` if routing is the same.
+    pub fn describe_change(&self, old: &Self) -> Option<String> {
+        let mut changes = Vec::new();
+        for node in &self.nodes {
+            let role = if node.master_id.is_some() { "replica" } else { "master" };
+            let change = match old.node(&node.id) {
+                None => format!("joined as a {role}"),
+                Some(was) if was.address != node.address => format!("replaced {}", was.address),
+                Some(was) if was.master_id.is_some() != node.master_id.is_some() => {
+                    format!("became a {role}")
+                }
+                Some(was) if node.failed && !was.failed => "failed".into(),
+                Some(was) if was.failed && !node.failed => "is back".into(),
+                Some(_) => continue,
+            };
+            changes.push(format!("{} {change}", node.address));
+        }
+        let gone = old.nodes.iter().filter(|node| self.node(&node.id).is_none());
+        changes.extend(gone.map(|node| format!("{} left", node.address)));
+        let owners = self.owner_ids().into_iter().zip(old.owner_ids());
+        match owners.filter(|(now, before)| now != before).count() {
+            0 => {}
+            1 => changes.push("1 slot changed owner".into()),
+            moved => changes.push(format!("{moved} slots changed owner")),
+        }
+        (!changes.is_empty()).then(|| changes.join(", "))
+    }
+
+    fn owner_ids(&self) -> Vec<&str> {
+        let mut ids = vec![""; SLOT_COUNT];
+        for SlotRange { slots, owner } in &self.ranges {
+            ids[usize::from(*slots.start())..=usize::from(*slots.end())]
+                .fill(&self.nodes[*owner].id);
+        }
+        ids
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn view(epoch: u64, nodes: &str) -> Topology {
+        let info = Reply::bulk(format!("cluster_state:ok\r\ncluster_current_epoch:{epoch}\r\n"));
+        let reporter = Address { host: "seed".into(), port: 1 };
+        let replies = [&info, &Reply::bulk(nodes), &Reply::array(&[])];
+        Topology::parse(replies, &reporter, &ClusterSettings::default())
+    }
+
+    const BEFORE: &str = "a ::1:7001@17001 master - 0 0 1 connected 0-99 101 [5->-b]\n\
+                          b :7002@17002,name myself,master - 0 0 2 connected 100\n\
+                          c 10.0.0.3:7003@17003 slave a 0 0 1 connected\n\
+                          d 10.0.0.4:7004@17004 handshake - 0 0 0 connected\n";
+    const AFTER: &str = "a ::1:7001@17001 master,fail - 0 0 1 connected\n\
+                         b :7002@17002,name myself,master - 0 0 2 connected 100\n\
+                         c 10.0.0.3:7003@17003 master - 0 0 3 connected 0-99 101\n";
+
+    #[test]
+    fn addresses_and_ranges_are_read() {
+        let topology = view(2, BEFORE);
+        let addresses: Vec<_> =
+            topology.nodes.iter().map(|node| node.address.to_string()).collect();
+        assert_eq!(addresses, ["[::1]:7001", "seed:7002", "10.0.0.3:7003"]);
+        assert_eq!(topology.assigned_slots(), 102);
+    }
+
+    #[test]
+    fn a_view_from_before_a_failover_is_older_even_at_the_same_epoch() {
+        let after = view(3, AFTER);
+        assert!(view(2, BEFORE).is_older_than(&after));
+        assert!(view(3, BEFORE).is_older_than(&after));
+        assert!(!after.is_older_than(&view(3, BEFORE)));
+        let change = "[::1]:7001 failed, 10.0.0.3:7003 became a master, 101 slots changed owner";
+        assert_eq!(after.describe_change(&view(2, BEFORE)).as_deref(), Some(change));
+    }
+
+    #[test]
+    fn a_node_that_reaches_no_other_owner_is_a_minority() {
+        assert!(!view(2, BEFORE).is_minority());
+        assert!(view(2, &BEFORE.replacen("master", "master,fail?", 1)).is_minority());
+    }
+}

@@ -1,0 +1,60 @@
+//! Commands that are sent, refused and resent as one.
+
+use bytes::Bytes;
+
+use crate::command::Call;
+use crate::resp::RespWrite;
+
+/// Whether sending a unit twice would do harm.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Effect {
+    Read,
+    Write,
+}
+
+/// Encoded commands for one slot, of which only the last reply is wanted. Only the last may
+/// change anything, as EXEC does.
+#[derive(Clone, Debug)]
+pub struct Unit {
+    pub bytes: Bytes,
+    pub commands: u32,
+    pub effect: Effect,
+}
+
+impl Unit {
+    pub fn new<T: AsRef<[u8]>>(effect: Effect, args: &[T]) -> Self {
+        let mut bytes = Vec::new();
+        bytes.put_strings(args);
+        Self { bytes: bytes.into(), commands: 1, effect }
+    }
+
+    pub fn read<T: AsRef<[u8]>>(args: &[T]) -> Self {
+        Self::new(Effect::Read, args)
+    }
+
+    pub fn write<T: AsRef<[u8]>>(args: &[T]) -> Self {
+        Self::new(Effect::Write, args)
+    }
+
+    /// Wraps units of one command each in MULTI and EXEC.
+    pub fn transaction(units: impl IntoIterator<Item = Unit>) -> Self {
+        let (mut bytes, mut commands, mut effect) = (Vec::new(), 2, Effect::Read);
+        bytes.put_strings(&["MULTI"]);
+        for unit in units {
+            bytes.put_raw(&unit.bytes);
+            commands += unit.commands;
+            if unit.effect == Effect::Write {
+                effect = Effect::Write;
+            }
+        }
+        bytes.put_strings(&["EXEC"]);
+        Self { bytes: bytes.into(), commands, effect }
+    }
+}
+
+impl From<&Call> for Unit {
+    fn from(call: &Call) -> Self {
+        let effect = if call.command.flags.read_only { Effect::Read } else { Effect::Write };
+        Self { bytes: call.request.raw().clone(), commands: 1, effect }
+    }
+}

@@ -1,0 +1,234 @@
+//! Where a request's keys are, by the server's key specifications.
+
+use crate::resp::{Reply, Request};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum KeyAccess {
+    Read,
+    /// Read and changed.
+    Update,
+    /// Replaced or removed, whatever it held.
+    Overwrite,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct KeyPosition {
+    /// The key's place among the request's arguments.
+    pub index: usize,
+    pub access: KeyAccess,
+}
+
+#[derive(Debug)]
+pub enum KeyLayout {
+    Sole(KeyAccess),
+    Specs(Vec<KeySpec>),
+    /// The specification of SORT does not say where STORE's key is.
+    Sort,
+    /// A consumer or a group may be called "streams", which misleads the specification's search.
+    Streams(KeyAccess),
+}
+
+#[derive(Debug)]
+pub struct KeySpec {
+    access: KeyAccess,
+    begin: Begin,
+    extent: Extent,
+}
+
+#[derive(Debug)]
+enum Begin {
+    Index(usize),
+    /// After `word`, searched from `from`; backwards from the end if that is negative.
+    Keyword {
+        word: String,
+        from: i64,
+    },
+}
+
+#[derive(Debug)]
+enum Extent {
+    /// Up to `last`, which counts from the end if negative. A `share` of 2 means that only the
+    /// first half of the remaining arguments are keys.
+    Range {
+        last: i64,
+        step: usize,
+        share: usize,
+    },
+    Counted {
+        count_at: usize,
+        first: usize,
+        step: usize,
+    },
+}
+
+impl KeyLayout {
+    pub fn none() -> Self {
+        Self::Specs(Vec::new())
+    }
+
+    /// `specs` is the key specification field of the command's `COMMAND` entry.
+    pub fn learn(name: &str, specs: &Reply) -> Self {
+        let specs: Vec<_> = specs.elements().filter_map(|spec| KeySpec::learn(&spec)).collect();
+        match (name, &specs[..]) {
+            ("sort" | "sort_ro", _) => Self::Sort,
+            ("xread", _) => Self::Streams(KeyAccess::Read),
+            ("xreadgroup", _) => Self::Streams(KeyAccess::Update),
+            (
+                _,
+                [
+                    KeySpec {
+                        access,
+                        begin: Begin::Index(1),
+                        extent: Extent::Range { last: 0, .. },
+                    },
+                ],
+            ) => Self::Sole(*access),
+            _ => Self::Specs(specs),
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        matches!(self, Self::Specs(specs) if specs.is_empty())
+    }
+
+    pub fn find(&self, request: Request<'_>, found: &mut Vec<KeyPosition>) {
+        let mut add = |index, access| {
+            if index < request.arg_count() {
+                found.push(KeyPosition { index, access });
+            }
+        };
+        match self {
+            Self::Sole(access) => add(1, *access),
+            Self::Specs(specs) => {
+                for spec in specs {
+                    let indexes = spec.indexes(request).into_iter().flatten();
+                    indexes.for_each(|index| add(index, spec.access));
+                }
+            }
+            Self::Sort => {
+                add(1, KeyAccess::Read);
+                if let Some(index) = sort_options(request).store {
+                    add(index, KeyAccess::Overwrite);
+                }
+            }
+            Self::Streams(access) => {
+                stream_options(request).keys.for_each(|index| add(index, *access));
+            }
+        }
+    }
+}
+
+impl KeySpec {
+    fn learn(spec: &Reply) -> Option<Self> {
+        let flags: Vec<_> = spec.field("flags")?.elements().map(|flag| flag.text()).collect();
+        let has = |wanted: &str| flags.iter().any(|flag| flag.eq_ignore_ascii_case(wanted));
+        if has("not_key") {
+            return None;
+        }
+        let access = match () {
+            () if has("RO") => KeyAccess::Read,
+            () if has("OW") || has("RM") => KeyAccess::Overwrite,
+            () => KeyAccess::Update,
+        };
+        let begin = spec.field("begin_search")?.field("spec")?;
+        let find = spec.field("find_keys")?.field("spec")?;
+        let signed = |spec: &Reply, name| spec.field(name)?.as_integer();
+        let size = |spec: &Reply, name| Some(u16::try_from(signed(spec, name)?).ok()?.into());
+        let begin = match begin.field("keyword") {
+            Some(word) => Begin::Keyword { word: word.text(), from: signed(&begin, "startfrom")? },
+            None => Begin::Index(size(&begin, "index")?),
+        };
+        let step = size(&find, "keystep").filter(|step| *step > 0)?;
+        let extent = match signed(&find, "lastkey") {
+            Some(last) => Extent::Range { last, step, share: size(&find, "limit")? },
+            None => Extent::Counted {
+                count_at: size(&find, "keynumidx")?,
+                first: size(&find, "firstkey")?,
+                step,
+            },
+        };
+        Some(Self { access, begin, extent })
+    }
+
+    fn indexes(&self, request: Request<'_>) -> Option<impl Iterator<Item = usize> + use<>> {
+        let count = request.arg_count();
+        let begin = match &self.begin {
+            Begin::Index(index) => *index,
+            Begin::Keyword { word, from } => {
+                let is_word = |index: &usize| request.is(*index, word);
+                1 + match usize::try_from(*from) {
+                    Ok(from) => (from..count).find(is_word)?,
+                    Err(_) => (1..=count.checked_add_signed(*from as isize)?).rfind(is_word)?,
+                }
+            }
+        };
+        let (first, last, step) = match self.extent {
+            Extent::Range { last, step, .. } if last >= 0 => (begin, begin + last as usize, step),
+            Extent::Range { last, step, share } => {
+                let end = begin + count.checked_sub(begin)? / share.max(1);
+                (begin, end.checked_add_signed(last as isize)?, step)
+            }
+            Extent::Counted { count_at, first, step } => {
+                let keys = u32::try_from(request.integer(begin + count_at)?).ok()? as usize;
+                (begin + first, begin + first + keys.checked_sub(1)? * step, step)
+            }
+        };
+        (last < count).then(|| (first..=last).step_by(step))
+    }
+}
+
+/// The places of the arguments of SORT that name other keys.
+#[derive(Default)]
+pub struct SortOptions {
+    /// The patterns after BY and GET.
+    pub patterns: Vec<usize>,
+    pub store: Option<usize>,
+}
+
+pub fn sort_options(request: Request<'_>) -> SortOptions {
+    let (mut options, mut index) = (SortOptions::default(), 2);
+    while index + 1 < request.arg_count() {
+        if request.is(index, "limit") {
+            index += 2;
+        } else if request.is(index, "by") || request.is(index, "get") {
+            index += 1;
+            options.patterns.push(index);
+        } else if request.is(index, "store") {
+            index += 1;
+            options.store = Some(index);
+        }
+        index += 1;
+    }
+    options
+}
+
+/// The places of the arguments of XREAD and XREADGROUP.
+#[derive(Default)]
+pub struct StreamOptions {
+    /// The timeout after BLOCK.
+    pub block: Option<usize>,
+    /// Each key's id stands `keys.len()` places after it. Empty if they are unbalanced.
+    pub keys: std::ops::Range<usize>,
+}
+
+pub fn stream_options(request: Request<'_>) -> StreamOptions {
+    let (mut options, mut index) = (StreamOptions::default(), 1);
+    while index + 1 < request.arg_count() {
+        if request.is(index, "streams") {
+            let rest = request.arg_count() - index - 1;
+            if rest.is_multiple_of(2) {
+                options.keys = index + 1..index + 1 + rest / 2;
+            }
+            break;
+        }
+        if request.is(index, "block") {
+            options.block = Some(index + 1);
+        }
+        index += match () {
+            () if request.is(index, "group") => 3,
+            () if request.is(index, "noack") => 1,
+            () => 2,
+        };
+    }
+    options
+}

@@ -1,0 +1,154 @@
+//! The table of known commands.
+
+use super::keys::KeyLayout;
+use super::special::{self, LOCAL};
+use super::{AcrossSlots, Command, Flags, Kind, Wide};
+use crate::resp::{Reply, Request};
+
+/// Open addressing at a low load, so that a look-up is one probe.
+const BUCKETS: usize = 4096;
+
+/// Looks commands up by name, in any case. It only ever grows.
+#[derive(Clone)]
+pub struct CommandTable {
+    buckets: Box<[Option<&'static Command>; BUCKETS]>,
+    commands: Vec<&'static Command>,
+}
+
+impl Default for CommandTable {
+    /// The commands that need no cluster.
+    fn default() -> Self {
+        let mut table = Self { buckets: Box::new([None; BUCKETS]), commands: Vec::new() };
+        for &(name, arity, local) in LOCAL {
+            if let Some((family, _)) = name.split_once('|') {
+                let flags = Flags { container: true, ..Flags::default() };
+                table.add(family, -2, Kind::Unlisted, flags, KeyLayout::none());
+            }
+            let flags = Flags {
+                no_auth: matches!(name, "quit" | "reset" | "hello" | "auth"),
+                admin: matches!(name, "monitor" | "role" | "client|list" | "client|kill")
+                    || name.starts_with("slowlog"),
+                ..Flags::default()
+            };
+            table.add(name, arity, Kind::Local(local), flags, KeyLayout::none());
+        }
+        table
+    }
+}
+
+impl CommandTable {
+    /// The most commands that a table holds.
+    pub const CAPACITY: usize = BUCKETS / 2;
+
+    /// Adds the commands of a `COMMAND` reply that are not known yet.
+    pub fn learn(&mut self, entries: &Reply) {
+        for entry in entries.elements() {
+            let fields: Vec<_> = entry.elements().collect();
+            let [name, arity, flags, _, _, _, _, tips, key_specs, subcommands, ..] = &fields[..]
+            else {
+                continue;
+            };
+            let words = |list: &Reply| list.elements().map(|word| word.text()).collect::<Vec<_>>();
+            let (name, flags, tips) = (name.text().to_lowercase(), words(flags), words(tips));
+            let has = |wanted: &str| flags.iter().any(|flag| flag == wanted);
+            let keys = KeyLayout::learn(&name, key_specs);
+            let kind = special::kind_of(&name).unwrap_or_else(|| match () {
+                () if keys.is_empty() && has("module") => kind_by_tips(&tips),
+                () if keys.is_empty() => Kind::Unlisted,
+                () if has("blocking") => Kind::Blocking,
+                () => Kind::Keyed,
+            });
+            let read_only = has("readonly") || kind == Kind::AnyMaster && !has("write");
+            let flags = Flags {
+                read_only,
+                pure_read: read_only && kind == Kind::Keyed && special::is_pure_read(&name, &tips),
+                no_multi: has("no_multi"),
+                admin: has("admin"),
+                container: subcommands.elements().next().is_some(),
+                ..Flags::default()
+            };
+            self.add(&name, arity.as_integer().unwrap_or(-1), kind, flags, keys);
+            self.learn(subcommands);
+        }
+    }
+
+    /// The command or subcommand that a request names.
+    #[inline]
+    pub fn find(&self, request: Request<'_>) -> Option<&'static Command> {
+        let command = self.probe(request.arg(0))?;
+        match request.get(1) {
+            Some(subcommand) if command.flags.container => {
+                self.find_subcommand(command, subcommand)
+            }
+            // A subcommand's full name is not a way to call it.
+            _ if command.flags.subcommand => None,
+            _ => Some(command),
+        }
+    }
+
+    /// A command by its full name, such as `get` or `client|list`.
+    pub fn named(&self, name: &str) -> Option<&'static Command> {
+        self.probe(name.as_bytes())
+    }
+
+    pub fn all(&self) -> &[&'static Command] {
+        &self.commands
+    }
+
+    fn find_subcommand(&self, family: &Command, subcommand: &[u8]) -> Option<&'static Command> {
+        let subcommand = subcommand.get(..MAX_NAME).unwrap_or(subcommand);
+        self.probe(&[family.name.as_bytes(), b"|", subcommand].concat())
+    }
+
+    #[inline]
+    fn probe(&self, name: &[u8]) -> Option<&'static Command> {
+        self.buckets[self.bucket_of(name)]
+    }
+
+    /// The bucket that holds `name`, or the free one where it belongs.
+    #[inline]
+    fn bucket_of(&self, name: &[u8]) -> usize {
+        let fold = |hash: usize, byte: &u8| hash.wrapping_mul(37) ^ usize::from(byte | 0x20);
+        let mut bucket = name.iter().take(MAX_NAME).fold(0, fold) % BUCKETS;
+        while let Some(command) = self.buckets[bucket] {
+            let known = command.name.as_bytes();
+            let same = |(known, given): (&u8, &u8)| *known == given.to_ascii_lowercase();
+            if known.len() == name.len() && known.iter().zip(name).all(same) {
+                break;
+            }
+            bucket = (bucket + 1) % BUCKETS;
+        }
+        bucket
+    }
+
+    fn add(&mut self, name: &str, arity: i64, kind: Kind, flags: Flags, keys: KeyLayout) {
+        let bucket = self.bucket_of(name.as_bytes());
+        if self.buckets[bucket].is_some() || self.commands.len() == Self::CAPACITY {
+            return;
+        }
+        let across_slots =
+            if keys.is_empty() { AcrossSlots::Refuse } else { special::across_slots(name) };
+        let flags = Flags { subcommand: name.contains('|'), ..flags };
+        let (name, index) = (name.to_owned(), self.commands.len());
+        let command = Command { name, index, kind, across_slots, flags, arity, keys };
+        let command = &*Box::leak(Box::new(command));
+        self.buckets[bucket] = Some(command);
+        self.commands.push(command);
+    }
+}
+
+/// Longer than any command's name; bounds the work spent on a huge one.
+const MAX_NAME: usize = 128;
+
+/// Routes a module's keyless command as its tips ask.
+fn kind_by_tips(tips: &[String]) -> Kind {
+    let tip = |name: &str| tips.iter().find_map(|tip| tip.strip_prefix(name));
+    match (tip("request_policy:"), tip("response_policy:")) {
+        (None, _) => Kind::AnyMaster,
+        (Some("all_shards"), Some("all_succeeded")) => Kind::Wide(Wide::EveryMaster),
+        (Some("all_shards"), Some("agg_sum")) => Kind::Wide(Wide::Sum),
+        (Some("all_shards"), Some("agg_min")) => Kind::Wide(Wide::Minimum),
+        (Some("all_nodes"), Some("all_succeeded")) => Kind::Wide(Wide::AdminEveryNode),
+        _ => Kind::Refused("its replies from several nodes cannot be merged"),
+    }
+}

@@ -1,0 +1,67 @@
+//! The process's metrics. Each module registers its own here.
+//!
+//! What is counted per request goes into a [`Timing`], which only one thread writes. Rarer events
+//! use the `prometheus` crate's shared counters.
+
+mod timing;
+
+use prometheus::core::Collector;
+use prometheus::{IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry, TextEncoder};
+
+pub use timing::{Timing, Timings};
+
+pub struct Metrics {
+    registry: Registry,
+    /// Clients' requests, by command.
+    pub commands: Timings,
+    /// Requests to nodes, by address.
+    pub nodes: Timings,
+}
+
+impl Default for Metrics {
+    fn default() -> Self {
+        let metrics = Self {
+            registry: Registry::new(),
+            commands: Timings::new("slotmux", "command", "from clients"),
+            nodes: Timings::new("slotmux_node", "node", "sent to nodes"),
+        };
+        metrics.register(Ok(metrics.commands.clone()));
+        metrics.register(Ok(metrics.nodes.clone()));
+        metrics
+    }
+}
+
+impl Metrics {
+    pub fn counter(&self, name: &str, help: &str) -> IntCounter {
+        self.register(IntCounter::with_opts(options(name, help)))
+    }
+
+    pub fn counters(&self, name: &str, help: &str, labels: &[&str]) -> IntCounterVec {
+        self.register(IntCounterVec::new(options(name, help), labels))
+    }
+
+    pub fn gauge(&self, name: &str, help: &str) -> IntGauge {
+        self.register(IntGauge::with_opts(options(name, help)))
+    }
+
+    pub fn gauges(&self, name: &str, help: &str, labels: &[&str]) -> IntGaugeVec {
+        self.register(IntGaugeVec::new(options(name, help), labels))
+    }
+
+    /// Panics on an invalid or repeated name, which is a mistake in the code.
+    pub fn register<C: Collector + Clone + 'static>(&self, metric: prometheus::Result<C>) -> C {
+        let metric = metric.expect("the metric's name and labels are valid");
+        self.registry.register(Box::new(metric.clone())).expect("each metric is registered once");
+        metric
+    }
+
+    /// Everything, in Prometheus's text format.
+    pub fn render(&self) -> prometheus::Result<String> {
+        TextEncoder::new().encode_to_string(&self.registry.gather())
+    }
+}
+
+/// `name` gets the prefix `slotmux_`.
+fn options(name: &str, help: &str) -> Opts {
+    Opts::new(name, help).namespace("slotmux")
+}

@@ -1,0 +1,16 @@
+//! Sockets and their buffers, for clients and nodes alike.
+//!
+//! Buffers belong to the worker and are lent to a connection only while it has bytes in them, so
+//! an idle connection holds none. Output is collected during a turn of the event loop and each
+//! socket is written once at its end.
+
+mod inbox;
+mod outbox;
+mod reactor;
+mod stream;
+mod wire;
+
+pub use inbox::{Inbox, LARGE, Piece};
+pub use reactor::Reactor;
+pub use stream::{Stream, keep_alive};
+pub use wire::Wire;

@@ -1,0 +1,91 @@
+//! What the connections of one thread share: buffers, a clock and the end-of-turn flush.
+
+use std::cell::{Cell, RefCell};
+use std::rc::Rc;
+use std::task::{Poll, Waker};
+use std::time::Instant;
+
+use super::Wire;
+
+/// Output buffers that grew past this are freed instead of being kept for reuse.
+const MAX_SPARE_CAPACITY: usize = 512 * 1024;
+
+pub struct Reactor {
+    unflushed: RefCell<Vec<Rc<Wire>>>,
+    /// Present while the flusher sleeps.
+    flusher: Cell<Option<Waker>>,
+    origin: Instant,
+    now: Cell<Option<u64>>,
+    pub(super) read_buffer: Cell<Vec<u8>>,
+    spare_buffers: RefCell<Vec<Vec<u8>>>,
+}
+
+impl Reactor {
+    pub fn start() -> Rc<Self> {
+        let reactor = Rc::new(Self {
+            unflushed: RefCell::default(),
+            flusher: Cell::new(None),
+            origin: Instant::now(),
+            now: Cell::new(None),
+            read_buffer: Cell::default(),
+            spare_buffers: RefCell::default(),
+        });
+        // The runtime's fairness budget would cut a flush of many sockets into pieces.
+        tokio::task::spawn_local(tokio::task::unconstrained(reactor.clone().flush_each_turn()));
+        reactor
+    }
+
+    /// Microseconds since the start. The clock is read once per turn.
+    #[inline]
+    pub fn now(&self) -> u64 {
+        self.now.get().unwrap_or_else(|| self.read_clock())
+    }
+
+    /// Frees the buffers that a burst left behind.
+    pub fn release_spares(&self) {
+        self.spare_buffers.take();
+    }
+
+    fn read_clock(&self) -> u64 {
+        let now = self.origin.elapsed().as_micros() as u64;
+        self.now.set(Some(now));
+        self.wake_flusher();
+        now
+    }
+
+    pub(super) fn flush_later(&self, wire: Rc<Wire>) {
+        self.unflushed.borrow_mut().push(wire);
+        self.wake_flusher();
+    }
+
+    pub(super) fn lend_buffer(&self) -> Vec<u8> {
+        self.spare_buffers.borrow_mut().pop().unwrap_or_default()
+    }
+
+    pub(super) fn take_back(&self, mut buffer: Vec<u8>) {
+        if (1..=MAX_SPARE_CAPACITY).contains(&buffer.capacity()) {
+            buffer.clear();
+            self.spare_buffers.borrow_mut().push(buffer);
+        }
+    }
+
+    /// A woken task goes to the back of the run queue, so the flusher runs after every task that
+    /// the same poll of the sockets woke.
+    fn wake_flusher(&self) {
+        if let Some(flusher) = self.flusher.take() {
+            flusher.wake();
+        }
+    }
+
+    async fn flush_each_turn(self: Rc<Self>) {
+        std::future::poll_fn(|cx| {
+            for wire in self.unflushed.borrow_mut().drain(..) {
+                wire.end_turn();
+            }
+            self.now.set(None);
+            self.flusher.set(Some(cx.waker().clone()));
+            Poll::Pending
+        })
+        .await
+    }
+}

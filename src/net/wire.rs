@@ -1,0 +1,175 @@
+//! A socket that one task reads and any task of the worker may write to.
+
+use std::cell::{Cell, RefCell};
+use std::io;
+use std::pin::Pin;
+use std::rc::Rc;
+use std::task::{Context, Poll, Waker};
+
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+
+use super::outbox::Outbox;
+use super::{Piece, Reactor, Stream};
+
+/// An open buffer is sealed at this size, so that a backlog is freed as it drains.
+const SEAL_AT: usize = 256 * 1024;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum State {
+    /// Everything has been written.
+    Idle,
+    /// To be written at the end of this turn.
+    Queued,
+    /// The socket is full, or not there yet. The owner is woken when it can go on.
+    Blocked,
+    /// Writing failed; output is discarded.
+    Broken,
+}
+
+pub struct Wire {
+    reactor: Rc<Reactor>,
+    stream: RefCell<Option<Stream>>,
+    outbox: RefCell<Outbox>,
+    state: Cell<State>,
+    owner: RefCell<Waker>,
+}
+
+impl Wire {
+    /// Output is kept until a stream is attached.
+    pub fn new(reactor: Rc<Reactor>) -> Rc<Self> {
+        Rc::new(Self {
+            reactor,
+            stream: RefCell::new(None),
+            outbox: RefCell::default(),
+            state: Cell::new(State::Blocked),
+            owner: RefCell::new(Waker::noop().clone()),
+        })
+    }
+
+    /// Makes the current task the owner, which must call [`Self::resume`] whenever it wakes.
+    pub async fn attach(&self, stream: Stream) {
+        self.owner.replace(std::future::poll_fn(|cx| Poll::Ready(cx.waker().clone())).await);
+        self.stream.replace(Some(stream));
+    }
+
+    #[inline]
+    pub fn reactor(&self) -> &Reactor {
+        &self.reactor
+    }
+
+    pub fn wake_owner(&self) {
+        self.owner.borrow().wake_by_ref();
+    }
+
+    /// Appends whatever `write` adds to the buffer.
+    #[inline]
+    pub fn write(self: &Rc<Self>, write: impl FnOnce(&mut Vec<u8>)) {
+        let mut outbox = self.outbox.borrow_mut();
+        let is_prepared = self.state.get() == State::Queued && outbox.open.len() < SEAL_AT;
+        if is_prepared || self.prepare(&mut outbox) {
+            write(&mut outbox.open);
+        }
+    }
+
+    #[inline]
+    pub fn put(self: &Rc<Self>, piece: Piece<'_>) {
+        match piece {
+            Piece::Large(bytes) => {
+                let mut outbox = self.outbox.borrow_mut();
+                if self.prepare(&mut outbox) {
+                    outbox.push_shared(bytes.clone());
+                }
+            }
+            Piece::Small(bytes) => self.write(|out| out.extend_from_slice(bytes)),
+        }
+    }
+
+    /// Returns false if output is no longer wanted.
+    fn prepare(self: &Rc<Self>, outbox: &mut Outbox) -> bool {
+        match self.state.get() {
+            State::Broken => return false,
+            State::Idle => {
+                self.state.set(State::Queued);
+                self.reactor.flush_later(self.clone());
+                outbox.open = self.reactor.lend_buffer();
+            }
+            State::Queued | State::Blocked if outbox.open.len() >= SEAL_AT => outbox.seal(),
+            State::Queued | State::Blocked => {}
+        }
+        true
+    }
+
+    #[inline]
+    pub fn unsent(&self) -> usize {
+        self.outbox.borrow().unsent()
+    }
+
+    /// How many bytes the socket has ever taken.
+    pub fn sent(&self) -> u64 {
+        self.outbox.borrow().sent
+    }
+
+    pub fn is_broken(&self) -> bool {
+        self.state.get() == State::Broken
+    }
+
+    /// Goes on with output that had filled the socket.
+    #[inline]
+    pub fn resume(&self) {
+        if self.state.get() == State::Blocked {
+            self.flush();
+        }
+    }
+
+    pub(super) fn end_turn(&self) {
+        if self.state.get() == State::Queued {
+            self.flush();
+        }
+    }
+
+    /// Writes now. Returns false if the socket is full; the owner is woken when it has room.
+    pub fn flush(&self) -> bool {
+        let (mut stream, mut outbox) = (self.stream.borrow_mut(), self.outbox.borrow_mut());
+        let Some(stream) = stream.as_mut().filter(|_| !self.is_broken()) else {
+            return true;
+        };
+        let owner = self.owner.borrow();
+        let state = match outbox.poll_drain(stream, &mut Context::from_waker(&owner)) {
+            Poll::Pending => State::Blocked,
+            Poll::Ready(Ok(())) => {
+                self.reactor.take_back(std::mem::take(&mut outbox.open));
+                State::Idle
+            }
+            Poll::Ready(Err(_)) => {
+                outbox.discard();
+                owner.wake_by_ref();
+                State::Broken
+            }
+        };
+        self.state.set(state);
+        state != State::Blocked
+    }
+
+    #[inline]
+    pub(super) fn poll_read(
+        &self,
+        cx: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        match self.stream.borrow_mut().as_mut() {
+            Some(stream) => Pin::new(stream).poll_read(cx, buffer),
+            None => Poll::Ready(Err(io::ErrorKind::NotConnected.into())),
+        }
+    }
+
+    /// Closes the socket and discards what it has not taken.
+    pub fn close(&self) {
+        self.state.set(State::Broken);
+        self.outbox.borrow_mut().discard();
+        if let Some(Stream::Other(mut stream)) = self.stream.take() {
+            // One try at TLS's goodbye; a peer that is not reading goes without.
+            let _ = Pin::new(&mut stream).poll_shutdown(&mut Context::from_waker(Waker::noop()));
+        }
+        self.owner.replace(Waker::noop().clone()).wake();
+    }
+}
