@@ -3,5 +3,19 @@
 //! They form one test binary so that it is linked once and clusters can be reused. Set
 //! `SLOTMUX_TEST_SERVER` to run them against another `redis-server` or `valkey-server`.
 
+mod access;
+mod across_slots;
+mod applications;
+mod blocking;
+mod chaos;
+mod databases;
+mod faults;
+mod hot_keys;
+mod life_cycle;
+mod migrating;
+mod monitoring;
+mod pubsub;
+mod scripts;
 mod serving;
 mod support;
+mod transactions;

@@ -1,0 +1,48 @@
+//! Ends a command's wait from outside.
+
+use std::cell::Cell;
+
+use tokio::sync::Notify;
+
+use crate::resp::Reply;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Cause {
+    /// Nobody will read the reply, so whatever was popped must be put back.
+    ClientLeft,
+    /// CLIENT UNBLOCK: answer as if the time had run out.
+    Timeout,
+    /// CLIENT UNBLOCK with ERROR: answer with [`Interrupt::UNBLOCKED`].
+    Error,
+}
+
+#[derive(Default)]
+pub struct Interrupt {
+    cause: Cell<Option<Cause>>,
+    raised: Notify,
+}
+
+impl Interrupt {
+    pub const UNBLOCKED: Reply =
+        Reply::fixed(b"-UNBLOCKED client unblocked via CLIENT UNBLOCK\r\n");
+
+    pub fn raise(&self, cause: Cause) {
+        if self.cause.get() != Some(Cause::ClientLeft) {
+            self.cause.set(Some(cause));
+        }
+        self.raised.notify_waiters();
+    }
+
+    pub fn cause(&self) -> Option<Cause> {
+        self.cause.get()
+    }
+
+    pub async fn raised(&self) -> Cause {
+        loop {
+            match self.cause.get() {
+                Some(cause) => return cause,
+                None => self.raised.notified().await,
+            }
+        }
+    }
+}

@@ -1,0 +1,86 @@
+//! Commands that take more than passing one request to one node.
+//!
+//! This is ordinary async code over [`crate::cluster::Gateway`]. A caller first turns a client's
+//! call into one on stored names with [`prepare`], then [`run`]s it, and last passes the reply
+//! through [`amend`]. It has no earlier request of the same client in flight, sends no later one,
+//! and never cancels the future: a client that leaves is signalled by an [`Interrupt`].
+
+pub mod across;
+pub mod blocking;
+mod context;
+pub mod fan_out;
+mod interrupt;
+pub mod names;
+pub mod pubsub;
+pub mod scripts;
+pub mod transaction;
+pub mod wait;
+pub mod wide;
+
+pub use context::{Context, Executor, Services};
+pub use interrupt::{Cause, Interrupt};
+
+use crate::cluster::Unit;
+use crate::command::{AcrossSlots, Call, Command, Kind, Wide};
+use crate::keyspace::{Slot, is_reserved, slot_of};
+use crate::resp::Reply;
+
+/// Turns a client's call into the one for the cluster, which may be of another command.
+pub fn prepare(context: &Context, call: Call) -> Result<Call, Reply> {
+    if call.keys().any(is_reserved) {
+        return Err(reserved_name_error());
+    }
+    match call.command.kind {
+        Kind::Script(_) => scripts::prepare(context, call),
+        _ => names::to_stored(context, call),
+    }
+}
+
+pub fn reserved_name_error() -> Reply {
+    Reply::error("ERR slotmux: key names that contain '__slotmux:' are reserved")
+}
+
+/// The slot that a prepared call goes to, if it goes to one.
+pub fn slot_for(context: &Context, call: &Call) -> Slot {
+    match call.command.kind {
+        Kind::Publish => slot_of(call.view().arg(1)),
+        _ => call.slot().unwrap_or_else(|| context.cluster().any_slot()),
+    }
+}
+
+/// Runs a prepared call of any kind but `Local`. Without `interrupt`, a call that spans slots does
+/// not wait for data, as inside MULTI.
+pub async fn run(context: &Context, call: &Call, interrupt: Option<&Interrupt>) -> Reply {
+    let command = call.command;
+    match (command.kind, command.across_slots, interrupt) {
+        (Kind::Refused(reason), ..) => refusal(command, reason),
+        (Kind::Unlisted | Kind::Local(_), ..) => refusal(command, "it has no keys to route it by"),
+        (Kind::Wide(Wide::Scripting), ..) => scripts::administer(context, call).await,
+        (Kind::Wide(Wide::PubSubQuery), ..) => pubsub::query(context, call).await,
+        (Kind::Wide(wide), ..) => wide::run(context, wide, call).await,
+        (_, AcrossSlots::FanOut { .. }, _) => fan_out::run(context, call).await,
+        _ if call.spans_slots() => across::run(context, call, interrupt).await,
+        (Kind::Script(_), ..) => scripts::run(context, call).await,
+        (.., Some(interrupt)) if command.blocks(call.view()) => {
+            blocking::run(context, call, interrupt).await
+        }
+        _ => {
+            let reply = context.gateway.run(slot_for(context, call), &Unit::from(call)).await;
+            reply.unwrap_or_else(Reply::from)
+        }
+    }
+}
+
+/// What the client should get instead of the cluster's reply, if that differs. `command` is the
+/// client's own, and `request` the encoded, prepared one.
+pub fn amend(context: &Context, command: &Command, request: &[u8], reply: &[u8]) -> Option<Reply> {
+    match command.kind {
+        Kind::Publish => pubsub::amend_publish(context, request, reply),
+        Kind::Script(_) => scripts::amend(context, request, reply),
+        _ => names::to_original(context, command, reply),
+    }
+}
+
+pub fn refusal(command: &Command, reason: &str) -> Reply {
+    Reply::error(format!("ERR slotmux does not support '{}': {reason}", command.name))
+}
