@@ -14,6 +14,7 @@ pub mod execute;
 pub mod hotkeys;
 pub mod keyspace;
 pub mod metrics;
+pub mod migrate;
 pub mod net;
 pub mod resp;
 pub mod server;

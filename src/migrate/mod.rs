@@ -1,0 +1,1 @@
+//! Moving existing data: `slotmux remap` and `slotmux import`.
