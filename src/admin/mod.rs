@@ -1,17 +1,98 @@
 //! The read-only HTTP port: probes, metrics and status.
 
+mod access;
+mod http;
+
+use std::net::IpAddr;
 use std::sync::Arc;
 
+use bytes::Bytes;
+use hyper::header::{self, HeaderValue};
+use hyper::{Method, StatusCode};
 use tokio::net::TcpListener;
 use tokio::sync::watch;
 
+use self::http::{Request, Response};
+use crate::config::AdminRemote;
 use crate::execute::Services;
+
+const TEXT: &str = "text/plain; charset=utf-8";
+const METRICS: &str = "text/plain; version=0.0.4; charset=utf-8";
+const JSON: &str = "application/json";
+
+const LOCAL_ONLY: &str = "This page can show key names, so it is served only on the proxy's own \
+    host, as localhost or 127.0.0.1. Set admin_remote to \"all\" to serve it to everyone.";
 
 /// Serves until it is dropped, on a local runtime. `draining` turns true at SIGTERM.
 pub async fn serve(
-    _listener: TcpListener,
-    _services: Arc<Services>,
-    _draining: watch::Receiver<bool>,
+    listener: TcpListener,
+    services: Arc<Services>,
+    draining: watch::Receiver<bool>,
 ) {
-    std::future::pending().await
+    let admin = Admin { services, draining };
+    http::serve(listener, move |request, peer| admin.answer(request, peer)).await
+}
+
+struct Admin {
+    services: Arc<Services>,
+    draining: watch::Receiver<bool>,
+}
+
+impl Admin {
+    fn answer(&self, request: &Request, peer: IpAddr) -> Response {
+        if !matches!(*request.method(), Method::GET | Method::HEAD) {
+            let mut response = text(StatusCode::METHOD_NOT_ALLOWED, "The admin port is read-only.");
+            response.headers_mut().insert(header::ALLOW, HeaderValue::from_static("GET, HEAD"));
+            return response;
+        }
+        let sees_all = self.services.settings.borrow().admin_remote == AdminRemote::All
+            || access::is_local(peer, request.headers());
+        match request.uri().path() {
+            "/healthz" => text(StatusCode::OK, "ok"),
+            "/readyz" => self.readiness(sees_all),
+            "/metrics" => self.metrics(),
+            _ if !sees_all => text(StatusCode::FORBIDDEN, LOCAL_ONLY),
+            "/hotkeys" => page(JSON, format!("{:#}\n", self.services.hot_keys.report())),
+            _ => text(StatusCode::NOT_FOUND, "No such page."),
+        }
+    }
+
+    fn readiness(&self, sees_all: bool) -> Response {
+        let view = self.services.discovery.view();
+        if *self.draining.borrow() {
+            text(StatusCode::SERVICE_UNAVAILABLE, "shutting down")
+        } else if view.is_ready {
+            text(StatusCode::OK, "ok")
+        } else {
+            // The reason can quote a node's error, and with it a user name.
+            let reason = view.problem.as_deref().filter(|_| sees_all);
+            text(StatusCode::SERVICE_UNAVAILABLE, reason.unwrap_or("the cluster cannot serve"))
+        }
+    }
+
+    fn metrics(&self) -> Response {
+        match self.services.discovery.metrics.render() {
+            Ok(metrics) => page(METRICS, metrics),
+            Err(error) => text(StatusCode::INTERNAL_SERVER_ERROR, &error.to_string()),
+        }
+    }
+}
+
+fn text(status: StatusCode, line: &str) -> Response {
+    let mut response = page(TEXT, format!("{line}\n"));
+    *response.status_mut() = status;
+    response
+}
+
+fn page(content_type: &'static str, body: impl Into<Bytes>) -> Response {
+    let mut response = Response::new(body.into().into());
+    let headers = [
+        (header::CONTENT_TYPE, content_type),
+        (header::CACHE_CONTROL, "no-store"),
+        (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
+        (header::CONTENT_SECURITY_POLICY, "default-src 'self'; frame-ancestors 'none'"),
+    ];
+    let headers = headers.map(|(name, value)| (name, HeaderValue::from_static(value)));
+    response.headers_mut().extend(headers);
+    response
 }
