@@ -1,0 +1,126 @@
+//! The timeout argument of a command that waits.
+
+use std::time::{Duration, SystemTime};
+
+use tokio::time::Instant;
+
+use crate::command::{Call, Kind, Local, stream_options};
+use crate::resp::{Protocol, Reply, RequestBuf};
+
+/// A timeout that has started to run.
+#[derive(Clone, Copy, Debug)]
+pub struct Timeout {
+    /// `None` is never.
+    pub deadline: Option<Instant>,
+    /// Its place among the request's arguments.
+    pub index: usize,
+    unit: TimeUnit,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum TimeUnit {
+    Seconds,
+    Milliseconds,
+}
+
+impl Timeout {
+    /// Starts the call's timeout, or fails as the server would. `None` if the call does not wait,
+    /// or is a module's, whose arguments are unknown.
+    pub fn start(call: &Call) -> Result<Option<Self>, Reply> {
+        let Some((index, unit)) = locate(call) else { return Ok(None) };
+        let millis = parse_millis(call.view().arg(index), unit)?;
+        let deadline = Instant::now().checked_add(Duration::from_millis(millis));
+        Ok(Some(Self { deadline: deadline.filter(|_| millis > 0), index, unit }))
+    }
+
+    /// What a pop, a move or a stream read answers when its time is up.
+    pub fn reply(protocol: Protocol) -> Reply {
+        Reply::null_array(protocol)
+    }
+
+    /// Completes `grace` after the deadline, if there is one.
+    pub async fn overdue_by(&self, grace: Duration) {
+        match self.deadline {
+            Some(deadline) => tokio::time::sleep_until(deadline + grace).await,
+            None => std::future::pending().await,
+        }
+    }
+
+    /// The call's request with the time that is left. That is never zero, which means forever.
+    pub fn remaining_request(&self, call: &Call) -> RequestBuf {
+        let Some(deadline) = self.deadline else { return call.request.clone() };
+        let left = deadline.saturating_duration_since(Instant::now());
+        let millis = left.as_micros().div_ceil(1000).max(1);
+        let text = match self.unit {
+            TimeUnit::Seconds => format!("{}.{:03}", millis / 1000, millis % 1000),
+            TimeUnit::Milliseconds => millis.to_string(),
+        };
+        let mut args: Vec<_> = call.view().args().collect();
+        args[self.index] = text.as_bytes();
+        RequestBuf::new(&args)
+    }
+}
+
+fn locate(call: &Call) -> Option<(usize, TimeUnit)> {
+    let last = call.view().arg_count() - 1;
+    match (call.command.kind, call.command.name.as_str()) {
+        (Kind::StreamRead, _) => Some((stream_options(call.view()).block?, TimeUnit::Milliseconds)),
+        (Kind::Local(Local::Wait), _) => Some((last, TimeUnit::Milliseconds)),
+        (_, "blmpop" | "bzmpop") => Some((1, TimeUnit::Seconds)),
+        (_, "blpop" | "brpop" | "bzpopmin" | "bzpopmax" | "blmove" | "brpoplpush") => {
+            Some((last, TimeUnit::Seconds))
+        }
+        _ => None,
+    }
+}
+
+fn parse_millis(text: &[u8], unit: TimeUnit) -> Result<u64, Reply> {
+    let millis = match unit {
+        TimeUnit::Milliseconds => crate::resp::parse_integer(text)
+            .ok_or_else(|| Reply::error("ERR timeout is not an integer or out of range"))?,
+        TimeUnit::Seconds => {
+            let seconds = str::from_utf8(text).ok().and_then(|text| text.parse::<f64>().ok());
+            let seconds = seconds
+                .filter(|seconds| !seconds.is_nan())
+                .ok_or_else(|| Reply::error("ERR timeout is not a float or out of range"))?;
+            (seconds * 1000.0).ceil() as i64
+        }
+    };
+    let millis = u64::try_from(millis).map_err(|_| Reply::error("ERR timeout is negative"))?;
+    // The server adds the time of day, in a signed 64-bit number.
+    let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis();
+    if i64::try_from(now + u128::from(millis)).is_err() {
+        return Err(Reply::error("ERR timeout is out of range"));
+    }
+    Ok(millis)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn timeouts_are_read_as_the_server_reads_them() {
+        use TimeUnit::{Milliseconds, Seconds};
+        for (text, unit, expected) in [
+            ("0", Seconds, Ok(0)),
+            ("1.5", Seconds, Ok(1500)),
+            ("0.0001", Seconds, Ok(1)),
+            ("-0.0001", Seconds, Ok(0)),
+            ("1e2", Seconds, Ok(100_000)),
+            ("-1", Seconds, Err("ERR timeout is negative")),
+            ("1e300", Seconds, Err("ERR timeout is out of range")),
+            ("nan", Seconds, Err("ERR timeout is not a float or out of range")),
+            (" 1", Seconds, Err("ERR timeout is not a float or out of range")),
+            ("250", Milliseconds, Ok(250)),
+            ("1.5", Milliseconds, Err("ERR timeout is not an integer or out of range")),
+            ("9223372036854775807", Milliseconds, Err("ERR timeout is out of range")),
+        ] {
+            assert_eq!(
+                parse_millis(text.as_bytes(), unit),
+                expected.map_err(Reply::error),
+                "{text}"
+            );
+        }
+    }
+}
