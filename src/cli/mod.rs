@@ -1,1 +1,88 @@
-//! The command line.
+//! The command line. A subcommand that fails says why in one line and exits with 1.
+
+mod check;
+mod demo;
+
+use std::error::Error;
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use clap::{CommandFactory, Parser, Subcommand};
+use clap_complete::Shell;
+
+use crate::config::{Flags, Settings};
+use crate::server::Server;
+
+type Outcome<T = ExitCode> = Result<T, Box<dyn Error>>;
+
+/// Makes a Redis or Valkey Cluster look like one standalone server.
+#[derive(Parser)]
+#[command(name = "slotmux", version, args_conflicts_with_subcommands = true)]
+#[command(after_help = "To serve on 127.0.0.1:6379, name any node: slotmux --seed 10.0.0.5:6379")]
+struct Arguments {
+    #[command(subcommand)]
+    action: Option<Action>,
+    #[command(flatten)]
+    flags: Flags,
+}
+
+#[derive(Subcommand)]
+enum Action {
+    /// Validate the settings, reach every node of the cluster and report problems
+    Check(Flags),
+    /// Start a throwaway local cluster and a proxy before it, on port 6380
+    Demo(Flags),
+    /// Print a script that completes slotmux's arguments in a shell
+    Completions { shell: Shell },
+}
+
+pub fn main() -> ExitCode {
+    let arguments = Arguments::parse();
+    let outcome = match arguments.action {
+        None => serve(&arguments.flags),
+        Some(Action::Check(flags)) => check::run(&flags),
+        Some(Action::Demo(flags)) => demo::run(&flags),
+        Some(Action::Completions { shell }) => print_completions(shell),
+    };
+    outcome.unwrap_or_else(|error| {
+        eprintln!("error: {error}");
+        ExitCode::FAILURE
+    })
+}
+
+fn serve(flags: &Flags) -> Outcome {
+    let settings = load_settings(flags)?;
+    Server::bind(&settings)?.run(settings, || load_settings(flags))?;
+    Ok(ExitCode::SUCCESS)
+}
+
+fn print_completions(shell: Shell) -> Outcome {
+    // The generator panics when it cannot write.
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Arguments::command(), "slotmux", &mut script);
+    io::stdout().write_all(&script)?;
+    Ok(ExitCode::SUCCESS)
+}
+
+/// Settings that name a cluster.
+fn load_settings(flags: &Flags) -> Outcome<Settings> {
+    let settings = Settings::load(flags, variables()?)?;
+    if settings.cluster.seeds.is_empty() {
+        let problem = "no seed is set: name any node of the cluster with --seed HOST:PORT, \
+                       SLOTMUX_SEED or cluster.seeds, or try `slotmux demo`";
+        return Err(problem.into());
+    }
+    Ok(settings)
+}
+
+/// The `SLOTMUX_*` variables. Those of other programs need not be UTF-8.
+fn variables() -> Outcome<Vec<(String, String)>> {
+    let ours = std::env::vars_os().filter_map(|(name, value)| {
+        Some((name.into_string().ok().filter(|name| name.starts_with("SLOTMUX_"))?, value))
+    });
+    ours.map(|(name, value)| match value.into_string() {
+        Ok(value) => Ok((name, value)),
+        Err(_) => Err(format!("{name}: expected UTF-8 text").into()),
+    })
+    .collect()
+}

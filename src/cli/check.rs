@@ -1,0 +1,183 @@
+//! `slotmux check`: what would keep these settings from serving.
+//!
+//! What is in order goes to standard output. Errors and warnings go to standard error, one line
+//! each, and only errors make the exit code 1.
+
+use std::collections::BTreeMap;
+use std::fmt::Display;
+use std::process::ExitCode;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::{StreamExt, stream};
+use tokio::runtime::{Builder, LocalOptions};
+use tokio::time::timeout;
+
+use super::{Outcome, load_settings};
+use crate::cluster::{DialError, Dialer, Discovery, NodeInfo, Refresher, View};
+use crate::config::{Flags, ListenAddress, ReadFrom, Settings};
+use crate::resp::Protocol;
+use crate::server::{Descriptors, OneLine, are_anonymous, is_this_host};
+
+const NODE_DEADLINE: Duration = Duration::from_secs(5);
+const NODES_AT_ONCE: usize = 32;
+
+pub fn run(flags: &Flags) -> Outcome {
+    let settings = load_settings(flags)?;
+    let runtime = Builder::new_current_thread().enable_all().build_local(LocalOptions::default())?;
+    let mut report = Report::default();
+    runtime.block_on(check_all(&settings, &mut report));
+    // A name lookup that timed out may still be running.
+    runtime.shutdown_background();
+    Ok(if report.has_errors { ExitCode::FAILURE } else { ExitCode::SUCCESS })
+}
+
+async fn check_all(settings: &Settings, report: &mut Report) {
+    client_files(settings, report);
+    let Some(discovery) = reach_cluster(settings, report).await else { return };
+    let view = discovery.view();
+    every_node(&discovery.dialer(), &view, report).await;
+    hold_outlasts_failover(settings, &view, report);
+    replicas_to_read_from(settings, &view, report);
+    exposure(settings, report);
+    descriptor_limit(settings, report);
+}
+
+#[derive(Default)]
+struct Report {
+    has_errors: bool,
+}
+
+impl Report {
+    fn ok(&self, finding: impl Display) {
+        println!("ok: {}", OneLine(finding));
+    }
+
+    fn warning(&self, finding: impl Display) {
+        eprintln!("warning: {}", OneLine(finding));
+    }
+
+    fn error(&mut self, finding: impl Display) {
+        self.has_errors = true;
+        eprintln!("error: {}", OneLine(finding));
+    }
+}
+
+fn client_files(settings: &Settings, report: &mut Report) {
+    if let Some(Err(error)) = settings.clients.password.as_ref().map(|secret| secret.read()) {
+        report.error(format_args!("clients.password_file: {error}"));
+    }
+    if let Some(Err(error)) = settings.clients.tls.as_ref().map(|tls| tls.load()) {
+        report.error(error);
+    }
+}
+
+/// `None` if there is no topology to go on with.
+async fn reach_cluster(settings: &Settings, report: &mut Report) -> Option<Arc<Discovery>> {
+    let dialer = Dialer::new(settings.cluster.clone()).map_err(|error| report.error(error)).ok()?;
+    let discovery = Discovery::new(dialer, Arc::default());
+    Refresher::new(discovery.clone()).refresh().await;
+    let view = discovery.view();
+    let (masters, nodes) = (view.topology.owners().count(), view.topology.nodes.len());
+    match &view.problem {
+        Some(problem) => report.error(problem),
+        None => report.ok(format_args!("the cluster is up: {masters} masters, {nodes} nodes")),
+    }
+    (nodes > 0).then_some(discovery)
+}
+
+/// A node that serves no slot can be missing without harm to clients, so it earns only a warning.
+async fn every_node(dialer: &Dialer, view: &View, report: &mut Report) {
+    let answers = stream::iter(&view.topology.nodes).map(|node| async move {
+        (node, async { timeout(NODE_DEADLINE, version_of(dialer, node)).await? }.await)
+    });
+    let mut answers = answers.buffered(NODES_AT_ONCE);
+    let owners: Vec<_> = view.topology.owners().map(|owner| &owner.id).collect();
+    let mut versions = BTreeMap::<String, usize>::new();
+    while let Some((NodeInfo { id, address, master_id, .. }, answer)) = answers.next().await {
+        let role = if master_id.is_some() { "replica" } else { "master" };
+        let problem = |error| format!("cannot use the {role} at {address}: {error}");
+        match answer {
+            Ok(version) => *versions.entry(version).or_default() += 1,
+            Err(error) if owners.contains(&id) => report.error(problem(error)),
+            Err(error) => report.warning(problem(error)),
+        }
+    }
+    let counts = versions.iter().map(|(version, nodes)| format!("{version} on {nodes}"));
+    let counts = counts.collect::<Vec<_>>().join(", ");
+    match versions.len() {
+        0 => {}
+        1 => report.ok(format_args!("nodes answer: {counts}")),
+        _ => report.warning(format_args!(
+            "the nodes run different versions ({counts}); cross-slot commands and hot-key \
+             copies fail where an older node cannot RESTORE a newer one's DUMP"
+        )),
+    }
+}
+
+async fn version_of(dialer: &Dialer, node: &NodeInfo) -> Result<String, DialError> {
+    let (mut connection, greeting) = dialer.dial_node(&node.address, Protocol::Resp2).await?;
+    match connection.call(&["CLUSTER", "MYID"]).await?.into_result() {
+        Ok(id) if id.text() == node.id => {}
+        Ok(id) => return Err(DialError::Impostor(id.text())),
+        Err(error) => {
+            return Err(DialError::Refused { command: "CLUSTER MYID", error: error.text() });
+        }
+    }
+    let field = |name| greeting.field(name).map(|value| value.text()).unwrap_or_default();
+    Ok(format!("{} {}", field("server"), field("version")))
+}
+
+fn hold_outlasts_failover(settings: &Settings, view: &View, report: &Report) {
+    let Some(node_timeout) = view.facts.node_timeout else {
+        return report.warning(
+            "cluster.hold was not compared with cluster-node-timeout: the nodes refuse CONFIG GET",
+        );
+    };
+    // Peers may ping a dead master half a timeout late, wait a whole one for its answer, and then
+    // its replica waits up to a second before it asks for votes.
+    let failover = node_timeout.saturating_add(node_timeout / 2 + Duration::from_secs(1));
+    let outlasts = settings.cluster.hold >= failover;
+    let [hold, failover, node_timeout] =
+        [settings.cluster.hold, failover, node_timeout].map(humantime::format_duration);
+    let failover = format!("a failover (up to {failover} at cluster-node-timeout {node_timeout})");
+    if outlasts {
+        report.ok(format_args!("cluster.hold ({hold}) outlasts {failover}"));
+    } else {
+        report.warning(format_args!(
+            "cluster.hold ({hold}) is shorter than {failover}, so clients will see errors in one"
+        ));
+    }
+}
+
+fn replicas_to_read_from(settings: &Settings, view: &View, report: &Report) {
+    let has_replica = view.topology.nodes.iter().any(|node| node.master_id.is_some());
+    if settings.cluster.read_from != ReadFrom::Master && !has_replica {
+        report.warning("cluster.read_from has no effect: the cluster has no replicas");
+    }
+}
+
+fn exposure(settings: &Settings, report: &Report) {
+    let is_public = |address: &&ListenAddress| match address {
+        ListenAddress::Tcp(address) => !is_this_host(address.ip()),
+        ListenAddress::Unix(_) => false,
+    };
+    let Some(address) = settings.listen.iter().find(is_public) else { return };
+    if !are_anonymous(&settings.clients) {
+        return;
+    }
+    report.warning(if settings.clients.protected_mode {
+        format!(
+            "protected mode will refuse other hosts on {address}; set clients.password, \
+             clients.auth or clients.tls.ca_file"
+        )
+    } else {
+        format!("anyone who reaches {address} can use the cluster without a password")
+    });
+}
+
+fn descriptor_limit(settings: &Settings, report: &Report) {
+    if let Some(shortage) = Descriptors::raise_limit().shortage(settings.clients.max) {
+        report.warning(shortage);
+    }
+}

@@ -1,0 +1,253 @@
+//! The worker threads, and a connection's way from a listener to one of them.
+//!
+//! The first worker accepts, so that a proxy with one worker, or with little to do, serves a new
+//! connection without waking another thread.
+
+use std::fs::File;
+use std::io;
+use std::rc::Rc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, mpsc as blocking};
+use std::time::Duration;
+use std::{future, mem, thread};
+
+use futures_util::FutureExt;
+use futures_util::future::join_all;
+use tokio::sync::{mpsc, watch};
+use tokio::task::{coop, spawn_local};
+use tokio::time::{Instant, sleep, timeout_at};
+
+use super::admission::{Admission, Refusal};
+use super::listener::{Arrival, Listener, Listening};
+use super::new_runtime;
+use crate::client::{Clients, Peer, Worker};
+use crate::net::Stream;
+
+/// The pause after an error that the next `accept` would only repeat.
+const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
+/// How long past the deadline a worker may take to close its last clients.
+const CLOSING_TIME: Duration = Duration::from_secs(1);
+
+/// The control thread's handle on the workers.
+pub struct Workers {
+    deadline: watch::Sender<Option<Instant>>,
+    /// One message from each worker that has drained or panicked.
+    ended: mpsc::UnboundedReceiver<()>,
+    count: usize,
+}
+
+impl Workers {
+    pub fn start(
+        count: usize,
+        mut listeners: Vec<Listener>,
+        admission: &Arc<Admission>,
+        clients: &Arc<Clients>,
+    ) -> io::Result<Self> {
+        let deadline = watch::Sender::new(None);
+        let (end, ended) = mpsc::unbounded_channel();
+        let (doors, inboxes): (Vec<_>, Vec<_>) = (0..count).map(|_| Door::new()).unzip();
+        let doors: Arc<[Door]> = doors.into();
+        for (index, inbox) in inboxes.into_iter().enumerate() {
+            let plan = Plan {
+                listeners: mem::take(&mut listeners),
+                inbox,
+                doors: doors.clone(),
+                admission: admission.clone(),
+                clients: clients.clone(),
+                deadline: deadline.subscribe(),
+                end: EndNotice(end.clone()),
+            };
+            plan.spawn(index).map_err(|error| {
+                io::Error::new(error.kind(), format!("cannot start worker {index}: {error}"))
+            })?;
+        }
+        Ok(Self { deadline, ended, count })
+    }
+
+    pub async fn any_has_ended(&mut self) {
+        self.ended.recv().await;
+    }
+
+    /// Stops accepting, and waits until every client has been closed.
+    pub async fn drain(&mut self, deadline: Instant) {
+        self.deadline.send_replace(Some(deadline));
+        for _ in 0..self.count {
+            let _ = timeout_at(deadline + CLOSING_TIME, self.ended.recv()).await;
+        }
+    }
+}
+
+/// How the accepting worker reaches another. `clients.max` bounds the queue.
+struct Door {
+    queue: mpsc::UnboundedSender<(Arrival, Seat)>,
+    load: Arc<AtomicUsize>,
+}
+
+impl Door {
+    fn new() -> (Self, mpsc::UnboundedReceiver<(Arrival, Seat)>) {
+        let (queue, inbox) = mpsc::unbounded_channel();
+        (Self { queue, load: Arc::default() }, inbox)
+    }
+}
+
+/// Counts a connection, for its worker and for the process, until it is dropped.
+struct Seat {
+    load: Arc<AtomicUsize>,
+    admission: Arc<Admission>,
+}
+
+impl Seat {
+    fn take(door: &Door, admission: &Arc<Admission>) -> Self {
+        door.load.fetch_add(1, Relaxed);
+        admission.connected.inc();
+        Self { load: door.load.clone(), admission: admission.clone() }
+    }
+}
+
+impl Drop for Seat {
+    fn drop(&mut self) {
+        self.load.fetch_sub(1, Relaxed);
+        self.admission.connected.dec();
+    }
+}
+
+struct EndNotice(mpsc::UnboundedSender<()>);
+
+impl Drop for EndNotice {
+    fn drop(&mut self) {
+        let _ = self.0.send(());
+    }
+}
+
+/// What a worker's thread starts with.
+struct Plan {
+    listeners: Vec<Listener>,
+    inbox: mpsc::UnboundedReceiver<(Arrival, Seat)>,
+    doors: Arc<[Door]>,
+    admission: Arc<Admission>,
+    clients: Arc<Clients>,
+    deadline: watch::Receiver<Option<Instant>>,
+    end: EndNotice,
+}
+
+impl Plan {
+    /// Returns once the thread has its runtime.
+    fn spawn(mut self, index: usize) -> io::Result<()> {
+        let (report, started) = blocking::channel();
+        thread::Builder::new().name(format!("worker-{index}")).spawn(move || {
+            let prepared = new_runtime().and_then(|runtime| {
+                let entered = runtime.enter();
+                let listeners = self.listeners.drain(..).map(Listener::register);
+                let listeners = listeners.collect::<io::Result<_>>()?;
+                drop(entered);
+                Ok((runtime, listeners))
+            });
+            match prepared {
+                Ok((runtime, listeners)) => {
+                    let _ = report.send(Ok(()));
+                    runtime.block_on(self.work(listeners));
+                }
+                Err(error) => drop(report.send(Err(error))),
+            }
+        })?;
+        started.recv().map_err(io::Error::other)?
+    }
+
+    async fn work(mut self, listeners: Vec<Listening>) {
+        let worker = Worker::start(self.clients);
+        let acceptor = Acceptor { worker: &worker, doors: &self.doors, admission: &self.admission };
+        let accept = join_all(listeners.iter().map(|listener| acceptor.run(listener)));
+        let receive = async {
+            while let Some((arrival, seat)) = self.inbox.recv().await {
+                admit(&worker, arrival, seat);
+            }
+        };
+        let deadline = tokio::select! {
+            deadline = self.deadline.wait_for(Option::is_some) => deadline.ok().and_then(|it| *it),
+            _ = futures_util::future::join(accept, receive) => None,
+        };
+        drop(listeners);
+        worker.drain(deadline.unwrap_or_else(Instant::now)).await;
+        drop(self.end);
+        // Clients of other workers may still depend on this one's subscriptions and chores.
+        future::pending().await
+    }
+}
+
+struct Acceptor<'a> {
+    worker: &'a Rc<Worker>,
+    doors: &'a [Door],
+    admission: &'a Arc<Admission>,
+}
+
+impl Acceptor<'_> {
+    async fn run(&self, listener: &Listening) {
+        let mut spare = spare_descriptor();
+        loop {
+            match listener.accept().await {
+                Ok(arrival) => self.place(arrival),
+                Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
+                // The client would wait in the backlog without a word, so the spare descriptor is
+                // given up for as long as it takes to refuse it.
+                Err(error) if matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE)) => {
+                    drop(spare);
+                    let refused = listener
+                        .try_accept()
+                        .map(|it| self.admission.refuse(it, Refusal::Descriptors));
+                    spare = spare_descriptor();
+                    if refused.is_err() {
+                        sleep(ACCEPT_PAUSE).await;
+                    }
+                }
+                Err(error) => {
+                    tracing::warn!("cannot accept a connection: {error}");
+                    sleep(ACCEPT_PAUSE).await;
+                }
+            }
+            coop::consume_budget().await;
+        }
+    }
+
+    /// Gives the connection to the worker with the fewest, which is this one in a tie.
+    fn place(&self, arrival: Arrival) {
+        let Some(arrival) = self.admission.screen(arrival) else { return };
+        let doors = self.doors.iter().enumerate();
+        let Some((index, door)) = doors.min_by_key(|(_, door)| door.load.load(Relaxed)) else {
+            return;
+        };
+        let seat = Seat::take(door, self.admission);
+        if index == 0 {
+            admit(self.worker, arrival, seat);
+        } else {
+            // A worker that is gone takes the process with it.
+            let _ = door.queue.send((arrival, seat));
+        }
+    }
+}
+
+fn spare_descriptor() -> Option<File> {
+    File::open("/dev/null").ok()
+}
+
+/// The handshake has a task of its own, so that its large state is freed when it is over.
+fn admit(worker: &Rc<Worker>, arrival: Arrival, seat: Seat) {
+    let (stream, peer) = match arrival.register() {
+        Ok(registered) => registered,
+        Err(error) => return tracing::warn!("cannot serve a connection: {error}"),
+    };
+    let worker = worker.clone();
+    let Some(tls) = seat.admission.tls_for(&peer) else {
+        return serve(worker, stream, peer, seat);
+    };
+    spawn_local(async move {
+        if let Some(stream) = seat.admission.shake_hands(tls, stream, &peer).await {
+            serve(worker, stream, peer, seat);
+        }
+    });
+}
+
+/// An `async` block here would keep a second copy of the arguments in every client's task.
+fn serve(worker: Rc<Worker>, stream: Stream, peer: Peer, seat: Seat) {
+    seat.admission.count_accepted();
+    spawn_local(worker.serve(stream, peer).map(|()| drop(seat)));
+}
