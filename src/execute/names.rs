@@ -1,19 +1,221 @@
 //! Key names in requests and replies, between those that clients use and those that are stored.
 
-use super::Context;
-use crate::command::{Call, Command};
-use crate::resp::Reply;
+use std::borrow::Cow;
+
+use memchr::{memchr, memmem};
+
+use super::{Context, across, reserved_name_error};
+use crate::command::{AcrossSlots, Call, Command, Kind, sort_options};
+use crate::keyspace::{Names, RESERVED, is_reserved, parse_stored, slot_of};
+use crate::resp::{Reply, Request, RequestBuf, RespWrite, split_aggregate, split_frame};
+
+/// A request's arguments while some of them are being replaced.
+pub(super) type Args<'a> = Vec<Cow<'a, [u8]>>;
 
 /// Given every call that is not a script or `Local`, except plain keyed ones in a database whose
 /// keys are stored under their own names. Calls without keys pass unchanged.
 pub fn to_stored(context: &Context, call: Call) -> Result<Call, Reply> {
-    if context.settings().keyspace.names.is_identity(context.db) || call.key_positions.is_empty() {
+    if call.key_positions.is_empty() {
         return Ok(call);
     }
-    Err(super::refusal(call.command, "databases and pins are not implemented"))
+    let settings = context.settings();
+    let names = &settings.keyspace.names;
+    let request = match call.command.name.as_str() {
+        "move" => return move_as_rename(context, &call),
+        "copy" => plain_copy(context, call.view())?,
+        "sort" | "sort_ro" => sort_with_stored_patterns(context, &call)?,
+        _ if names.is_identity(context.db) => return Ok(call),
+        _ => RequestBuf::new(&stored_args(names, context.db, &call)),
+    };
+    Ok(Call { request, ..call })
+}
+
+pub(super) fn stored_args<'a>(names: &Names, db: u32, call: &'a Call) -> Args<'a> {
+    let request = call.view();
+    let mut args: Args = request.args().map(Cow::Borrowed).collect();
+    for key in &call.key_positions {
+        args[key.index] = names.stored(db, request.arg(key.index));
+    }
+    args
+}
+
+fn move_as_rename(context: &Context, call: &Call) -> Result<Call, Reply> {
+    let request = call.view();
+    let target = database_at(context, request, 2)?;
+    if request.arg_count() > 3 {
+        return Err(Reply::syntax_error());
+    }
+    if target == context.db {
+        return Err(Reply::error("ERR source and destination objects are the same"));
+    }
+    let rename = context.cluster().view().commands.named("renamenx");
+    let rename = rename.ok_or_else(|| super::refusal(call.command, "the servers lack RENAMENX"))?;
+    let (names, key) = (&context.settings().keyspace.names, request.arg(1));
+    let (from, to) = (names.stored(context.db, key), names.stored(target, key));
+    Ok(Call::new(rename, RequestBuf::new(&[&b"RENAMENX"[..], &from, &to])))
+}
+
+fn plain_copy(context: &Context, request: Request<'_>) -> Result<RequestBuf, Reply> {
+    let (mut target, mut replace) = (context.db, None);
+    let mut options = 3..request.arg_count();
+    while let Some(option) = options.next() {
+        if request.is(option, "replace") {
+            replace = Some(request.arg(option));
+        } else if request.is(option, "db")
+            && let Some(number) = options.next()
+        {
+            target = database_at(context, request, number)?;
+        } else {
+            return Err(Reply::syntax_error());
+        }
+    }
+    let names = &context.settings().keyspace.names;
+    let (from, to) =
+        (names.stored(context.db, request.arg(1)), names.stored(target, request.arg(2)));
+    let args: Vec<_> = [request.arg(0), &from, &to].into_iter().chain(replace).collect();
+    Ok(RequestBuf::new(&args))
+}
+
+fn database_at(context: &Context, request: Request<'_>, index: usize) -> Result<u32, Reply> {
+    let number = request.integer(index).ok_or_else(Reply::not_an_integer)?;
+    let number = i32::try_from(number).map_err(|_| {
+        Reply::error("ERR value is out of range, value must between -2147483648 and 2147483647")
+    })?;
+    let known = u32::try_from(number).ok().filter(|db| *db < context.settings().keyspace.databases);
+    known.ok_or_else(|| Reply::error("ERR DB index is out of range"))
+}
+
+/// A pattern is passed on only if every name that it can form is in the slot of the sorted key.
+fn sort_with_stored_patterns(context: &Context, call: &Call) -> Result<RequestBuf, Reply> {
+    let (names, db, request) = (&context.settings().keyspace.names, context.db, call.view());
+    let mut args = stored_args(names, db, call);
+    for index in sort_options(request).patterns {
+        let pattern = request.arg(index);
+        let star = memchr(b'*', pattern);
+        if star.is_none() && (pattern == b"#" || request.is(index - 1, "by")) {
+            continue;
+        }
+        if is_reserved(pattern) {
+            return Err(reserved_name_error());
+        }
+        let (start, rest) = pattern.split_at(star.unwrap_or(pattern.len()));
+        let stored_start = names.stored(db, start);
+        if !decides_slot(names, db, start) || slot_of(&stored_start) != slot_of(&args[1]) {
+            let keys = [&args[1][..], &names.stored(db, pattern)];
+            return Err(across::refuse(context, &call.command.name, &keys));
+        }
+        args[index] = [&stored_start, rest].concat().into();
+    }
+    Ok(RequestBuf::new(&args))
+}
+
+/// Whether all keys that begin with `start` are stored in one slot, behind the same prefix.
+fn decides_slot(names: &Names, db: u32, start: &[u8]) -> bool {
+    let pins = names.pins().iter().filter(|pin| pin.database == db);
+    let is_partly_pinned = pins.flat_map(|pin| &pin.prefixes).any(|it| it.starts_with(start));
+    let tag_length = memchr(b'{', start).and_then(|open| memchr(b'}', &start[open + 1..]));
+    names.pin_of(db, start).is_some() || tag_length > Some(0) && !is_partly_pinned
 }
 
 /// `None` if the reply needs no change, which must be quick to find out.
-pub fn to_original(_context: &Context, _command: &Command, _reply: &[u8]) -> Option<Reply> {
-    None
+#[inline]
+pub fn to_original(_context: &Context, command: &Command, reply: &[u8]) -> Option<Reply> {
+    match (reply.first()?, command.across_slots) {
+        (b'-', _) => original_error(command, reply),
+        (b'*', AcrossSlots::FirstOf) => original_pop(reply),
+        (b'*' | b'%', AcrossSlots::Streams) => original_streams(reply),
+        _ => None,
+    }
+}
+
+#[cold]
+fn original_error(command: &Command, error: &[u8]) -> Option<Reply> {
+    if command.kind == Kind::BetweenDatabases && error == b"-ERR no such key\r\n" {
+        return Some(Reply::integer(0));
+    }
+    if command.name.starts_with("sort") && memmem::find(error, b"denied in Cluster mode").is_some()
+    {
+        return Some(Reply::error(
+            "ERR slotmux: this server version allows no BY or GET pattern for SORT in a cluster, \
+             even within keyspace.pins; Redis 8 and Valkey 9 do",
+        ));
+    }
+    without_stored_prefixes(error).map(Reply::from_raw)
+}
+
+/// A text with each stored name in it made the original one. `None` if it has no stored name.
+pub fn without_stored_prefixes(text: &[u8]) -> Option<Vec<u8>> {
+    let (mut plain, mut copied) = (Vec::new(), 0);
+    for start in memmem::find_iter(text, RESERVED) {
+        if start >= copied
+            && let Some(length) = stored_prefix_length(&text[start..])
+        {
+            plain.extend_from_slice(&text[copied..start]);
+            copied = start + length;
+        }
+    }
+    (copied > 0).then(|| [&plain, &text[copied..]].concat())
+}
+
+/// Goes by the prefix's shape alone, as nothing tells where a name ends within a text.
+fn stored_prefix_length(text: &[u8]) -> Option<usize> {
+    const LONGEST: usize = "__slotmux:{}:4294967295:".len() + 32;
+    let mut fields = text[..text.len().min(LONGEST)].splitn(4, |byte| *byte == b':').skip(1);
+    let is_number = |field: &[u8]| !field.is_empty() && field.iter().all(u8::is_ascii_digit);
+    let (first, second) = (fields.next()?, fields.next()?);
+    let second_length = match (first, second) {
+        ([b'{', .., b'}'], _) if is_number(second) && fields.next().is_some() => second.len() + 1,
+        (_, [b'{', _, _, _, _, b'}', ..]) if is_number(first) => "{tttt}".len(),
+        _ => return None,
+    };
+    Some(RESERVED.len() + first.len() + 1 + second_length)
+}
+
+/// The key is the first element.
+fn original_pop(reply: &[u8]) -> Option<Reply> {
+    let elements = split_aggregate(reply)?;
+    let mut out = Vec::with_capacity(reply.len());
+    out.put_raw(&reply[..reply.len() - elements.len()]);
+    let rest = put_original_name(&mut out, elements)?;
+    out.put_raw(rest);
+    Some(Reply::from_raw(out))
+}
+
+/// A map from stream to entries, which in RESP2 is an array of pairs.
+fn original_streams(reply: &[u8]) -> Option<Reply> {
+    let mut rest = split_aggregate(reply)?;
+    let mut out = Vec::with_capacity(reply.len());
+    out.put_raw(&reply[..reply.len() - rest.len()]);
+    while !rest.is_empty() {
+        if reply.starts_with(b"*") {
+            rest = rest.strip_prefix(b"*2\r\n")?;
+            out.put_array(2);
+        }
+        let (entries, later) = split_frame(put_original_name(&mut out, rest)?)?;
+        out.put_raw(entries);
+        rest = later;
+    }
+    Some(Reply::from_raw(out))
+}
+
+/// Writes the name that the first of `frames` stands for, and returns the others.
+fn put_original_name<'a>(out: &mut Vec<u8>, frames: &'a [u8]) -> Option<&'a [u8]> {
+    let (frame, rest) = split_frame(frames)?;
+    let stored = frame.get(memchr(b'\n', frame)? + 1..)?.strip_suffix(b"\r\n")?;
+    out.put_bulk(parse_stored(stored)?.1);
+    Some(rest)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn stored_names_within_a_text_lose_their_prefix() {
+        let text = b"'__slotmux:1:{0ays}a:b' or '__slotmux:{p}:12:k:1', __slotmux:{p}:0:";
+        assert_eq!(without_stored_prefixes(text).unwrap(), b"'a:b' or 'k:1', ");
+        for text in ["plain", "'__slotmux:' is", "__slotmux:move:{0ays}7", "__slotmux:{p}:1"] {
+            assert_eq!(without_stored_prefixes(text.as_bytes()), None, "{text}");
+        }
+    }
 }
