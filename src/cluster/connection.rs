@@ -12,6 +12,8 @@ use crate::resp::{Reply, ReplyScanner, RespWrite, Scanned};
 const READ_SIZE: usize = 4096;
 
 pub struct Connection {
+    /// What CLIENT ID would answer.
+    pub id: Option<i64>,
     stream: Stream,
     buffer: BytesMut,
     scanner: ReplyScanner,
@@ -19,7 +21,7 @@ pub struct Connection {
 
 impl Connection {
     pub fn new(stream: Stream) -> Self {
-        Self { stream, buffer: BytesMut::new(), scanner: ReplyScanner::default() }
+        Self { id: None, stream, buffer: BytesMut::new(), scanner: ReplyScanner::default() }
     }
 
     /// Writes encoded requests.

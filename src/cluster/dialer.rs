@@ -2,9 +2,11 @@
 
 use std::io;
 use std::sync::Arc;
+use std::time::Duration;
 
 use rustls::pki_types::ServerName;
-use tokio::net::TcpStream;
+use socket2::SockRef;
+use tokio::net::{TcpStream, lookup_host};
 use tokio_rustls::TlsConnector;
 
 use super::Connection;
@@ -102,6 +104,7 @@ impl Dialer {
         if greeting.is_error_of("ERR unknown command") {
             return Err(DialError::TooOld("a server without HELLO".into()));
         }
+        connection.id = greeting.field("id").and_then(|id| id.as_integer());
         Ok((connection, DialError::check("HELLO", greeting)?))
     }
 
@@ -124,7 +127,13 @@ impl Dialer {
     }
 
     async fn open_stream(&self, address: &Address) -> io::Result<Stream> {
-        let socket = TcpStream::connect((address.host.as_str(), address.port)).await?;
+        let mut candidates: Vec<_> =
+            lookup_host((address.host.as_str(), address.port)).await?.collect();
+        // A seed's name may stand for many nodes, and the first may be the one that hangs.
+        fastrand::shuffle(&mut candidates);
+        let socket = TcpStream::connect(&candidates[..]).await?;
+        // Otherwise the kernel goes on delivering the requests of a connection that was given up.
+        SockRef::from(&socket).set_linger(Some(Duration::ZERO))?;
         keep_alive((&socket).into())?;
         let (Some(config), Some(tls)) = (&self.tls, &self.settings.tls) else {
             return Ok(Stream::Tcp(socket));

@@ -2,7 +2,6 @@
 
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
-use std::time::Duration;
 
 use tokio::time::Instant;
 
@@ -13,16 +12,13 @@ use super::{
 use crate::keyspace::Slot;
 use crate::resp::Reply;
 
-/// After this much silence the topology is watched closely, in case the node is failed over.
-const SUSPICIOUS_SILENCE: Duration = Duration::from_millis(500);
-/// How long a node that the cluster has written off still gets for the replies that it owes.
-const WRITTEN_OFF_SILENCE: Duration = Duration::from_millis(100);
-
 pub struct Gateway {
     pub cluster: Rc<Cluster>,
     pub profile: Profile,
     /// Two places for each node: its link as a master, then its READONLY link as a replica.
     links: RefCell<Vec<Option<Rc<Link>>>>,
+    /// Links to nodes that have left the topology, which may still owe replies.
+    departing: RefCell<Vec<Rc<Link>>>,
     pub(super) idle_connections: RefCell<Vec<IdleConnection>>,
     pub(super) last_wanted: Cell<Instant>,
     is_revoked: Cell<bool>,
@@ -35,6 +31,7 @@ impl Gateway {
             cluster,
             profile,
             links: RefCell::default(),
+            departing: RefCell::default(),
             idle_connections: RefCell::default(),
             last_wanted: Cell::new(Instant::now()),
             is_revoked: Cell::new(false),
@@ -199,41 +196,22 @@ impl Gateway {
         }
     }
 
-    /// Closes links to nodes that have left or gone silent. Returns whether any owes a reply.
-    pub(super) fn inspect_links(&self, timeout: Duration) -> bool {
-        let links: Vec<_> = self.links.borrow().iter().flatten().cloned().collect();
-        let mut is_busy = false;
-        for link in links.iter().filter(|link| !link.is_closed()) {
-            let (node, silence) = (&link.node, link.silence());
-            is_busy |= silence.is_some();
-            let why = match silence {
-                _ if node.has_left.get() => "it has left the cluster",
-                Some(silence) if silence > timeout => {
-                    "it was silent for longer than cluster.timeout"
-                }
-                Some(silence) if silence > WRITTEN_OFF_SILENCE && node.is_written_off() => {
-                    "the cluster has declared it failed"
-                }
-                Some(silence)
-                    if silence > SUSPICIOUS_SILENCE && self.cluster.was_replaced(node) =>
-                {
-                    "it was failed over"
-                }
-                Some(silence) if silence > SUSPICIOUS_SILENCE => {
-                    self.cluster.discovery.refresh_urgently();
-                    continue;
-                }
-                _ => continue,
-            };
-            self.cluster.mark_down(node, why);
-            link.close(why);
-        }
-        is_busy
+    /// Closes the links that are not worth waiting on. Returns whether any owes a reply.
+    pub(super) fn inspect_links(&self) -> bool {
+        let (mut links, mut departing) = (self.links.borrow_mut(), self.departing.borrow_mut());
+        // The place of a node that has left may go to another.
+        departing.extend(links.iter_mut().filter_map(|it| it.take_if(|it| it.node.has_left.get())));
+        departing.retain(|link| !link.is_closed());
+        let open = links.iter().flatten().filter(|link| !link.is_closed());
+        let open: Vec<_> = open.chain(departing.iter()).cloned().collect();
+        drop((links, departing));
+        open.iter().filter(|link| self.cluster.inspect_link(link)).count() > 0
     }
 }
 
 impl Drop for Gateway {
     fn drop(&mut self) {
-        self.links.take().iter().flatten().for_each(|link| link.close("no client uses it"));
+        let links = self.links.take().into_iter().flatten().chain(self.departing.take());
+        links.for_each(|link| link.close("no client uses it"));
     }
 }

@@ -18,6 +18,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use tokio::sync::{Notify, oneshot};
+use tokio::time::Instant;
 
 use super::outcome::Verdict;
 use super::{Connection, Node, Outcome, Refusal, Unit, Watches};
@@ -70,6 +71,10 @@ pub struct Link {
     pub(super) closed: Notify,
     last_progress: Cell<u64>,
     sent_at_last_check: Cell<u64>,
+    /// Since when the node has been both silent and without slots.
+    pub(super) needless_since: Cell<Option<Instant>>,
+    /// The node's name for the connection.
+    client_id: Cell<Option<i64>>,
     scripts: RefCell<HashSet<[u8; 20]>>,
 }
 
@@ -85,6 +90,8 @@ impl Link {
             closed: Notify::new(),
             last_progress: Cell::new(0),
             sent_at_last_check: Cell::new(0),
+            needless_since: Cell::new(None),
+            client_id: Cell::new(None),
             scripts: RefCell::default(),
         })
     }
@@ -150,6 +157,7 @@ impl Link {
 
     /// Passes replies on until the connection ends, and returns why it did.
     pub(super) async fn serve(&self, connection: Connection, watches: &Watches) -> String {
+        self.client_id.set(connection.id);
         self.wire.attach(connection.into_stream()).await;
         self.is_established.set(true);
         let mut reader = Reader::default();
@@ -247,6 +255,9 @@ impl Link {
         self.wire.close();
         self.closed.notify_one();
         let (mut queue, refusal) = (self.queue.take(), self.node.unavailable(why));
+        if !queue.pending.is_empty() {
+            self.node.abandoned.borrow_mut().extend(self.client_id.get());
+        }
         while let Some(end) = queue.end_of_oldest() {
             let was_written = end <= self.wire.sent();
             let outcome =

@@ -18,11 +18,17 @@ pub struct Node {
     /// Small and unique among the current nodes; reused after a node has left.
     pub index: usize,
     pub(super) info: RefCell<NodeInfo>,
-    /// Zero unless it is a master. Each spell as a master gets a new number.
-    pub(super) term: Cell<u32>,
+    /// Zero unless it is a master. Each spell as a master gets a new number, as does a restart.
+    term: Cell<u32>,
+    /// The latest term of any of the thread's nodes.
+    last_term: Rc<Cell<u32>>,
     pub(super) has_left: Cell<bool>,
     /// Since when and why it cannot be connected to.
     pub(super) down: RefCell<Option<(Instant, Rc<str>)>>,
+    /// When it answered in spite of being declared failed, if it still owns slots.
+    pub(super) reprieved: Cell<Option<Instant>>,
+    /// The client ids of links that were closed with requests in flight.
+    pub(super) abandoned: RefCell<Vec<i64>>,
     /// Who shares its reads: replicas that are in sync, and `None` for the node itself.
     pub(super) readers: RefCell<Vec<Option<Rc<Node>>>>,
     run_id: RefCell<String>,
@@ -36,6 +42,7 @@ impl Node {
         index: usize,
         max_leases: usize,
         timing: Arc<Timing>,
+        last_term: Rc<Cell<u32>>,
     ) -> Self {
         Self {
             id: info.id.clone(),
@@ -43,8 +50,11 @@ impl Node {
             index,
             info: RefCell::new(info.clone()),
             term: Cell::new(0),
+            last_term,
             has_left: Cell::new(false),
             down: RefCell::new(None),
+            reprieved: Cell::new(None),
+            abandoned: RefCell::default(),
             readers: RefCell::default(),
             run_id: RefCell::default(),
             leases: Arc::new(Semaphore::new(max_leases.min(Semaphore::MAX_PERMITS))),
@@ -62,13 +72,30 @@ impl Node {
         self.term.get()
     }
 
+    pub(super) fn set_master(&self, is_master: bool) {
+        if is_master == self.is_master() {
+            return;
+        }
+        self.term.set(if is_master { self.next_term() } else { 0 });
+        // The time that it was away as a replica must not count against `cluster.hold`.
+        if let Some((since, _)) = self.down.borrow_mut().as_mut() {
+            *since = Instant::now();
+        }
+    }
+
+    fn next_term(&self) -> u32 {
+        self.last_term.update(|term| term + 1);
+        self.last_term.get()
+    }
+
     pub fn master_id(&self) -> Option<String> {
         self.info.borrow().master_id.clone()
     }
 
-    /// The cluster has declared it failed or has dropped it.
+    /// The cluster has declared it failed or has dropped it. A master that returns before it is
+    /// replaced serves again long before its peers take the verdict back.
     pub fn is_written_off(&self) -> bool {
-        self.has_left.get() || self.info.borrow().failed
+        self.has_left.get() || self.info.borrow().failed && self.reprieved.get().is_none()
     }
 
     /// The last attempt to connect to it failed.
@@ -101,12 +128,36 @@ impl Node {
             if id != self.id {
                 return Err(DialError::Impostor(id));
             }
-            self.run_id.replace(info_field(&info.text(), "run_id").unwrap_or_default().into());
+            self.note_run_id(info_field(&info.text(), "run_id").unwrap_or_default());
+            self.kill_abandoned(&mut connection).await?;
             if let Some(user) = &profile.user {
                 connection.become_user(user).await?;
             }
             Ok(connection)
         };
         timeout(dialer.settings.timeout, handshake).await?
+    }
+
+    fn note_run_id(&self, run_id: &str) {
+        let before = self.run_id.replace(run_id.into());
+        if before.is_empty() || before == run_id {
+            return;
+        }
+        // A restarted server gives the same client ids to others, and may have lost writes.
+        self.abandoned.take();
+        if self.is_master() {
+            self.term.set(self.next_term());
+        }
+    }
+
+    /// Writes that are still on their way over an abandoned link must not run after the ones that
+    /// their clients send next. A refusal is ignored: the user may lack the right to CLIENT KILL.
+    async fn kill_abandoned(&self, connection: &mut Connection) -> std::io::Result<()> {
+        let abandoned = self.abandoned.borrow().clone();
+        for id in &abandoned {
+            connection.call(&["CLIENT", "KILL", "ID", &id.to_string()]).await?;
+        }
+        self.abandoned.borrow_mut().retain(|id| !abandoned.contains(id));
+        Ok(())
     }
 }

@@ -33,13 +33,15 @@ pub enum Reason {
 }
 
 /// Errors by which a node says that it cannot serve now, and how they are explained to clients.
-const UNAVAILABLE: [(&str, &str); 6] = [
+const UNAVAILABLE: [(&str, &str); 8] = [
     ("CLUSTERDOWN The cluster is down", "the cluster is down"),
     ("CLUSTERDOWN Hash slot not served", "no node serves the slot"),
     ("LOADING Redis is loading", "the node is loading its data"),
     ("LOADING Valkey is loading", "the node is loading its data"),
     ("MASTERDOWN Link with MASTER is down", "the replica has lost its master"),
     ("READONLY You can't write against", "the node has become a replica"),
+    ("READONLY Can not run script with write flag", "the node has become a replica"),
+    ("TRYAGAIN Slot is being trimmed", "the node is dropping the keys of a migrated slot"),
 ];
 
 impl Reason {

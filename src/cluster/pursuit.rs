@@ -12,6 +12,8 @@ use crate::keyspace::Slot;
 /// Refusals in a row that are followed without a pause: a MOVED, an ASK, and one to spare.
 const FREE_HOPS: u32 = 3;
 const LONGEST_PAUSE: Duration = Duration::from_millis(32);
+/// How long into an outage a promotion is watched for closely, however short `cluster.hold` is.
+const CLOSE_WATCH: Duration = Duration::from_secs(60);
 
 /// The patience of a request that has not run: pauses that grow, for up to `cluster.hold`.
 pub struct Hold {
@@ -34,8 +36,8 @@ impl Hold {
     /// watched, and the time counts from the start of the outage, so that requests fail at once
     /// when it has lasted for longer than `cluster.hold`.
     pub async fn wait_out(&mut self, node: Option<&Node>, reason: &str) -> Result<(), Failure> {
-        let (discovery, began) = (&self.cluster.discovery, self.cluster.outage_start(node));
-        if began.elapsed() <= discovery.dialer().settings.hold {
+        let (discovery, began) = (&self.cluster.discovery, self.cluster.outages.start(node));
+        if began.elapsed() <= discovery.dialer().settings.hold.max(CLOSE_WATCH) {
             discovery.refresh_urgently();
         } else {
             discovery.refresh_soon();

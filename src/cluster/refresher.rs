@@ -96,7 +96,10 @@ impl Refresher {
             report.topology.nodes.iter().any(|it| view.topology.node(&it.id).is_none());
         if self.discovery.demand.commands.swap(false, Relaxed) || has_newcomer {
             let learned = async { timeout(DEADLINE, learn(&mut report, view)).await? }.await;
-            learned.map_err(|error| format!("cannot learn the cluster's commands: {error}"))?;
+            if let Err(error) = learned {
+                self.discovery.demand.commands.store(true, Relaxed);
+                return Err(format!("cannot learn the cluster's commands: {error}"));
+            }
         }
         if *view.topology != report.topology {
             view.topology = Arc::new(report.topology);

@@ -21,20 +21,20 @@ impl Cluster {
     }
 }
 
-/// A replica that has lost its master goes on answering with old data, so each is asked how it is.
+/// A replica that has lost its master goes on answering with old data, so each node is asked how
+/// it is.
 pub(super) async fn keep_choosing(cluster: Rc<Cluster>) {
     loop {
         let (nodes, read_from) = (cluster.nodes(), cluster.discovery.dialer().settings.read_from);
-        let replicas =
-            nodes.iter().filter(|node| read_from != ReadFrom::Master && !node.is_master());
-        let in_sync =
-            join_all(replicas.map(async |it| is_in_sync(&cluster, it).await.then_some(it))).await;
-        for master in &nodes {
+        let candidates = nodes.iter().filter(|_| read_from != ReadFrom::Master);
+        let fit = join_all(candidates.map(async |it| is_fit(&cluster, it).await.then_some(it)));
+        let fit: Vec<_> = fit.await.into_iter().flatten().collect();
+        nodes.iter().for_each(|node| drop(node.readers.take()));
+        for master in fit.iter().filter(|node| node.is_master()) {
             let follows = |replica: &&&Rc<Node>| replica.master_id().as_ref() == Some(&master.id);
-            let replicas = in_sync.iter().flatten().filter(follows).map(|it| Some(Rc::clone(it)));
-            master
-                .readers
-                .replace(replicas.chain((read_from == ReadFrom::Any).then_some(None)).collect());
+            let replicas = fit.iter().filter(follows).map(|it| Some(Rc::clone(it)));
+            let itself = (read_from == ReadFrom::Any).then_some(None);
+            master.readers.replace(replicas.chain(itself).collect());
         }
         if nodes.is_empty() {
             cluster.changed().await;
@@ -44,14 +44,24 @@ pub(super) async fn keep_choosing(cluster: Rc<Cluster>) {
     }
 }
 
-async fn is_in_sync(cluster: &Rc<Cluster>, replica: &Rc<Node>) -> bool {
-    if replica.is_written_off() {
+/// Whether a replica may serve reads, or a master may leave them to its replicas.
+async fn is_fit(cluster: &Rc<Cluster>, node: &Rc<Node>) -> bool {
+    if node.is_written_off() {
         return false;
     }
-    let question = Unit::read(&["INFO", "replication", "persistence"]);
-    let answer = cluster.gateway(&Profile::default()).ask(replica, &question, false);
-    let Ok(Outcome::Replied(info)) = timeout(CHECK_PERIOD, answer).await else { return false };
+    let question = Unit::read(&["INFO", "replication", "persistence", "stats"]);
+    let answer = cluster.gateway(&Profile::default()).ask(node, &question, false);
+    let Ok(Outcome::Replied(info)) = timeout(CHECK_PERIOD, answer).await else {
+        // A master that is too busy to answer needs its replicas most.
+        return node.is_master();
+    };
     let info = info.text();
-    info_field(&info, "master_link_status") == Some("up")
-        && info_field(&info, "loading") == Some("0")
+    let is = |field, value| info_field(&info, field) == Some(value);
+    if node.is_master() {
+        // Where its master would answer ASK for a migrated key, a replica says that there is no
+        // such key. A master keeps the socket of a MIGRATE for ten seconds.
+        info_field(&info, "migrate_cached_sockets").is_none_or(|sockets| sockets == "0")
+    } else {
+        is("master_link_status", "up") && is("loading", "0")
+    }
 }

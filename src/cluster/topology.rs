@@ -173,15 +173,21 @@ impl Topology {
         reachable * 2 <= self.owners().count()
     }
 
-    /// A voter learns the epoch of an election before its result, so equal epochs are told apart
-    /// by those of the owners.
+    /// A voter learns the epoch of an election before its result, so the epoch alone does not
+    /// tell. A view is also older if it leaves a slot with a node that a later claim has beaten.
     pub fn is_older_than(&self, known: &Self) -> bool {
         let has_not_heard_of = |owner: &NodeInfo| match self.node(&owner.id) {
             Some(node) => node.epoch < owner.epoch,
-            None => false,
+            None => !owner.failed && !owner.suspected,
+        };
+        let is_beaten = |owners| match owners {
+            (Some::<&NodeInfo>(ours), Some::<&NodeInfo>(theirs)) => {
+                ours.epoch < theirs.epoch && ours.id != theirs.id && has_not_heard_of(theirs)
+            }
+            _ => false,
         };
         self.epoch < known.epoch
-            || self.epoch == known.epoch && known.owners().any(has_not_heard_of)
+            || self.slot_owners().into_iter().zip(known.slot_owners()).any(is_beaten)
     }
 
     /// What differs from `old` in a few words, or `None` if routing is the same.
@@ -203,8 +209,9 @@ impl Topology {
         }
         let gone = old.nodes.iter().filter(|node| self.node(&node.id).is_none());
         changes.extend(gone.map(|node| format!("{} left", node.address)));
-        let owners = self.owner_ids().into_iter().zip(old.owner_ids());
-        match owners.filter(|(now, before)| now != before).count() {
+        let owners = self.slot_owners().into_iter().zip(old.slot_owners());
+        let moved = owners.filter(|(now, was)| now.map(|it| &it.id) != was.map(|it| &it.id));
+        match moved.count() {
             0 => {}
             1 => changes.push("1 slot changed owner".into()),
             moved => changes.push(format!("{moved} slots changed owner")),
@@ -212,13 +219,13 @@ impl Topology {
         (!changes.is_empty()).then(|| changes.join(", "))
     }
 
-    fn owner_ids(&self) -> Vec<&str> {
-        let mut ids = vec![""; SLOT_COUNT];
+    fn slot_owners(&self) -> Vec<Option<&NodeInfo>> {
+        let mut owners = vec![None; SLOT_COUNT];
         for SlotRange { slots, owner } in &self.ranges {
-            ids[usize::from(*slots.start())..=usize::from(*slots.end())]
-                .fill(&self.nodes[*owner].id);
+            owners[usize::from(*slots.start())..=usize::from(*slots.end())]
+                .fill(Some(&self.nodes[*owner]));
         }
-        ids
+        owners
     }
 }
 
@@ -255,9 +262,21 @@ mod tests {
         let after = view(3, AFTER);
         assert!(view(2, BEFORE).is_older_than(&after));
         assert!(view(3, BEFORE).is_older_than(&after));
+        assert!(view(4, BEFORE).is_older_than(&after), "it has heard of another election only");
         assert!(!after.is_older_than(&view(3, BEFORE)));
         let change = "[::1]:7001 failed, 10.0.0.3:7003 became a master, 101 slots changed owner";
         assert_eq!(after.describe_change(&view(2, BEFORE)).as_deref(), Some(change));
+    }
+
+    #[test]
+    fn a_master_that_was_emptied_may_follow_one_with_a_lower_epoch() {
+        let before = "a :1@1 myself,master - 0 0 1 connected 0\n\
+                      b :2@2 master - 0 0 2 connected 1\n\
+                      c :3@3 master - 0 0 3 connected 2\n";
+        let after = "a :1@1 myself,master - 0 0 1 connected 0\n\
+                     b :2@2 slave a 0 0 1 connected\n\
+                     c :3@3 master - 0 0 3 connected 1-2\n";
+        assert!(!view(3, after).is_older_than(&view(3, before)));
     }
 
     #[test]

@@ -1,0 +1,119 @@
+//! Finds the nodes that do not answer, keeps requests away from them, and notices their return.
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::rc::Rc;
+use std::time::Duration;
+
+use tokio::task::spawn_local;
+use tokio::time::{Instant, sleep, timeout};
+
+use super::{Cluster, Link, Node, Profile};
+
+/// After this much silence the topology is watched closely, in case the node is failed over.
+const SUSPICIOUS_SILENCE: Duration = Duration::from_millis(500);
+/// How long a node that the cluster has declared failed still gets for the replies that it owes.
+const FAILED_GRACE: Duration = Duration::from_millis(100);
+/// How long a suspiciously silent node gets once it serves no slot. A master that hands over is
+/// silent too, and then refuses what it was sent, which is better than losing it.
+const NEEDLESS_GRACE: Duration = Duration::from_secs(2);
+/// An outage that nothing has run into for this long is taken to be over.
+const OUTAGE_MEMORY: Duration = Duration::from_secs(2);
+const PROBE_DEADLINE: Duration = Duration::from_secs(3);
+const PROBE_PERIOD: Duration = Duration::from_millis(100);
+/// A node without slots is probed only at every so many periods.
+const NEEDLESS_PROBE_PERIODS: u32 = 10;
+
+/// The first and last time that a node, by its index, or the lack of one held a request up.
+#[derive(Default)]
+pub(super) struct Outages(RefCell<HashMap<Option<usize>, (Instant, Instant)>>);
+
+impl Outages {
+    /// Notes that a request is held up, and returns since when requests have been.
+    pub fn start(&self, node: Option<&Node>) -> Instant {
+        let (mut outages, now) = (self.0.borrow_mut(), Instant::now());
+        let (first, last) = outages.entry(node.map(|node| node.index)).or_insert((now, now));
+        *last = now;
+        node.and_then(|node| Some(node.down.borrow().as_ref()?.0)).unwrap_or(*first)
+    }
+
+    pub fn expire(&self) {
+        self.0.borrow_mut().retain(|_, (_, last)| last.elapsed() < OUTAGE_MEMORY);
+    }
+}
+
+impl Cluster {
+    /// Completes once the cluster has declared a node failed or has dropped it.
+    pub async fn written_off(&self, node: &Node) {
+        while !node.is_written_off() {
+            self.changed().await;
+        }
+    }
+
+    /// Closes a link that is not worth waiting on. Returns whether it owed a reply.
+    pub(super) fn inspect_link(self: &Rc<Self>, link: &Link) -> bool {
+        let silence = link.silence();
+        if let Some(why) = self.case_against(link, silence) {
+            self.mark_down(&link.node, why);
+            link.close(why);
+        }
+        silence.is_some()
+    }
+
+    fn case_against(&self, link: &Link, silence: Option<Duration>) -> Option<&'static str> {
+        let (node, needless_since) = (&link.node, link.needless_since.take());
+        let has_failed = node.is_written_off() && !node.has_left.get();
+        let Some(silence) = silence else {
+            // An idle link goes too, or the next write would vanish into it.
+            return (node.has_left.get() || has_failed && node.is_down())
+                .then_some("the cluster has written it off");
+        };
+        if silence > self.discovery.dialer().settings.timeout {
+            return Some("it was silent for longer than cluster.timeout");
+        }
+        if has_failed && silence > FAILED_GRACE {
+            return Some("the cluster has declared it failed");
+        }
+        if silence <= SUSPICIOUS_SILENCE {
+            return None;
+        }
+        if !node.has_left.get() && self.serves_slots(node) {
+            self.discovery.refresh_urgently();
+            return None;
+        }
+        let since = needless_since.unwrap_or_else(Instant::now);
+        link.needless_since.set(Some(since));
+        (since.elapsed() > NEEDLESS_GRACE).then_some("it is silent, and other nodes can serve")
+    }
+
+    /// Keeps requests away from a node until a new connection to it succeeds.
+    pub(super) fn mark_down(self: &Rc<Self>, node: &Rc<Node>, why: &str) {
+        if node.is_down() || node.has_left.get() {
+            return;
+        }
+        tracing::warn!("node {} is unreachable: {why}", node.address);
+        node.down.replace(Some((Instant::now(), why.into())));
+        node.reprieved.set(None);
+        self.discovery.refresh_urgently();
+        spawn_local(self.clone().probe(node.clone()));
+    }
+
+    async fn probe(self: Rc<Self>, node: Rc<Node>) {
+        for round in (0..NEEDLESS_PROBE_PERIODS).cycle().take_while(|_| !node.has_left.get()) {
+            if (round == 0 || self.serves_slots(&node)) && self.answers(&node).await {
+                tracing::info!("node {} is reachable again", node.address);
+                node.down.replace(None);
+                node.reprieved
+                    .set((node.info.borrow().failed && self.owns_slots(&node)).then(Instant::now));
+                self.outages.0.borrow_mut().remove(&Some(node.index));
+                return self.announce_change();
+            }
+            sleep(PROBE_PERIOD).await;
+        }
+    }
+
+    async fn answers(&self, node: &Node) -> bool {
+        let (dialer, profile) = (self.discovery.dialer(), Profile::default());
+        matches!(timeout(PROBE_DEADLINE, node.connect(&dialer, &profile)).await, Ok(Ok(_)))
+    }
+}
