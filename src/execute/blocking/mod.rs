@@ -1,17 +1,170 @@
 //! Commands that wait for data in one slot.
+//!
+//! The server does the waiting, on a leased connection. When the slot leaves that server, the
+//! command is sent to the next one with the time that is left.
 
+mod leased;
 mod put_back;
 mod streams;
 mod timeout;
 
+use std::rc::Rc;
+use std::time::Duration;
+
+use futures_util::future::OptionFuture;
+use tokio::time::sleep;
+
+pub(super) use leased::{track_reads, wait_on};
 pub use put_back::put_back;
 pub use streams::resolve_last_ids;
 pub use timeout::Timeout;
 
-use super::{Context, Interrupt};
+use super::{Cause, Context, Interrupt};
+use crate::cluster::{Failure, Lease, Node, Outcome, Pursuit, Refusal, Unit};
 use crate::command::Call;
+use crate::keyspace::Slot;
 use crate::resp::Reply;
 
-pub async fn run(_context: &Context, call: &Call, _interrupt: &Interrupt) -> Reply {
-    super::refusal(call.command, "it is not implemented")
+/// How often a waiting command looks whether the routing table still leads to its node.
+const ROUTE_CHECK_PERIOD: Duration = Duration::from_millis(250);
+/// How long after its timeout a node may take to answer before it is prompted.
+pub(super) const GRACE: Duration = Duration::from_secs(1);
+
+/// Runs a prepared call that may block and whose keys are in one slot.
+pub async fn run(context: &Context, call: &Call, interrupt: &Interrupt) -> Reply {
+    // A bad timeout is left to the server, which knows which of several errors to report.
+    let timeout = Timeout::start(call).ok().flatten();
+    let call = match resolve_last_ids(context, call).await {
+        Ok(call) => call,
+        Err(error) => return error,
+    };
+    track_reads(context, [&call].into_iter()).await;
+    let slot = super::slot_for(context, &call);
+    let pursuit = Pursuit::new(&context.gateway, slot);
+    let mut waiter = Waiter { context, call: &call, slot, timeout, interrupt, pursuit, lost: None };
+    let reply = match waiter.run().await {
+        Ok(Some(reply)) => reply,
+        Ok(None) if interrupt.cause() == Some(Cause::Error) => Interrupt::UNBLOCKED,
+        Ok(None) => Timeout::reply(context.protocol()),
+        Err(_) if waiter.lost.is_some() => context.cluster().count(Failure::OutcomeUnknown).into(),
+        Err(failure) => failure.into(),
+    };
+    if interrupt.cause() == Some(Cause::ClientLeft) {
+        put_back(context, &call, &reply).await;
+    }
+    reply
+}
+
+struct Waiter<'a> {
+    context: &'a Context,
+    call: &'a Call,
+    slot: Slot,
+    timeout: Option<Timeout>,
+    interrupt: &'a Interrupt,
+    pursuit: Pursuit,
+    /// The node, with its run id, whose connection ended while it may have been popping.
+    lost: Option<(Rc<Node>, String)>,
+}
+
+impl Waiter<'_> {
+    /// `None` if it was interrupted before it got anything.
+    async fn run(&mut self) -> Result<Option<Reply>, Failure> {
+        loop {
+            let interrupt = self.interrupt;
+            let lease = tokio::select! {
+                biased;
+                _ = interrupt.raised() => return Ok(None),
+                lease = self.next_lease() => lease?,
+            };
+            let (node, run_id, asking) = (lease.node.clone(), lease.node.run_id(), lease.asking);
+            let mut unit = Unit::from(self.call);
+            if let Some(timeout) = self.timeout {
+                unit.bytes = timeout.remaining_request(self.call).raw().clone();
+            }
+            let waited = wait_on(self.context, lease, &unit, self.enough(&node, asking)).await;
+            let refusal = match waited.outcome {
+                Outcome::Replied(reply) if waited.was_cut_short && reply.is_null() => continue,
+                Outcome::Replied(reply) => match self.refusal_behind(&reply, &node, asking).await {
+                    Some(refusal) => refusal,
+                    None => return Ok(Some(reply)),
+                },
+                Outcome::Refused(refusal) => refusal,
+                Outcome::Lost => {
+                    self.lost =
+                        (!self.call.command.flags.read_only).then(|| (node.clone(), run_id));
+                    node.unavailable("connection lost")
+                }
+            };
+            self.pursuit.absorb(refusal).await?;
+        }
+    }
+
+    /// After a lost connection, a pop is sent again only if its server has gone as well. One that
+    /// still serves the slot may have popped, and the client must learn that.
+    async fn next_lease(&mut self) -> Result<Lease, Failure> {
+        loop {
+            let mut lease = self.pursuit.lease().await?;
+            let is_same = |(node, run_id): &(Rc<Node>, String)| {
+                node.id == lease.node.id && *run_id == lease.node.run_id()
+            };
+            if !self.lost.as_ref().is_some_and(is_same) {
+                self.lost = None;
+                return Ok(lease);
+            }
+            let refusal = match lease.exchange_promptly(&self.probe()).await {
+                Outcome::Replied(_) => return Err(Failure::OutcomeUnknown),
+                Outcome::Refused(refusal) => refusal,
+                Outcome::Lost => lease.node.unavailable("connection lost"),
+            };
+            drop(lease);
+            self.pursuit.absorb(refusal).await?;
+        }
+    }
+
+    /// Completes when there is no point in waiting on `node` any longer.
+    async fn enough(&mut self, node: &Node, asking: bool) {
+        let (cluster, slot) = (self.context.cluster(), self.slot);
+        // Once a migration begins, a missing key is created on the importer, and nothing wakes the
+        // waiter until it ends. The importer takes no command with several missing keys, though.
+        let can_go_ahead = self.call.key_positions.len() == 1 && !cluster.is_migrating(slot);
+        let has_moved = || {
+            let is_owner = cluster.owner(slot).is_none_or(|owner| owner.id == node.id);
+            !asking && (!is_owner || can_go_ahead && cluster.is_migrating(slot))
+        };
+        let rerouted = async {
+            sleep(ROUTE_CHECK_PERIOD).await;
+            // The node has accepted the command, so the next outage gets `cluster.hold` in full.
+            self.pursuit = Pursuit::new(&self.context.gateway, slot);
+            while !has_moved() {
+                sleep(ROUTE_CHECK_PERIOD).await;
+            }
+        };
+        let overdue = OptionFuture::from(self.timeout.as_ref().map(|it| it.overdue_by(GRACE)));
+        tokio::select! {
+            _ = self.interrupt.raised() => {}
+            Some(()) = overdue => {}
+            () = rerouted => {}
+        }
+    }
+
+    /// Redis 7.0 tells a group's reader that its stream is gone when the key has only migrated.
+    async fn refusal_behind(
+        &self,
+        reply: &Reply,
+        node: &Rc<Node>,
+        asking: bool,
+    ) -> Option<Refusal> {
+        if !reply.is_error_of("UNBLOCKED the stream key") {
+            return None;
+        }
+        match self.context.own_gateway().ask(node, &self.probe(), asking).await {
+            Outcome::Refused(refusal) => Some(refusal),
+            _ => None,
+        }
+    }
+
+    /// Changes nothing, and is redirected whenever the call would be.
+    fn probe(&self) -> Unit {
+        Unit::read(&[&b"EXISTS"[..]].into_iter().chain(self.call.keys()).collect::<Vec<_>>())
+    }
 }
