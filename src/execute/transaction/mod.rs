@@ -1,1 +1,158 @@
 //! MULTI, EXEC and WATCH.
+//!
+//! Commands are queued in the proxy, and EXEC turns them into real transactions: one if their keys
+//! share a slot, and otherwise one for each slot and phase (see [`plan`]).
+
+mod exec;
+mod plan;
+mod results;
+mod step;
+mod watch;
+
+use self::step::Step;
+use self::watch::Watch;
+use super::Context;
+use crate::command::Call;
+use crate::resp::Reply;
+
+/// What a queued command or a watched key is taken to cost beside its bytes.
+const ENTRY_OVERHEAD: usize = 128;
+
+/// The client that a transaction runs for.
+pub trait Host {
+    fn context(&self) -> Context;
+
+    /// Runs one of the client's own calls by itself, without blocking.
+    fn answer(&self, call: Call) -> impl Future<Output = Reply>;
+
+    /// Called with each prepared call that is sent as part of a real transaction.
+    fn before_sending(&self, prepared: &Call);
+
+    fn after_running(&self, prepared: &Call);
+}
+
+/// One client's open MULTI and watched keys.
+#[derive(Default)]
+pub struct Transaction {
+    queue: Option<Queue>,
+    watch: Watch,
+}
+
+#[derive(Default)]
+struct Queue {
+    steps: Vec<Step>,
+    bytes: usize,
+    /// The database that a queued SELECT leads to.
+    selected: Option<u32>,
+    /// A queued command may load the script that a later one names.
+    changes_scripts: bool,
+    has_failed: bool,
+}
+
+impl Transaction {
+    pub fn is_open(&self) -> bool {
+        self.queue.is_some()
+    }
+
+    pub fn is_watching(&self) -> bool {
+        !self.watch.keys().is_empty()
+    }
+
+    /// `None` outside MULTI.
+    pub fn queued_commands(&self) -> Option<usize> {
+        self.queue.as_ref().map(|queue| queue.steps.len())
+    }
+
+    /// The memory that it holds.
+    pub fn bytes(&self) -> usize {
+        self.watch.bytes() + self.queue.as_ref().map_or(0, |queue| queue.bytes)
+    }
+
+    pub fn multi(&mut self) -> Reply {
+        if self.is_open() {
+            return Reply::error("ERR MULTI calls can not be nested");
+        }
+        self.queue = Some(Queue::default());
+        Reply::OK
+    }
+
+    /// Queues a call with the client's own key names.
+    pub fn queue(&mut self, context: &Context, call: Call) -> Reply {
+        match self.try_queue(context, call) {
+            Ok(()) => Reply::fixed(b"+QUEUED\r\n"),
+            Err(error) => {
+                self.fail();
+                error
+            }
+        }
+    }
+
+    fn try_queue(&mut self, context: &Context, call: Call) -> Result<(), Reply> {
+        let size = call.request.raw().len() + ENTRY_OVERHEAD;
+        self.make_room(context, size)?;
+        let Some(queue) = &mut self.queue else { return Ok(()) };
+        let context = Context { db: queue.selected.unwrap_or(context.db), ..context.clone() };
+        let step = Step::new(&context, call, queue.changes_scripts)?;
+        queue.selected = step.selects(&context).or(queue.selected);
+        queue.changes_scripts |= step.changes_scripts();
+        if !queue.has_failed {
+            queue.bytes += size;
+            queue.steps.push(step);
+        }
+        Ok(())
+    }
+
+    /// Makes EXEC refuse the open transaction, if there is one.
+    pub fn fail(&mut self) {
+        if let Some(queue) = &mut self.queue {
+            *queue = Queue { has_failed: true, ..Queue::default() };
+        }
+    }
+
+    pub async fn exec(&mut self, host: &impl Host) -> Reply {
+        let Some(queue) = self.queue.take() else { return Reply::error("ERR EXEC without MULTI") };
+        let reply = if queue.has_failed {
+            Reply::error("EXECABORT Transaction discarded because of previous errors.")
+        } else {
+            exec::run(host, &queue.steps, &mut self.watch).await
+        };
+        self.watch.end();
+        reply
+    }
+
+    pub fn discard(&mut self) -> Reply {
+        if !self.is_open() {
+            return Reply::error("ERR DISCARD without MULTI");
+        }
+        self.end();
+        Reply::OK
+    }
+
+    /// Takes a WATCH with the client's own key names.
+    pub async fn watch(&mut self, context: &Context, call: Call) -> Reply {
+        if self.is_open() {
+            return Reply::error("ERR WATCH inside MULTI is not allowed");
+        }
+        let size = call.request.raw().len() + call.key_positions.len() * ENTRY_OVERHEAD;
+        match self.make_room(context, size).and_then(|()| super::prepare(context, call)) {
+            Ok(call) => self.watch.add(context, &call).await,
+            Err(error) => error,
+        }
+    }
+
+    /// Forgets the queue and the watched keys.
+    pub fn end(&mut self) {
+        self.queue = None;
+        self.watch.end();
+    }
+
+    fn make_room(&self, context: &Context, size: usize) -> Result<(), Reply> {
+        let limit = context.settings().clients.query_limit;
+        if self.bytes() + size > limit {
+            return Err(Reply::error(format!(
+                "ERR slotmux: the transaction is larger than clients.query_limit ({limit} bytes)"
+            )));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,137 @@
+//! What became of each queued command, and the reply to EXEC that says so.
+
+use super::plan::Part;
+use super::step::{Route, Step, is_refusal};
+use crate::cluster::Failure;
+use crate::execute::{self, Context};
+use crate::resp::Reply;
+
+const SKIPPED: Reply = Reply::fixed(
+    b"-ERR slotmux: the command did not run, because another part of its transaction failed\r\n",
+);
+
+/// What became of one command, or of one share of a fan-out.
+#[derive(Clone)]
+enum Fate {
+    Ran(Reply),
+    DidNotRun(Reply),
+    Unknown,
+}
+
+pub struct Results<'a> {
+    steps: &'a [Step],
+    /// The fates of all shares of all steps, in order.
+    fates: Vec<Fate>,
+    /// Where each step's fates begin, and where the last one's end.
+    starts: Vec<usize>,
+    /// The error that speaks for the whole transaction as long as nothing of it is known to have run.
+    failure: Option<Reply>,
+}
+
+impl<'a> Results<'a> {
+    pub fn new(steps: &'a [Step]) -> Self {
+        let (mut starts, mut count) = (vec![0], 0);
+        for step in steps {
+            count += match &step.route {
+                Route::FanOut(split, _) => split.parts().count(),
+                _ => 1,
+            };
+            starts.push(count);
+        }
+        Self { steps, fates: vec![Fate::DidNotRun(SKIPPED); count], starts, failure: None }
+    }
+
+    /// Nothing is started after a failure: it may depend on what did not run.
+    pub fn has_failure(&self) -> bool {
+        self.failure.is_some()
+    }
+
+    pub fn record_part(&mut self, part: &Part, result: Result<Reply, Failure>) {
+        let fate = match result {
+            Ok(reply) if !reply.is_error() => {
+                let mut replies = reply.elements();
+                return self.set(part, || replies.next().map_or(Fate::Unknown, Fate::Ran));
+            }
+            Ok(error) => {
+                let cause = error.text();
+                self.failure.get_or_insert(error);
+                Fate::DidNotRun(Reply::error(format!(
+                    "ERR slotmux: the command did not run, because the node of slot {} refused \
+                     its part of the transaction: {cause}",
+                    part.slot
+                )))
+            }
+            Err(Failure::OutcomeUnknown) => {
+                self.failure = Some(Failure::OutcomeUnknown.into());
+                Fate::Unknown
+            }
+            Err(failure) => {
+                let error = Reply::from(failure);
+                self.failure.get_or_insert_with(|| error.clone());
+                Fate::DidNotRun(error)
+            }
+        };
+        self.set(part, || fate.clone());
+    }
+
+    /// Records the reply to a step that ran by itself.
+    pub fn record_step(&mut self, step: usize, reply: Reply) {
+        if matches!(self.steps[step].route, Route::Barrier { touches_keys: true })
+            && is_refusal(&reply)
+        {
+            self.failure = Some(reply.clone());
+        }
+        self.fates[self.starts[step]] = Fate::Ran(reply);
+    }
+
+    fn set(&mut self, part: &Part, mut fate: impl FnMut() -> Fate) {
+        for (place, _) in &part.commands {
+            self.fates[self.starts[place.step] + place.share] = fate();
+        }
+    }
+
+    pub fn into_reply(self, context: &Context) -> Reply {
+        if let Some(failure) = &self.failure
+            && !self.fates.iter().any(|fate| matches!(fate, Fate::Ran(_)))
+        {
+            return failure.clone();
+        }
+        let replies = self.steps.iter().zip(self.starts.windows(2)).map(|(step, range)| {
+            let reply = merged(step, &self.fates[range[0]..range[1]]);
+            let Some(prepared) = step.prepared() else { return reply };
+            let context = Context { db: step.db, ..context.clone() };
+            execute::amend(&context, step.original.command, prepared.request.raw(), reply.raw())
+                .unwrap_or(reply)
+        });
+        Reply::array(&replies.collect::<Vec<_>>())
+    }
+}
+
+fn merged(step: &Step, fates: &[Fate]) -> Reply {
+    let replies = || {
+        fates.iter().filter_map(|fate| match fate {
+            Fate::Ran(reply) => Some(reply),
+            _ => None,
+        })
+    };
+    if fates.iter().any(|fate| matches!(fate, Fate::Unknown)) {
+        return Failure::OutcomeUnknown.into();
+    }
+    let error = fates.iter().find_map(|fate| match fate {
+        Fate::DidNotRun(error) => Some(error),
+        _ => None,
+    });
+    match (error, &step.route) {
+        (Some(_), _) if replies().next().is_some() && !step.original.command.flags.read_only => {
+            Reply::error(
+                "ERR slotmux: the command ran for only some of its keys, because a part of its \
+                 transaction failed",
+            )
+        }
+        (Some(error), _) => error.clone(),
+        (None, Route::FanOut(split, _)) => {
+            Reply::build(|out| split.merge(replies().map(|reply| &reply.raw()[..]), out))
+        }
+        (None, _) => replies().next().cloned().unwrap_or(SKIPPED),
+    }
+}

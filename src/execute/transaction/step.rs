@@ -1,0 +1,138 @@
+//! A queued command, and the way in which EXEC runs it.
+
+use crate::command::{AcrossSlots, Call, Kind, Local, Script, Wide};
+use crate::execute::fan_out::Split;
+use crate::execute::{self, Context, across};
+use crate::keyspace::{Slot, slot_of};
+use crate::resp::Reply;
+
+pub struct Step {
+    /// As the client sent it.
+    pub original: Call,
+    /// The database that is selected when it runs.
+    pub db: u32,
+    pub route: Route,
+}
+
+/// The calls in here are prepared.
+pub enum Route {
+    /// In the real transaction of its slot.
+    Slot(Slot, Call),
+    /// In any real transaction, as it has no keys.
+    Anywhere(Call),
+    /// In the real transactions of several slots.
+    FanOut(Split, Call),
+    /// Through its channel's slot, which keeps a client's messages in order.
+    Publish(Slot, Call),
+    /// By itself, once the keys have been dealt with, as neither affects the other.
+    Aside,
+    /// By itself, after all earlier commands and before all later ones.
+    Barrier { touches_keys: bool },
+    /// It fails with this error whatever the keys hold.
+    Fails(Reply),
+}
+
+impl Step {
+    /// Fails if the call must abort its transaction.
+    pub fn new(context: &Context, call: Call, scripts_may_change: bool) -> Result<Self, Reply> {
+        if call.command.flags.no_multi {
+            return Err(Reply::error("ERR Command not allowed inside a transaction"));
+        }
+        let route = match call.command.kind {
+            Kind::Refused(reason) => return Err(execute::refusal(call.command, reason)),
+            Kind::Unlisted => {
+                return Err(execute::refusal(call.command, "it has no keys to route it by"));
+            }
+            // These change the connection that later commands travel on.
+            Kind::Local(
+                Local::Hello | Local::Auth | Local::ClientTracking | Local::ClientCaching,
+            ) => Route::Barrier { touches_keys: false },
+            Kind::Wide(Wide::Scripting | Wide::ConfigSet) if !is_inquiry(&call) => {
+                Route::Barrier { touches_keys: false }
+            }
+            Kind::Wide(
+                Wide::Scan
+                | Wide::Keys
+                | Wide::DbSize
+                | Wide::RandomKey
+                | Wide::FlushDb
+                | Wide::FlushAll,
+            ) => Route::Barrier { touches_keys: true },
+            Kind::Local(_) | Kind::Wide(_) => Route::Aside,
+            kind => match execute::prepare(context, call.clone()) {
+                Ok(prepared) => Route::of_prepared(context, prepared)?,
+                Err(error) if is_refusal(&error) => return Err(error),
+                Err(_) if scripts_may_change && kind == Kind::Script(Script::EvalSha) => {
+                    Route::Barrier { touches_keys: true }
+                }
+                Err(error) => Route::Fails(error),
+            },
+        };
+        Ok(Self { original: call, db: context.db, route })
+    }
+
+    pub fn prepared(&self) -> Option<&Call> {
+        match &self.route {
+            Route::Slot(_, call)
+            | Route::Anywhere(call)
+            | Route::FanOut(_, call)
+            | Route::Publish(_, call) => Some(call),
+            Route::Aside | Route::Barrier { .. } | Route::Fails(_) => None,
+        }
+    }
+
+    /// The database that a valid SELECT names.
+    pub fn selects(&self, context: &Context) -> Option<u32> {
+        if self.original.command.kind != Kind::Local(Local::Select) {
+            return None;
+        }
+        let db = u32::try_from(self.original.view().integer(1)?).ok()?;
+        (db < context.settings().keyspace.databases).then_some(db)
+    }
+
+    pub fn changes_scripts(&self) -> bool {
+        self.original.command.kind == Kind::Wide(Wide::Scripting)
+    }
+
+    /// Whether it can hand data to a blocked client, which then expects the rest to be in place.
+    pub fn can_wake(&self) -> bool {
+        let command = self.original.command;
+        matches!(command.kind, Kind::Script(_) | Kind::BetweenDatabases) && !command.flags.read_only
+            || matches!(command.across_slots, AcrossSlots::Move)
+            || matches!(
+                command.name.as_str(),
+                "lpush" | "rpush" | "zadd" | "zincrby" | "xadd" | "geoadd" | "restore" | "sort"
+            )
+            || command.name.starts_with('z') && command.name.ends_with("store")
+    }
+}
+
+impl Route {
+    fn of_prepared(context: &Context, call: Call) -> Result<Self, Reply> {
+        Ok(match (call.command.kind, call.slot()) {
+            (Kind::Publish, _) => Self::Publish(slot_of(call.view().arg(1)), call),
+            (_, None) => Self::Anywhere(call),
+            (_, Some(slot)) if !call.spans_slots() => Self::Slot(slot, call),
+            _ if matches!(call.command.across_slots, AcrossSlots::FanOut { .. }) => {
+                match Split::by_slot(call.command, call.view()) {
+                    Ok(split) => Self::FanOut(split, call),
+                    Err(error) => Self::Fails(error),
+                }
+            }
+            _ => match across::refusal_of(context, &call) {
+                Some(refusal) => return Err(refusal),
+                None => Self::Barrier { touches_keys: true },
+            },
+        })
+    }
+}
+
+fn is_inquiry(call: &Call) -> bool {
+    ["exists", "list", "stats", "dump", "show"].iter().any(|word| call.view().is(1, word))
+}
+
+/// Whether an error is one that a standalone server would not give. The rest of the transaction
+/// may depend on the command, so it must not run without it.
+pub fn is_refusal(error: &Reply) -> bool {
+    error.is_error_of("ERR slotmux") || error.is_error_of("CROSSSLOT")
+}

@@ -1,0 +1,174 @@
+//! The keys that a client watches, and the leased connection on which a server watches them.
+
+use std::collections::BTreeSet;
+
+use tokio::task::spawn_local;
+
+use super::ENTRY_OVERHEAD;
+use super::plan::Part;
+use crate::cluster::{Effect, Failure, Lease, Outcome, Pursuit, Refusal, Unit};
+use crate::command::Call;
+use crate::execute::Context;
+use crate::execute::blocking::track_reads;
+use crate::keyspace::{Slot, slot_of};
+use crate::resp::Reply;
+
+#[derive(Default)]
+pub struct Watch {
+    /// By their stored names.
+    keys: BTreeSet<Vec<u8>>,
+    bytes: usize,
+    spans_slots: bool,
+    /// Missing although there are keys, if nobody can vouch that they have not changed.
+    witness: Option<Box<Witness>>,
+}
+
+/// A connection that has watched all of the keys from the start.
+struct Witness {
+    lease: Lease,
+    term: u32,
+}
+
+impl Watch {
+    pub fn keys(&self) -> &BTreeSet<Vec<u8>> {
+        &self.keys
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    pub fn slot(&self) -> Option<Slot> {
+        self.keys.first().map(|key| slot_of(key))
+    }
+
+    pub fn spans_slots(&self) -> bool {
+        self.spans_slots
+    }
+
+    /// Runs a prepared WATCH.
+    ///
+    /// Keys in several slots are accepted, and EXEC is refused. An error here would leave a client
+    /// that has pipelined its transaction to run it unguarded. For the same reason the keys count
+    /// as watched even if the cluster could not be reached.
+    pub async fn add(&mut self, context: &Context, call: &Call) -> Reply {
+        let (Some(slot), earlier_slot) = (call.slot(), self.slot()) else { return Reply::OK };
+        for key in call.keys() {
+            if self.keys.insert(key.into()) {
+                self.bytes += key.len() + ENTRY_OVERHEAD;
+            }
+        }
+        self.spans_slots |= call.spans_slots() || earlier_slot.is_some_and(|it| it != slot);
+        if self.spans_slots {
+            self.dismiss_witness();
+            return Reply::OK;
+        }
+        let unit = Unit { effect: Effect::Read, ..Unit::from(call) };
+        if earlier_slot.is_none() {
+            return self.begin(context, slot, &unit).await.unwrap_or_else(Reply::from);
+        }
+        let Some(mut witness) = self.witness.take() else { return Reply::OK };
+        match witness.lease.exchange_promptly(&unit).await {
+            Outcome::Replied(reply) if reply.is_error() => return reply,
+            Outcome::Replied(_) => self.witness = Some(witness),
+            Outcome::Refused(refusal) => learn_from(context, slot, refusal).await,
+            Outcome::Lost => {}
+        }
+        Reply::OK
+    }
+
+    async fn begin(
+        &mut self,
+        context: &Context,
+        slot: Slot,
+        unit: &Unit,
+    ) -> Result<Reply, Failure> {
+        let mut pursuit = Pursuit::new(&context.gateway, slot);
+        loop {
+            let mut lease = pursuit.lease().await?;
+            let term = lease.node.term();
+            let refusal = match lease.exchange_promptly(unit).await {
+                Outcome::Replied(reply) => {
+                    self.witness = (!reply.is_error()).then(|| Box::new(Witness { lease, term }));
+                    return Ok(reply);
+                }
+                Outcome::Refused(refusal) => refusal,
+                Outcome::Lost => lease.node.unavailable("connection lost"),
+            };
+            drop(lease);
+            pursuit.absorb(refusal).await?;
+        }
+    }
+
+    /// Runs the part, which is made of `calls`, if the keys have not changed. Otherwise, or if that
+    /// is in doubt, the reply is null. Past the part's replies, an array may have one more.
+    pub async fn exec(
+        &mut self,
+        context: &Context,
+        part: &Part,
+        calls: impl Iterator<Item = &Call> + Clone,
+    ) -> Result<Reply, Failure> {
+        let aborted = || Ok(Reply::null_array(context.protocol()));
+        track_reads(context, calls.clone()).await;
+        let Some(Witness { mut lease, term }) = self.witness.take().map(|it| *it) else {
+            return aborted();
+        };
+        if lease.node.term() != term || lease.node.is_written_off() || !lease.connection.is_quiet()
+        {
+            return aborted();
+        }
+        let commands = part.commands.iter().map(|(_, unit)| unit.clone());
+        let unit = Unit::transaction(commands.chain(self.guard(calls)));
+        match lease.exchange_promptly(&unit).await {
+            Outcome::Replied(reply) => {
+                // Only an EXEC that was understood has cleared the connection.
+                if !reply.is_error() {
+                    lease.release();
+                }
+                Ok(reply)
+            }
+            Outcome::Refused(refusal) => {
+                drop(lease);
+                learn_from(context, part.slot, refusal).await;
+                aborted()
+            }
+            Outcome::Lost if unit.effect == Effect::Read => aborted(),
+            Outcome::Lost => Err(context.cluster().count(Failure::OutcomeUnknown)),
+        }
+    }
+
+    /// A node refuses an EXEC unless the keys of its commands are there, but does not look at the
+    /// watched ones. A missing one may have been created on another node meanwhile, so a command is
+    /// added that names them.
+    fn guard<'a>(&self, calls: impl Iterator<Item = &'a Call>) -> Option<Unit> {
+        let mut unnamed: BTreeSet<&[u8]> = self.keys.iter().map(Vec::as_slice).collect();
+        for key in calls.flat_map(Call::keys) {
+            unnamed.remove(key);
+        }
+        let args: Vec<_> = [&b"EXISTS"[..]].into_iter().chain(unnamed).collect();
+        (args.len() > 1).then(|| Unit::read(&args))
+    }
+
+    pub fn end(&mut self) {
+        self.dismiss_witness();
+        *self = Self::default();
+    }
+
+    /// The lease is cleaned in the background, so that a sick node does not hold the client up.
+    fn dismiss_witness(&mut self) {
+        let Some(witness) = self.witness.take() else { return };
+        let mut lease = witness.lease;
+        spawn_local(async move {
+            let outcome = lease.exchange_promptly(&Unit::read(&["UNWATCH"])).await;
+            if matches!(outcome, Outcome::Replied(reply) if !reply.is_error()) {
+                lease.release();
+            }
+        });
+    }
+}
+
+/// Lets the client's next attempt find the slot.
+async fn learn_from(context: &Context, slot: Slot, refusal: Refusal) {
+    // The transaction is aborted whether or not the slot can be reached.
+    let _ = Pursuit::new(&context.gateway, slot).absorb(refusal).await;
+}
