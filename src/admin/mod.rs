@@ -1,24 +1,35 @@
 //! The read-only HTTP port: probes, metrics and status.
 
 mod access;
+mod gauges;
+mod health;
 mod http;
+mod topology;
 
 use std::net::IpAddr;
+use std::rc::Rc;
 use std::sync::Arc;
 
 use bytes::Bytes;
 use hyper::header::{self, HeaderValue};
 use hyper::{Method, StatusCode};
+use serde::Serialize;
 use tokio::net::TcpListener;
 use tokio::sync::watch;
 
+use self::gauges::Gauges;
+use self::health::Health;
 use self::http::{Request, Response};
+use self::topology::Snapshot;
 use crate::config::AdminRemote;
 use crate::execute::Services;
 
 const TEXT: &str = "text/plain; charset=utf-8";
 const METRICS: &str = "text/plain; version=0.0.4; charset=utf-8";
-const JSON: &str = "application/json";
+
+/// Even markup that slipped into the status page could neither run nor load anything.
+const CONTENT_POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; \
+    connect-src 'self'; img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'";
 
 const LOCAL_ONLY: &str = "This page can show key names, so it is served only on the proxy's own \
     host, as localhost or 127.0.0.1. Set admin_remote to \"all\" to serve it to everyone.";
@@ -29,13 +40,20 @@ pub async fn serve(
     services: Arc<Services>,
     draining: watch::Receiver<bool>,
 ) {
-    let admin = Admin { services, draining };
-    http::serve(listener, move |request, peer| admin.answer(request, peer)).await
+    let (discovery, settings) = (services.discovery.clone(), services.settings.clone());
+    let (gauges, health) = (Gauges::register(&discovery.metrics), Rc::<Health>::default());
+    let admin = Admin { services, draining, gauges, health: health.clone() };
+    tokio::join!(
+        http::serve(listener, move |request, peer| admin.answer(request, peer)),
+        health.keep_polling(&discovery, settings),
+    );
 }
 
 struct Admin {
     services: Arc<Services>,
     draining: watch::Receiver<bool>,
+    gauges: Gauges,
+    health: Rc<Health>,
 }
 
 impl Admin {
@@ -52,7 +70,13 @@ impl Admin {
             "/readyz" => self.readiness(sees_all),
             "/metrics" => self.metrics(),
             _ if !sees_all => text(StatusCode::FORBIDDEN, LOCAL_ONLY),
-            "/hotkeys" => page(JSON, format!("{:#}\n", self.services.hot_keys.report())),
+            "/hotkeys" => json(&self.services.hot_keys.report()),
+            "/topology" => json(&self.snapshot()),
+            "/" => page("text/html; charset=utf-8", include_str!("status/index.html")),
+            "/status.css" => page("text/css; charset=utf-8", include_str!("status/status.css")),
+            "/status.js" => {
+                page("text/javascript; charset=utf-8", include_str!("status/status.js"))
+            }
             _ => text(StatusCode::NOT_FOUND, "No such page."),
         }
     }
@@ -71,10 +95,23 @@ impl Admin {
     }
 
     fn metrics(&self) -> Response {
-        match self.services.discovery.metrics.render() {
+        let discovery = &self.services.discovery;
+        self.gauges.show(&self.snapshot(), discovery.view().is_ready && !*self.draining.borrow());
+        match discovery.metrics.render() {
             Ok(metrics) => page(METRICS, metrics),
             Err(error) => text(StatusCode::INTERNAL_SERVER_ERROR, &error.to_string()),
         }
+    }
+
+    fn snapshot(&self) -> Snapshot {
+        Snapshot::take(&self.services.discovery, &self.health)
+    }
+}
+
+fn json(value: &impl Serialize) -> Response {
+    match serde_json::to_string_pretty(value) {
+        Ok(json) => page("application/json", json + "\n"),
+        Err(error) => text(StatusCode::INTERNAL_SERVER_ERROR, &error.to_string()),
     }
 }
 
@@ -90,7 +127,7 @@ fn page(content_type: &'static str, body: impl Into<Bytes>) -> Response {
         (header::CONTENT_TYPE, content_type),
         (header::CACHE_CONTROL, "no-store"),
         (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
-        (header::CONTENT_SECURITY_POLICY, "default-src 'self'; frame-ancestors 'none'"),
+        (header::CONTENT_SECURITY_POLICY, CONTENT_POLICY),
     ];
     let headers = headers.map(|(name, value)| (name, HeaderValue::from_static(value)));
     response.headers_mut().extend(headers);

@@ -1,0 +1,133 @@
+//! Polls each node for the figures that applications behind the proxy cannot see.
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use serde::Serialize;
+use tokio::time::{sleep, timeout};
+
+use crate::cluster::{Connection, Dialer, Discovery, NodeInfo, info_field};
+use crate::config::LiveSettings;
+use crate::resp::Protocol;
+
+const DEADLINE: Duration = Duration::from_secs(3);
+/// How often to look whether the cluster's nodes have become known.
+const DISCOVERY_PAUSE: Duration = Duration::from_millis(100);
+
+/// What a node said in INFO.
+#[derive(Clone, Copy, Debug, Default, Serialize)]
+pub struct Vitals {
+    pub clients: i64,
+    pub keys: i64,
+    pub memory_bytes: i64,
+    /// `None` without `maxmemory`.
+    pub memory_limit_bytes: Option<i64>,
+    pub operations_per_second: i64,
+    /// `None` on a master.
+    pub replication_link_up: Option<bool>,
+    /// `None` on a master, and unless the link is up and the master answered as well.
+    pub replication_lag_bytes: Option<i64>,
+    #[serde(skip)]
+    replication_offset: i64,
+}
+
+impl Vitals {
+    fn parse(info: &str) -> Self {
+        let number = |name| info_field(info, name).and_then(|it| it.parse().ok()).unwrap_or(0);
+        let keys = info_field(info, "db0")
+            .and_then(|counts| counts.strip_prefix("keys=")?.split(',').next()?.parse().ok());
+        Self {
+            clients: number("connected_clients"),
+            keys: keys.unwrap_or(0),
+            memory_bytes: number("used_memory"),
+            memory_limit_bytes: Some(number("maxmemory")).filter(|limit| *limit > 0),
+            operations_per_second: number("instantaneous_ops_per_sec"),
+            replication_link_up: info_field(info, "master_link_status").map(|link| link == "up"),
+            replication_lag_bytes: None,
+            replication_offset: number("master_repl_offset"),
+        }
+    }
+}
+
+/// The result of the latest poll by node id. `None` is a node that did not answer.
+#[derive(Default)]
+pub struct Health(RefCell<HashMap<String, Option<Vitals>>>);
+
+impl Health {
+    /// `None` if the node has not been polled, and `Some(None)` if it did not answer.
+    pub fn of(&self, node: &NodeInfo) -> Option<Option<Vitals>> {
+        let readings = self.0.borrow();
+        let Some(mut vitals) = *readings.get(&node.id)? else { return Some(None) };
+        if vitals.replication_link_up == Some(true) {
+            let master = node.master_id.as_ref().and_then(|id| *readings.get(id)?);
+            // The two answer at slightly different moments, so the replica may seem to be ahead.
+            vitals.replication_lag_bytes = master.map(|master| {
+                master.replication_offset.saturating_sub(vitals.replication_offset).max(0)
+            });
+        }
+        Some(Some(vitals))
+    }
+
+    pub async fn keep_polling(&self, discovery: &Discovery, mut settings: LiveSettings) {
+        let mut connections = HashMap::new();
+        loop {
+            let period = settings.borrow_and_update().cluster.health_poll;
+            let topology = discovery.view().topology.clone();
+            let nodes = if period.is_zero() { &[][..] } else { &topology.nodes };
+            connections = self.poll(&discovery.dialer(), nodes, connections).await;
+            let pause = match nodes {
+                [] => DISCOVERY_PAUSE,
+                // Jittered, so that a fleet of proxies does not ask in step.
+                _ => period.mul_f64(0.9 + fastrand::f64() / 5.0),
+            };
+            tokio::select! {
+                () = sleep(pause), if !period.is_zero() => {}
+                Ok(()) = settings.changed() => {}
+                else => return std::future::pending().await,
+            }
+        }
+    }
+
+    /// Returns the connections that are worth keeping for the next poll.
+    async fn poll(
+        &self,
+        dialer: &Dialer,
+        nodes: &[NodeInfo],
+        mut connections: HashMap<String, Connection>,
+    ) -> HashMap<String, Connection> {
+        let questions = nodes
+            .iter()
+            .map(|node| timeout(DEADLINE, ask(dialer, node, connections.remove(&node.id))));
+        let answers = join_all(questions).await;
+        let (mut readings, mut kept) = (HashMap::new(), HashMap::new());
+        for (node, answer) in nodes.iter().zip(answers) {
+            let (vitals, connection) = answer.ok().flatten().unzip();
+            readings.insert(node.id.clone(), vitals);
+            kept.extend(connection.map(|connection| (node.id.clone(), connection)));
+        }
+        self.0.replace(readings);
+        kept
+    }
+}
+
+async fn ask(
+    dialer: &Dialer,
+    node: &NodeInfo,
+    mut kept: Option<Connection>,
+) -> Option<(Vitals, Connection)> {
+    // A node that closes idle connections is not down.
+    let mut connection = match kept.take_if(|connection| connection.is_quiet()) {
+        Some(connection) => connection,
+        None => {
+            let (mut connection, _) =
+                dialer.dial_node(&node.address, Protocol::Resp2).await.ok()?;
+            let id = connection.call(&["CLUSTER", "MYID"]).await.ok()?;
+            (id.text() == node.id).then_some(connection)?
+        }
+    };
+    let question = ["INFO", "clients", "memory", "stats", "replication", "keyspace"];
+    let info = connection.call(&question).await.ok()?.into_result().ok()?;
+    Some((Vitals::parse(&info.text()), connection))
+}
