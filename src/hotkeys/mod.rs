@@ -1,33 +1,57 @@
 //! Hot keys: finding them, and taking their reads off their owner. Keys here are stored names.
+//!
+//! ```text
+//! observe ──► Sketch (worker) ──► ranking (process) ──► Roster (worker) ──► Cache or Copies
+//!                                                                                 │
+//! key_written ──► Writes (process) ──► Warranty ◄── the owner's invalidations     │
+//!                                          ▲──────────── checked before each read ┘
+//! ```
 
+mod cache;
+mod copies;
+mod copy;
+mod entry;
+mod large_replies;
+mod ranking;
+mod registry;
+mod report;
+mod roster;
+mod sketch;
+mod spreader;
+mod warranty;
+mod writes;
+
+use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use futures_util::future::LocalBoxFuture;
 
+pub use registry::Registry;
+use roster::Roster;
+use sketch::{Sketch, Smoothing};
+use spreader::Spreader;
+
 use crate::cluster::{Cluster, Effect, Gateway};
 use crate::command::Command;
-use crate::config::LiveSettings;
-use crate::keyspace::Slot;
-use crate::metrics::Metrics;
+use crate::config::HotKeyMode;
+use crate::keyspace::{Slot, key_matches, parse_stored};
 use crate::resp::{Reply, Request};
 
 /// Replies from this size on are passed to [`HotKeys::observe_large_reply`].
 pub const LARGE_REPLY: usize = 128 * 1024;
 
-/// What the workers share about hot keys.
-pub struct Registry {}
+/// Longer names are never hot, which bounds the memory that names take.
+const MAX_KEY: usize = 1024;
+const REPORTED_KEYS: usize = 100;
+const TICK: Duration = Duration::from_millis(200);
 
-impl Registry {
-    pub fn new(_settings: LiveSettings, _metrics: &Metrics) -> Arc<Self> {
-        Arc::new(Self {})
-    }
-
-    /// The body of `/hotkeys`.
-    pub fn report(&self) -> serde_json::Value {
-        serde_json::Value::Null
-    }
-}
+/// Samples per second of a key at the threshold: enough to know its rate within about a fifth.
+const SAMPLES_AT_THRESHOLD: u32 = 32;
+/// A worker samples more thinly than a low threshold calls for, rather than exceed this rate.
+const SAMPLES_PER_SECOND: u32 = 4096;
+const LONGEST_STRIDE: u32 = 32;
 
 /// Where a read gets its answer.
 pub enum HotRead {
@@ -38,43 +62,139 @@ pub enum HotRead {
 }
 
 /// One worker's part.
-pub struct HotKeys {}
+pub struct HotKeys {
+    /// Keys to pass over before the next sample.
+    countdown: Cell<u32>,
+    /// The mean distance between samples.
+    stride: Cell<u32>,
+    /// The keys that this period's samples stand for.
+    observed: Cell<u32>,
+    sketch: RefCell<Sketch>,
+    registry: Arc<Registry>,
+    /// Present in the modes that spread reads.
+    roster: Option<Roster>,
+}
 
 impl HotKeys {
-    pub fn start(_registry: Arc<Registry>, _cluster: Rc<Cluster>) -> Rc<Self> {
-        Rc::new(Self {})
+    pub fn start(registry: Arc<Registry>, cluster: Rc<Cluster>) -> Rc<Self> {
+        let hot_keys = Rc::new(Self {
+            countdown: Cell::new(0),
+            stride: Cell::new(1),
+            observed: Cell::new(0),
+            sketch: RefCell::new(Sketch::new(fastrand::u64(..))),
+            roster: Spreader::new(&registry, &cluster).map(Roster::new),
+            registry,
+        });
+        if hot_keys.registry.mode != HotKeyMode::Off {
+            hot_keys.tune(TICK);
+            tokio::task::spawn_local(hot_keys.clone().keep_ranking(cluster));
+        }
+        hot_keys
     }
 
     /// Called for every key of every request.
     #[inline]
-    pub fn observe(&self, _key: &[u8], _slot: Slot, _effect: Effect) {}
+    pub fn observe(&self, key: &[u8], _slot: Slot, effect: Effect) {
+        let (left, is_due) = self.countdown.get().overflowing_sub(1);
+        self.countdown.set(left);
+        if is_due {
+            self.sample(key, effect);
+        }
+    }
 
-    pub fn observe_large_reply(&self, _key: &[u8], _bytes: usize) {}
+    pub fn observe_large_reply(&self, key: &[u8], bytes: usize) {
+        self.registry.counters.large_replies.inc();
+        if self.registry.mode != HotKeyMode::Off && key.len() <= MAX_KEY {
+            self.registry.findings().large_replies.record(key, bytes, Instant::now());
+        }
+    }
 
     /// Whether the mode is `copies` or `cache`. If not, the methods below need not be called.
+    #[inline]
     pub fn spreads(&self) -> bool {
-        false
+        self.roster.is_some()
     }
 
     /// Offers a pure read with exactly one key, `key`; a one-key part of an MGET is one too. The
     /// caller has no write in flight on the slot, and sends none until it has the reply.
     pub fn read(
         self: &Rc<Self>,
-        _gateway: &Rc<Gateway>,
-        _command: &'static Command,
-        _request: Request<'_>,
-        _key: &[u8],
-        _slot: Slot,
+        gateway: &Rc<Gateway>,
+        command: &'static Command,
+        request: Request<'_>,
+        key: &[u8],
+        slot: Slot,
     ) -> HotRead {
-        HotRead::Owner
+        match &self.roster {
+            // Only the original knows what a user's ACL allows.
+            Some(roster) if gateway.profile.user.is_none() => {
+                roster.read(gateway, command, request, key, slot)
+            }
+            _ => HotRead::Owner,
+        }
     }
 
     /// A write to the key has ended, or its outcome is unknown. Called before its client is told.
-    pub fn key_written(&self, _key: &[u8], _slot: Slot) {}
+    pub fn key_written(&self, key: &[u8], _slot: Slot) {
+        self.registry.writes.iter().for_each(|writes| writes.key_written(key));
+    }
 
     /// Like [`Self::key_written`], for a script, which may write keys that it did not declare.
-    pub fn script_ran(&self, _slot: Slot) {}
+    pub fn script_ran(&self, slot: Slot) {
+        self.registry.writes.iter().for_each(|writes| writes.script_ran(slot));
+    }
 
     /// Like [`Self::key_written`], for a flush or a script without keys.
-    pub fn anything_written(&self) {}
+    pub fn anything_written(&self) {
+        self.registry.writes.iter().for_each(|writes| writes.anything_written());
+    }
+
+    #[cold]
+    fn sample(&self, key: &[u8], effect: Effect) {
+        if self.registry.mode == HotKeyMode::Off {
+            return;
+        }
+        // A fixed distance could keep missing a key in a repeating pipeline.
+        let stride = self.stride.get();
+        self.countdown.set(fastrand::u32(..2 * stride - 1));
+        self.observed.set(self.observed.get().saturating_add(stride));
+        if key.len() <= MAX_KEY {
+            self.sketch.borrow_mut().add(key, effect, stride as f32);
+        }
+    }
+
+    async fn keep_ranking(self: Rc<Self>, cluster: Rc<Cluster>) {
+        let (worker, mut last_tick) = (self.registry.join(), Instant::now());
+        loop {
+            tokio::time::sleep(TICK).await;
+            let period = last_tick.elapsed();
+            last_tick += period;
+            let smoothing = Smoothing::over(period);
+            let rates = self.sketch.borrow_mut().settle(smoothing);
+            let hot = self.registry.merge(worker, rates, cluster.view().topology.clone());
+            if let Some(roster) = &self.roster {
+                let handled = roster.update(&hot, smoothing);
+                self.registry.findings().workers[worker].handled = handled;
+            }
+            self.tune(period);
+        }
+    }
+
+    /// Fits the sampling to the threshold and to the load of the period that has just ended.
+    fn tune(&self, period: Duration) {
+        let settings = self.registry.settings();
+        let (threshold, load) =
+            (settings.hot_keys.threshold, self.observed.take() as f32 / period.as_secs_f32());
+        let stride = (threshold / SAMPLES_AT_THRESHOLD).max(load as u32 / SAMPLES_PER_SECOND);
+        self.stride.set(stride.clamp(1, LONGEST_STRIDE));
+        // Low enough to list a key that is cooling off and is divided among all workers.
+        self.sketch.borrow_mut().floor = threshold as f32 / (3 * settings.workers) as f32;
+    }
+}
+
+/// Whether the name that clients know a key by matches one of the globs.
+fn matches_any(globs: &[Vec<u8>], stored: &[u8]) -> bool {
+    !globs.is_empty()
+        && parse_stored(stored)
+            .is_some_and(|(_, key)| globs.iter().any(|glob| key_matches(glob, key)))
 }

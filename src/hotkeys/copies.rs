@@ -1,0 +1,283 @@
+//! Copies mode: the reads of one key take turns between its owner and copies on other masters.
+//!
+//! Reads drive all the upkeep, so the copies of a key that nobody reads run out by themselves.
+
+use std::cell::{Cell, RefCell};
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+use futures_util::FutureExt;
+use futures_util::future::try_join;
+use tokio::task::spawn_local;
+
+use super::HotRead;
+use super::copy::{Dump, KeyCopy, TIME_TO_LIVE, is_blank_on_missing_keys, shows_a_value};
+use super::entry::{Entry, Obstacle, Status};
+use super::spreader::Home;
+use super::warranty::{Standing, Warranty};
+use crate::cluster::{Effect, Gateway, Unit};
+use crate::command::Command;
+use crate::resp::{Reply, Request};
+
+const AUTOMATIC_COPIES: usize = 16;
+/// Reads that make up for one command of upkeep, which keeps it a few percent of the load.
+const READS_PER_COMMAND: usize = 32;
+/// Dumping and restoring this much of a value is taken to cost as much as a read.
+const BYTES_PER_READ: usize = 256;
+/// How soon after its last renewal a copy that went missing is replaced.
+const REPAIR_DELAY: Duration = Duration::from_millis(100);
+/// After a blank reply, this many reads ask for proof at once instead of in a second round trip.
+const WARY_READS: u8 = 3;
+
+pub struct Copies {
+    entry: Entry,
+    edition: RefCell<Option<Edition>>,
+    /// Those of the latest value that was copied. They may be read only under an edition.
+    copies: RefCell<Vec<Rc<KeyCopy>>>,
+    is_refreshing: Cell<bool>,
+    turn: Cell<usize>,
+    wary_reads: Cell<u8>,
+}
+
+/// The warranty that the copies hold the key's value.
+struct Edition {
+    warranty: Rc<Warranty>,
+    renew_at: Instant,
+}
+
+impl Copies {
+    pub fn new(entry: Entry) -> Rc<Self> {
+        Rc::new(Self {
+            entry,
+            edition: RefCell::default(),
+            copies: RefCell::default(),
+            is_refreshing: Cell::new(false),
+            turn: Cell::new(0),
+            wary_reads: Cell::new(0),
+        })
+    }
+
+    pub fn read(
+        self: &Rc<Self>,
+        gateway: &Rc<Gateway>,
+        command: &Command,
+        request: Request<'_>,
+    ) -> HotRead {
+        let copy = self.may_use_copies().then(|| self.next_copy()).flatten();
+        let Some((copy, key_index)) = copy.and_then(|it| Some((it, key_index(command, request)?)))
+        else {
+            self.entry.spreader.owner_reads.inc();
+            return HotRead::Owner;
+        };
+        let is_wary = self.wary_reads.replace(self.wary_reads.get().saturating_sub(1)) > 0;
+        let needs_proof = is_wary || !is_blank_on_missing_keys(&command.name);
+        let (this, gateway, unit) =
+            (self.clone(), gateway.clone(), copy.redirect(request, key_index));
+        let original = request.raw().to_vec();
+        let read = async move {
+            let spreader = &this.entry.spreader;
+            if let Some(reply) = this.read_copy(&copy, &gateway, unit, needs_proof).await {
+                spreader.copy_reads.inc();
+                return reply;
+            }
+            spreader.owner_reads.inc();
+            let unit = Unit { bytes: original.into(), commands: 1, effect: Effect::Read };
+            Box::pin(gateway.run(this.entry.slot, &unit)).await.unwrap_or_else(Reply::from)
+        };
+        HotRead::Later(read.boxed_local())
+    }
+
+    pub fn status(&self) -> Status {
+        let copies = self.copies.borrow();
+        let present = copies.iter().filter(|copy| copy.is_present.get());
+        let masters: Vec<_> = present.map(|copy| copy.node.address.to_string()).collect();
+        match self.entry.obstacle() {
+            // The other copies serve even if one cannot be made.
+            Some(Obstacle::Failed(_)) if !masters.is_empty() => Status::Copied(masters),
+            Some(obstacle) => Status::LeftAlone(obstacle),
+            None => Status::Copied(masters),
+        }
+    }
+
+    /// Also starts whatever upkeep is due.
+    fn may_use_copies(self: &Rc<Self>) -> bool {
+        let (mut edition, now) = (self.edition.borrow_mut(), Instant::now());
+        let mut holds = false;
+        if let Some(Edition { warranty, .. }) = &*edition {
+            match warranty.standing(now) {
+                Standing::Holds => {
+                    holds = true;
+                    self.entry.repay();
+                }
+                Standing::InDoubt => warranty.settle_doubt(),
+                over => {
+                    self.entry.end_warranty(over, now);
+                    *edition = None;
+                }
+            }
+        }
+        if edition.as_ref().is_none_or(|edition| now >= edition.renew_at)
+            && !self.is_refreshing.get()
+            && let Some(warranty) = self.entry.begin_warranty(now)
+        {
+            self.is_refreshing.set(true);
+            spawn_local(self.clone().refresh(warranty));
+        }
+        holds
+    }
+
+    /// `None` is the owner's turn.
+    fn next_copy(&self) -> Option<Rc<KeyCopy>> {
+        let copies = self.copies.borrow();
+        let mut waiting = copies.iter().enumerate().skip(self.turn.get());
+        let next = waiting.find(|(_, copy)| copy.is_present.get());
+        self.turn.set(next.map_or(0, |(index, _)| index + 1));
+        next.map(|(_, copy)| copy.clone())
+    }
+
+    /// A copy can be evicted at any time, and then answers as a missing key does. Most replies show
+    /// that it was there; the rest are asked for again together with proof.
+    async fn read_copy(
+        &self,
+        copy: &KeyCopy,
+        gateway: &Rc<Gateway>,
+        unit: Unit,
+        needs_proof: bool,
+    ) -> Option<Reply> {
+        let reply = async {
+            if !needs_proof {
+                let reply = copy.read(gateway, &unit).await?;
+                if shows_a_value(&reply) {
+                    return Some(reply);
+                }
+            }
+            let reply = Box::pin(copy.read_with_proof(gateway, unit)).await?;
+            if !shows_a_value(&reply) {
+                self.wary_reads.set(WARY_READS);
+            }
+            Some(reply)
+        };
+        let reply = reply.await;
+        if reply.is_none() {
+            self.entry.spreader.registry.counters.copy_misses.inc();
+            if copy.is_present.replace(false)
+                && let Some(edition) = &mut *self.edition.borrow_mut()
+            {
+                edition.renew_at = edition.renew_at.min(edition.warranty.began + REPAIR_DELAY);
+            }
+        }
+        // An error may quote the copy's name, so the owner is left to give it.
+        reply.filter(|reply| !reply.is_error())
+    }
+
+    /// Reads the key afresh, and makes or renews the copies of what it holds.
+    async fn refresh(self: Rc<Self>, warranty: Rc<Warranty>) {
+        let homes = self.homes();
+        let dump =
+            if homes.is_empty() { Err(Obstacle::NoOtherMaster) } else { dump(&warranty).await };
+        self.is_refreshing.set(false);
+        let now = Instant::now();
+        match dump {
+            _ if warranty.standing(now) == Standing::Changed => {
+                self.entry.spreader.count_fill("outdated");
+                self.edition.take();
+                self.entry.owe(READS_PER_COMMAND);
+                self.entry.end_warranty(Standing::Changed, now);
+            }
+            Ok(dump) => self.publish(warranty, dump, &homes),
+            Err(obstacle) => {
+                self.edition.take();
+                self.copies.take();
+                self.entry.give_up(obstacle);
+            }
+        }
+    }
+
+    /// The masters that should hold a copy. Every proxy chooses the same ones.
+    fn homes(&self) -> Vec<Home> {
+        let (spreader, slot) = (&self.entry.spreader, self.entry.slot);
+        let (homes, owner) = (spreader.homes(), spreader.cluster().owner(slot));
+        let start = usize::from(slot) % homes.len().max(1);
+        let suitable = homes[start..].iter().chain(&homes[..start]).filter(|(node, _)| {
+            let is_owner = owner.as_ref().is_some_and(|owner| Rc::ptr_eq(owner, node));
+            !is_owner && !node.is_down() && !node.is_written_off()
+        });
+        let wanted = spreader.settings().hot_keys.copies.unwrap_or(AUTOMATIC_COPIES);
+        suitable.take(wanted).cloned().collect()
+    }
+
+    /// Without a dump the key is missing, and the edition only waits for that to change.
+    fn publish(self: &Rc<Self>, warranty: Rc<Warranty>, dump: Option<Dump>, homes: &[Home]) {
+        let (entry, mut old_copies) = (&self.entry, self.copies.take());
+        let size = dump.as_ref().map_or(0, Dump::size);
+        match dump.map(Rc::new) {
+            None => entry.note(Obstacle::Missing),
+            Some(dump) => {
+                let copies = homes.iter().map(|(node, slot)| {
+                    let name = dump.name_of_copy(&entry.key, *slot);
+                    let is_same = |old: &mut Rc<KeyCopy>| old.name == name;
+                    let old = old_copies.extract_if(.., is_same).next();
+                    let copy = old.filter(|old| Rc::ptr_eq(&old.node, node));
+                    let copy = copy.unwrap_or_else(|| KeyCopy::new(name, node.clone()));
+                    self.place(&copy, &dump);
+                    copy
+                });
+                self.copies.replace(copies.collect());
+            }
+        }
+        old_copies.iter().for_each(|old| old.remove(&entry.spreader.plain));
+
+        // Early enough for the next edition to be ready before this one lapses.
+        let period = entry.spreader.settings().hot_keys.max_staleness.min(TIME_TO_LIVE / 2) * 3 / 4;
+        let edition = Edition { renew_at: warranty.began + period, warranty };
+        if self.edition.replace(Some(edition)).is_some() {
+            entry.end_warranty(Standing::Lapsed, Instant::now());
+        }
+        // Three commands read the original; each copy takes one to make and one to remove.
+        entry.owe((3 + 2 * homes.len()) * READS_PER_COMMAND + size / BYTES_PER_READ);
+    }
+
+    /// Each copy has its own task, so that a slow master holds up no other.
+    fn place(self: &Rc<Self>, copy: &Rc<KeyCopy>, dump: &Rc<Dump>) {
+        if copy.is_being_placed.replace(true) {
+            return;
+        }
+        let (this, copy, dump) = (self.clone(), copy.clone(), dump.clone());
+        spawn_local(async move {
+            let outcome = copy.place(&this.entry.spreader.plain, &dump).await;
+            copy.is_being_placed.set(false);
+            copy.is_present.set(outcome.is_ok());
+            match outcome {
+                Ok(()) => this.entry.succeed(),
+                Err(obstacle) => this.entry.note(obstacle),
+            }
+        });
+    }
+}
+
+/// `None` if the key is missing. Its size is asked first, as dumping a huge one stalls its master.
+async fn dump(warranty: &Warranty) -> Result<Option<Dump>, Obstacle> {
+    let (key, limit) = (&*warranty.key, warranty.spreader.settings().hot_keys.max_value);
+    let size_question = [b"MEMORY", &b"USAGE"[..], key];
+    let ((), size) = try_join(warranty.register(), warranty.ask(&size_question)).await?;
+    let payload = match size.as_integer() {
+        None => return Ok(None),
+        Some(size) if size as usize > limit => return Err(Obstacle::TooLarge),
+        Some(_) => warranty.ask(&[b"DUMP", key]).await?,
+    };
+    // MEMORY USAGE only samples a collection.
+    match payload.as_bytes() {
+        Some(bytes) if bytes.len() > limit => Err(Obstacle::TooLarge),
+        Some(_) => Ok(Some(Dump::new(payload))),
+        None => Ok(None),
+    }
+}
+
+fn key_index(command: &Command, request: Request<'_>) -> Option<usize> {
+    if command.has_sole_key() {
+        return Some(1);
+    }
+    let mut positions = Vec::new();
+    command.find_keys(request, &mut positions);
+    positions.first().map(|position| position.index)
+}

@@ -1,0 +1,160 @@
+//! One copy of one value on one master: its name, its upkeep, and reading from it.
+
+use std::cell::Cell;
+use std::rc::Rc;
+use std::time::Duration;
+
+use super::entry::Obstacle;
+use crate::cluster::{Effect, Gateway, Node, Outcome, Unit};
+use crate::keyspace::{RESERVED, Slot, tag_for_slot};
+use crate::resp::{Reply, Request, RespWrite};
+
+pub const TIME_TO_LIVE: Duration = Duration::from_secs(10);
+/// A read waits this long for a copy before it turns to the owner.
+const PATIENCE: Duration = Duration::from_millis(500);
+/// A dump from this size on is sent only if the master turns out not to have it.
+const LARGE_DUMP: usize = 4096;
+
+/// A value as DUMP gives it.
+pub struct Dump {
+    payload: Reply,
+    digest: String,
+}
+
+impl Dump {
+    pub fn new(payload: Reply) -> Self {
+        let digest = sha1_smol::Sha1::from(payload.raw()).digest().to_string();
+        Self { payload, digest }
+    }
+
+    pub fn size(&self) -> usize {
+        self.bytes().len()
+    }
+
+    fn bytes(&self) -> &[u8] {
+        self.payload.as_bytes().unwrap_or_default()
+    }
+
+    /// `KEY:__slotmux:DIGEST{TAG}`. The key's braces become parentheses so that the tag decides
+    /// the slot. Two keys may then share a name, but only while they hold the same value.
+    pub fn name_of_copy(&self, key: &[u8], slot: Slot) -> Vec<u8> {
+        let defuse = |byte: &u8| match byte {
+            b'{' => b'(',
+            b'}' => b')',
+            other => *other,
+        };
+        let key: Vec<_> = key.iter().map(defuse).collect();
+        [&key[..], b":", RESERVED, self.digest.as_bytes(), b"{", &tag_for_slot(slot), b"}"].concat()
+    }
+}
+
+pub struct KeyCopy {
+    pub name: Vec<u8>,
+    pub node: Rc<Node>,
+    /// It was there when last seen.
+    pub is_present: Cell<bool>,
+    pub is_being_placed: Cell<bool>,
+}
+
+impl KeyCopy {
+    pub fn new(name: Vec<u8>, node: Rc<Node>) -> Rc<Self> {
+        Rc::new(Self { name, node, is_present: false.into(), is_being_placed: false.into() })
+    }
+
+    /// Creates or renews it. The name stands for the value, so replacing it changes nothing.
+    pub async fn place(&self, gateway: &Rc<Gateway>, dump: &Dump) -> Result<(), Obstacle> {
+        let millis = TIME_TO_LIVE.as_millis().to_string();
+        if dump.size() >= LARGE_DUMP {
+            let renewed = self.write(gateway, &[b"PEXPIRE", &self.name, millis.as_bytes()]).await?;
+            if renewed.as_integer() == Some(1) {
+                return Ok(());
+            }
+        }
+        let restore = [b"RESTORE", &self.name[..], millis.as_bytes(), dump.bytes(), b"REPLACE"];
+        self.write(gateway, &restore).await.map(drop)
+    }
+
+    /// Does not wait for the outcome, as the copy expires anyway.
+    pub fn remove(&self, gateway: &Rc<Gateway>) {
+        drop(gateway.ask(&self.node, &Unit::write(&[b"UNLINK", &self.name[..]]), false));
+    }
+
+    async fn write(&self, gateway: &Rc<Gateway>, command: &[&[u8]]) -> Result<Reply, Obstacle> {
+        let problem = match gateway.ask(&self.node, &Unit::write(command), false).await {
+            Outcome::Replied(reply) if !reply.is_error() => return Ok(reply),
+            Outcome::Replied(error) => error.text(),
+            Outcome::Refused(_) | Outcome::Lost => {
+                gateway.cluster.discovery.refresh_soon();
+                "it is out of reach, or the slot is moving".into()
+            }
+        };
+        Err(Obstacle::Failed(format!("node {}: {problem}", self.node.address)))
+    }
+
+    /// The request with the copy's name in the key's place.
+    pub fn redirect(&self, request: Request<'_>, key_index: usize) -> Unit {
+        let mut bytes = Vec::with_capacity(request.raw().len() + self.name.len() + 16);
+        bytes.put_array(request.arg_count());
+        for (index, arg) in request.args().enumerate() {
+            bytes.put_bulk(if index == key_index { &self.name } else { arg });
+        }
+        Unit { bytes: bytes.into(), commands: 1, effect: Effect::Read }
+    }
+
+    /// The reply may be that for a missing key; see [`shows_a_value`].
+    pub async fn read(&self, gateway: &Rc<Gateway>, unit: &Unit) -> Option<Reply> {
+        match tokio::time::timeout(PATIENCE, gateway.ask(&self.node, unit, false)).await {
+            Ok(Outcome::Replied(reply)) => Some(reply),
+            _ => None,
+        }
+    }
+
+    /// Gives a reply only if the copy existed at the moment of the read.
+    pub async fn read_with_proof(&self, gateway: &Rc<Gateway>, unit: Unit) -> Option<Reply> {
+        let unit = Unit::transaction([unit, Unit::read(&[b"EXISTS", &self.name[..]])]);
+        let mut replies = self.read(gateway, &unit).await?.elements();
+        let reply = replies.next()?;
+        (replies.next()?.as_integer() == Some(1)).then_some(reply)
+    }
+}
+
+/// Whether the command answers for a missing key with nothing that [`shows_a_value`].
+#[rustfmt::skip]
+pub fn is_blank_on_missing_keys(command: &str) -> bool {
+    matches!(
+        command,
+        "get" | "mget" | "getrange" | "substr" | "strlen" | "getbit" | "bitcount" | "exists"
+        | "hget" | "hmget" | "hgetall" | "hlen" | "hexists" | "hstrlen" | "lindex" | "llen"
+        | "lrange" | "scard" | "sismember" | "smismember" | "smembers" | "xlen" | "xrange"
+        | "xrevrange" | "zcard" | "zcount" | "zlexcount" | "zscore" | "zmscore" | "zrank"
+        | "zrevrank" | "zrange" | "zrevrange" | "zrangebyscore" | "zrevrangebyscore" | "zrangebylex"
+        | "zrevrangebylex" | "geodist" | "geopos" | "geosearch"
+    )
+}
+
+/// Whether a reply holds a string that is not empty, a positive integer or a score.
+pub fn shows_a_value(reply: &Reply) -> bool {
+    match reply.raw().first() {
+        Some(b'$') => reply.as_bytes().is_some_and(|text| !text.is_empty()),
+        Some(b':') => reply.as_integer() > Some(0),
+        Some(b',') => true,
+        _ => reply.elements().any(|element| shows_a_value(&element)),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::keyspace::{Names, parse_stored, slot_of};
+
+    #[test]
+    fn a_copy_is_in_the_chosen_slot_and_belongs_to_no_database() {
+        let dump = Dump::new(Reply::bulk("payload"));
+        for key in ["", "a", "{tag}a", "a{", "}a", "{}a", "a{}{b}", "{{a}}"] {
+            for db in [0, 3] {
+                let name = dump.name_of_copy(&Names::default().stored(db, key.as_bytes()), 5461);
+                assert_eq!((slot_of(&name), parse_stored(&name)), (5461, None), "{key}");
+            }
+        }
+    }
+}

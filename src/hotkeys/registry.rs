@@ -1,0 +1,156 @@
+//! What the workers share about hot keys.
+
+use std::sync::atomic::AtomicUsize;
+use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError};
+use std::time::Instant;
+
+use prometheus::{IntCounter, IntCounterVec, IntGauge, IntGaugeVec};
+
+use super::TICK;
+use super::entry::Status;
+use super::large_replies::LargeReplies;
+use super::ranking::{HotKey, rank};
+use super::sketch::Rates;
+use super::writes::Writes;
+use crate::cluster::Topology;
+use crate::config::{HotKeyMode, LiveSettings, Settings};
+use crate::metrics::Metrics;
+
+pub struct Registry {
+    settings: LiveSettings,
+    pub(super) mode: HotKeyMode,
+    /// Present in the modes that spread reads.
+    pub(super) writes: Option<Arc<Writes>>,
+    pub(super) cache_bytes: AtomicUsize,
+    pub(super) tracking_warning: Once,
+    pub(super) counters: Counters,
+    findings: Mutex<Findings>,
+}
+
+#[derive(Default)]
+pub(super) struct Findings {
+    pub workers: Vec<WorkerFindings>,
+    pub hot: Arc<[HotKey]>,
+    ranked_at: Option<Instant>,
+    pub topology: Arc<Topology>,
+    pub large_replies: LargeReplies,
+}
+
+#[derive(Default)]
+pub(super) struct WorkerFindings {
+    rates: Vec<(Arc<[u8]>, Rates)>,
+    pub handled: Vec<Handled>,
+}
+
+/// What one worker does about one key.
+pub(super) struct Handled {
+    pub key: Arc<[u8]>,
+    pub reads_per_second: f32,
+    pub status: Status,
+}
+
+pub(super) struct Counters {
+    keys: IntGaugeVec,
+    pub reads: IntCounterVec,
+    pub invalidations: IntCounter,
+    pub fills: IntCounterVec,
+    pub copy_misses: IntCounter,
+    pub cache_bytes: IntGauge,
+    pub large_replies: IntCounter,
+}
+
+impl Registry {
+    pub fn new(settings: LiveSettings, metrics: &Metrics) -> Arc<Self> {
+        let mode = settings.borrow().hot_keys.mode;
+        Arc::new(Self {
+            settings,
+            mode,
+            writes: matches!(mode, HotKeyMode::Copies | HotKeyMode::Cache).then(Writes::new),
+            cache_bytes: AtomicUsize::new(0),
+            tracking_warning: Once::new(),
+            counters: Counters::new(metrics),
+            findings: Mutex::default(),
+        })
+    }
+
+    pub(super) fn settings(&self) -> Arc<Settings> {
+        self.settings.borrow().clone()
+    }
+
+    pub(super) fn findings(&self) -> MutexGuard<'_, Findings> {
+        self.findings.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Returns the new worker's number.
+    pub(super) fn join(&self) -> usize {
+        let workers = &mut self.findings().workers;
+        workers.push(WorkerFindings::default());
+        workers.len() - 1
+    }
+
+    /// Takes in one worker's rates, and returns the keys that are hot for the whole process.
+    pub(super) fn merge(
+        &self,
+        worker: usize,
+        rates: Vec<(Arc<[u8]>, Rates)>,
+        topology: Arc<Topology>,
+    ) -> Arc<[HotKey]> {
+        let threshold = self.settings().hot_keys.threshold as f32;
+        let (mut findings, now) = (self.findings(), Instant::now());
+        findings.workers[worker].rates = rates;
+        findings.topology = topology;
+        if findings.ranked_at.is_none_or(|ranked_at| now - ranked_at > TICK / 2) {
+            let rates = findings.workers.iter().flat_map(|worker| &worker.rates);
+            findings.hot = rank(&findings.hot, rates, threshold, now).into();
+            findings.ranked_at = Some(now);
+            let count = |kind, is_of_kind: fn(&HotKey) -> bool| {
+                let keys = findings.hot.iter().filter(|hot| is_of_kind(hot)).count();
+                self.counters.keys.with_label_values(&[kind]).set(keys as i64);
+            };
+            count("read", HotKey::is_read_hot);
+            count("write", HotKey::is_write_hot);
+        }
+        findings.hot.clone()
+    }
+}
+
+impl Counters {
+    fn new(metrics: &Metrics) -> Self {
+        let counters = |name, help, label, values: &[&str]| {
+            let counters = metrics.counters(name, help, &[label]);
+            values.iter().for_each(|value| counters.with_label_values(&[value]).reset());
+            counters
+        };
+        let keys = metrics.gauges(
+            "hot_keys",
+            "Keys that are read, or written, more often than hot_keys.threshold.",
+            &["kind"],
+        );
+        ["read", "write"].iter().for_each(|kind| keys.with_label_values(&[kind]).set(0));
+        Self {
+            keys,
+            reads: counters(
+                "hot_key_reads_total",
+                "Reads of hot keys that could be spread, by what answered them.",
+                "source",
+                &["owner", "copy", "cache"],
+            ),
+            invalidations: metrics.counter(
+                "hot_key_invalidations_total",
+                "Times that a hot key's copies or cached replies were given up as outdated.",
+            ),
+            fills: counters(
+                "hot_key_fills_total",
+                "Attempts to make or renew a copy of a hot key, or to cache a reply.",
+                "outcome",
+                &["stored", "outdated", "too_large", "no_room", "failed"],
+            ),
+            copy_misses: metrics.counter(
+                "hot_key_copy_misses_total",
+                "Reads that went on to the owner because a copy was gone or did not answer.",
+            ),
+            cache_bytes: metrics.gauge("hot_key_cache_bytes", "Bytes in the hot-key cache."),
+            large_replies: metrics.counter("large_replies_total", "Replies of 128 KiB or more."),
+        }
+    }
+}
