@@ -1,43 +1,35 @@
-//! Pub/sub and keyspace notifications.
+//! What nodes say unasked: messages, keyspace notifications and invalidations.
+//!
+//! ```text
+//!                           ┌── Relay ◄─────────── Tap on one node ─────┐
+//! Subscriptions ◄─ Audience ┤                                           ├─ Feed ◄─ node
+//! (one client)   (one topic)└── Source ◄─ Sieve ◄─ Taps on every node ──┘
+//!
+//! Tracker ◄─┬── the tracking links that its reads travel on
+//!           └── Broadcast ◄─ a Feed to every master
+//! ```
+//!
+//! A worker's [`Hub`] holds these together, and the process's [`Registry`] counts subscribers.
 
-use std::rc::Rc;
-use std::sync::Arc;
+mod audience;
+mod broadcast;
+mod counts;
+mod event_names;
+mod feed;
+mod hub;
+mod registry;
+mod relay;
+mod sieve;
+mod source;
+mod subscriptions;
+mod tap;
+mod topic;
+mod tracker;
 
-use super::Context;
-use crate::cluster::Cluster;
-use crate::command::Call;
-use crate::config::LiveSettings;
-use crate::metrics::Metrics;
-use crate::resp::Reply;
-
-/// The subscriptions of all workers.
-pub struct Registry {}
-
-impl Registry {
-    pub fn new(_metrics: &Metrics) -> Arc<Self> {
-        Arc::new(Self {})
-    }
-}
-
-/// One worker's subscribers and the node connections that they share.
-pub struct Hub {}
-
-impl Hub {
-    pub fn start(
-        _registry: Arc<Registry>,
-        _cluster: Rc<Cluster>,
-        _settings: LiveSettings,
-    ) -> Rc<Self> {
-        Rc::new(Self {})
-    }
-}
-
-/// Corrects the count in the reply to an encoded PUBLISH or SPUBLISH.
-pub fn amend_publish(_context: &Context, _request: &[u8], _reply: &[u8]) -> Option<Reply> {
-    None
-}
-
-/// The subcommands of PUBSUB.
-pub async fn query(_context: &Context, call: &Call) -> Reply {
-    super::refusal(call.command, "it is not implemented")
-}
+pub use audience::Recipient;
+pub use counts::{amend_publish, query};
+pub use hub::Hub;
+pub use registry::Registry;
+pub use subscriptions::Subscriptions;
+pub use topic::Family;
+pub use tracker::Tracker;

@@ -1,0 +1,119 @@
+//! The counts that PUBLISH and PUBSUB return: this proxy's clients, and whoever else the nodes know.
+
+use std::collections::{BTreeSet, HashSet};
+use std::rc::Rc;
+
+use bytes::Bytes;
+use futures_util::future::join_all;
+
+use super::event_names::is_node_local;
+use super::topic::Family;
+use crate::cluster::{Node, Outcome, Profile, Unit};
+use crate::command::Call;
+use crate::execute::Context;
+use crate::keyspace::glob_matches;
+use crate::resp::{Reply, RespWrite, parse_integer, split_aggregate, split_frame};
+
+/// Corrects the count in the reply to an encoded PUBLISH or SPUBLISH.
+pub fn amend_publish(context: &Context, request: &[u8], reply: &[u8]) -> Option<Reply> {
+    let counted = parse_integer(reply.strip_prefix(b":")?.strip_suffix(b"\r\n")?)?;
+    let (name, rest) = split_bulk(split_aggregate(request)?)?;
+    let family =
+        if name.eq_ignore_ascii_case(b"spublish") { Family::Shard } else { Family::Channel };
+    let receivers = context.services().pubsub.receivers(family, split_bulk(rest)?.0);
+    let total = receivers.total(counted.try_into().ok()?) as i64;
+    (total != counted).then(|| Reply::integer(total))
+}
+
+fn split_bulk(frames: &[u8]) -> Option<(&[u8], &[u8])> {
+    let (frame, rest) = split_frame(frames)?;
+    Some((frame.get(memchr::memchr(b'\n', frame)? + 1..)?.strip_suffix(b"\r\n")?, rest))
+}
+
+/// The subcommands of PUBSUB.
+pub async fn query(context: &Context, call: &Call) -> Reply {
+    let reply = match call.command.name.as_str() {
+        "pubsub|channels" => list(context, call, Family::Channel).await,
+        "pubsub|shardchannels" => list(context, call, Family::Shard).await,
+        "pubsub|numsub" => count(context, call, Family::Channel).await,
+        "pubsub|shardnumsub" => count(context, call, Family::Shard).await,
+        "pubsub|numpat" => count_patterns(context, call).await,
+        _ => Err(crate::execute::refusal(call.command, "its replies cannot be merged")),
+    };
+    reply.unwrap_or_else(|error| error)
+}
+
+async fn list(context: &Context, call: &Call, family: Family) -> Result<Reply, Reply> {
+    let (answers, own) = ask_nodes(context, call, family).await?;
+    let registry = &context.services().pubsub;
+    let mut names = BTreeSet::from_iter(registry.names(family));
+    names.retain(|name| call.view().get(2).is_none_or(|pattern| glob_matches(pattern, name)));
+    for (node, answer) in answers {
+        let listed = answer.elements().filter_map(|name| name.to_bytes());
+        let listed = listed.filter(|name| family == Family::Shard || !is_node_local(name));
+        names.extend(listed.filter(|name| !own.contains(&(name.clone(), node.id.clone()))));
+    }
+    Ok(Reply::build(|out| out.put_strings(&Vec::from_iter(names))))
+}
+
+async fn count(context: &Context, call: &Call, family: Family) -> Result<Reply, Reply> {
+    let registry = &context.services().pubsub;
+    let names = || call.view().args().skip(2);
+    let taps_before: Vec<_> = names().map(|name| registry.count(family, name).taps).collect();
+    let mut counted = vec![0; taps_before.len()];
+    for (_, answer) in ask_every_node(context, call).await? {
+        for (sum, (_, count)) in counted.iter_mut().zip(answer.pairs()) {
+            *sum += count.as_integer().unwrap_or(0) as usize;
+        }
+    }
+    Ok(Reply::build(|out| {
+        out.put_array(counted.len() * 2);
+        for ((name, counted), taps_before) in names().zip(counted).zip(taps_before) {
+            let mut own = registry.count(family, name);
+            own.taps = own.taps.max(taps_before);
+            // Other proxies tap such a channel on every node, and for any database.
+            let is_telling = family == Family::Shard || !is_node_local(name);
+            out.put_bulk(name);
+            out.put_integer(own.total(if is_telling { counted } else { 0 }) as i64);
+        }
+    }))
+}
+
+async fn count_patterns(context: &Context, call: &Call) -> Result<Reply, Reply> {
+    let (answers, own) = ask_nodes(context, call, Family::Pattern).await?;
+    let others = answers.iter().map(|(node, answer)| {
+        let own = own.iter().filter(|(_, node_id)| *node_id == node.id).count();
+        (answer.as_integer().unwrap_or(0) as usize).saturating_sub(own)
+    });
+    let own = context.services().pubsub.names(Family::Pattern).len();
+    Ok(Reply::integer((own + others.sum::<usize>()) as i64))
+}
+
+type Answers = Vec<(Rc<Node>, Reply)>;
+
+/// Also returns this proxy's taps that the answers may include, each with its node's id.
+async fn ask_nodes(
+    context: &Context,
+    call: &Call,
+    family: Family,
+) -> Result<(Answers, HashSet<(Bytes, String)>), Reply> {
+    let registry = &context.services().pubsub;
+    let mut own = HashSet::from_iter(registry.taps(family));
+    let answers = ask_every_node(context, call).await?;
+    own.extend(registry.taps(family));
+    Ok((answers, own))
+}
+
+/// A node that cannot be reached is left out: its subscribers have moved on.
+async fn ask_every_node(context: &Context, call: &Call) -> Result<Answers, Reply> {
+    let gateway = context.cluster().gateway(&Profile::default());
+    let question = Unit::from(call);
+    let mut nodes = context.cluster().nodes();
+    nodes.retain(|node| !node.is_written_off());
+    let outcomes = join_all(nodes.iter().map(|node| gateway.ask(node, &question, false))).await;
+    let answers = nodes.into_iter().zip(outcomes).filter_map(|(node, outcome)| match outcome {
+        Outcome::Replied(reply) => Some(reply.into_result().map(|it| (node, it))),
+        _ => None,
+    });
+    answers.collect()
+}

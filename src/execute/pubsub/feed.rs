@@ -1,0 +1,258 @@
+//! A RESP3 connection on which a node speaks unasked, with a heartbeat to tell quiet from dead.
+
+use std::cell::{Cell, RefCell};
+use std::collections::VecDeque;
+use std::rc::{Rc, Weak};
+use std::time::Duration;
+
+use prometheus::IntGauge;
+use tokio::sync::{Notify, oneshot};
+use tokio::time::{Instant, sleep};
+
+use crate::cluster::{Cluster, DialError, Node, Profile, info_field};
+use crate::resp::{Protocol, Reply, RespWrite};
+
+/// Silence is counted in ticks and not read from the clock, so that a pause of the proxy itself
+/// is not held against the node.
+const TICK: Duration = Duration::from_millis(100);
+const TICKS_BETWEEN_PINGS: u32 = 3;
+const TICKS_BETWEEN_SURVEYS: u32 = 9;
+const TICKS_UNTIL_DOUBT: u32 = 5;
+/// How long a node that could not be connected to is left alone.
+const RETRY_PAUSE: Duration = Duration::from_millis(250);
+
+/// The pushes that stand in for a reply. `sunsubscribe` is not one, as it also comes unasked.
+const CONFIRMATIONS: [&[u8]; 5] =
+    [b"subscribe", b"psubscribe", b"ssubscribe", b"unsubscribe", b"punsubscribe"];
+
+pub trait Listener {
+    fn hear(self: Rc<Self>, feed: &Rc<Feed>, push: Reply);
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Health {
+    Well,
+    /// The node owes a reply and has been silent for a while. It may come back with all it owes.
+    Doubtful,
+    Closed,
+}
+
+struct Pending {
+    then: Box<dyn FnOnce(Reply)>,
+    skips_errors: bool,
+}
+
+pub struct Feed {
+    pub node: Rc<Node>,
+    cluster: Rc<Cluster>,
+    outgoing: RefCell<Vec<u8>>,
+    has_outgoing: Notify,
+    pending: RefCell<VecDeque<Pending>>,
+    frames_heard: Cell<u64>,
+    health: Cell<Health>,
+    health_changed: Notify,
+    retry_at: Cell<Option<Instant>>,
+}
+
+impl Feed {
+    /// Commands queue up until the connection is made. It lasts until it fails or is closed.
+    pub fn open(
+        cluster: &Rc<Cluster>,
+        node: &Rc<Node>,
+        listener: Weak<dyn Listener>,
+        open_feeds: IntGauge,
+    ) -> Rc<Self> {
+        let feed = Rc::new(Self {
+            node: node.clone(),
+            cluster: cluster.clone(),
+            outgoing: RefCell::default(),
+            has_outgoing: Notify::new(),
+            pending: RefCell::default(),
+            frames_heard: Cell::new(0),
+            health: Cell::new(Health::Well),
+            health_changed: Notify::new(),
+            retry_at: Cell::new(None),
+        });
+        let running = feed.clone();
+        tokio::task::spawn_local(async move {
+            open_feeds.inc();
+            let why = tokio::select! {
+                biased;
+                () = running.until(|health| health == Health::Closed) => None,
+                Err(error) = running.serve(listener) => Some(error.to_string()),
+                why = running.keep_watch() => Some(why.into()),
+            };
+            open_feeds.dec();
+            if let Some(why) = why {
+                tracing::debug!("a subscriber connection to {} ended: {why}", running.node.address);
+                running.cluster.discovery.refresh_soon();
+                match running.frames_heard() {
+                    0 => running.close_for_a_while(),
+                    _ => running.close(),
+                }
+            }
+        });
+        feed
+    }
+
+    pub fn health(&self) -> Health {
+        self.health.get()
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.health() == Health::Closed
+    }
+
+    /// Whether it is closed and worth opening anew.
+    pub fn is_due_for_retry(&self) -> bool {
+        self.is_closed() && self.retry_at.get().is_none_or(|time| time <= Instant::now())
+    }
+
+    pub fn frames_heard(&self) -> u64 {
+        self.frames_heard.get()
+    }
+
+    pub async fn until(&self, is_awaited: impl Fn(Health) -> bool) {
+        while !is_awaited(self.health()) {
+            self.health_changed.notified().await;
+        }
+    }
+
+    pub async fn troubled(&self) {
+        self.until(|health| health != Health::Well).await;
+    }
+
+    /// Queues a command. `then` runs before any later push is heard, or is dropped with the feed.
+    pub fn send<T: AsRef<[u8]>>(&self, args: &[T], then: impl FnOnce(Reply) + 'static) {
+        self.enqueue(args, Some(Pending { then: Box::new(then), skips_errors: false }));
+    }
+
+    /// Like [`Self::send`] for SUNSUBSCRIBE, whose only reply of its own would be an error. HELLO,
+    /// which never fails, marks its end.
+    pub fn send_unanswered<T: AsRef<[u8]>>(&self, args: &[T], then: impl FnOnce(Reply) + 'static) {
+        self.enqueue(args, None);
+        self.enqueue(&["HELLO"], Some(Pending { then: Box::new(then), skips_errors: true }));
+    }
+
+    /// Queues a command at once. `None` if the feed ends or goes silent before the reply.
+    pub fn call<T: AsRef<[u8]>>(
+        self: &Rc<Self>,
+        args: &[T],
+    ) -> impl Future<Output = Option<Reply>> + use<T> {
+        let (feed, (sender, reply)) = (self.clone(), oneshot::channel());
+        if self.health() == Health::Well {
+            self.send(args, move |reply| drop(sender.send(reply)));
+        }
+        async move {
+            tokio::select! {
+                biased;
+                reply = reply => reply.ok(),
+                () = feed.troubled() => None,
+            }
+        }
+    }
+
+    pub fn close(&self) {
+        self.set_health(Health::Closed);
+        drop((self.outgoing.take(), self.pending.take()));
+    }
+
+    pub fn close_for_a_while(&self) {
+        self.retry_at.set(Some(Instant::now() + RETRY_PAUSE));
+        self.close();
+    }
+
+    fn enqueue<T: AsRef<[u8]>>(&self, args: &[T], pending: Option<Pending>) {
+        if !self.is_closed() {
+            self.outgoing.borrow_mut().put_strings(args);
+            self.pending.borrow_mut().extend(pending);
+            self.has_outgoing.notify_one();
+        }
+    }
+
+    fn set_health(&self, health: Health) {
+        if !self.is_closed() && self.health.replace(health) != health {
+            self.health_changed.notify_waiters();
+        }
+    }
+
+    async fn serve(self: &Rc<Self>, listener: Weak<dyn Listener>) -> Result<(), DialError> {
+        let (dialer, profile) = (self.cluster.discovery.dialer(), Profile::own(Protocol::Resp3));
+        let mut connection = Box::pin(self.node.connect(&dialer, &profile)).await?;
+        loop {
+            let frame = tokio::select! {
+                biased;
+                () = self.has_outgoing.notified() => {
+                    connection.send(&self.outgoing.take()).await?;
+                    continue;
+                }
+                frame = connection.receive() => frame?,
+            };
+            self.frames_heard.set(self.frames_heard() + 1);
+            self.set_health(Health::Well);
+            if !frame.is_push() || is_confirmation(&frame) {
+                self.answer_oldest(frame);
+            } else if let Some(listener) = listener.upgrade() {
+                listener.hear(self, frame);
+            }
+            // One message can be work for thousands of subscribers, whose sockets need a turn.
+            tokio::task::coop::consume_budget().await;
+        }
+    }
+
+    fn answer_oldest(&self, reply: Reply) {
+        let is_answered = |oldest: &mut Pending| !(oldest.skips_errors && reply.is_error());
+        let oldest = self.pending.borrow_mut().pop_front_if(is_answered);
+        if let Some(oldest) = oldest {
+            (oldest.then)(reply);
+        }
+    }
+
+    /// Returns the reason for giving the node up.
+    async fn keep_watch(&self) -> &'static str {
+        let (mut tick, mut silent_ticks, mut heard) = (0_u32, 0, 0);
+        let outlook = Rc::default();
+        loop {
+            sleep(TICK).await;
+            tick = tick.wrapping_add(1);
+            let is_silent = heard == self.frames_heard() && !self.pending.borrow().is_empty();
+            silent_ticks = if is_silent { silent_ticks + 1 } else { 0 };
+            heard = self.frames_heard();
+            if self.node.is_written_off() {
+                // It may still answer, but the other nodes' messages do not reach it.
+                return "the cluster has declared it failed or has dropped it";
+            } else if TICK * silent_ticks > self.cluster.discovery.dialer().settings.timeout {
+                return "it was silent for longer than cluster.timeout";
+            } else if silent_ticks >= TICKS_UNTIL_DOUBT {
+                self.set_health(Health::Doubtful);
+                self.cluster.discovery.refresh_soon();
+            } else if tick.is_multiple_of(TICKS_BETWEEN_SURVEYS) {
+                self.survey(&outlook);
+            } else if tick.is_multiple_of(TICKS_BETWEEN_PINGS) {
+                self.send(&["PING"], drop);
+            }
+        }
+    }
+
+    /// A subscriber sends no keys, so no redirect would tell it of a new or lost node.
+    fn survey(&self, outlook: &Rc<Cell<Option<String>>>) {
+        let (outlook, cluster) = (outlook.clone(), self.cluster.clone());
+        self.send(&["CLUSTER", "INFO"], move |info| {
+            let info = info.text();
+            let field = |name| info_field(&info, name).unwrap_or_default();
+            let now = ["cluster_state", "cluster_known_nodes", "cluster_current_epoch"].map(field);
+            let before = outlook.replace(Some(now.join(" "))).unwrap_or_else(|| {
+                let topology = &cluster.view().topology;
+                format!("ok {} {}", topology.nodes.len(), topology.epoch)
+            });
+            if before != now.join(" ") {
+                cluster.discovery.refresh_soon();
+            }
+        });
+    }
+}
+
+fn is_confirmation(push: &Reply) -> bool {
+    let kind = push.elements().next();
+    kind.is_some_and(|kind| CONFIRMATIONS.contains(&kind.as_bytes().unwrap_or_default()))
+}

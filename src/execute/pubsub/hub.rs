@@ -1,0 +1,252 @@
+//! One worker's topics, and the node connections that they share: at most one for each node.
+
+use std::cell::{Cell, RefCell};
+use std::collections::HashMap;
+use std::rc::{Rc, Weak};
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use tokio::sync::Notify;
+use tokio::time::{Instant, timeout};
+
+use super::audience::Audience;
+use super::broadcast::Broadcast;
+use super::event_names::{self, Event};
+use super::feed::{Feed, Health, Listener};
+use super::relay::Relay;
+use super::sieve::Sieve;
+use super::source::Source;
+use super::topic::{Family, Notice, Topic};
+use super::{Registry, tracker};
+use crate::cluster::{Cluster, Node};
+use crate::config::LiveSettings;
+use crate::keyspace::Names;
+use crate::resp::Reply;
+
+const ROUND: Duration = Duration::from_millis(100);
+/// Each topic has a look at a new routing table, so that is not announced more often than this.
+const REVIEW_PERIOD: Duration = Duration::from_secs(1);
+/// How long the connections outlive the last subscription.
+const LINGER: Duration = Duration::from_secs(10);
+
+pub struct Hub {
+    pub(super) cluster: Rc<Cluster>,
+    pub(super) registry: Arc<Registry>,
+    pub(super) names: Names,
+    pub(super) tracking: tracker::Table,
+    pub(super) broadcasts: RefCell<Vec<Weak<Broadcast>>>,
+    interests: RefCell<HashMap<Topic, Weak<Interest>>>,
+    sources: RefCell<HashMap<Topic, Rc<Source>>>,
+    shard_channels: Cell<usize>,
+    /// By the node's index.
+    feeds: RefCell<HashMap<usize, Rc<Feed>>>,
+    /// A feed was opened that the sources are not on yet.
+    has_new_feed: Cell<bool>,
+    sieve: Rc<Sieve>,
+    woken: Notify,
+    round_ended: Notify,
+    rerouted: Notify,
+}
+
+/// Keeps a topic's messages coming for as long as a client holds it.
+pub(super) struct Interest {
+    hub: Rc<Hub>,
+    pub audience: Rc<Audience>,
+    /// Missing if the topic is nothing but notifications.
+    relay: Option<Rc<Relay>>,
+    sources: Vec<Rc<Source>>,
+}
+
+impl Hub {
+    pub fn start(
+        registry: Arc<Registry>,
+        cluster: Rc<Cluster>,
+        settings: LiveSettings,
+    ) -> Rc<Self> {
+        let hub = Rc::new(Self {
+            names: settings.borrow().keyspace.names.clone(),
+            sieve: Sieve::start(cluster.clone()),
+            cluster,
+            registry,
+            tracking: tracker::Table::default(),
+            broadcasts: RefCell::default(),
+            interests: RefCell::default(),
+            sources: RefCell::default(),
+            shard_channels: Cell::new(0),
+            feeds: RefCell::default(),
+            has_new_feed: Cell::new(false),
+            woken: Notify::new(),
+            round_ended: Notify::new(),
+            rerouted: Notify::new(),
+        });
+        tokio::task::spawn_local(hub.clone().supervise());
+        hub
+    }
+
+    pub(super) fn interest(self: &Rc<Self>, topic: Topic) -> Rc<Interest> {
+        if let Some(interest) = self.find(&topic) {
+            return interest;
+        }
+        let audience = Audience::new(topic.clone(), self.registry.clone());
+        let sources = event_names::sources_of(&topic, &self.names).into_iter().map(|name| {
+            let mut sources = self.sources.borrow_mut();
+            let source = sources.entry(name.clone()).or_insert_with(|| Source::new(name));
+            source.audiences.borrow_mut().insert(topic.clone(), audience.clone());
+            source.clone()
+        });
+        let sources = sources.collect();
+        let is_sharded = topic.family == Family::Shard;
+        let is_published = is_sharded || !event_names::is_node_local(&topic.name);
+        let relay = is_published.then(|| Relay::start(self, &audience));
+        let interest = Rc::new(Interest { hub: self.clone(), audience, relay, sources });
+        self.interests.borrow_mut().insert(topic, Rc::downgrade(&interest));
+        self.shard_channels.set(self.shard_channels.get() + usize::from(is_sharded));
+        self.woken.notify_one();
+        interest
+    }
+
+    /// Waits until whatever is published from now on will arrive.
+    pub(super) async fn place(self: &Rc<Self>, interests: &[Rc<Interest>]) -> Result<(), Reply> {
+        let sources = || interests.iter().flat_map(|interest| &interest.sources);
+        if self.shard_channels.get() > 0 || sources().next().is_some() {
+            let feeds = self.open_every_feed();
+            sources().for_each(|source| source.spread(&feeds, &self.registry));
+        }
+        for relay in interests.iter().filter_map(|interest| interest.relay.as_ref()) {
+            relay.placed().await?;
+        }
+        for source in sources() {
+            while !source.placed().await? {
+                self.next_chance().await;
+            }
+        }
+        Ok(())
+    }
+
+    /// Waits for what the nodes have sent on these feeds so far. A silent one is not waited for.
+    pub(super) async fn catch_up(&self, feeds: &[Rc<Feed>]) {
+        join_all(feeds.iter().map(|feed| feed.call(&["PING"]))).await;
+        self.sieve.drained().await;
+    }
+
+    /// The node's feed, unless it is known to be in trouble.
+    pub(super) fn well_feed(self: &Rc<Self>, node: &Rc<Node>) -> Option<Rc<Feed>> {
+        if node.is_written_off() {
+            return None;
+        }
+        let mut feeds = self.feeds.borrow_mut();
+        let is_current = |it: &&Rc<Feed>| Rc::ptr_eq(&it.node, node) && !it.is_due_for_retry();
+        if let Some(feed) = feeds.get(&node.index).filter(is_current) {
+            return (feed.health() == Health::Well).then(|| feed.clone());
+        }
+        let listener = Rc::downgrade(self);
+        let feed = Feed::open(&self.cluster, node, listener, self.registry.feeds.clone());
+        feeds.insert(node.index, feed.clone()).inspect(|former| former.close());
+        self.has_new_feed.set(true);
+        Some(feed)
+    }
+
+    /// A short pause between attempts, which needs no timer for each topic.
+    pub(super) async fn next_chance(&self) {
+        self.round_ended.notified().await;
+    }
+
+    /// Completes a little after the routing table may have changed.
+    pub(super) async fn rerouted(&self) {
+        self.rerouted.notified().await;
+    }
+
+    fn find(&self, topic: &Topic) -> Option<Rc<Interest>> {
+        self.interests.borrow().get(topic)?.upgrade()
+    }
+
+    fn open_every_feed(self: &Rc<Self>) -> Vec<Rc<Feed>> {
+        self.cluster.nodes().iter().filter_map(|node| self.well_feed(node)).collect()
+    }
+
+    async fn supervise(self: Rc<Self>) {
+        let (mut reviewed_at, mut reviewed_generation) = (Instant::now(), 0);
+        loop {
+            if self.interests.borrow().is_empty() {
+                if timeout(LINGER, self.woken.notified()).await.is_err() {
+                    self.feeds.take().values().for_each(|feed| feed.close());
+                    self.woken.notified().await;
+                }
+                continue;
+            }
+            let _ = timeout(ROUND, self.cluster.changed()).await;
+            let is_review = reviewed_at.elapsed() >= REVIEW_PERIOD;
+            // A shard channel is deaf from when its slot moves until it is tapped on the new
+            // owner, so that connection is kept ready too.
+            if self.shard_channels.get() > 0 || !self.sources.borrow().is_empty() {
+                let feeds = self.open_every_feed();
+                if self.has_new_feed.take() || is_review {
+                    self.sources.borrow().values().for_each(|it| it.spread(&feeds, &self.registry));
+                }
+            }
+            if is_review {
+                reviewed_at = Instant::now();
+                if reviewed_generation != self.cluster.generation() {
+                    reviewed_generation = self.cluster.generation();
+                    self.rerouted.notify_waiters();
+                }
+            }
+            self.round_ended.notify_waiters();
+        }
+    }
+}
+
+impl Listener for Hub {
+    fn hear(self: Rc<Self>, feed: &Rc<Feed>, push: Reply) {
+        let relay = |topic| self.find(topic)?.relay.clone();
+        match &Notice::parse(&push) {
+            Some(Notice::Message(message))
+                if message.topic.family != Family::Shard
+                    && event_names::is_node_local(&message.channel) =>
+            {
+                // A relay's pattern can match it too, but hears only one node.
+                let source = self.sources.borrow().get(&message.topic).cloned();
+                if let Some(source) = source.filter(|source| source.hears(feed))
+                    && let Some(event) = Event::parse(message, &self.names)
+                {
+                    self.sieve.add(feed, source, event);
+                }
+            }
+            Some(Notice::Message(message)) => {
+                relay(&message.topic).inspect(|relay| relay.on_message(feed, push));
+            }
+            Some(Notice::Dismissal(topic)) => {
+                relay(topic).inspect(|relay| relay.on_dismissal(feed));
+            }
+            None => {}
+        }
+    }
+}
+
+/// The distinct feeds on which the messages of these topics come.
+pub(super) fn feeds_of<'a>(interests: impl Iterator<Item = &'a Rc<Interest>>) -> Vec<Rc<Feed>> {
+    let taps = interests.flat_map(|interest| {
+        let relayed = interest.relay.as_ref().and_then(|relay| relay.tap());
+        interest.sources.iter().flat_map(|source| source.taps()).chain(relayed)
+    });
+    let feeds: HashMap<_, _> = taps.map(|tap| (Rc::as_ptr(&tap.feed), tap.feed.clone())).collect();
+    feeds.into_values().collect()
+}
+
+impl Drop for Interest {
+    fn drop(&mut self) {
+        let (hub, topic) = (&self.hub, &self.audience.topic);
+        hub.interests.borrow_mut().remove(topic);
+        hub.shard_channels
+            .set(hub.shard_channels.get() - usize::from(topic.family == Family::Shard));
+        self.relay.as_ref().inspect(|relay| relay.stop());
+        for source in &self.sources {
+            source.audiences.borrow_mut().remove(topic);
+            if source.audiences.borrow().is_empty() {
+                source.stop();
+                hub.sources.borrow_mut().remove(&source.topic);
+            }
+        }
+    }
+}

@@ -1,0 +1,161 @@
+//! The counts of all workers together, and the metrics.
+//!
+//! A node counts a worker's tap as one subscriber, however many clients are behind it. So a true
+//! count is the node's, less this proxy's taps, plus this proxy's clients.
+
+use std::collections::HashMap;
+use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard};
+
+use bytes::Bytes;
+use prometheus::{IntCounter, IntGauge};
+
+use super::topic::{Family, Topic};
+use crate::keyspace::glob_matches;
+use crate::metrics::Metrics;
+
+pub struct Registry {
+    /// By family.
+    usage: RwLock<[HashMap<Bytes, Usage>; 3]>,
+    subscriptions: [IntGauge; 3],
+    pub(super) messages: IntCounter,
+    pub(super) restorations: IntCounter,
+    pub(super) feeds: IntGauge,
+    pub(super) tracked_keys: IntGauge,
+    pub(super) invalidations: IntCounter,
+    pub(super) flushes: IntCounter,
+}
+
+#[derive(Default)]
+struct Usage {
+    subscribers: usize,
+    /// The id of each tap's node.
+    taps: Vec<String>,
+}
+
+#[derive(Clone, Copy, Default)]
+pub(super) struct Count {
+    pub subscribers: usize,
+    pub taps: usize,
+}
+
+impl Count {
+    /// All subscribers, given how many the nodes have counted.
+    pub fn total(self, counted_by_nodes: usize) -> usize {
+        self.subscribers + counted_by_nodes.saturating_sub(self.taps)
+    }
+
+    fn with(self, usage: &Usage) -> Self {
+        Self {
+            subscribers: self.subscribers + usage.subscribers,
+            taps: self.taps + usage.taps.len(),
+        }
+    }
+}
+
+/// Counts a tap until it is dropped.
+pub(super) struct TapEntry {
+    registry: Arc<Registry>,
+    topic: Topic,
+    node_id: String,
+}
+
+impl Registry {
+    pub fn new(metrics: &Metrics) -> Arc<Self> {
+        let subscriptions =
+            metrics.gauges("subscriptions", "Pub/sub subscriptions that clients hold.", &["kind"]);
+        Arc::new(Self {
+            usage: RwLock::default(),
+            subscriptions: Family::ALL.map(|it| subscriptions.with_label_values(&[it.label()])),
+            messages: metrics.counter(
+                "pubsub_messages_total",
+                "Pub/sub messages and keyspace events passed to subscribers.",
+            ),
+            restorations: metrics.counter(
+                "pubsub_resubscriptions_total",
+                "Subscriptions that were lost on one node and made again; a message may have been missed.",
+            ),
+            feeds: metrics.gauge(
+                "pubsub_node_connections",
+                "Node connections for subscriptions and broadcast tracking.",
+            ),
+            tracked_keys: metrics
+                .gauge("tracked_keys", "Keys remembered for clients with CLIENT TRACKING on."),
+            invalidations: metrics.counter(
+                "tracking_invalidations_total",
+                "Keys that tracking clients were told to drop from their caches.",
+            ),
+            flushes: metrics.counter(
+                "tracking_flushes_total",
+                "Times that a tracking client was told to drop its whole cache.",
+            ),
+        })
+    }
+
+    /// The distinct channels, patterns or shard channels that this proxy's clients subscribe to.
+    pub fn names(&self, family: Family) -> Vec<Bytes> {
+        let usage = self.read();
+        let subscribed = usage[family as usize].iter().filter(|(_, usage)| usage.subscribers > 0);
+        subscribed.map(|(name, _)| name.clone()).collect()
+    }
+
+    pub(super) fn add_subscriber(&self, topic: &Topic) {
+        self.subscriptions[topic.family as usize].inc();
+        self.edit(topic, |usage| usage.subscribers += 1);
+    }
+
+    pub(super) fn remove_subscriber(&self, topic: &Topic) {
+        self.subscriptions[topic.family as usize].dec();
+        self.edit(topic, |usage| usage.subscribers -= 1);
+    }
+
+    pub(super) fn enter_tap(self: &Arc<Self>, topic: &Topic, node_id: &str) -> TapEntry {
+        self.edit(topic, |usage| usage.taps.push(node_id.into()));
+        TapEntry { registry: self.clone(), topic: topic.clone(), node_id: node_id.into() }
+    }
+
+    pub(super) fn count(&self, family: Family, name: &[u8]) -> Count {
+        self.read()[family as usize].get(name).into_iter().fold(Count::default(), Count::with)
+    }
+
+    /// Those who get a message that is published on a channel or shard channel.
+    pub(super) fn receivers(&self, family: Family, channel: &[u8]) -> Count {
+        let usage = self.read();
+        let patterns = (family == Family::Channel).then_some(&usage[Family::Pattern as usize]);
+        let matching = patterns.into_iter().flatten().filter(|(it, _)| glob_matches(it, channel));
+        let exact = usage[family as usize].get(channel);
+        matching.map(|(_, usage)| usage).chain(exact).fold(Count::default(), Count::with)
+    }
+
+    /// Each name that is tapped, with the id of a node that it is tapped on.
+    pub(super) fn taps(&self, family: Family) -> Vec<(Bytes, String)> {
+        let usage = self.read();
+        let taps = usage[family as usize].iter().flat_map(|(name, usage)| {
+            usage.taps.iter().map(|node_id| (name.clone(), node_id.clone()))
+        });
+        taps.collect()
+    }
+
+    fn read(&self) -> RwLockReadGuard<'_, [HashMap<Bytes, Usage>; 3]> {
+        self.usage.read().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn edit(&self, topic: &Topic, change: impl FnOnce(&mut Usage)) {
+        let mut families = self.usage.write().unwrap_or_else(PoisonError::into_inner);
+        let family = &mut families[topic.family as usize];
+        let usage = family.entry(topic.name.clone()).or_default();
+        change(usage);
+        if usage.subscribers == 0 && usage.taps.is_empty() {
+            family.remove(&topic.name);
+        }
+    }
+}
+
+impl Drop for TapEntry {
+    fn drop(&mut self) {
+        self.registry.edit(&self.topic, |usage| {
+            if let Some(index) = usage.taps.iter().position(|id| *id == self.node_id) {
+                usage.taps.swap_remove(index);
+            }
+        });
+    }
+}

@@ -1,0 +1,168 @@
+//! The keys that one client may have cached, and the invalidations that it is owed.
+
+use std::cell::{Cell, RefCell};
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::rc::{Rc, Weak};
+
+use super::Hub;
+use super::audience::Recipient;
+use super::broadcast::Broadcast;
+use crate::cluster::Watcher;
+use crate::resp::{Protocol, Reply, RespWrite};
+
+/// The memory that one worker spends on remembering keys.
+const TABLE_BUDGET: usize = 64 << 20;
+/// What remembering a key takes beside two copies of its name.
+const ENTRY_OVERHEAD: usize = 200;
+/// When the budget is used up, each client is told to drop one in this many of its keys.
+const SHED_SHARE: usize = 8;
+
+/// The trackers of one worker.
+#[derive(Default)]
+pub(super) struct Table {
+    /// By address.
+    trackers: RefCell<HashMap<usize, Weak<Tracker>>>,
+    bytes: Cell<usize>,
+}
+
+/// Dropping it ends the tracking.
+pub struct Tracker {
+    hub: Rc<Hub>,
+    client: Weak<dyn Recipient>,
+    /// Stored names.
+    keys: RefCell<HashSet<Box<[u8]>>>,
+    prefixes: RefCell<BTreeSet<Vec<u8>>>,
+    broadcast: RefCell<Option<Rc<Broadcast>>>,
+}
+
+impl Tracker {
+    pub fn new(hub: Rc<Hub>, client: Weak<dyn Recipient>) -> Rc<Self> {
+        let (keys, prefixes, broadcast) = Default::default();
+        let tracker = Rc::new(Self { hub, client, keys, prefixes, broadcast });
+        let trackers = &tracker.hub.tracking.trackers;
+        trackers.borrow_mut().insert(tracker.address(), Rc::downgrade(&tracker));
+        tracker
+    }
+
+    /// Call it before the key is read on a tracking link, with the reply's place already taken.
+    pub fn remember(self: &Rc<Self>, stored_key: &[u8]) {
+        if self.keys.borrow().contains(stored_key) {
+            return;
+        }
+        let table = &self.hub.tracking;
+        if table.bytes.get() > TABLE_BUDGET {
+            let trackers: Vec<_> = table.trackers.borrow().values().cloned().collect();
+            trackers.iter().filter_map(Weak::upgrade).for_each(|tracker| tracker.shed());
+        }
+        self.keys.borrow_mut().insert(stored_key.into());
+        table.bytes.set(table.bytes.get() + cost_of(stored_key));
+        self.hub.registry.tracked_keys.inc();
+        self.hub.cluster.watches.add(stored_key, &(self.clone() as Rc<dyn Watcher>));
+    }
+
+    /// Tells the client to drop these keys, given by their stored names.
+    pub fn invalidate<'a>(&self, stored_keys: impl IntoIterator<Item = &'a [u8]>) {
+        let keys = stored_keys.into_iter().filter_map(|stored| self.hub.names.original(stored));
+        self.announce(&keys.map(|(_, key)| key).collect::<Vec<_>>());
+    }
+
+    /// Tells the client to drop everything.
+    pub fn flush(&self) {
+        self.forget_all();
+        self.hub.registry.flushes.inc();
+        self.push(|out| out.put_null(Protocol::Resp3));
+    }
+
+    /// In order.
+    pub fn prefixes(&self) -> Vec<Vec<u8>> {
+        self.prefixes.borrow().iter().cloned().collect()
+    }
+
+    /// From its return, each change to a key with one of the prefixes is announced. They must not
+    /// overlap those given before, unless one is empty.
+    pub async fn add_prefixes(self: &Rc<Self>, added: &[&[u8]]) -> Result<(), Reply> {
+        let mut prefixes = self.prefixes.borrow().clone();
+        prefixes.extend(added.iter().map(|prefix| prefix.to_vec()));
+        let broadcast = Broadcast::covering(&self.hub, &prefixes);
+        broadcast.established().await?;
+        self.prefixes.replace(prefixes);
+        broadcast.trackers.borrow_mut().insert(self.address(), Rc::downgrade(self));
+        let former = self.broadcast.replace(Some(broadcast.clone()));
+        if let Some(former) = former.filter(|former| !Rc::ptr_eq(former, &broadcast)) {
+            former.catch_up().await;
+            former.trackers.borrow_mut().remove(&self.address());
+        }
+        Ok(())
+    }
+
+    /// `keys` are under the names that clients know.
+    pub(super) fn on_broadcast(&self, keys: &[&[u8]]) {
+        let is_wanted = |key: &[u8]| self.prefixes.borrow().iter().any(|it| key.starts_with(it));
+        self.announce(&keys.iter().copied().filter(|key| is_wanted(key)).collect::<Vec<_>>());
+    }
+
+    fn address(&self) -> usize {
+        std::ptr::from_ref(self).addr()
+    }
+
+    fn announce(&self, keys: &[&[u8]]) {
+        if !keys.is_empty() {
+            self.hub.registry.invalidations.inc_by(keys.len() as u64);
+            self.push(|out| out.put_strings(keys));
+        }
+    }
+
+    /// RESP2 has no way to say it, and a server keeps quiet too.
+    fn push(&self, put_keys: impl FnOnce(&mut Vec<u8>)) {
+        if let Some(client) = self.client.upgrade().filter(|it| it.protocol() == Protocol::Resp3) {
+            client.push(&Reply::build(|out| {
+                out.put_push(Protocol::Resp3, 2);
+                out.put_bulk("invalidate");
+                put_keys(out);
+            }));
+        }
+    }
+
+    fn shed(&self) {
+        let count = self.keys.borrow().len().div_ceil(SHED_SHARE);
+        let shed: Vec<_> = self.keys.borrow_mut().extract_if(|_| true).take(count).collect();
+        shed.iter().for_each(|key| self.release(key));
+        self.invalidate(shed.iter().map(|key| &key[..]));
+    }
+
+    fn forget_all(&self) {
+        self.keys.take().iter().for_each(|key| self.release(key));
+    }
+
+    fn release(&self, stored_key: &[u8]) {
+        let bytes = &self.hub.tracking.bytes;
+        bytes.set(bytes.get() - cost_of(stored_key));
+        self.hub.registry.tracked_keys.dec();
+        self.hub.cluster.watches.remove(stored_key, self);
+    }
+}
+
+fn cost_of(stored_key: &[u8]) -> usize {
+    2 * stored_key.len() + ENTRY_OVERHEAD
+}
+
+impl Watcher for Tracker {
+    fn key_changed(&self, stored_key: &[u8]) {
+        if self.keys.borrow_mut().remove(stored_key) {
+            self.release(stored_key);
+            self.invalidate([stored_key]);
+        }
+    }
+
+    fn everything_changed(&self) {
+        self.flush();
+    }
+}
+
+impl Drop for Tracker {
+    fn drop(&mut self) {
+        self.forget_all();
+        self.hub.tracking.trackers.borrow_mut().remove(&self.address());
+        self.broadcast.take().inspect(|it| drop(it.trackers.borrow_mut().remove(&self.address())));
+    }
+}
