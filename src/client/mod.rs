@@ -1,43 +1,212 @@
 //! One client connection: its state, its local commands, dispatch and reply order.
+//!
+//! ```text
+//! connection ─► dispatch ─┬─► forward ──► link ──► forward ─┬─► order ─► socket
+//!  (reads, paces)         │                     (refused) ▼ │
+//!                         │                          recovery
+//!                         └─► operation (alone; local commands and `execute`) ─► order
+//! ```
+//!
+//! Forwarded requests are pipelined. Anything else is an *operation*, which starts when the
+//! client's earlier requests have been answered and holds back its later ones.
 
-use std::net::SocketAddr;
-use std::path::Path;
+mod auth;
+mod budget;
+mod connection;
+mod dispatch;
+mod forward;
+mod hazards;
+mod local;
+mod monitor;
+mod operation;
+mod order;
+mod pipeline;
+mod recovery;
+mod roster;
+mod session;
+mod slowlog;
+mod subscriptions;
+mod sweep;
+mod tracking;
+mod transaction;
+mod unknown;
+mod worker;
+
+use std::cell::{Cell, RefCell};
 use std::rc::Rc;
-use std::sync::Arc;
+use std::task::Waker;
 
-use tokio::time::Instant;
+pub use session::Peer;
+pub use worker::{Clients, Worker};
 
-use crate::execute::Services;
-use crate::net::Stream;
+use crate::cluster::Profile;
+use crate::command::Command;
+use crate::execute::wait::WriteLog;
+use crate::execute::{Cause, Context, Interrupt};
+use crate::net::{Piece, Wire};
+use crate::resp::Protocol;
+use pipeline::Pipeline;
+use session::{Replies, Session};
 
-/// The two ends of a client's socket.
-#[derive(Clone)]
-pub enum Peer {
-    Tcp { remote: SocketAddr, local: SocketAddr },
-    Unix(Arc<Path>),
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Life {
+    Open,
+    /// Takes no more requests, and closes when its replies are out.
+    Closing,
+    /// The socket is closed. Requests that were taken still run to their end.
+    Killed,
 }
 
-/// What the workers share about clients.
-pub struct Clients {}
-
-impl Clients {
-    pub fn new(_services: Arc<Services>) -> Arc<Self> {
-        Arc::new(Self {})
-    }
+/// What the session's state means for each request, worked out when that state changes.
+#[derive(Clone, Copy, Default)]
+struct Mode {
+    /// Keyed requests go to the cluster as they are.
+    is_plain: bool,
+    maps_names: bool,
+    /// Reads may be served by a replica.
+    may_detour: bool,
+    /// Reads may be served by a hot key's copies or the cache.
+    may_spread: bool,
 }
 
-/// The clients of one thread.
-pub struct Worker {}
+struct Client {
+    id: u64,
+    peer: Peer,
+    worker: Rc<Worker>,
+    wire: Rc<Wire>,
+    /// Wakes the connection's task.
+    task: Waker,
+    life: Cell<Life>,
+    mode: Cell<Mode>,
+    context: RefCell<Context>,
+    session: RefCell<Session>,
+    pipeline: RefCell<Pipeline>,
+    last_command: Cell<Option<&'static Command>>,
+    /// Present while a command waits for data.
+    blocked: RefCell<Option<Rc<Interrupt>>>,
+    writes: WriteLog,
+    usage: budget::Usage,
+    activity: sweep::Activity,
+    transaction: transaction::State,
+    subscriptions: subscriptions::State,
+    tracking: tracking::State,
+}
 
-impl Worker {
-    /// Call once on each worker thread, inside its local runtime.
-    pub fn start(_clients: Arc<Clients>) -> Rc<Self> {
-        Rc::new(Self {})
+impl Client {
+    fn new(worker: Rc<Worker>, peer: Peer, wire: Rc<Wire>, task: Waker) -> Rc<Self> {
+        let client = Rc::new(Self {
+            id: worker.clients.next_id(),
+            peer,
+            wire,
+            task,
+            life: Cell::new(Life::Open),
+            mode: Cell::default(),
+            context: RefCell::new(worker.anonymous.clone()),
+            session: RefCell::new(Session::new(&worker.snapshot().settings.clients)),
+            pipeline: RefCell::default(),
+            last_command: Cell::new(None),
+            blocked: RefCell::new(None),
+            writes: WriteLog::default(),
+            usage: budget::Usage::default(),
+            activity: sweep::Activity::new(worker.now()),
+            transaction: transaction::State::default(),
+            subscriptions: subscriptions::State::default(),
+            tracking: tracking::State::default(),
+            worker,
+        });
+        client.refresh_mode();
+        client
     }
 
-    /// Serves an admitted connection to its end. Run it in a task of its own.
-    pub async fn serve(self: Rc<Self>, _stream: Stream, _peer: Peer) {}
+    fn context(&self) -> Context {
+        self.context.borrow().clone()
+    }
 
-    /// Closes each client once it has nothing in flight, and all of them by `deadline`.
-    pub async fn drain(&self, _deadline: Instant) {}
+    fn protocol(&self) -> Protocol {
+        self.session.borrow().protocol
+    }
+
+    /// Brings the context and the mode in line with the session. Runs after each operation.
+    fn refresh_mode(&self) {
+        let (session, executor) = (self.session.borrow(), &self.worker.executor);
+        let tracking = self.is_tracking() && session.protocol == Protocol::Resp3;
+        let profile = Profile { protocol: session.protocol, user: session.user.clone(), tracking };
+        let mut context = self.context();
+        if context.gateway.profile != profile || context.gateway.is_revoked() {
+            context.gateway = executor.cluster.gateway(&profile);
+        }
+        context.db = session.db;
+        self.context.replace(context);
+
+        let maps_names = !self.worker.snapshot().settings.keyspace.names.is_identity(session.db);
+        let may_detour = !self.is_tracking() && !self.is_watching();
+        self.mode.set(Mode {
+            is_plain: session.is_authenticated
+                && session.replies == Replies::On
+                && !(maps_names || session.is_monitor || self.is_tracking())
+                && !(self.in_multi() || self.is_confined_to_pubsub()),
+            maps_names,
+            may_detour,
+            may_spread: may_detour && session.user.is_none() && executor.hot_keys.spreads(),
+        });
+    }
+
+    fn is_subscribed(&self) -> bool {
+        self.subscription_counts() != [0; 3]
+    }
+
+    /// RESP2 cannot tell a message from a reply, so a subscriber may send few commands.
+    fn is_confined_to_pubsub(&self) -> bool {
+        self.protocol() == Protocol::Resp2 && self.is_subscribed()
+    }
+
+    /// Queues an encoded frame that answers no request, behind every reply that is on its way.
+    /// Such frames cannot be slowed down, so a client that lets them pile up is dropped.
+    fn push(&self, frame: Piece<'_>) {
+        if self.life.get() != Life::Open {
+            return;
+        }
+        let backlog = self.unread_output();
+        if backlog >= budget::GRAIN && backlog >= self.push_limit() {
+            return self.drop_for(sweep::Reason::SlowSubscriber);
+        }
+        self.pipeline.borrow_mut().order.append(frame, &self.wire);
+        if backlog >= budget::GRAIN {
+            self.account();
+        }
+    }
+
+    /// Bytes that are ready for the client and that its socket has not taken.
+    fn unread_output(&self) -> usize {
+        self.wire.unsent() + self.pipeline.borrow().order.held_bytes()
+    }
+
+    /// Takes no more requests, and closes the connection once the replies are out.
+    fn close_after_replies(&self) {
+        if self.life.get() == Life::Open {
+            self.life.set(Life::Closing);
+            self.interrupt(Cause::ClientLeft);
+            self.task.wake_by_ref();
+        }
+    }
+
+    /// Closes the connection at once.
+    fn kill(&self) {
+        self.life.set(Life::Killed);
+        self.interrupt(Cause::ClientLeft);
+        self.wire.close();
+    }
+
+    /// Returns whether the client was waiting for data.
+    fn interrupt(&self, cause: Cause) -> bool {
+        self.blocked.borrow().as_ref().inspect(|interrupt| interrupt.raise(cause)).is_some()
+    }
+
+    /// Gives up everything that the client holds outside its session.
+    fn release_features(&self) {
+        self.end_transaction();
+        self.end_subscriptions();
+        self.end_tracking();
+        self.end_monitoring();
+    }
 }

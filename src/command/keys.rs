@@ -31,12 +31,12 @@ pub enum KeyLayout {
 #[derive(Debug)]
 pub struct KeySpec {
     access: KeyAccess,
-    begin: Begin,
-    extent: Extent,
+    pub begin: Begin,
+    pub extent: Extent,
 }
 
 #[derive(Debug)]
-enum Begin {
+pub enum Begin {
     Index(usize),
     /// After `word`, searched from `from`; backwards from the end if that is negative.
     Keyword {
@@ -46,7 +46,7 @@ enum Begin {
 }
 
 #[derive(Debug)]
-enum Extent {
+pub enum Extent {
     /// Up to `last`, which counts from the end if negative. A `share` of 2 means that only the
     /// first half of the remaining arguments are keys.
     Range {

@@ -9,7 +9,10 @@ mod special;
 mod table;
 
 pub use call::Call;
-pub use keys::{KeyAccess, KeyPosition, SortOptions, StreamOptions, sort_options, stream_options};
+pub use keys::{
+    Begin, Extent, KeyAccess, KeyLayout, KeyPosition, KeySpec, SortOptions, StreamOptions,
+    sort_options, stream_options,
+};
 pub use special::{AcrossSlots, Kind, Local, Merge, PubSub, Script, Wide};
 pub use table::CommandTable;
 
@@ -27,7 +30,7 @@ pub struct Command {
     pub flags: Flags,
     /// Counts the name; negative means at least that many.
     arity: i64,
-    keys: keys::KeyLayout,
+    pub keys: KeyLayout,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -62,6 +65,17 @@ impl Command {
     #[inline]
     pub fn has_sole_key(&self) -> bool {
         matches!(self.keys, keys::KeyLayout::Sole(_))
+    }
+
+    /// Whether it only ever needs passing to the owner of its first argument.
+    #[inline]
+    pub fn is_simple(&self) -> bool {
+        matches!(self.kind, Kind::Keyed) && self.has_sole_key()
+    }
+
+    #[inline]
+    pub fn fans_out(&self) -> bool {
+        matches!(self.across_slots, AcrossSlots::FanOut { .. })
     }
 
     /// Appends the places of the request's keys. A malformed key count yields none: the server

@@ -276,6 +276,10 @@ pub fn is_pure_read(name: &str, tips: &[String]) -> bool {
         "hgetall" | "smembers" => true,
         // These answer from, or act on, what is stored beside the value.
         "expiretime" | "pexpiretime" | "touch" | "memory|usage" | "pfcount" | "sort_ro" => false,
+        // Not every server tips these as nondeterministic.
+        "httl" | "hpttl" | "hexpiretime" | "hpexpiretime" | "vrandmember" => false,
+        // Consumer groups change without the key being reported as changed.
+        "xinfo|groups" | "xinfo|stream" => false,
         _ => !tips.iter().any(|tip| tip.starts_with("nondeterministic")),
     }
 }

@@ -53,6 +53,11 @@ impl Split {
         Ok(Self { merge, stride, keys: keys.collect(), by_key: true })
     }
 
+    /// The places of all keys among the request's arguments.
+    pub fn key_indexes(&self) -> impl Iterator<Item = usize> {
+        (0..self.keys.len()).map(|number| 1 + number * self.stride)
+    }
+
     pub fn parts(&self) -> impl Iterator<Item = Part<'_>> {
         let parts = self.keys.chunk_by(|left, right| !self.by_key && left.0 == right.0);
         parts.map(|keys| Part { keys, stride: self.stride })

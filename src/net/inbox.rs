@@ -26,6 +26,14 @@ impl<'a> Piece<'a> {
         if bytes.len() < LARGE { Self::Small(bytes) } else { Self::Large(bytes) }
     }
 
+    #[inline]
+    pub fn into_slice(self) -> &'a [u8] {
+        match self {
+            Self::Small(bytes) => bytes,
+            Self::Large(bytes) => bytes,
+        }
+    }
+
     pub fn to_bytes(self) -> Bytes {
         match self {
             Self::Small(bytes) => Bytes::copy_from_slice(bytes),
@@ -39,10 +47,7 @@ impl Deref for Piece<'_> {
 
     #[inline]
     fn deref(&self) -> &[u8] {
-        match self {
-            Self::Small(bytes) => bytes,
-            Self::Large(bytes) => bytes,
-        }
+        self.into_slice()
     }
 }
 

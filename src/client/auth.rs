@@ -1,0 +1,228 @@
+//! AUTH and HELLO, and the rights of cluster users.
+
+use std::collections::HashSet;
+use std::rc::Rc;
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use subtle::ConstantTimeEq;
+
+use super::local::BAD_NAME;
+use super::session::printable_word;
+use super::sweep::Reason;
+use super::{Client, Worker};
+use crate::cluster::{Credentials, Outcome, Profile, Pursuit, Unit};
+use crate::command::{Call, Kind, Local};
+use crate::config::AuthMode;
+use crate::execute;
+use crate::resp::{Protocol, Reply, Request, RespWrite};
+
+pub const NOAUTH: Reply = Reply::fixed(b"-NOAUTH Authentication required.\r\n");
+const WRONGPASS: Reply =
+    Reply::fixed(b"-WRONGPASS invalid username-password pair or user is disabled.\r\n");
+
+/// How often the cluster is asked whether it still accepts the users that are connected.
+const VERIFICATION_PERIOD: Duration = Duration::from_secs(2);
+
+impl Client {
+    pub(super) async fn auth(&self, request: Request<'_>) -> Result<Reply, Reply> {
+        let settings = &self.worker.snapshot().settings.clients;
+        match request.arg_count() {
+            2 if settings.auth == AuthMode::Local && settings.password.is_none() => {
+                Err(Reply::error(
+                    "ERR AUTH <password> called without any password configured for the default \
+                 user. Are you sure your configuration is correct?",
+                ))
+            }
+            2 => self.log_in(b"default", request.arg(1)).await,
+            3 => self.log_in(request.arg(1), request.arg(2)).await,
+            _ => Err(Reply::syntax_error()),
+        }
+    }
+
+    pub(super) async fn hello(&self, request: Request<'_>) -> Result<Reply, Reply> {
+        let protocol = match request.get(1).map(|_| request.integer(1)) {
+            None => self.protocol(),
+            Some(Some(2)) => Protocol::Resp2,
+            Some(Some(3)) => Protocol::Resp3,
+            Some(Some(_)) => return Err(Reply::error("NOPROTO unsupported protocol version")),
+            Some(None) => {
+                return Err(Reply::error("ERR Protocol version is not an integer or out of range"));
+            }
+        };
+        let (mut credentials, mut name, mut index) = (None, None, 2);
+        while index < request.arg_count() {
+            if request.is(index, "auth") && index + 2 < request.arg_count() {
+                credentials = Some((request.arg(index + 1), request.arg(index + 2)));
+                index += 3;
+            } else if request.is(index, "setname") && index + 1 < request.arg_count() {
+                name = Some(printable_word(request.arg(index + 1)).ok_or(BAD_NAME)?);
+                index += 2;
+            } else {
+                let option = request.arg(index);
+                return Err(Reply::error(
+                    [b"ERR Syntax error in HELLO option '", option, b"'"].concat(),
+                ));
+            }
+        }
+        if let Some((username, password)) = credentials {
+            self.log_in(username, password).await?;
+        }
+        if !self.session.borrow().is_authenticated {
+            return Err(Reply::error(
+                "NOAUTH HELLO must be called with the client already authenticated, otherwise the \
+                 HELLO <proto> AUTH <user> <pass> option can be used to authenticate the client and \
+                 select the RESP protocol version at the same time",
+            ));
+        }
+        let greeting = self.greeting(protocol).await?;
+        let mut session = self.session.borrow_mut();
+        session.protocol = protocol;
+        if let Some(name) = name {
+            session.name = name;
+        }
+        Ok(greeting)
+    }
+
+    /// The server's name, version and modules are a node's; the rest is the proxy's.
+    async fn greeting(&self, protocol: Protocol) -> Result<Reply, Reply> {
+        let cluster = &self.worker.executor.cluster;
+        let mut hold = crate::cluster::Hold::new(cluster);
+        while cluster.view().facts.greeting.field("version").is_none() {
+            hold.wait_out(None, cluster.view().problem.as_deref().unwrap_or_default()).await?;
+        }
+        let fields: Vec<_> = cluster.view().facts.greeting.pairs().collect();
+        Ok(Reply::build(|out| {
+            out.put_map(protocol, fields.len());
+            for (name, value) in &fields {
+                out.put_raw(name.raw());
+                match name.as_bytes().unwrap_or_default() {
+                    b"proto" => out.put_integer(protocol as i64),
+                    b"id" => out.put_integer(self.id as i64),
+                    b"mode" => out.put_bulk("standalone"),
+                    b"role" => out.put_bulk("master"),
+                    b"modules" => {
+                        out.put_array(value.elements().count());
+                        for module in value.elements() {
+                            out.put_map(protocol, module.pairs().count());
+                            module.elements().for_each(|element| out.put_raw(element.raw()));
+                        }
+                    }
+                    _ => out.put_raw(value.raw()),
+                }
+            }
+        }))
+    }
+
+    async fn log_in(&self, username: &[u8], password: &[u8]) -> Result<Reply, Reply> {
+        let settings = &self.worker.snapshot().settings.clients;
+        let user = Credentials { username: username.into(), password: password.into() };
+        let is_right = match (settings.auth, &settings.password) {
+            (AuthMode::Cluster, _) => self.worker.verify(&user, self.protocol()).await?,
+            (AuthMode::Local, None) => username == b"default",
+            (AuthMode::Local, Some(secret)) => {
+                let expected = secret.read().map_err(|error| {
+                    tracing::error!("clients.password_file: {error}");
+                    Reply::error("ERR slotmux: the proxy cannot read its password file")
+                })?;
+                // Digests have one length, so the time taken does not tell the password's.
+                let digest = |text: &[u8]| sha1_smol::Sha1::from(text).digest().bytes();
+                bool::from(digest(&expected).ct_eq(&digest(password))) && username == b"default"
+            }
+        };
+        if !is_right {
+            self.worker.clients.auth_failures.inc();
+            return Err(WRONGPASS);
+        }
+        let mut session = self.session.borrow_mut();
+        session.is_authenticated = true;
+        session.user = Some(user).filter(|_| settings.auth == AuthMode::Cluster);
+        Ok(Reply::OK)
+    }
+
+    /// Asks the cluster whether the client's user may run a command that no node will see as it is.
+    pub(super) async fn approve(&self, call: &Call) -> Result<(), Reply> {
+        if self.session.borrow().user.is_none() || call.command.flags.no_auth {
+            return Ok(());
+        }
+        Box::pin(self.dry_run(call)).await
+    }
+
+    async fn dry_run(&self, call: &Call) -> Result<(), Reply> {
+        let (context, username) = (self.context(), self.session.borrow().username().to_vec());
+        let mut args: Vec<_> =
+            [b"ACL", &b"DRYRUN"[..], &username].into_iter().chain(call.view().args()).collect();
+        // The cluster's patterns see stored names.
+        let settings = context.settings();
+        let stored: Vec<_> =
+            call.keys().map(|key| settings.keyspace.names.stored(context.db, key)).collect();
+        call.key_positions.iter().zip(&stored).for_each(|(key, name)| args[3 + key.index] = name);
+        let (gateway, slot) = (context.own_gateway(), context.cluster().any_slot());
+        let verdict = gateway.run(slot, &Unit::read(&args)).await?;
+        match verdict.text() {
+            _ if verdict == Reply::OK => Ok(()),
+            // Only the proxy has this command, so no rule can name it.
+            text if text.starts_with("ERR Command '")
+                && call.command.kind == Kind::Local(Local::ClientSetInfo) =>
+            {
+                Ok(())
+            }
+            text if verdict.is_error() => {
+                Err(Reply::error(format!("NOPERM slotmux cannot check the user's rights: {text}")))
+            }
+            text => {
+                let error =
+                    Reply::error(format!("NOPERM {}", text.replacen("This user", "this user", 1)));
+                Err(execute::names::to_original(&context, call.command, error.raw())
+                    .unwrap_or(error))
+            }
+        }
+    }
+}
+
+impl Worker {
+    /// Whether the cluster accepts the credentials now. They are repeated on the user's own link,
+    /// which that cannot change, and which is opened with them if there is none.
+    async fn verify(&self, user: &Credentials, protocol: Protocol) -> Result<bool, Reply> {
+        let cluster = &self.executor.cluster;
+        let gateway =
+            cluster.gateway(&Profile { protocol, user: Some(user.clone()), tracking: false });
+        let question = Unit::read(&[&b"AUTH"[..], &user.username, &user.password]);
+        let mut pursuit = Pursuit::new(&self.anonymous.gateway, cluster.any_slot());
+        loop {
+            let node = pursuit.target().await?.node;
+            let refusal = match gateway.ask(&node, &question, false).await {
+                Outcome::Replied(reply) if reply.is_error_of("WRONGPASS") => return Ok(false),
+                Outcome::Replied(reply) => return reply.into_result().map(|_| true),
+                _ if gateway.is_revoked() => return Ok(false),
+                Outcome::Refused(refusal) => refusal,
+                Outcome::Lost => node.unavailable("connection lost"),
+            };
+            pursuit.absorb(refusal).await?;
+        }
+    }
+
+    /// A shared link stays open when its user is disabled, and a subscriber sends nothing that
+    /// could fail, so the question has to be asked.
+    pub(super) async fn keep_verifying_users(self: Rc<Self>) {
+        while self.snapshot().settings.clients.auth == AuthMode::Cluster {
+            tokio::time::sleep(VERIFICATION_PERIOD).await;
+            let mut users = HashSet::new();
+            self.each_client(|client| {
+                let session = client.session.borrow();
+                users.extend(session.user.clone().map(|user| (user, session.protocol)));
+            });
+            let verdicts =
+                join_all(users.iter().map(|(user, protocol)| self.verify(user, *protocol))).await;
+            let refused = users.iter().zip(verdicts).filter(|(_, verdict)| *verdict == Ok(false));
+            let revoked: HashSet<_> = refused.map(|((user, _), _)| user).collect();
+            self.each_client(|client| {
+                let is_revoked =
+                    client.session.borrow().user.as_ref().is_some_and(|it| revoked.contains(it));
+                if is_revoked || client.context.borrow().gateway.is_revoked() {
+                    client.drop_for(Reason::Revoked);
+                }
+            });
+        }
+    }
+}

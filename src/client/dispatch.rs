@@ -1,0 +1,232 @@
+//! Decides how each request is served.
+
+use std::rc::Rc;
+
+use futures_util::FutureExt;
+use futures_util::future::LocalBoxFuture;
+
+use super::Client;
+use super::order::Label;
+use super::session::Replies;
+use crate::command::{Call, Command, CommandTable, Kind, Local};
+use crate::execute::{self, fan_out::Split};
+use crate::keyspace::is_reserved;
+use crate::net::Piece;
+use crate::resp::{Reply, Request, RequestBuf};
+
+/// Ends with the request to dispatch again, if it only cleared the way for one.
+pub type Operation = LocalBoxFuture<'static, Option<RequestBuf>>;
+
+pub enum Flow {
+    /// The request is on its way or answered.
+    Next,
+    /// Dispatch it again when the earlier ones have been answered.
+    Park,
+    /// Start this when the earlier requests have been answered, and send nothing until it ends.
+    Run(Operation),
+}
+
+impl Client {
+    /// `is_plain` is the mode's, unless a monitor is listening.
+    #[inline(always)]
+    pub(super) fn dispatch(
+        self: &Rc<Self>,
+        commands: &CommandTable,
+        request: Request<'_>,
+        is_plain: bool,
+    ) -> Flow {
+        let command = commands.find(request);
+        self.last_command.set(command);
+        if is_plain
+            && let Some(command) = command
+            && command.is_simple()
+            && command.accepts_arg_count(request.arg_count())
+            && !is_reserved(request.arg(1))
+        {
+            return self.forward_sole(Label::of(command), request);
+        }
+        self.dispatch_other(command, request, is_plain)
+    }
+
+    #[inline(never)]
+    fn dispatch_other(
+        self: &Rc<Self>,
+        command: Option<&'static Command>,
+        request: Request<'_>,
+        is_plain: bool,
+    ) -> Flow {
+        let replies = self.session.borrow().replies;
+        let is_silent = replies != Replies::On;
+        let Some(command) = command else {
+            return self.dispatch_unknown(request, is_silent);
+        };
+        let label = Label { is_silent, ..Label::of(command) };
+        let flow = match self.check(command, request) {
+            Err(error) => self.reject(label, error),
+            Ok(()) => {
+                let flow = self.route(label, command, request, is_plain);
+                if !is_plain && !matches!(flow, Flow::Park) {
+                    self.feed_monitors(command, request);
+                }
+                flow
+            }
+        };
+        if !matches!(flow, Flow::Park) {
+            self.end_skip();
+        }
+        flow
+    }
+
+    /// CLIENT REPLY SKIP silences one request.
+    pub(super) fn end_skip(&self) {
+        if self.session.borrow().replies == Replies::SkipNext {
+            self.session.borrow_mut().replies = Replies::On;
+            self.refresh_mode();
+        }
+    }
+
+    /// The server's own checks, in its order.
+    fn check(&self, command: &Command, request: Request<'_>) -> Result<(), Reply> {
+        if !command.accepts_arg_count(request.arg_count()) {
+            return Err(command.arity_error());
+        }
+        let session = self.session.borrow();
+        if !session.is_authenticated && !command.flags.no_auth {
+            return Err(super::auth::NOAUTH);
+        }
+        let suits_subscribers = matches!(
+            command.kind,
+            Kind::Local(Local::Subscription(_) | Local::Ping | Local::Quit | Local::Reset)
+        );
+        if !suits_subscribers && self.is_confined_to_pubsub() {
+            return Err(Reply::error(format!(
+                "ERR Can't execute '{}': only (P|S)SUBSCRIBE / (P|S)UNSUBSCRIBE / PING / QUIT / \
+                 RESET are allowed in this context",
+                command.name
+            )));
+        }
+        if session.is_monitor && !matches!(command.kind, Kind::Local(_) | Kind::AnyMaster) {
+            return Err(Reply::error("ERR Replica can't interact with the keyspace"));
+        }
+        Ok(())
+    }
+
+    fn route(
+        self: &Rc<Self>,
+        label: Label,
+        command: &'static Command,
+        request: Request<'_>,
+        is_plain: bool,
+    ) -> Flow {
+        // The cluster checks a user's rights on a forwarded request. Others need its approval.
+        let has_user = self.session.borrow().user.is_some();
+        let is_fan_out = command.fans_out();
+        if is_plain && is_fan_out && !has_user {
+            return self.fan_out(label, command, request);
+        }
+        let call = || Call::new(command, request.to_buf());
+        if self.is_queued(command) {
+            return match has_user {
+                true => self.operation(label, call()),
+                false => self.reply_at_once(label, self.queue(call())),
+            };
+        }
+        match command.kind {
+            Kind::Local(Local::Ping) if !has_user => {
+                self.reply_at_once(label, self.ping(command, request))
+            }
+            Kind::Local(Local::Echo) if !has_user => {
+                self.reply_at_once(label, Reply::bulk(request.arg(1)))
+            }
+            Kind::Local(_) | Kind::Wide(_) | Kind::Refused(_) | Kind::Unlisted => {
+                self.operation(label, call())
+            }
+            _ if command.blocks(request) => self.operation(label, call()),
+            _ => {
+                let prepared = execute::prepare(&self.context.borrow(), call());
+                match prepared {
+                    Ok(_) if has_user && command.kind == Kind::BetweenDatabases => {
+                        self.operation(label, call())
+                    }
+                    Ok(prepared) if prepared.spans_slots() && (has_user || !is_fan_out) => {
+                        self.operation(label, call())
+                    }
+                    Ok(prepared) => self.forward_prepared(label, command, &prepared),
+                    Err(error) => self.reply_at_once(label, error),
+                }
+            }
+        }
+    }
+
+    fn forward_prepared(self: &Rc<Self>, label: Label, command: &Command, call: &Call) -> Flow {
+        let needs_amending = self.mode.get().maps_names
+            || matches!(command.kind, Kind::Script(_) | Kind::Publish | Kind::BetweenDatabases)
+            || command.name.starts_with("sort");
+        let label = Label { needs_amending, ..label };
+        let flow = if call.command.fans_out() {
+            match Split::by_slot(call.command, call.view()) {
+                Ok(split) => self.forward_split(label, call.view(), split),
+                Err(error) => self.reply_at_once(label, error),
+            }
+        } else {
+            self.forward_call(label, call)
+        };
+        // Nothing is written before the turn ends, so this is still ahead of the request.
+        if self.is_tracking() && !matches!(flow, Flow::Park) {
+            self.track(call);
+        }
+        flow
+    }
+
+    fn fan_out(self: &Rc<Self>, label: Label, command: &Command, request: Request<'_>) -> Flow {
+        if request.arg_count() == 2 && !is_reserved(request.arg(1)) {
+            return self.forward_sole(label, request);
+        }
+        match Split::by_slot(command, request) {
+            Ok(split) if split.key_indexes().any(|index| is_reserved(request.arg(index))) => {
+                self.reply_at_once(label, execute::reserved_name_error())
+            }
+            Ok(split) => self.forward_split(label, request, split),
+            Err(error) => self.reply_at_once(label, error),
+        }
+    }
+
+    /// Whether MULTI takes the command into its queue.
+    pub(super) fn is_queued(&self, command: &Command) -> bool {
+        use Local::{Discard, Exec, Multi, Quit, Reset, Watch};
+        self.in_multi()
+            && !matches!(command.kind, Kind::Local(Exec | Discard | Multi | Watch | Quit | Reset))
+    }
+
+    fn operation(self: &Rc<Self>, label: Label, call: Call) -> Flow {
+        Flow::Run(self.clone().operate(call, label.is_silent).map(|()| None).boxed_local())
+    }
+
+    fn reject(&self, label: Label, error: Reply) -> Flow {
+        let error = self.abort_transaction(label.command, error);
+        self.reply_at_once(label, error)
+    }
+
+    /// A request that is turned down spoils the transaction that it was meant for.
+    pub(super) fn abort_transaction(&self, command: Option<&Command>, error: Reply) -> Reply {
+        if command.is_some_and(|command| command.kind == Kind::Local(Local::Exec)) {
+            self.end_transaction();
+            self.refresh_mode();
+            let text = error.text();
+            let reason = text.strip_prefix("ERR ").unwrap_or(&text);
+            return Reply::error(format!("EXECABORT Transaction discarded because of: {reason}"));
+        }
+        if self.in_multi() {
+            self.fail_transaction();
+        }
+        error
+    }
+
+    pub(super) fn reply_at_once(&self, label: Label, reply: Reply) -> Flow {
+        self.worker.timing_of(label.command).record(0, reply.is_error());
+        if !label.is_silent {
+            self.pipeline.borrow_mut().order.append(Piece::of(reply.raw()), &self.wire);
+        }
+        Flow::Next
+    }
+}

@@ -1,0 +1,352 @@
+//! The pipelined path: a request goes onto a shared link, and its reply into the client's order.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::rc::Rc;
+
+use super::Client;
+use super::dispatch::Flow;
+use super::hazards::Likeness;
+use super::order::{Label, Progress, Ticket};
+use super::pipeline::Pipeline;
+use super::recovery::{Fate, Unsettled};
+use crate::cluster::{Delivery, Effect, Gateway, Link, Outcome, Receiver};
+use crate::command::{Call, Command, Kind};
+use crate::execute::fan_out::Split;
+use crate::execute::{self, scripts};
+use crate::hotkeys::{HotRead, LARGE_REPLY};
+use crate::keyspace::slot_of;
+use crate::net::{LARGE, Piece};
+use crate::resp::{Reply, Request};
+
+impl Label {
+    #[inline]
+    pub fn of(command: &'static Command) -> Self {
+        Self { command: Some(command), is_write: !command.flags.read_only, ..Self::default() }
+    }
+
+    #[inline]
+    fn effect(&self) -> Effect {
+        if self.is_write { Effect::Write } else { Effect::Read }
+    }
+}
+
+#[inline]
+fn piece_of(request: Request<'_>) -> Piece<'_> {
+    request.owner().map_or(Piece::Small(request.raw()), Piece::of)
+}
+
+impl Client {
+    /// Forwards a request whose only key is its first argument.
+    #[inline(always)]
+    pub(super) fn forward_sole(self: &Rc<Self>, label: Label, request: Request<'_>) -> Flow {
+        let key = request.arg(1);
+        let label = Label { slot: slot_of(key), ..label };
+        let (pipeline, context) = (&mut *self.pipeline.borrow_mut(), self.context.borrow());
+        if label.is_write {
+            if pipeline.hazards.bars_write(label.slot, None) {
+                return Flow::Park;
+            }
+            pipeline.hazards.note_write(label.slot);
+        }
+        self.worker.executor.hot_keys.observe(key, label.slot, label.effect());
+        if !label.is_write && self.worker.detours_reads() {
+            self.send_read(pipeline, &context.gateway, label, request);
+        } else {
+            self.send(pipeline, label, piece_of(request), context.gateway.direct_link(label.slot));
+        }
+        Flow::Next
+    }
+
+    /// Forwards any prepared call of one slot.
+    pub(super) fn forward_call(self: &Rc<Self>, label: Label, call: &Call) -> Flow {
+        let context = self.context.borrow();
+        let label = Label { slot: execute::slot_for(&context, call), ..label };
+        let pipeline = &mut *self.pipeline.borrow_mut();
+        let likeness = (call.key_positions.len() > 1).then(|| likeness_of(call)).flatten();
+        if call.command.kind == Kind::Publish {
+            // A message often announces a write, which its receiver then expects to see.
+            if pipeline.hazards.has_writes() {
+                return Flow::Park;
+            }
+        } else if label.is_write {
+            if pipeline.hazards.bars_write(label.slot, likeness) {
+                return Flow::Park;
+            }
+            pipeline.hazards.note_write(label.slot);
+        }
+        if likeness.is_some() {
+            pipeline.hazards.note_fragile(label.slot, likeness);
+        }
+        self.observe_keys(call);
+        if !label.is_write && self.worker.detours_reads() && call.command.flags.pure_read {
+            self.send_read(pipeline, &context.gateway, label, call.view());
+            return Flow::Next;
+        }
+        let link =
+            context.gateway.direct_link(label.slot).filter(|_| pipeline.unsettled.is_empty());
+        let is_new_script = matches!(call.command.kind, Kind::Script(_))
+            && link
+                .as_ref()
+                .zip(scripts::digest_of(call))
+                .is_some_and(|(it, sha)| it.meets_script(sha));
+        let with_body = is_new_script.then(|| scripts::with_body(&context, call)).flatten();
+        self.send(
+            pipeline,
+            label,
+            Piece::of(with_body.as_ref().unwrap_or(&call.request).raw()),
+            link,
+        );
+        Flow::Next
+    }
+
+    /// Forwards one part of a fan-out for each slot.
+    pub(super) fn forward_split(
+        self: &Rc<Self>,
+        label: Label,
+        request: Request<'_>,
+        split: Split,
+    ) -> Flow {
+        let (pipeline, context) = (&mut *self.pipeline.borrow_mut(), self.context.borrow());
+        if label.is_write && split.parts().any(|it| pipeline.hazards.bars_write(it.slot(), None)) {
+            return Flow::Park;
+        }
+        let (hot_keys, mut encoded) = (&self.worker.executor.hot_keys, self.worker.scratch.take());
+        let detours = !label.is_write && self.worker.detours_reads();
+        let whole = pipeline.order.reserve(label);
+        let mut ready = Vec::new();
+        for (part, number) in split.parts().zip(1..) {
+            let label = Label { slot: part.slot(), part: number, ..label };
+            for index in part.key_indexes() {
+                hot_keys.observe(request.arg(index), label.slot, label.effect());
+            }
+            if label.is_write {
+                pipeline.hazards.note_write(label.slot);
+            }
+            if part.key_indexes().len() > 1 {
+                pipeline.hazards.note_fragile(label.slot, None);
+            }
+            encoded.clear();
+            part.encode(request, &mut encoded);
+            let link = || context.gateway.direct_link(label.slot);
+            if encoded.len() >= LARGE {
+                self.send(
+                    pipeline,
+                    label,
+                    Piece::Large(&std::mem::take(&mut encoded).into()),
+                    link(),
+                );
+            } else if detours {
+                self.worker.parse_again(&encoded, |part| {
+                    ready.extend(self.route_read(pipeline, &context.gateway, label, part));
+                });
+            } else {
+                self.send(pipeline, label, Piece::Small(&encoded), link());
+            }
+        }
+        self.worker.scratch.set(encoded);
+        pipeline.order.set_split(whole, split);
+        for (ticket, reply) in ready {
+            self.complete(pipeline, ticket, &[], Piece::of(reply.raw()), 0);
+        }
+        Flow::Next
+    }
+
+    /// Without a link, or behind a request that was refused, it is left to recovery.
+    #[inline(always)]
+    fn send(
+        self: &Rc<Self>,
+        pipeline: &mut Pipeline,
+        label: Label,
+        request: Piece<'_>,
+        link: Option<Rc<Link>>,
+    ) {
+        let ticket = pipeline.order.reserve(label);
+        pipeline.request_bytes += request.len();
+        match link {
+            Some(link) if pipeline.unsettled.is_empty() => {
+                pipeline.in_flight += 1;
+                link.send(request, self.clone(), ticket);
+            }
+            _ => self.unsettle(pipeline, ticket, request, Fate::NotRun, 0),
+        }
+    }
+
+    fn send_read(
+        self: &Rc<Self>,
+        pipeline: &mut Pipeline,
+        gateway: &Rc<Gateway>,
+        label: Label,
+        request: Request<'_>,
+    ) {
+        if let Some((ticket, reply)) = self.route_read(pipeline, gateway, label, request) {
+            self.complete(pipeline, ticket, request.raw(), Piece::of(reply.raw()), 0);
+        }
+    }
+
+    /// Sends a read to a hot key's copy, a replica or the owner, or returns the cached reply.
+    fn route_read(
+        self: &Rc<Self>,
+        pipeline: &mut Pipeline,
+        gateway: &Rc<Gateway>,
+        label: Label,
+        request: Request<'_>,
+    ) -> Option<(Ticket, Reply)> {
+        let (mode, slot) = (self.mode.get(), label.slot);
+        let is_free = mode.may_detour && !pipeline.hazards.is_written(slot);
+        let mut replica = None;
+        if let Some(command) = label.command.filter(|it| is_free && it.flags.pure_read) {
+            if mode.may_spread
+                && (command.has_sole_key() || command.fans_out() && request.arg_count() == 2)
+            {
+                let hot_keys = &self.worker.executor.hot_keys;
+                match hot_keys.read(gateway, command, request, request.arg(1), slot) {
+                    HotRead::Owner => {}
+                    HotRead::Ready(reply) => return Some((pipeline.order.reserve(label), reply)),
+                    HotRead::Later(reply) => {
+                        pipeline.hazards.note_fragile(slot, None);
+                        self.await_reply(pipeline, label, reply);
+                        return None;
+                    }
+                }
+            }
+            replica =
+                gateway.replica_link(slot).inspect(|_| pipeline.hazards.note_fragile(slot, None));
+        }
+        self.send(
+            pipeline,
+            label,
+            piece_of(request),
+            replica.or_else(|| gateway.direct_link(slot)),
+        );
+        None
+    }
+
+    fn await_reply(
+        self: &Rc<Self>,
+        pipeline: &mut Pipeline,
+        label: Label,
+        reply: impl Future<Output = Reply> + 'static,
+    ) {
+        let (client, ticket, began) =
+            (self.clone(), pipeline.order.reserve(label), self.worker.now());
+        pipeline.in_flight += 1;
+        tokio::task::spawn_local(async move {
+            let reply = reply.await;
+            let (pipeline, micros) =
+                (&mut *client.pipeline.borrow_mut(), client.worker.now() - began);
+            pipeline.in_flight -= 1;
+            client.complete(pipeline, ticket, &[], Piece::of(reply.raw()), micros);
+        });
+    }
+
+    #[cold]
+    fn unsettle(
+        &self,
+        pipeline: &mut Pipeline,
+        ticket: Ticket,
+        request: Piece<'_>,
+        fate: Fate,
+        micros: u64,
+    ) {
+        let began = self.worker.now().saturating_sub(micros);
+        pipeline.unsettle(Unsettled { ticket, request: request.to_bytes(), fate, began });
+        if pipeline.take_wake() {
+            self.task.wake_by_ref();
+        }
+    }
+
+    /// Gives a request its final reply. `request` is empty if it is no longer at hand.
+    #[inline(always)]
+    pub(super) fn complete(
+        &self,
+        pipeline: &mut Pipeline,
+        ticket: Ticket,
+        request: &[u8],
+        reply: Piece<'_>,
+        micros: u64,
+    ) {
+        let (label, worker) = (pipeline.order.label(ticket), &self.worker);
+        let Some(command) = label.command else { return };
+        if label.is_write && worker.spreads_hot_keys {
+            worker.parse_again(request, |request| worker.report_write(request, label.slot));
+        }
+        if reply.len() >= LARGE_REPLY {
+            worker.parse_again(request, |request| worker.report_large_reply(request, reply.len()));
+        }
+        let amended = label.needs_amending.then(|| self.amend(command, request, &reply)).flatten();
+        let reply = amended.as_ref().map_or(reply, |amended| Piece::of(amended.raw()));
+        pipeline.adapt_window(reply.len());
+        if let Progress::Answered { has_failed } = pipeline.order.fill(ticket, reply, &self.wire) {
+            worker.timing(command).record(micros, has_failed);
+            if micros >= worker.slowlog_micros.get() {
+                self.log_slow_forward(request, micros);
+            }
+        }
+        if pipeline.take_wake() {
+            self.task.wake_by_ref();
+        }
+    }
+
+    fn amend(&self, command: &Command, request: &[u8], reply: &[u8]) -> Option<Reply> {
+        execute::amend(&self.context.borrow(), command, request, reply)
+    }
+
+    /// The outcomes that need recovery's attention, which include a reply behind a refusal.
+    #[cold]
+    fn receive_irregular(&self, pipeline: &mut Pipeline, ticket: Ticket, delivery: Delivery<'_>) {
+        let fate = match delivery.outcome {
+            Outcome::Replied(reply) => {
+                let (label, reply) =
+                    (pipeline.order.label(ticket), Reply::from_raw(reply.to_bytes()));
+                if label.is_write {
+                    self.writes.note(delivery.node);
+                }
+                if lacks_script(label, reply.raw()) {
+                    Fate::LacksScript(reply)
+                } else {
+                    Fate::Ran(reply)
+                }
+            }
+            Outcome::Refused(_) => Fate::NotRun,
+            Outcome::Lost => Fate::Lost,
+        };
+        self.unsettle(pipeline, ticket, delivery.request, fate, delivery.micros);
+    }
+}
+
+impl Receiver for Client {
+    fn receive(self: Rc<Self>, ticket: Ticket, delivery: Delivery<'_>) {
+        let pipeline = &mut *self.pipeline.borrow_mut();
+        let label = pipeline.order.label(ticket);
+        pipeline.in_flight -= 1;
+        match delivery.outcome {
+            Outcome::Replied(reply)
+                if ticket < pipeline.first_unsettled && !lacks_script(label, &reply) =>
+            {
+                if label.is_write {
+                    self.writes.note(delivery.node);
+                }
+                pipeline.request_bytes -= delivery.request.len();
+                self.complete(pipeline, ticket, &delivery.request, reply, delivery.micros);
+            }
+            _ => self.receive_irregular(pipeline, ticket, delivery),
+        }
+    }
+}
+
+#[inline]
+fn lacks_script(label: Label, reply: &[u8]) -> bool {
+    label.needs_amending
+        && label.command.is_some_and(|command| matches!(command.kind, Kind::Script(_)))
+        && scripts::was_missing(reply)
+}
+
+fn likeness_of(call: &Call) -> Likeness {
+    let mut hasher = DefaultHasher::new();
+    if matches!(call.command.kind, Kind::Script(_)) && scripts::is_guarded(call) {
+        call.slot().hash(&mut hasher);
+    } else {
+        call.keys().for_each(|key| key.hash(&mut hasher));
+    }
+    Some(hasher.finish())
+}

@@ -1,0 +1,138 @@
+//! Runs a command that has the connection to itself.
+
+use std::rc::Rc;
+
+use super::order::Label;
+use super::session::Replies;
+use super::{Client, Life};
+use crate::cluster::Effect;
+use crate::command::{Call, Kind, Local, Wide};
+use crate::execute::{self, Cause, Interrupt};
+use crate::keyspace::slot_of;
+use crate::net::Piece;
+use crate::resp::Reply;
+
+impl Client {
+    pub(super) async fn operate(self: Rc<Self>, call: Call, mut is_silent: bool) {
+        let (command, began) = (call.command, self.worker.now());
+        let is_queued = self.is_queued(command);
+        let blocks =
+            !is_queued && (command.blocks(call.view()) || command.kind == Kind::Local(Local::Wait));
+        // Pushes queue up behind a place. They must not wait for data that may never come.
+        let place = (!blocks).then(|| self.pipeline.borrow_mut().order.reserve(Label::default()));
+        let interrupt = blocks.then(|| self.block());
+        let request = call.request.clone();
+
+        let reply = match self.approve(&call).await {
+            Err(error) => self.abort_transaction(Some(command), error),
+            Ok(()) if is_queued => self.queue(call),
+            Ok(()) => self.perform(call, interrupt.as_deref()).await,
+        };
+
+        if self.blocked.take().is_some() {
+            self.worker.clients.blocked.dec();
+        }
+        self.refresh_mode();
+        if matches!(command.kind, Kind::Local(Local::ClientReply | Local::Reset))
+            && !reply.is_error()
+        {
+            is_silent = self.session.borrow().replies != Replies::On;
+        }
+        let micros = self.worker.now() - began;
+        // Time spent waiting for data says nothing about the proxy or the cluster.
+        self.worker.timing(command).record(if blocks { 0 } else { micros }, reply.is_error());
+        if !blocks && micros >= self.worker.slowlog_micros.get() {
+            self.log_slow(command, request.view().args(), micros);
+        }
+        let is_unwanted = is_silent && !matches!(command.kind, Kind::Local(Local::Subscription(_)))
+            || interrupt.is_some_and(|interrupt| interrupt.cause() == Some(Cause::ClientLeft));
+        let frame = if is_unwanted { Piece::Small(&[]) } else { Piece::of(reply.raw()) };
+        let order = &mut self.pipeline.borrow_mut().order;
+        match place {
+            Some(ticket) => drop(order.fill(ticket, frame, &self.wire)),
+            None => order.append(frame, &self.wire),
+        }
+    }
+
+    fn block(&self) -> Rc<Interrupt> {
+        let interrupt = self.blocked.borrow_mut().insert(Rc::default()).clone();
+        self.worker.clients.blocked.inc();
+        if self.life.get() != Life::Open {
+            interrupt.raise(Cause::ClientLeft);
+        }
+        interrupt
+    }
+
+    /// Runs one command as the client sent it, without waiting for data, as EXEC does.
+    pub(super) async fn answer(self: &Rc<Self>, call: Call) -> Reply {
+        let reply = Box::pin(self.perform(call, None)).await;
+        self.refresh_mode();
+        reply
+    }
+
+    async fn perform(self: &Rc<Self>, call: Call, interrupt: Option<&Interrupt>) -> Reply {
+        let command = call.command;
+        if let Kind::Local(local) = command.kind {
+            return self.run_local(local, call, interrupt).await;
+        }
+        let context = self.context();
+        let call = match execute::prepare(&context, call) {
+            Ok(call) => call,
+            Err(error) => return error,
+        };
+        self.before_sending(&call);
+        let reply = Box::pin(execute::run(&context, &call, interrupt)).await;
+        self.after_running(&call);
+        execute::amend(&context, command, call.request.raw(), reply.raw()).unwrap_or(reply)
+    }
+
+    /// Tells client-side caching and hot-key detection about a prepared call.
+    pub(super) fn before_sending(&self, call: &Call) {
+        if self.is_tracking() {
+            self.track(call);
+        }
+        self.observe_keys(call);
+    }
+
+    pub(super) fn observe_keys(&self, call: &Call) {
+        for position in &call.key_positions {
+            let is_read =
+                call.command.flags.read_only || position.access == crate::command::KeyAccess::Read;
+            let (key, effect) = (
+                call.view().arg(position.index),
+                if is_read { Effect::Read } else { Effect::Write },
+            );
+            self.worker.executor.hot_keys.observe(key, slot_of(key), effect);
+        }
+    }
+
+    /// Tells hot keys and WAIT about a prepared call that has run or may have. Call it before the
+    /// client is told.
+    pub(super) fn after_running(&self, call: &Call) {
+        if call.command.flags.read_only {
+            return;
+        }
+        let executor = &self.worker.executor;
+        if matches!(call.command.kind, Kind::Wide(Wide::FlushDb | Wide::FlushAll)) {
+            executor.cluster.masters().iter().for_each(|master| self.writes.note(master));
+            if self.worker.spreads_hot_keys {
+                executor.hot_keys.anything_written();
+            }
+        } else {
+            self.note_written_shards(call);
+            if self.worker.spreads_hot_keys {
+                self.worker.report_write(call.view(), call.slot().unwrap_or_default());
+            }
+        }
+    }
+
+    pub(super) fn note_written_shards(&self, call: &Call) {
+        let cluster = &self.worker.executor.cluster;
+        let is_keyless_script =
+            call.slot().is_none() && matches!(call.command.kind, Kind::Script(_));
+        for slot in call.keys().map(slot_of).chain(is_keyless_script.then(|| cluster.any_slot())) {
+            let masters = cluster.owner(slot).into_iter().chain(cluster.importer(slot));
+            masters.for_each(|master| self.writes.note(&master));
+        }
+    }
+}

@@ -1,0 +1,224 @@
+//! Puts replies back in the order of their requests.
+//!
+//! ```text
+//!  oldest                                              newest
+//!  [ Waiting ][ Stashed ][ Merge ][ part ][ part ][ Waiting ]
+//!       ▲ its reply goes straight to the socket, and takes the ready ones behind it along
+//! ```
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::rc::Rc;
+
+use bytes::Bytes;
+
+use crate::command::Command;
+use crate::execute::fan_out::Split;
+use crate::keyspace::Slot;
+use crate::net::{LARGE, Piece, Wire};
+
+/// Names a request's place. Tickets only grow.
+pub type Ticket = u64;
+
+/// What must be known about a request when its reply arrives.
+#[derive(Clone, Copy, Default)]
+pub struct Label {
+    /// The command that the client sent; `None` for a place that needs no bookkeeping.
+    pub command: Option<&'static Command>,
+    pub slot: Slot,
+    pub is_write: bool,
+    /// The reply passes through `execute::amend`.
+    pub needs_amending: bool,
+    /// CLIENT REPLY has turned the reply off.
+    pub is_silent: bool,
+    /// For a part of a fan-out, how many places before it its merge stands; otherwise zero.
+    pub part: u16,
+}
+
+enum Place {
+    Waiting,
+    Stashed(Range<usize>),
+    Large(Box<Bytes>),
+    Merge(Box<Merge>),
+}
+
+struct Merge {
+    split: Split,
+    parts: usize,
+    missing: usize,
+    has_failed: bool,
+}
+
+/// How far a reply has brought its request.
+pub enum Progress {
+    Answered { has_failed: bool },
+    PartsMissing,
+}
+
+#[derive(Default)]
+pub struct ReplyOrder {
+    places: VecDeque<(Label, Place)>,
+    oldest: Ticket,
+    /// Small replies that came early.
+    stash: Vec<u8>,
+    held_bytes: usize,
+}
+
+impl ReplyOrder {
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.places.len()
+    }
+
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.places.is_empty()
+    }
+
+    /// The size of the replies that wait for earlier ones.
+    #[inline]
+    pub fn held_bytes(&self) -> usize {
+        self.held_bytes
+    }
+
+    #[inline]
+    pub fn label(&self, ticket: Ticket) -> Label {
+        self.places[(ticket - self.oldest) as usize].0
+    }
+
+    /// Keeps a place, which [`Self::fill`] must be called for exactly once.
+    #[inline]
+    pub fn reserve(&mut self, label: Label) -> Ticket {
+        self.places.push_back((label, Place::Waiting));
+        self.oldest + self.places.len() as u64 - 1
+    }
+
+    /// Makes a place that of a fan-out, whose parts are all the places behind it, numbered from 1.
+    /// None of them may have been filled.
+    pub fn set_split(&mut self, ticket: Ticket, split: Split) {
+        let index = (ticket - self.oldest) as usize;
+        let parts = self.places.len() - index - 1;
+        let merge = Merge { split, parts, missing: parts, has_failed: false };
+        self.places[index].1 = Place::Merge(Box::new(merge));
+    }
+
+    /// Adds a frame that is ready now.
+    pub fn append(&mut self, frame: Piece<'_>, wire: &Rc<Wire>) {
+        if self.places.is_empty() {
+            return wire.put(frame);
+        }
+        let place = self.hold(frame);
+        self.places.push_back((Label::default(), place));
+    }
+
+    /// Takes a reply, and writes out all that are now in order.
+    #[inline]
+    pub fn fill(&mut self, ticket: Ticket, reply: Piece<'_>, wire: &Rc<Wire>) -> Progress {
+        let index = (ticket - self.oldest) as usize;
+        let (label, mut has_failed) = (self.places[index].0, reply.starts_with(b"-"));
+        if index == 0 {
+            if !label.is_silent {
+                wire.put(reply);
+            }
+            self.pop();
+        } else {
+            self.places[index].1 = self.hold(reply);
+            let whole = index - usize::from(label.part);
+            if let Place::Merge(merge) = &mut self.places[whole].1 {
+                merge.missing -= 1;
+                merge.has_failed |= has_failed;
+                if merge.missing > 0 {
+                    return Progress::PartsMissing;
+                }
+                has_failed = merge.has_failed;
+            }
+            if whole > 0 {
+                return Progress::Answered { has_failed };
+            }
+        }
+        if !matches!(self.places.front(), None | Some((_, Place::Waiting))) {
+            self.write_ready(wire);
+        }
+        Progress::Answered { has_failed }
+    }
+
+    /// Frees the memory that a pipeline left behind.
+    pub fn shrink(&mut self) {
+        if self.places.is_empty() {
+            (self.places, self.stash) = Default::default();
+        }
+    }
+
+    #[inline]
+    fn hold(&mut self, frame: Piece<'_>) -> Place {
+        self.held_bytes += frame.len();
+        match frame {
+            Piece::Large(bytes) => Place::Large(Box::new(bytes.clone())),
+            Piece::Small(bytes) => {
+                let start = self.stash.len();
+                self.stash.extend_from_slice(bytes);
+                Place::Stashed(start..self.stash.len())
+            }
+        }
+    }
+
+    #[inline]
+    fn pop(&mut self) {
+        self.places.pop_front();
+        self.oldest += 1;
+    }
+
+    fn write_ready(&mut self, wire: &Rc<Wire>) {
+        while let Some((label, place)) = self.places.front() {
+            let (count, bytes) = match place {
+                Place::Waiting => break,
+                Place::Merge(merge) if merge.missing > 0 => break,
+                Place::Merge(merge) => {
+                    let parts = self.places.range(1..=merge.parts).map(|(_, it)| self.frame(it));
+                    if !label.is_silent {
+                        wire.write(|out| {
+                            merge.split.merge(parts.clone().map(Piece::into_slice), out)
+                        });
+                    }
+                    (1 + merge.parts, parts.map(|part| part.len()).sum())
+                }
+                ready => {
+                    let frame = self.frame(ready);
+                    if !label.is_silent {
+                        wire.put(frame);
+                    }
+                    (1, frame.len())
+                }
+            };
+            self.held_bytes -= bytes;
+            (0..count).for_each(|_| self.pop());
+        }
+        if self.held_bytes == 0 {
+            self.stash.clear();
+        } else if self.stash.len() > LARGE + 2 * self.held_bytes {
+            self.compact();
+        }
+    }
+
+    #[inline]
+    fn frame<'a>(&'a self, place: &'a Place) -> Piece<'a> {
+        match place {
+            Place::Stashed(range) => Piece::Small(&self.stash[range.clone()]),
+            Place::Large(bytes) => Piece::Large(bytes),
+            Place::Waiting | Place::Merge(_) => Piece::Small(&[]),
+        }
+    }
+
+    /// A pipeline that never runs dry would otherwise grow the stash for ever.
+    #[cold]
+    fn compact(&mut self) {
+        let old = std::mem::take(&mut self.stash);
+        for (_, place) in &mut self.places {
+            if let Place::Stashed(range) = place {
+                let start = self.stash.len();
+                self.stash.extend_from_slice(&old[range.clone()]);
+                *range = start..self.stash.len();
+            }
+        }
+    }
+}

@@ -1,0 +1,103 @@
+//! SLOWLOG, about the time that requests spent in this proxy and behind it.
+
+use std::collections::VecDeque;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use super::Client;
+use super::monitor::without_secrets;
+use crate::command::{Call, Command};
+use crate::resp::{Reply, Request, RespWrite};
+
+/// An entry keeps as much of its request as the server's does.
+const MAX_ARGUMENTS: usize = 32;
+const MAX_ARGUMENT_BYTES: usize = 128;
+const DEFAULT_COUNT: i64 = 10;
+
+#[derive(Default)]
+pub struct SlowLog(Mutex<Entries>);
+
+#[derive(Default)]
+struct Entries {
+    next_id: i64,
+    newest_first: VecDeque<Reply>,
+}
+
+impl SlowLog {
+    fn entries(&self) -> MutexGuard<'_, Entries> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn answer(&self, request: Request<'_>) -> Result<Reply, Reply> {
+        let entries = &mut self.entries().newest_first;
+        if request.is(1, "reset") {
+            entries.clear();
+            return Ok(Reply::OK);
+        }
+        if request.is(1, "len") {
+            return Ok(Reply::integer(entries.len() as i64));
+        }
+        let count = match request.arg_count() {
+            2 => Some(DEFAULT_COUNT),
+            3 => request.integer(2).filter(|count| *count >= -1),
+            _ => return Err(Reply::syntax_error()),
+        };
+        let count =
+            count.ok_or_else(|| Reply::error("ERR count should be greater than or equal to -1"))?;
+        let count = usize::try_from(count).unwrap_or(usize::MAX).min(entries.len());
+        Ok(Reply::array(&entries.make_contiguous()[..count]))
+    }
+}
+
+impl Client {
+    /// Only the prepared request is at hand by now, so its keys get their own names back.
+    #[cold]
+    pub(super) fn log_slow_forward(&self, encoded: &[u8], micros: u64) {
+        let snapshot = self.worker.snapshot();
+        self.worker.parse_again(encoded, |request| {
+            let Some(command) = snapshot.view.commands.find(request) else { return };
+            let (call, names) =
+                (Call::new(command, request.to_buf()), &snapshot.settings.keyspace.names);
+            let mut args: Vec<_> = request.args().collect();
+            for key in &call.key_positions {
+                args[key.index] = names.original(args[key.index]).map_or(b"", |(_, name)| name);
+            }
+            self.log_slow(command, args.into_iter(), micros);
+        });
+    }
+
+    pub(super) fn log_slow<'a>(
+        &self,
+        command: &Command,
+        args: impl ExactSizeIterator<Item = &'a [u8]>,
+        micros: u64,
+    ) {
+        let count = args.len();
+        let kept = if count > MAX_ARGUMENTS { MAX_ARGUMENTS - 1 } else { count };
+        let shorten = |arg: &[u8]| match arg.split_at_checked(MAX_ARGUMENT_BYTES) {
+            Some((start, rest @ [_, ..])) => {
+                [start, format!("... ({} more bytes)", rest.len()).as_bytes()].concat()
+            }
+            _ => arg.to_vec(),
+        };
+        let mut args: Vec<_> = without_secrets(command, args).take(kept).map(shorten).collect();
+        args.extend(
+            (kept < count).then(|| format!("... ({} more arguments)", count - kept).into()),
+        );
+
+        let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
+        let mut entries = self.worker.clients.slowlog.entries();
+        let entry = Reply::build(|out| {
+            out.put_array(6);
+            [entries.next_id, now.as_secs() as i64, micros as i64]
+                .into_iter()
+                .for_each(|it| out.put_integer(it));
+            out.put_strings(&args);
+            out.put_bulk(self.peer.to_string());
+            out.put_bulk(&*self.session.borrow().name);
+        });
+        entries.next_id += 1;
+        entries.newest_first.push_front(entry);
+        entries.newest_first.truncate(self.worker.snapshot().settings.clients.slowlog_length);
+    }
+}

@@ -1,0 +1,160 @@
+//! A worker's periodic look at its clients: time limits, and memory to give back.
+
+use std::cell::Cell;
+use std::rc::Rc;
+use std::time::Duration;
+
+use super::{Client, Life, Worker};
+use crate::config::ClientSettings;
+
+const PERIOD: Duration = Duration::from_millis(500);
+const TIME_TO_AUTHENTICATE: Duration = Duration::from_secs(10);
+
+/// Why the proxy ends a connection.
+#[derive(Clone, Copy)]
+pub enum Reason {
+    Idle,
+    Unauthenticated,
+    Stalled,
+    SlowSubscriber,
+    QueryLimit,
+    Protocol,
+    Http,
+    Revoked,
+}
+
+impl Reason {
+    pub const ALL: [Self; 8] = [
+        Self::Idle,
+        Self::Unauthenticated,
+        Self::Stalled,
+        Self::SlowSubscriber,
+        Self::QueryLimit,
+        Self::Protocol,
+        Self::Http,
+        Self::Revoked,
+    ];
+
+    /// Its label in the metrics, and its explanation in the log.
+    pub fn describe(self) -> (&'static str, &'static str) {
+        match self {
+            Self::Idle => ("idle", "it was idle for clients.idle_timeout"),
+            Self::Unauthenticated => ("unauthenticated", "it did not authenticate in time"),
+            Self::Stalled => {
+                ("stalled", "its buffers are full and it moved no byte for clients.stall_timeout")
+            }
+            Self::SlowSubscriber => {
+                ("slow_subscriber", "its unread messages reached clients.buffer_limit")
+            }
+            Self::QueryLimit => ("query_limit", "it sent clients.query_limit bytes while blocked"),
+            Self::Protocol => ("protocol", "it sent a malformed request"),
+            Self::Http => ("http", "it sent an HTTP request to the data port"),
+            Self::Revoked => ("revoked", "the cluster no longer accepts its credentials"),
+        }
+    }
+}
+
+/// Times are on the worker's clock.
+pub struct Activity {
+    pub connected_at: u64,
+    received: Cell<u64>,
+    /// The bytes that had moved either way at the last sweep, and since when that is so.
+    last_seen: Cell<(u64, u64)>,
+    last_authenticated: Cell<u64>,
+}
+
+impl Activity {
+    pub fn new(now: u64) -> Self {
+        let (received, last_seen) = (Cell::new(0), Cell::new((0, now)));
+        Self { connected_at: now, received, last_seen, last_authenticated: Cell::new(now) }
+    }
+
+    #[inline]
+    pub fn note_input(&self, bytes: usize) {
+        self.received.set(self.received.get() + bytes as u64);
+    }
+}
+
+impl Client {
+    /// For how long no byte has moved either way, to within a sweep.
+    pub(super) fn stillness(&self) -> Duration {
+        let (activity, now) = (&self.activity, self.worker.now());
+        let moved = activity.received.get() + self.wire.sent();
+        if moved != activity.last_seen.get().0 {
+            activity.last_seen.set((moved, now));
+        }
+        Duration::from_micros(now - activity.last_seen.get().1)
+    }
+
+    pub(super) fn drop_for(&self, reason: Reason) {
+        if self.life.get() == Life::Killed {
+            return;
+        }
+        let (_, why) = reason.describe();
+        match reason {
+            Reason::Idle => tracing::debug!("closed client {}: {why}", self.peer),
+            _ => tracing::warn!("closed client {}: {why}", self.peer),
+        }
+        self.worker.clients.count_drop(reason);
+        self.kill();
+    }
+
+    fn inspect(&self, settings: &ClientSettings) {
+        let (stillness, now) = (self.stillness(), self.worker.now());
+        self.account();
+        if self.usage.is_throttled.get() {
+            self.task.wake_by_ref();
+        }
+        if stillness > Duration::ZERO {
+            self.pipeline.borrow_mut().order.shrink();
+        }
+        let session = self.session.borrow();
+        if session.is_authenticated {
+            self.activity.last_authenticated.set(now);
+        }
+        let anonymous_for = Duration::from_micros(now - self.activity.last_authenticated.get());
+        // Only what the client can change counts against it: not replies that wait for a node,
+        // nor input that the proxy has chosen not to read.
+        let (unsent, is_awaited) = (self.wire.unsent(), self.pipeline.borrow().order.is_empty());
+        let is_full = unsent >= settings.buffer_limit.max(1)
+            || unsent > 0 && self.life.get() == Life::Closing
+            || self.is_over_budget()
+                && (unsent > 0 || is_awaited && !self.usage.is_throttled.get());
+        let is_listening =
+            session.is_monitor || self.is_subscribed() || self.blocked.borrow().is_some();
+        let may_idle = settings.idle_timeout.is_zero() || is_listening || !is_awaited;
+        if anonymous_for > TIME_TO_AUTHENTICATE {
+            self.drop_for(Reason::Unauthenticated);
+        } else if is_full && stillness > settings.stall_timeout {
+            self.drop_for(Reason::Stalled);
+        } else if !may_idle && stillness > settings.idle_timeout {
+            self.drop_for(Reason::Idle);
+        }
+    }
+}
+
+impl Worker {
+    pub(super) async fn keep_sweeping(self: Rc<Self>) {
+        let mut had_spike = false;
+        loop {
+            tokio::time::sleep(PERIOD).await;
+            let snapshot = self.snapshot();
+            self.each_client(|client| client.inspect(&snapshot.settings.clients));
+            let has_spike = self.take_spike();
+            if had_spike && !has_spike {
+                self.executor.cluster.reactor.release_spares();
+                return_free_memory();
+            }
+            had_spike = has_spike;
+        }
+    }
+}
+
+/// glibc keeps freed memory that lies below a live allocation unless it is asked.
+fn return_free_memory() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: `malloc_trim` takes the allocator's locks and touches only free memory.
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}

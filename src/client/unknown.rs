@@ -1,0 +1,86 @@
+//! Requests that name no command in the table.
+
+use std::rc::Rc;
+
+use futures_util::FutureExt;
+use futures_util::future::join3;
+
+use super::Client;
+use super::dispatch::Flow;
+use super::order::Label;
+use super::sweep::Reason;
+use crate::cluster::{Hold, Outcome, Pursuit, Reason as Why, Unit};
+use crate::resp::{Reply, Request, RequestBuf};
+
+/// The server's error quotes this many bytes, so no more of a request is needed to get it.
+const QUOTED_BYTES: usize = 128;
+
+impl Client {
+    pub(super) fn dispatch_unknown(self: &Rc<Self>, request: Request<'_>, is_silent: bool) -> Flow {
+        if is_http(request) {
+            self.drop_for(Reason::Http);
+            return Flow::Next;
+        }
+        let label = Label { is_silent, ..Label::default() };
+        if !self.session.borrow().is_authenticated {
+            return self.reply_at_once(label, super::auth::NOAUTH);
+        }
+        let (client, request) = (self.clone(), request.to_buf());
+        let operation = async move {
+            let Err(error) = client.learn_command(&request).await else { return Some(request) };
+            client.reply_at_once(label, client.abort_transaction(None, error));
+            client.end_skip();
+            None
+        };
+        Flow::Run(operation.boxed_local())
+    }
+
+    /// Waits until the table has the command, or fails with the server's own error. The cluster may
+    /// not have been reached yet, or may have loaded a module since.
+    async fn learn_command(&self, request: &RequestBuf) -> Result<(), Reply> {
+        let (gateway, cluster) = (&self.worker.anonymous.gateway, &self.worker.executor.cluster);
+        let is_known = || cluster.view().commands.find(request.view()).is_some();
+        let excerpt = request.view().args().take(QUOTED_BYTES / 2);
+        let excerpt: Vec<_> = excerpt.map(|arg| &arg[..arg.len().min(QUOTED_BYTES)]).collect();
+        let mut pursuit = Pursuit::new(gateway, cluster.any_slot());
+        loop {
+            let node = pursuit.target().await?.node;
+            if is_known() {
+                return Ok(());
+            }
+            // Inside MULTI, a command that the node does know is only queued.
+            let ask = |args: &[&[u8]]| gateway.ask(&node, &Unit::read(args), false);
+            let refusal = match join3(ask(&[b"MULTI"]), ask(&excerpt), ask(&[b"DISCARD"])).await.1 {
+                Outcome::Replied(reply) if reply.is_error_of("ERR unknown") => return Err(reply),
+                Outcome::Replied(_) => break,
+                Outcome::Refused(refusal) if !matches!(refusal.reason, Why::Unavailable(_)) => {
+                    break;
+                }
+                Outcome::Refused(refusal) => refusal,
+                Outcome::Lost => node.unavailable("connection lost"),
+            };
+            pursuit.absorb(refusal).await?;
+        }
+        let mut hold = Hold::new(cluster);
+        while !is_known() {
+            cluster.discovery.relearn_commands();
+            hold.pause("the nodes do not all list the command").await?;
+        }
+        Ok(())
+    }
+}
+
+/// A web page can make a browser send a request whose body would be read as commands.
+fn is_http(request: Request<'_>) -> bool {
+    request.is(0, "post") || request.is(0, "host:")
+}
+
+/// Whether an inline request is the first line of an HTTP request, which `GET / HTTP/1.1` makes
+/// look like a command.
+pub fn is_http_request_line(request: Request<'_>) -> bool {
+    request.arg_count() == 3
+        && (request.arg(1).starts_with(b"/")
+            || request.arg(1) == b"*"
+            || request.arg(1).starts_with(b"http"))
+        && matches!(request.arg(2), b"HTTP/1.0" | b"HTTP/1.1" | b"HTTP/2.0")
+}

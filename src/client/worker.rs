@@ -1,0 +1,342 @@
+//! What clients share: within one thread, and across the process.
+
+use std::cell::{Cell, OnceCell, RefCell};
+use std::collections::BTreeMap;
+use std::rc::Rc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::task::Poll;
+use std::time::Duration;
+
+use prometheus::{IntCounter, IntCounterVec, IntGauge};
+use tokio::sync::{Notify, mpsc};
+use tokio::task::spawn_local;
+use tokio::time::{Instant, timeout_at};
+
+use super::budget::Budget;
+use super::connection::Connection;
+use super::monitor::Monitors;
+use super::slowlog::SlowLog;
+use super::sweep::Reason;
+use super::{Client, Peer};
+use crate::cluster::View;
+use crate::command::{Command, CommandTable, KeyAccess, Kind};
+use crate::config::{ReadFrom, Settings};
+use crate::execute::{Context, Executor, Services};
+use crate::keyspace::{Slot, slot_of};
+use crate::metrics::Timing;
+use crate::net::{Stream, Wire};
+use crate::resp::{Limits, Parsed, Request, RequestParser};
+
+/// The end of a drain that is kept for ending blocked commands cleanly, at most.
+const DRAIN_RESERVE: Duration = Duration::from_secs(1);
+
+/// A question from a client of any worker. Each client has at most one open.
+type Errand = Box<dyn FnOnce(&Worker) + Send>;
+
+/// What the workers share about clients.
+pub struct Clients {
+    services: Arc<Services>,
+    pub(super) last_id: AtomicU64,
+    mailboxes: Mutex<Vec<mpsc::UnboundedSender<Errand>>>,
+    pub(super) started: Instant,
+    pub(super) budget: Budget,
+    pub(super) monitors: Monitors,
+    pub(super) slowlog: SlowLog,
+    pub(super) connected: AtomicU64,
+    pub(super) blocked: IntGauge,
+    pub(super) auth_failures: IntCounter,
+    dropped: IntCounterVec,
+}
+
+impl Clients {
+    pub fn new(services: Arc<Services>) -> Arc<Self> {
+        let metrics = services.discovery.metrics.clone();
+        let dropped = metrics.counters(
+            "clients_dropped_total",
+            "Clients that the proxy disconnected.",
+            &["reason"],
+        );
+        Reason::ALL
+            .iter()
+            .for_each(|reason| dropped.with_label_values(&[reason.describe().0]).reset());
+        Arc::new(Self {
+            services,
+            last_id: AtomicU64::new(0),
+            mailboxes: Mutex::default(),
+            started: Instant::now(),
+            budget: Budget::new(&metrics),
+            monitors: Monitors::default(),
+            slowlog: SlowLog::default(),
+            connected: AtomicU64::new(0),
+            blocked: metrics.gauge("blocked_clients", "Clients whose command waits for data."),
+            auth_failures: metrics.counter("auth_failures_total", "Credentials that were refused."),
+            dropped,
+        })
+    }
+
+    pub(super) fn next_id(&self) -> u64 {
+        self.last_id.fetch_add(1, Relaxed) + 1
+    }
+
+    pub(super) fn count_drop(&self, reason: Reason) {
+        self.dropped.with_label_values(&[reason.describe().0]).inc();
+    }
+
+    /// Runs `visit` on every client of every worker, and collects what it returns.
+    pub(super) async fn survey<T: Send + 'static>(
+        &self,
+        visit: impl Fn(&Client) -> Option<T> + Send + Sync + 'static,
+    ) -> Vec<T> {
+        let (visit, (sender, mut answers)) = (Arc::new(visit), mpsc::unbounded_channel());
+        for mailbox in self.mailboxes.lock().unwrap_or_else(PoisonError::into_inner).iter() {
+            let (visit, sender) = (visit.clone(), sender.clone());
+            // A worker that has stopped has no clients, and an asker that has gone no interest.
+            let _ = mailbox.send(Box::new(move |worker| {
+                let mut found = Vec::new();
+                worker.each_client(|client| found.extend(visit(client)));
+                let _ = sender.send(found);
+            }));
+        }
+        drop(sender);
+        let mut all = Vec::new();
+        while let Some(found) = answers.recv().await {
+            all.extend(found);
+        }
+        all
+    }
+}
+
+/// The settings and the cluster's view, held so that reading them touches nothing shared.
+pub(super) struct Snapshot {
+    pub settings: Arc<Settings>,
+    pub view: Arc<View>,
+    pub limits: Limits,
+    generation: u64,
+}
+
+impl Snapshot {
+    fn take(executor: &Executor) -> Rc<Self> {
+        let (settings, view) =
+            (executor.services.settings.borrow().clone(), executor.cluster.view());
+        let request_bytes = view.facts.limits.request_bytes.min(settings.clients.query_limit);
+        let limits = Limits { request_bytes, ..view.facts.limits };
+        Rc::new(Self { settings, view, limits, generation: executor.cluster.generation() })
+    }
+}
+
+/// The clients of one thread.
+pub struct Worker {
+    pub(super) clients: Arc<Clients>,
+    pub(super) executor: Rc<Executor>,
+    /// The context that a client starts with.
+    pub(super) anonymous: Context,
+    members: RefCell<BTreeMap<u64, Rc<Client>>>,
+    snapshot: RefCell<Rc<Snapshot>>,
+    timings: Box<[OnceCell<Arc<Timing>>]>,
+    unknown_timing: OnceCell<Arc<Timing>>,
+    pub(super) spreads_hot_keys: bool,
+    detours_reads: Cell<bool>,
+    pub(super) slowlog_micros: Cell<u64>,
+    /// Where the parts of a fan-out are encoded.
+    pub(super) scratch: Cell<Vec<u8>>,
+    parser: Cell<RequestParser>,
+    has_spike: Cell<bool>,
+    is_draining: Cell<bool>,
+    emptied: Notify,
+}
+
+impl Worker {
+    /// Call once on each worker thread, inside its local runtime.
+    pub fn start(clients: Arc<Clients>) -> Rc<Self> {
+        let executor = Executor::start(clients.services.clone());
+        let (mailbox, errands) = mpsc::unbounded_channel();
+        clients.mailboxes.lock().unwrap_or_else(PoisonError::into_inner).push(mailbox);
+        let worker = Rc::new(Self {
+            clients,
+            anonymous: executor.own_context(),
+            members: RefCell::default(),
+            snapshot: RefCell::new(Snapshot::take(&executor)),
+            timings: vec![OnceCell::new(); CommandTable::CAPACITY].into(),
+            unknown_timing: OnceCell::new(),
+            spreads_hot_keys: executor.hot_keys.spreads(),
+            detours_reads: Cell::new(false),
+            slowlog_micros: Cell::new(0),
+            scratch: Cell::default(),
+            parser: Cell::default(),
+            has_spike: Cell::new(false),
+            is_draining: Cell::new(false),
+            emptied: Notify::new(),
+            executor,
+        });
+        let settings = worker.clients.services.settings.clone();
+        worker.renew_snapshot();
+        spawn_local(worker.clone().attend(errands, settings));
+        spawn_local(worker.clone().keep_sweeping());
+        spawn_local(worker.clone().keep_verifying_users());
+        worker
+    }
+
+    /// Serves an admitted connection to its end. Run it in a task of its own.
+    pub async fn serve(self: Rc<Self>, stream: Stream, peer: Peer) {
+        let wire = Wire::new(self.executor.cluster.reactor.clone());
+        wire.attach(stream).await;
+        let task = std::future::poll_fn(|cx| Poll::Ready(cx.waker().clone())).await;
+        let client = Client::new(self.clone(), peer, wire, task);
+        self.members.borrow_mut().insert(client.id, client.clone());
+        self.clients.connected.fetch_add(1, Relaxed);
+
+        let mut connection = Connection::new(client.clone());
+        std::future::poll_fn(|cx| connection.poll(cx)).await;
+
+        client.release_features();
+        client.kill();
+        client.charge(0);
+        self.clients.connected.fetch_sub(1, Relaxed);
+        self.members.borrow_mut().remove(&client.id);
+        self.note_spike();
+        if self.members.borrow().is_empty() {
+            self.emptied.notify_waiters();
+        }
+    }
+
+    /// Closes each client once it has nothing in flight, and all of them by `deadline`.
+    pub async fn drain(&self, deadline: Instant) {
+        let reserve = (deadline.saturating_duration_since(Instant::now()) / 5).min(DRAIN_RESERVE);
+        self.is_draining.set(true);
+        self.each_client(|client| client.task.wake_by_ref());
+        self.wait_until_empty(deadline - reserve).await;
+        self.each_client(Client::close_after_replies);
+        self.wait_until_empty(deadline).await;
+        self.each_client(Client::kill);
+    }
+
+    async fn wait_until_empty(&self, deadline: Instant) {
+        while !self.members.borrow().is_empty() {
+            if timeout_at(deadline, self.emptied.notified()).await.is_err() {
+                return;
+            }
+        }
+    }
+
+    async fn attend(
+        self: Rc<Self>,
+        mut errands: mpsc::UnboundedReceiver<Errand>,
+        mut settings: crate::config::LiveSettings,
+    ) {
+        loop {
+            tokio::select! {
+                Some(errand) = errands.recv() => errand(&self),
+                Ok(()) = settings.changed() => self.renew_snapshot(),
+                else => return,
+            }
+        }
+    }
+
+    #[inline]
+    pub(super) fn snapshot(&self) -> Rc<Snapshot> {
+        if self.snapshot.borrow().generation != self.executor.cluster.generation() {
+            self.renew_snapshot();
+        }
+        self.snapshot.borrow().clone()
+    }
+
+    #[cold]
+    fn renew_snapshot(&self) {
+        let snapshot = Snapshot::take(&self.executor);
+        let settings = &snapshot.settings;
+        self.detours_reads
+            .set(self.spreads_hot_keys || settings.cluster.read_from != ReadFrom::Master);
+        self.slowlog_micros
+            .set(settings.clients.slowlog_threshold.as_micros().try_into().unwrap_or(u64::MAX));
+        self.snapshot.replace(snapshot);
+    }
+
+    /// Visits the clients that are still connected, in the order of their ids.
+    pub(super) fn each_client(&self, mut visit: impl FnMut(&Client)) {
+        let members = self.members.borrow();
+        members.values().filter(|it| it.life.get() != super::Life::Killed).for_each(|it| visit(it));
+    }
+
+    /// Microseconds, read once per turn.
+    #[inline]
+    pub(super) fn now(&self) -> u64 {
+        self.executor.cluster.reactor.now()
+    }
+
+    /// Whether a read may go elsewhere than to its key's owner.
+    #[inline]
+    pub(super) fn detours_reads(&self) -> bool {
+        self.detours_reads.get()
+    }
+
+    #[inline]
+    pub(super) fn is_draining(&self) -> bool {
+        self.is_draining.get()
+    }
+
+    /// Memory has been taken or freed that may be worth giving back.
+    pub(super) fn note_spike(&self) {
+        self.has_spike.set(true);
+    }
+
+    pub(super) fn take_spike(&self) -> bool {
+        self.has_spike.take()
+    }
+
+    #[inline]
+    pub(super) fn timing(&self, command: &Command) -> &Timing {
+        self.timings[command.index].get_or_init(|| self.create_timing(&command.name))
+    }
+
+    /// All unknown commands share one label, which keeps the number of series bounded.
+    pub(super) fn timing_of(&self, command: Option<&Command>) -> &Timing {
+        match command {
+            Some(command) => self.timing(command),
+            None => self.unknown_timing.get_or_init(|| self.create_timing("unknown")),
+        }
+    }
+
+    #[cold]
+    fn create_timing(&self, name: &str) -> Arc<Timing> {
+        self.clients.services.discovery.metrics.commands.create(name.to_owned())
+    }
+
+    /// Finds the arguments of an encoded request, if there is one, without allocating.
+    pub(super) fn parse_again(&self, encoded: &[u8], inspect: impl FnOnce(Request<'_>)) {
+        let mut parser = self.parser.take();
+        if let Ok(Parsed::Request(length)) = parser.parse(encoded, &Limits::NONE) {
+            inspect(parser.request(&encoded[..length]));
+            parser.shrink();
+            self.parser.set(parser);
+        }
+    }
+
+    /// Tells hot keys what a prepared request may have changed.
+    pub(super) fn report_write(&self, request: Request<'_>, slot: Slot) {
+        let Some(command) = self.snapshot().view.commands.find(request) else { return };
+        let (hot_keys, mut keys) = (&self.executor.hot_keys, Vec::new());
+        if command.has_sole_key() {
+            return hot_keys.key_written(request.arg(1), slot);
+        }
+        command.find_keys(request, &mut keys);
+        for key in keys.iter().filter(|key| key.access != KeyAccess::Read) {
+            hot_keys.key_written(request.arg(key.index), slot_of(request.arg(key.index)));
+        }
+        match command.kind {
+            Kind::Script(_) if keys.is_empty() => hot_keys.anything_written(),
+            Kind::Script(_) => hot_keys.script_ran(slot),
+            _ => {}
+        }
+    }
+
+    #[cold]
+    pub(super) fn report_large_reply(&self, request: Request<'_>, bytes: usize) {
+        let Some(command) = self.snapshot().view.commands.find(request) else { return };
+        let mut keys = Vec::new();
+        command.find_keys(request, &mut keys);
+        if let [key] = keys[..] {
+            self.executor.hot_keys.observe_large_reply(request.arg(key.index), bytes);
+        }
+    }
+}
