@@ -1,45 +1,84 @@
 //! Commands whose keys are in several slots, other than fan-outs.
+//!
+//! Each is served by one of four mechanisms, in which a server still does the computing:
+//! [`gather`] brings copies of the operands together, [`moves`] carries a value from one slot to
+//! another, [`first_of`] pops from one key at a time, and [`streams`] reads slot by slot. Their
+//! blocking forms wait in [`waiting`].
+
+mod advice;
+mod first_of;
+mod gather;
+mod lines;
+mod moves;
+mod parcel;
+mod report;
+mod streams;
+mod waiting;
+
+use futures_util::{Stream, StreamExt, stream};
+
+pub use moves::{cancel_moves, finish_abandoned_moves};
+pub use report::{note_emulation, refuse};
 
 use super::{Context, Interrupt};
-use crate::command::Call;
+use crate::command::{AcrossSlots, Call};
+use crate::config::CrossSlot;
+use crate::keyspace::{Slot, own_key};
 use crate::metrics::Metrics;
 use crate::resp::Reply;
 
+/// The requests of one command that are in flight at a time.
+const CONCURRENT_REQUESTS: usize = 512;
+
 /// Shared by the workers.
-pub struct Shared {}
+pub struct Shared {
+    report: report::Report,
+    lines: lines::Lines,
+}
 
 impl Shared {
-    pub fn new(_metrics: &Metrics) -> Self {
-        Self {}
+    pub fn new(metrics: &Metrics) -> Self {
+        Self { report: report::Report::new(metrics), lines: lines::Lines::default() }
     }
 }
 
-/// One worker's clients that wait for keys in several slots.
 #[derive(Default)]
 pub struct Waiters {}
 
 /// Emulates or refuses a prepared call that spans slots. Without `interrupt` it does not wait.
-pub async fn run(context: &Context, call: &Call, _interrupt: Option<&Interrupt>) -> Reply {
-    refuse(context, &call.command.name, &call.keys().collect::<Vec<_>>())
+pub async fn run(context: &Context, call: &Call, interrupt: Option<&Interrupt>) -> Reply {
+    if let Some(refusal) = refusal_of(context, call) {
+        return refusal;
+    }
+    note_emulation(context, &call.command.name, &call.keys().collect::<Vec<_>>());
+    // Boxed, so that the future of every other command stays small.
+    let (Ok(reply) | Err(reply)) = match call.command.across_slots {
+        AcrossSlots::Move => Box::pin(moves::run(context, call, interrupt)).await,
+        AcrossSlots::FirstOf => Box::pin(first_of::run(context, call, interrupt)).await,
+        AcrossSlots::Streams => Box::pin(streams::run(context, call, interrupt)).await,
+        _ => Box::pin(gather::run(context, call)).await,
+    };
+    reply
 }
 
 /// Whether [`run`] would refuse the call whatever the keys hold, and with which error.
 pub fn refusal_of(context: &Context, call: &Call) -> Option<Reply> {
-    Some(refuse(context, &call.command.name, &call.keys().collect::<Vec<_>>()))
+    let is_served = match call.command.across_slots {
+        AcrossSlots::FanOut { .. } | AcrossSlots::Streams => true,
+        AcrossSlots::Gather | AcrossSlots::Move | AcrossSlots::FirstOf => {
+            context.settings().keyspace.cross_slot == CrossSlot::Emulate
+        }
+        AcrossSlots::Refuse => false,
+    };
+    (!is_served).then(|| refuse(context, &call.command.name, &call.keys().collect::<Vec<_>>()))
 }
 
-/// The CROSSSLOT error for `command` on these stored keys, with the pin that would help. Counted.
-pub fn refuse(_context: &Context, _command: &str, _keys: &[&[u8]]) -> Reply {
-    Reply::error("CROSSSLOT Keys in request don't hash to the same slot")
+/// A key that lives no longer than one command. One ACL pattern covers them all.
+fn scratch_key(slot: Slot, name: &str) -> Vec<u8> {
+    own_key(slot, "across", name.as_bytes())
 }
 
-/// Counts and now and then logs that `command` ran on these stored keys without being atomic.
-pub fn note_emulation(_context: &Context, _command: &str, _keys: &[&[u8]]) {}
-
-/// Runs for the life of the process.
-pub async fn finish_abandoned_moves(_context: Context) {}
-
-/// Called before a flush of one database, or of all, so that no unfinished move brings data back.
-pub async fn cancel_moves(_context: &Context, _db: Option<u32>) -> Result<(), Reply> {
-    Ok(())
+/// The results of `requests`, in order.
+fn concurrently<F: Future>(requests: impl IntoIterator<Item = F>) -> impl Stream<Item = F::Output> {
+    stream::iter(requests).buffered(CONCURRENT_REQUESTS)
 }

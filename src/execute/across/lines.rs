@@ -1,0 +1,70 @@
+//! The order in which the waiters of all workers arrived.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use tokio::sync::Notify;
+
+/// Waiters that want the same thing of the same key stand in one line.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct Want {
+    pub key: Vec<u8>,
+    pub kind: Collection,
+    /// For a stream: the consumer group, or the id after which entries are wanted.
+    pub detail: Vec<u8>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Collection {
+    List,
+    SortedSet,
+    Stream,
+    GroupStream,
+}
+
+/// A waiter's number, which is its place in every line that it joins, and the way to wake it.
+pub struct Turn {
+    number: u64,
+    pub bell: Arc<Notify>,
+}
+
+type Line = BTreeMap<u64, Arc<Notify>>;
+
+#[derive(Default)]
+pub struct Lines {
+    arrivals: AtomicU64,
+    lines: Mutex<HashMap<Want, Line>>,
+}
+
+impl Lines {
+    pub fn arrive(&self) -> Turn {
+        Turn { number: self.arrivals.fetch_add(1, Relaxed), bell: Arc::default() }
+    }
+
+    pub fn join(&self, turn: &Turn, want: &Want) {
+        self.lock().entry(want.clone()).or_default().insert(turn.number, turn.bell.clone());
+    }
+
+    /// Wakes the next waiter if that one is now first.
+    pub fn leave(&self, turn: &Turn, want: &Want) {
+        let mut lines = self.lock();
+        let Some(line) = lines.get_mut(want) else { return };
+        line.remove(&turn.number);
+        match line.first_key_value() {
+            Some((next, bell)) if *next > turn.number => bell.notify_one(),
+            Some(_) => {}
+            None => drop(lines.remove(want)),
+        }
+    }
+
+    /// Whether one of `count` things is left when each waiter ahead has had one.
+    pub fn reaches(&self, turn: &Turn, want: &Want, count: usize) -> bool {
+        let is_short = |line: &Line| line.range(..turn.number).nth(count - 1).is_none();
+        count > 0 && self.lock().get(want).is_none_or(is_short)
+    }
+
+    fn lock(&self) -> MutexGuard<'_, HashMap<Want, Line>> {
+        self.lines.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}

@@ -1,0 +1,91 @@
+//! Finishes the moves that their movers did not.
+
+use std::time::Duration;
+
+use futures_util::future::{join_all, try_join_all};
+use futures_util::{StreamExt, TryStreamExt};
+use tokio::time::sleep;
+
+use super::ledger::Ledger;
+use super::steps::{Ending, Move};
+use crate::execute::Context;
+use crate::execute::across::concurrently;
+use crate::execute::across::report::quoted;
+use crate::keyspace::{parse_stored, slot_of};
+use crate::resp::Reply;
+
+/// The seconds between two rounds, which vary so that proxies that started together drift apart.
+const ROUND_INTERVAL: std::ops::Range<u64> = 25..35;
+/// A move that is still unfinished this long after it was noticed counts as abandoned. Helping a
+/// live one is safe, but wasted.
+const GRACE: Duration = Duration::from_secs(1);
+
+/// Runs for the life of the process.
+pub async fn finish_abandoned_moves(context: Context) {
+    let cluster = context.cluster();
+    while !cluster.view().is_ready {
+        cluster.changed().await;
+    }
+    loop {
+        let ledgers = Ledger::all().filter(|ledger| ledger.is_reachable(cluster));
+        let outcomes = join_all(ledgers.map(|ledger| inspect(&context, ledger))).await;
+        if let Some(error) = outcomes.into_iter().find_map(Result::err) {
+            tracing::debug!("could not look for abandoned moves: {}", error.text());
+        }
+        sleep(Duration::from_secs(fastrand::u64(ROUND_INTERVAL))).await;
+    }
+}
+
+async fn inspect(context: &Context, ledger: Ledger) -> Result<(), Reply> {
+    let ids = ledger.ids(context).await?;
+    if !ids.is_empty() {
+        sleep(GRACE).await;
+    }
+    let rescues = ledger.intents(context, ids).await?.into_iter().map(async |(id, intent)| {
+        let [source, destination] = intent.keys().map(quoted);
+        match finish(context, Move::resume(context, ledger, id, intent)).await {
+            Ok(false) => {}
+            Ok(true) => {
+                context.services().across.report.rescued_moves.inc();
+                tracing::info!("finished an abandoned move from {source} to {destination}");
+            }
+            Err(error) => tracing::warn!(
+                "an abandoned move from {source} to {destination} cannot be finished yet: {}",
+                error.text()
+            ),
+        }
+    });
+    concurrently(rescues).collect::<()>().await;
+    Ok(())
+}
+
+/// Called before a flush of one database, or of all, so that no unfinished move brings data back.
+/// A move that has taken nothing is called off; any other is finished, for the flush to undo.
+pub async fn cancel_moves(context: &Context, db: Option<u32>) -> Result<(), Reply> {
+    let is_flushed = |key: &[u8]| db.is_none() || parse_stored(key).map(|(db, _)| db) == db;
+    let ledgers = Ledger::all().map(async |ledger| {
+        let mut intents = ledger.intents(context, ledger.ids(context).await?).await?;
+        intents.retain(|(_, intent)| intent.keys().into_iter().any(is_flushed));
+        let moves = intents.into_iter().map(|(id, it)| Move::resume(context, ledger, id, it));
+        concurrently(moves.map(|it| finish(context, it))).try_collect::<Vec<_>>().await
+    });
+    try_join_all(ledgers).await.map(drop)
+}
+
+/// Returns whether something had been taken, and no one else was quicker.
+async fn finish(context: &Context, found: Move) -> Result<bool, Reply> {
+    let outcome = async {
+        let ending = Ending::of(found.recover().await?.as_ref());
+        found.settle(ending).await?;
+        match ending {
+            Ending::Untaken => found.close().await.map(|_| false),
+            Ending::Delivered | Ending::Refused => found.close_with_receipt().await,
+        }
+    };
+    let outcome = outcome.await;
+    let hot_keys = &context.executor.hot_keys;
+    if hot_keys.spreads() {
+        found.intent.keys().into_iter().for_each(|key| hot_keys.key_written(key, slot_of(key)));
+    }
+    outcome
+}

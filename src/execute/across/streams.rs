@@ -1,0 +1,203 @@
+//! XREAD and XREADGROUP, as one read for each slot.
+
+use std::collections::BTreeMap;
+use std::rc::Rc;
+
+use futures_util::{StreamExt, TryStreamExt};
+
+use super::concurrently;
+use super::lines::{Collection, Want};
+use super::waiting::{Stock, Waiter};
+use crate::cluster::{Effect, Failure, Gateway, Outcome, Pursuit, Reason, Unit};
+use crate::command::{Call, stream_options};
+use crate::execute::blocking::{Timeout, resolve_last_ids};
+use crate::execute::{Context, Interrupt};
+use crate::keyspace::{Slot, slot_of};
+use crate::resp::{Protocol, Reply, RespWrite};
+
+/// A consumer's history after this id is empty. The highest id of all is the server's own for `>`.
+const END_OF_HISTORY: &[u8] = b"18446744073709551615-18446744073709551614";
+
+struct Read<'a> {
+    context: &'a Context,
+    effect: Effect,
+    /// The arguments up to STREAMS, without BLOCK.
+    head: Vec<&'a [u8]>,
+    group: Option<&'a [u8]>,
+    sources: Vec<Source<'a>>,
+}
+
+#[derive(Clone, Copy)]
+struct Source<'a> {
+    /// Its place among the streams of the request, which is its place in the reply too.
+    number: usize,
+    key: &'a [u8],
+    id: &'a [u8],
+}
+
+/// The entries that one source yielded, or the error of a read that began with it.
+type Yield<'a> = (Source<'a>, Result<Reply, Reply>);
+
+pub async fn run(
+    context: &Context,
+    call: &Call,
+    interrupt: Option<&Interrupt>,
+) -> Result<Reply, Reply> {
+    let patience = Timeout::start(call)?.zip(interrupt);
+    let call = &match patience {
+        Some(_) => resolve_last_ids(context, call).await?,
+        None => call.clone(),
+    };
+    let read = Read::parse(context, call);
+    if read.effect == Effect::Write {
+        read.check().await?;
+    }
+    let wants = read.sources.iter().map(|source| Want {
+        key: source.key.into(),
+        kind: if read.group.is_some() { Collection::GroupStream } else { Collection::Stream },
+        detail: read.group.unwrap_or(source.id).into(),
+    });
+    let waiter = Waiter::new(context, wants.collect(), patience);
+    let reply = waiter.serve(async || read.attempt(&waiter).await).await?;
+    Ok(reply.unwrap_or_else(|| Reply::null_array(context.protocol())))
+}
+
+impl<'a> Read<'a> {
+    fn parse(context: &'a Context, call: &'a Call) -> Self {
+        let (request, keys) = (call.view(), stream_options(call.view()).keys);
+        let (mut head, mut group, mut index) = (vec![request.arg(0)], None, 1);
+        while index < keys.start {
+            let length = match () {
+                () if request.is(index, "group") => 3,
+                () if request.is(index, "noack") || request.is(index, "streams") => 1,
+                () => 2,
+            };
+            if request.is(index, "group") {
+                group = Some(request.arg(index + 1));
+            }
+            if !request.is(index, "block") {
+                head.extend((index..index + length).map(|index| request.arg(index)));
+            }
+            index += length;
+        }
+        let sources = keys.clone().enumerate().map(|(number, key)| Source {
+            number,
+            key: request.arg(key),
+            id: request.arg(key + keys.len()),
+        });
+        Self { context, effect: Unit::from(call).effect, head, group, sources: sources.collect() }
+    }
+
+    /// Fails with the error of the first stream that has one, and delivers nothing to a consumer.
+    async fn check(&self) -> Result<(), Reply> {
+        let trials = self.sources.iter().map(async |source| {
+            let is_number = |part: &str| part.parse::<u64>().is_ok();
+            let is_valid = |id: &str| id == ">" || id.splitn(2, '-').all(is_number);
+            let would_deliver =
+                self.effect == Effect::Write && str::from_utf8(source.id).is_ok_and(is_valid);
+            let id = if would_deliver { END_OF_HISTORY } else { source.id };
+            let unit = Unit { effect: Effect::Read, ..self.unit(&[Source { id, ..*source }]) };
+            self.context.gateway.try_run(slot_of(source.key), &unit).await.map(drop)
+        });
+        concurrently(trials).try_collect().await
+    }
+
+    async fn attempt(&self, waiter: &Waiter<'_>) -> Result<Option<Reply>, Reply> {
+        let stocks = waiter.take_stock(if waiter.has_waited() { self.sources.len() } else { 0 });
+        let stocks = stocks.await?;
+        let mut parts = BTreeMap::<Slot, Vec<Source>>::new();
+        for source in &self.sources {
+            // A plain reader outwaits a key that has changed its type; a group is gone with it.
+            let stock = stocks.get(source.number);
+            if self.group.is_some() || !matches!(stock, Some(Stock::WrongType(_))) {
+                parts.entry(slot_of(source.key)).or_default().push(*source);
+            }
+        }
+        let yields = concurrently(parts.iter().map(|(slot, part)| self.read_slot(*slot, part)));
+        let mut yields = yields.concat().await;
+        yields.sort_by_key(|(source, _)| source.number);
+        let found = yields.iter().filter_map(|(source, it)| Some((source.key, it.as_ref().ok()?)));
+        let found: Vec<_> = found.collect();
+        match yields.iter().find_map(|(_, it)| it.as_ref().err()) {
+            // Entries that a group has handed out must reach the consumer. The error can wait.
+            Some(error) if self.effect == Effect::Read || found.is_empty() => {
+                if !error.is_error_of("ERR slotmux: ") {
+                    self.check().await?;
+                }
+                Err(error.clone())
+            }
+            _ => Ok((!found.is_empty()).then(|| self.merge(&found))),
+        }
+    }
+
+    async fn read_slot(&self, slot: Slot, sources: &[Source<'a>]) -> Vec<Yield<'a>> {
+        let gateway = &self.context.gateway;
+        match run_unless_torn(gateway, slot, &self.unit(sources)).await {
+            Ok(Some(reply)) => self.split(sources, reply),
+            Err(failure) => self.split(sources, failure.into()),
+            Ok(None) => {
+                let reads = sources.chunks(1).map(async |source| {
+                    let reply = gateway.run(slot, &self.unit(source)).await;
+                    self.split(source, reply.unwrap_or_else(Reply::from))
+                });
+                concurrently(reads).concat().await
+            }
+        }
+    }
+
+    fn unit(&self, sources: &[Source<'_>]) -> Unit {
+        let (keys, ids) = (sources.iter().map(|it| it.key), sources.iter().map(|it| it.id));
+        let args: Vec<_> = self.head.iter().copied().chain(keys).chain(ids).collect();
+        Unit::new(self.effect, &args)
+    }
+
+    /// A reply leaves out the streams that have nothing, and keeps the order of the others.
+    fn split(&self, sources: &[Source<'a>], reply: Reply) -> Vec<Yield<'a>> {
+        if reply.is_error() {
+            return vec![(sources[0], Err(reply))];
+        }
+        let streams: Vec<_> = match self.context.protocol() {
+            Protocol::Resp2 => reply.elements().flat_map(|stream| stream.pairs()).collect(),
+            Protocol::Resp3 => reply.pairs().collect(),
+        };
+        let mut sources = sources.iter();
+        let with_source = |(key, entries): (Reply, Reply)| {
+            Some((*sources.find(|source| key.as_bytes() == Some(source.key))?, Ok(entries)))
+        };
+        streams.into_iter().filter_map(with_source).collect()
+    }
+
+    fn merge(&self, streams: &[(&[u8], &Reply)]) -> Reply {
+        let protocol = self.context.protocol();
+        Reply::build(|out| {
+            out.put_header(protocol.pick(b'*', b'%'), streams.len());
+            for (key, entries) in streams {
+                out.put_raw(protocol.pick(b"*2\r\n", b""));
+                out.put_bulk(key);
+                out.put_raw(entries.raw());
+            }
+        })
+    }
+}
+
+/// Like [`Gateway::run`], but `None` if a migration has torn the unit's keys apart, which may last.
+async fn run_unless_torn(
+    gateway: &Rc<Gateway>,
+    slot: Slot,
+    unit: &Unit,
+) -> Result<Option<Reply>, Failure> {
+    let mut pursuit = Pursuit::new(gateway, slot);
+    loop {
+        let target = pursuit.target().await?;
+        let refusal = match gateway.ask(&target.node, unit, target.asking).await {
+            Outcome::Replied(reply) => return Ok(Some(reply)),
+            Outcome::Refused(refusal) if refusal.reason == Reason::TryAgain => return Ok(None),
+            Outcome::Refused(refusal) => refusal,
+            Outcome::Lost if unit.effect == Effect::Read => {
+                target.node.unavailable("connection lost")
+            }
+            Outcome::Lost => return Err(gateway.cluster.count(Failure::OutcomeUnknown)),
+        };
+        pursuit.absorb(refusal).await?;
+    }
+}

@@ -1,0 +1,215 @@
+//! Waits for data in several slots, without holding a connection.
+//!
+//! A waiter stands in one line for each of its keys. Only the first of a line has the key tracked,
+//! and polls it now and then in case a change goes unreported, so the load does not grow with the
+//! length of the line. When it leaves, the next one wakes and looks for itself.
+
+use std::cell::Cell;
+use std::future::pending;
+use std::pin::pin;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::TryStreamExt;
+use tokio::sync::Notify;
+use tokio::time::{sleep, timeout};
+
+use super::concurrently;
+use super::lines::{Collection, Lines, Turn, Want};
+use crate::cluster::{Gateway, Profile, Unit, Watcher};
+use crate::execute::blocking::Timeout;
+use crate::execute::{Cause, Context, Interrupt};
+use crate::keyspace::slot_of;
+use crate::resp::{Protocol, Reply};
+
+const POLL_PERIOD: Duration = Duration::from_secs(5);
+/// For a cluster that refuses CLIENT TRACKING.
+const UNTRACKED_POLL_PERIOD: Duration = Duration::from_millis(100);
+/// A waiter that a sick node holds up for this long lets those behind it pass.
+const LONGEST_TURN: Duration = Duration::from_secs(2);
+
+/// What a key holds for one waiter.
+pub enum Stock {
+    /// It is missing, or those ahead in its line will take all that it has.
+    Nothing,
+    Something,
+    WrongType(Reply),
+}
+
+pub struct Waiter<'a> {
+    context: &'a Context,
+    wants: Vec<Want>,
+    /// `None` for a command that does not block.
+    patience: Option<(Timeout, &'a Interrupt)>,
+    turn: Turn,
+    alarm: Rc<dyn Watcher>,
+    has_waited: Cell<bool>,
+}
+
+impl<'a> Waiter<'a> {
+    pub fn new(
+        context: &'a Context,
+        wants: Vec<Want>,
+        patience: Option<(Timeout, &'a Interrupt)>,
+    ) -> Self {
+        let turn = context.services().across.lines.arrive();
+        let alarm = Rc::new(Alarm(turn.bell.clone()));
+        Self { context, wants, patience, turn, alarm, has_waited: Cell::new(false) }
+    }
+
+    /// Repeats `attempt` whenever it might succeed, until it does. An attempt must begin with
+    /// [`Self::take_stock`] of all keys once the waiter has waited. `None` if a command that does
+    /// not block found nothing.
+    pub async fn serve(
+        &self,
+        attempt: impl AsyncFn() -> Result<Option<Reply>, Reply>,
+    ) -> Result<Option<Reply>, Reply> {
+        let reply = attempt().await?;
+        if reply.is_some() || self.patience.is_none() {
+            return Ok(reply);
+        }
+        self.has_waited.set(true);
+        self.context.services().across.report.waiters.inc();
+        self.join_lines();
+        // The first attempt had nothing tracked, so a change since then would go unnoticed.
+        if self.wants.iter().any(|want| self.should_track(want)) {
+            self.turn.bell.notify_one();
+        }
+        loop {
+            tokio::select! {
+                biased;
+                reply = self.end_of_patience() => return Err(reply),
+                () = self.turn.bell.notified() => {}
+                () = self.time_to_poll() => {}
+            }
+            if let Some(reply) = self.without_stalling_others(attempt()).await? {
+                return Ok(Some(reply));
+            }
+        }
+    }
+
+    /// Once it has, a key of the wrong type is no error: the server, too, keeps a client blocked.
+    pub fn has_waited(&self) -> bool {
+        self.has_waited.get()
+    }
+
+    /// Looks at the first `count` keys. Fails with the client's reply if its wait ends meanwhile.
+    pub async fn take_stock(&self, count: usize) -> Result<Vec<Stock>, Reply> {
+        let stocks = concurrently(self.wants[..count].iter().map(|want| self.stock_of(want)));
+        tokio::select! {
+            biased;
+            reply = self.end_of_patience() => Err(reply),
+            stocks = stocks.try_collect() => stocks,
+        }
+    }
+
+    async fn stock_of(&self, want: &Want) -> Result<Stock, Reply> {
+        let gateway = if self.has_waited() && self.should_track(want) {
+            self.context.cluster().watches.add(&want.key, &self.alarm);
+            self.tracking_gateway()
+        } else {
+            self.context.own_gateway()
+        };
+        let command = match want.kind {
+            Collection::List => "LLEN",
+            Collection::SortedSet => "ZCARD",
+            Collection::Stream | Collection::GroupStream => "XLEN",
+        };
+        let unit = Unit::read(&[command.as_bytes(), &want.key]);
+        let length = gateway.run(slot_of(&want.key), &unit).await?;
+        if length.is_error_of("WRONGTYPE") {
+            return Ok(Stock::WrongType(length));
+        }
+        let length = length.into_result()?.as_integer().unwrap_or(0) as usize;
+        let has_some = match self.patience {
+            Some(_) => self.lines().reaches(&self.turn, want, length),
+            None => length > 0,
+        };
+        Ok(if has_some { Stock::Something } else { Stock::Nothing })
+    }
+
+    /// An entry of a stream is for all of its plain readers, so they wake together.
+    fn should_track(&self, want: &Want) -> bool {
+        want.kind == Collection::Stream || self.is_first_for(want)
+    }
+
+    fn is_first_for(&self, want: &Want) -> bool {
+        self.lines().reaches(&self.turn, want, 1)
+    }
+
+    async fn time_to_poll(&self) {
+        if !self.wants.iter().any(|want| self.is_first_for(want)) {
+            return pending().await;
+        }
+        let is_untracked = self.tracking_gateway().tracking_refused();
+        sleep(if is_untracked { UNTRACKED_POLL_PERIOD } else { POLL_PERIOD }).await;
+    }
+
+    /// However short its timeout, a command gets one whole attempt.
+    async fn end_of_patience(&self) -> Reply {
+        let Some((timeout, interrupt)) = &self.patience else { return pending().await };
+        let cause = tokio::select! {
+            biased;
+            cause = interrupt.raised() => cause,
+            () = timeout.overdue_by(Duration::ZERO), if self.has_waited() => Cause::Timeout,
+        };
+        match cause {
+            Cause::Error => Interrupt::UNBLOCKED,
+            Cause::Timeout | Cause::ClientLeft => Timeout::reply(self.context.protocol()),
+        }
+    }
+
+    async fn without_stalling_others<T>(&self, attempt: impl Future<Output = T>) -> T {
+        let mut attempt = pin!(attempt);
+        if let Ok(outcome) = timeout(LONGEST_TURN, &mut attempt).await {
+            return outcome;
+        }
+        self.leave_lines();
+        let outcome = attempt.await;
+        self.join_lines();
+        // It may have become the first of a line without being told.
+        self.turn.bell.notify_one();
+        outcome
+    }
+
+    fn join_lines(&self) {
+        self.wants.iter().for_each(|want| self.lines().join(&self.turn, want));
+    }
+
+    fn leave_lines(&self) {
+        self.wants.iter().for_each(|want| self.lines().leave(&self.turn, want));
+    }
+
+    fn lines(&self) -> &Lines {
+        &self.context.services().across.lines
+    }
+
+    fn tracking_gateway(&self) -> Rc<Gateway> {
+        self.context.cluster().gateway(&Profile { tracking: true, ..Profile::own(Protocol::Resp3) })
+    }
+}
+
+impl Drop for Waiter<'_> {
+    fn drop(&mut self) {
+        if self.has_waited() {
+            self.leave_lines();
+            for want in &self.wants {
+                self.context.cluster().watches.remove(&want.key, &*self.alarm);
+            }
+            self.context.services().across.report.waiters.dec();
+        }
+    }
+}
+
+struct Alarm(Arc<Notify>);
+
+impl Watcher for Alarm {
+    fn key_changed(&self, _key: &[u8]) {
+        self.0.notify_one();
+    }
+
+    fn everything_changed(&self) {
+        self.0.notify_one();
+    }
+}
