@@ -11,6 +11,7 @@ mod descriptors;
 mod listener;
 mod log;
 mod reload;
+mod systemd;
 mod workers;
 
 use std::error::Error;
@@ -110,6 +111,7 @@ impl Server {
             if let Some(listener) = admin {
                 runtime.spawn_local(admin::serve(listener, services, draining.subscribe()));
             }
+            systemd::announce_start();
             let life = async {
                 loop {
                     tokio::select! {
