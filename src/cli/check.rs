@@ -33,7 +33,7 @@ pub fn run(flags: &Flags) -> Outcome {
 }
 
 async fn check_all(settings: &Settings, report: &mut Report) {
-    client_files(settings, report);
+    client_certificates(settings, report);
     let Some(discovery) = reach_cluster(settings, report).await else { return };
     let view = discovery.view();
     every_node(&discovery.dialer(), &view, report).await;
@@ -63,10 +63,7 @@ impl Report {
     }
 }
 
-fn client_files(settings: &Settings, report: &mut Report) {
-    if let Some(Err(error)) = settings.clients.password.as_ref().map(|secret| secret.read()) {
-        report.error(format_args!("clients.password_file: {error}"));
-    }
+fn client_certificates(settings: &Settings, report: &mut Report) {
     if let Some(Err(error)) = settings.clients.tls.as_ref().map(|tls| tls.load()) {
         report.error(error);
     }

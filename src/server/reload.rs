@@ -45,7 +45,6 @@ impl<'a> Reloader<'a> {
         let first = settings.borrow().clone();
         let client_files = WatchedFiles::new(read_client_files(&first));
         let cluster_files = WatchedFiles::new(read_cluster_files(&first));
-        require_client_password(&first)?;
         let reloader =
             Self { settings, discovery, admission, log, client_files, cluster_files, reloads };
         reloader.load_client_tls(&first)?;
@@ -72,10 +71,6 @@ impl<'a> Reloader<'a> {
         let fixed = old.restart_needed(&new);
         let new = Arc::new(old.reloaded(new));
         let files = (read_client_files(&new), read_cluster_files(&new));
-        require_client_password(&new)?;
-        if let Some(secret) = &new.cluster.password {
-            secret.read().map_err(|error| format!("cluster.password_file: {error}"))?;
-        }
         let dialer = Dialer::new(new.cluster.clone())?;
         // The last step that can fail, and the first that changes anything.
         self.load_client_tls(&new)?;
@@ -126,14 +121,6 @@ impl<'a> Reloader<'a> {
     fn count<T>(&self, outcome: &Fallible<T>) {
         self.reloads.with_label_values(&[if outcome.is_ok() { "ok" } else { "failed" }]).inc();
     }
-}
-
-/// Without it, no client could log in.
-fn require_client_password(settings: &Settings) -> Fallible<()> {
-    if let Some(secret) = &settings.clients.password {
-        secret.read().map_err(|error| format!("clients.password_file: {error}"))?;
-    }
-    Ok(())
 }
 
 /// The bytes of each file that is set and readable. Unlike a time stamp, they also show a change

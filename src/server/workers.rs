@@ -12,7 +12,7 @@ use std::time::Duration;
 use std::{future, mem, thread};
 
 use futures_util::FutureExt;
-use futures_util::future::join_all;
+use futures_util::future::{join, join_all};
 use tokio::sync::{mpsc, watch};
 use tokio::task::{coop, spawn_local};
 use tokio::time::{Instant, sleep, timeout_at};
@@ -164,9 +164,9 @@ impl Plan {
         };
         let deadline = tokio::select! {
             deadline = self.deadline.wait_for(Option::is_some) => deadline.ok().and_then(|it| *it),
-            _ = futures_util::future::join(accept, receive) => None,
+            _ = join(accept, receive) => None,
         };
-        drop(listeners);
+        drop((listeners, self.inbox));
         worker.drain(deadline.unwrap_or_else(Instant::now)).await;
         drop(self.end);
         // Clients of other workers may still depend on this one's subscriptions and chores.
@@ -182,18 +182,20 @@ struct Acceptor<'a> {
 
 impl Acceptor<'_> {
     async fn run(&self, listener: &Listening) {
-        let mut spare = spare_descriptor();
+        let mut spare = None;
         loop {
+            spare = spare.or_else(spare_descriptor);
             match listener.accept().await {
                 Ok(arrival) => self.place(arrival),
                 Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
                 // The client would wait in the backlog without a word, so the spare descriptor is
                 // given up for as long as it takes to refuse it.
                 Err(error) if matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE)) => {
-                    drop(spare);
+                    drop(spare.take());
                     let refused = listener
                         .try_accept()
                         .map(|it| self.admission.refuse(it, Refusal::Descriptors));
+                    // At once, or the next socket of any kind would take its place.
                     spare = spare_descriptor();
                     if refused.is_err() {
                         sleep(ACCEPT_PAUSE).await;
