@@ -105,6 +105,10 @@ impl Verdict {
     }
 }
 
+const PREFIX: &str = "ERR slotmux: ";
+const HOLD_EXPIRED: &str =
+    "the command did not run: the cluster could not serve it within cluster.hold";
+
 /// Why the proxy gave up on a request. Only after [`Self::OutcomeUnknown`] may it have run.
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum Failure {
@@ -113,7 +117,7 @@ pub enum Failure {
     )]
     OutcomeUnknown,
     #[error(
-        "the command did not run: the cluster could not serve it within cluster.hold ({}): {reason}",
+        "{HOLD_EXPIRED} ({}): {reason}",
         humantime::format_duration(*hold)
     )]
     HoldExpired { hold: Duration, reason: Rc<str> },
@@ -132,6 +136,12 @@ pub enum Failure {
 }
 
 impl Failure {
+    /// Whether a reply was made from [`Self::HoldExpired`].
+    pub fn did_not_run_in_time(reply: &Reply) -> bool {
+        let text = reply.raw().strip_prefix(b"-").and_then(|it| it.strip_prefix(PREFIX.as_bytes()));
+        text.is_some_and(|text| text.starts_with(HOLD_EXPIRED.as_bytes()))
+    }
+
     pub(super) fn label(&self) -> &'static str {
         match self {
             Self::OutcomeUnknown => "outcome_unknown",
@@ -145,7 +155,7 @@ impl Failure {
 
 impl From<Failure> for Reply {
     fn from(failure: Failure) -> Self {
-        Reply::error(format!("ERR slotmux: {failure}"))
+        Reply::error(format!("{PREFIX}{failure}"))
     }
 }
 

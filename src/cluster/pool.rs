@@ -39,7 +39,8 @@ impl Cluster {
             // The pool and this loop each hold the gateway once.
             if gateway.inspect_links() || Rc::strong_count(&gateway) > 2 {
                 gateway.last_wanted.set(Instant::now());
-            } else if gateway.profile.user.is_some() && gateway.last_wanted.get().elapsed() > LINGER
+            } else if gateway.is_revoked()
+                || gateway.profile.user.is_some() && gateway.last_wanted.get().elapsed() > LINGER
             {
                 current.borrow_mut().retain(|_, other| !Rc::ptr_eq(other, &gateway));
                 revoked.borrow_mut().retain(|other| !Rc::ptr_eq(other, &gateway));
