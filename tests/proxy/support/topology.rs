@@ -1,6 +1,7 @@
 //! Reading and changing who owns what. Each change returns once all running nodes agree on it.
 
 use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
 
 use super::{Client, Cluster, Command, PATIENCE, eventually, wait_for};
 
@@ -106,14 +107,72 @@ impl Cluster {
     /// Promotes a replica by `CLUSTER FAILOVER`, which loses no write.
     #[track_caller]
     pub fn failover(&self, replica: usize) {
+        // A replica gives a failover up after five seconds, as it must soon after an election.
+        const ATTEMPT: Duration = Duration::from_secs(6);
         self.mark_disturbed();
-        let mut client = self.client(replica);
-        eventually("the replica is in sync", || {
-            client.ok("INFO replication").field("master_link_status").as_deref() == Some("up")
+        self.wait_until_in_sync(replica);
+        let mut last_attempt = None::<Instant>;
+        eventually("the replica is promoted", || {
+            if last_attempt.is_none_or(|attempt| attempt.elapsed() > ATTEMPT)
+                && !self.client(replica).call("CLUSTER FAILOVER").is_error()
+            {
+                last_attempt = Some(Instant::now());
+            }
+            self.own_entry(replica).follows.is_none()
         });
-        client.ok("CLUSTER FAILOVER");
-        eventually("the replica is promoted", || self.own_entry(replica).follows.is_none());
         self.wait_until_known(replica);
+    }
+
+    #[track_caller]
+    pub fn wait_until_in_sync(&self, replica: usize) {
+        eventually("the replica is in sync", || {
+            let info = self.client(replica).ok("INFO replication");
+            info.field("master_link_status").as_deref() == Some("up")
+        });
+    }
+
+    /// Returns once the replicas of `master` have every write that it had made before the call.
+    #[track_caller]
+    pub fn wait_until_replicated(&self, master: usize) {
+        let replicas = self.replicas_of(master);
+        replicas.iter().for_each(|&replica| self.wait_until_in_sync(replica));
+        let offset = |node| -> u64 {
+            let info = self.client(node).ok("INFO replication");
+            info.field("master_repl_offset").unwrap().parse().unwrap()
+        };
+        let written = offset(master);
+        for replica in replicas {
+            eventually("the replica has caught up", || offset(replica) >= written);
+        }
+    }
+
+    /// Whether the servers can move a slot in one step, as Valkey 9 and Redis 8.4 can.
+    pub fn migrates_atomically(&self) -> bool {
+        let mut node = self.client(self.running_nodes()[0]);
+        let commands = node.ok("COMMAND INFO cluster|migrateslots cluster|migration");
+        commands.items().iter().any(|command| !command.is_nil())
+    }
+
+    /// Needs [`Cluster::migrates_atomically`].
+    #[track_caller]
+    pub fn move_slot_atomically(&self, slot: u16, to: usize) {
+        self.mark_disturbed();
+        let (node, command) = if self.is_valkey() {
+            let target = self.node_id(to);
+            let command = format!("CLUSTER MIGRATESLOTS SLOTSRANGE {slot} {slot} NODE {target}");
+            (self.owner(slot), command)
+        } else {
+            (to, format!("CLUSTER MIGRATION IMPORT {slot} {slot}"))
+        };
+        // The command is refused while the slot is on its way, and starts anew after a failure.
+        eventually("the slot has arrived", || {
+            let has_arrived = self.own_entry(to).owns(slot);
+            if !has_arrived {
+                self.client(node).call(command.as_str());
+            }
+            has_arrived
+        });
+        self.wait_until_known(to);
     }
 
     /// Joins a master without slots and returns its index.
@@ -129,11 +188,8 @@ impl Cluster {
     /// Joins a replica of `master` and returns its index.
     pub fn add_replica(&mut self, master: usize) -> usize {
         let replica = self.local_mut().add_node().expect("a new node");
-        let mut client = self.client(replica);
-        client.ok(format!("CLUSTER REPLICATE {}", self.node_id(master)));
-        eventually("the new replica is in sync", || {
-            client.ok("INFO replication").field("master_link_status").as_deref() == Some("up")
-        });
+        self.client(replica).ok(format!("CLUSTER REPLICATE {}", self.node_id(master)));
+        self.wait_until_in_sync(replica);
         self.local().announce(replica).unwrap();
         replica
     }
@@ -167,7 +223,7 @@ impl Cluster {
 
     /// Until a master's new epoch is known everywhere, a following change could lose to it.
     #[track_caller]
-    fn wait_until_known(&self, master: usize) {
+    pub fn wait_until_known(&self, master: usize) {
         for observer in self.running_nodes() {
             eventually("every node knows the master's slots and epoch", || {
                 let truth = self.own_entry(master);
