@@ -1,1 +1,69 @@
-//! Tests of chaos.
+//! Many clients work through two proxies while the cluster and the proxies are disturbed, and a
+//! checker reads the history.
+//!
+//! A run plays rounds, each with every kind of event, until `SLOTMUX_CHAOS_SECONDS` have passed;
+//! by default it plays one. `SLOTMUX_CHAOS_SEED` decides the events and the commands, though not
+//! their timing.
+
+mod checker;
+mod clients;
+mod history;
+mod invariants;
+mod nemesis;
+mod planted;
+mod round;
+mod workloads;
+
+use std::collections::BTreeMap;
+use std::env;
+use std::time::{Duration, Instant};
+
+use checker::Checker;
+use history::Fate;
+use nemesis::EVENTS;
+use round::{Arena, Round};
+
+use crate::faults::replicated;
+use crate::support::*;
+
+const SHOWN_FINDINGS: usize = 10;
+
+#[test]
+fn promises_hold_under_chaos() {
+    let setting = |name| env::var(name).ok().map(|value| value.parse::<u64>().expect(name));
+    let seed = setting("SLOTMUX_CHAOS_SEED").unwrap_or(1);
+    let duration = Duration::from_secs(setting("SLOTMUX_CHAOS_SECONDS").unwrap_or(0));
+    let coverage = if seed % 2 == 1 { "yes" } else { "no" };
+    let cluster = Cluster::with_plan(replicated(&["--cluster-require-full-coverage", coverage]));
+    let (mut arena, mut rng) = (Arena::new(cluster), fastrand::Rng::with_seed(seed));
+    let (start, mut totals) = (Instant::now(), BTreeMap::new());
+    while totals.is_empty() || start.elapsed() < duration {
+        let mut events = EVENTS;
+        rng.shuffle(&mut events);
+        let round = arena.play(rng.u64(100_000..1_000_000), &events, Duration::from_millis(200));
+        let checker = Checker::check(&round.history);
+        for (violation, evidence) in checker.findings.iter().take(SHOWN_FINDINGS) {
+            eprintln!("{violation:?}: {evidence}\n");
+        }
+        let (findings, events) = (checker.findings.len(), &round.events);
+        assert!(findings == 0, "{findings} findings with seed {seed}, in a round of {events:?}");
+        add_up(&round, &checker, &mut totals);
+        println!("seed {seed}, {} s: {totals:?}", start.elapsed().as_secs());
+    }
+}
+
+fn add_up(round: &Round, checker: &Checker, totals: &mut BTreeMap<&str, usize>) {
+    let mut add = |name, count| *totals.entry(name).or_default() += count;
+    add("events", round.events.len());
+    add("unplanned failovers", round.unplanned_failovers);
+    add("lost in replication", checker.lost_in_replication);
+    for operation in &round.history.operations {
+        let fate = match operation.fate {
+            Fate::Answered(_) => "answered",
+            Fate::Failed(_) if operation.was_refused() => "refused",
+            Fate::Failed(_) => "of unknown outcome",
+            Fate::Disconnected | Fate::TimedOut => "cut short by a proxy's death",
+        };
+        add(fate, 1);
+    }
+}

@@ -1,0 +1,128 @@
+//! What the clients asked and were told, what was done to the cluster, and what was left in it.
+
+use std::collections::{BTreeMap, HashSet};
+use std::ops::RangeInclusive;
+use std::time::Instant;
+
+use crate::support::*;
+
+#[derive(Clone, Default)]
+pub struct History {
+    /// Each client's operations are in the order in which it sent them.
+    pub operations: Vec<Operation>,
+    pub disruptions: Vec<Disruption>,
+    pub exposures: Vec<Exposure>,
+    /// The elements of each list, or the value of each string, read from the nodes at the end.
+    pub remains: BTreeMap<String, Vec<String>>,
+}
+
+/// Names an operation: its client, and its number among that client's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Id(pub usize, pub usize);
+
+impl Id {
+    /// What the operation writes to `key`. No two writes have the same token.
+    pub fn token(self, key: &str) -> String {
+        format!("{}.{}@{key}", self.0, self.1)
+    }
+
+    pub fn in_token(token: &str) -> Option<Self> {
+        let (client, number) = token.split_once('@')?.0.split_once('.')?;
+        Some(Self(client.parse().ok()?, number.parse().ok()?))
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Action {
+    /// Adds a token to each key, a list that only this client writes.
+    Append,
+    /// Writes a token to each key, a string that only this client writes.
+    Set,
+    /// Reads the latest token of each key.
+    Read,
+    Increment,
+    /// Adds a token to a queue. Queues whose names agree up to the last colon are a family.
+    Enqueue,
+    /// Takes a token from the first of the queues that has one.
+    Dequeue,
+    /// Moves a token from one queue to another of its family.
+    Move,
+}
+
+#[derive(Clone, Debug)]
+pub struct Operation {
+    pub id: Id,
+    /// How often the client had reconnected before.
+    pub connection: usize,
+    pub action: Action,
+    pub keys: Vec<String>,
+    pub time: RangeInclusive<Instant>,
+    pub fate: Fate,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Fate {
+    Answered(Value),
+    Failed(String),
+    Disconnected,
+    TimedOut,
+}
+
+impl Operation {
+    pub fn answer(&self) -> Option<&Value> {
+        match &self.fate {
+            Fate::Answered(value) => Some(value),
+            _ => None,
+        }
+    }
+
+    /// The proxy said that it did not run. A command on several slots may have run in part.
+    pub fn was_refused(&self) -> bool {
+        let says_so = |text: &str| text.contains("did not run") || text.contains("changed nothing");
+        self.is_in_one_slot() && matches!(&self.fate, Fate::Failed(text) if says_so(text))
+    }
+
+    pub fn is_in_doubt(&self) -> bool {
+        self.answer().is_none() && !self.was_refused()
+    }
+
+    pub fn is_in_one_slot(&self) -> bool {
+        self.keys.iter().all(|key| slot_of(key) == slot_of(&self.keys[0]))
+    }
+
+    pub fn shares_connection_with(&self, other: &Self) -> bool {
+        (self.id.0, self.connection) == (other.id.0, other.connection)
+    }
+
+    pub fn overlaps(&self, time: &RangeInclusive<Instant>) -> bool {
+        self.time.start() <= time.end() && time.start() <= self.time.end()
+    }
+}
+
+/// A time in which operations may fail. Planned changes to the cluster are not among them.
+#[derive(Clone)]
+pub struct Disruption {
+    pub time: RangeInclusive<Instant>,
+    pub kills_a_proxy: bool,
+}
+
+/// A time in which a doomed master may have acknowledged writes that its replica never got. It
+/// starts at a moment up to which the replica is known to have everything.
+#[derive(Clone)]
+pub struct Exposure {
+    pub time: RangeInclusive<Instant>,
+    pub slots: HashSet<u16>,
+}
+
+impl History {
+    /// Whether asynchronous replication may have undone what an operation did to `key`.
+    pub fn is_exposed(&self, operation: &Operation, key: &str) -> bool {
+        let covers =
+            |it: &Exposure| operation.overlaps(&it.time) && it.slots.contains(&slot_of(key));
+        self.exposures.iter().any(covers)
+    }
+
+    pub fn remains_of(&self, key: &str) -> &[String] {
+        self.remains.get(key).map_or(&[], Vec::as_slice)
+    }
+}

@@ -1,0 +1,177 @@
+//! Does things to the cluster, one at a time, and restores it to health after each.
+
+use std::thread;
+use std::time::{Duration, Instant};
+
+use fastrand::Rng;
+
+use super::clients::Stage;
+use super::history::{Disruption, Exposure, History};
+use crate::faults::{Bus, is_up, wait_until_healthy};
+use crate::support::*;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Event {
+    KillMaster,
+    FreezeMaster,
+    CutOffMaster,
+    DropConnections,
+    KillProxy,
+    RestartReplica,
+    Failover,
+    Reshard,
+    /// Adds a shard to three, and removes one of four.
+    Resize,
+}
+
+use Event::*;
+
+pub const EVENTS: [Event; 11] = [
+    KillMaster,
+    FreezeMaster,
+    CutOffMaster,
+    DropConnections,
+    KillProxy,
+    RestartReplica,
+    Failover,
+    Reshard,
+    Reshard,
+    Resize,
+    Resize,
+];
+
+pub struct Nemesis<'a> {
+    pub cluster: &'a mut Cluster,
+    pub bus: &'a mut Bus,
+    pub stage: &'a Stage,
+    pub history: &'a mut History,
+    pub rng: Rng,
+    /// The slots that the clients use.
+    pub busy_slots: Vec<u16>,
+}
+
+impl Nemesis<'_> {
+    /// Returns false if the cluster also failed a master over of its own accord, as it does on a
+    /// machine that is too busy to run it.
+    pub fn unleash(&mut self, event: Event) -> bool {
+        let (start, before) = (Instant::now(), self.cluster.masters());
+        let master = self.cluster.owner(self.busy_slots[self.rng.usize(..self.busy_slots.len())]);
+        let replica = self.cluster.replicas_of(master)[0];
+        let mut demoted = None;
+        match event {
+            KillMaster | FreezeMaster | CutOffMaster => {
+                self.depose(event, master, replica);
+                demoted = Some(master);
+            }
+            DropConnections => {
+                self.stage.hurried(|| self.cluster.client(master).ok("CLIENT KILL TYPE normal"));
+            }
+            KillProxy => self.stage.replace_proxy(self.cluster, self.rng.usize(..2)),
+            RestartReplica => self.cluster.server(replica).restart().unwrap(),
+            Failover => {
+                self.stage.hurried(|| self.cluster.failover(replica));
+                demoted = Some(master);
+            }
+            Reshard => (0..4).for_each(|_| self.move_a_busy_slot(None)),
+            Resize => demoted = self.resize(),
+        }
+        wait_until_healthy(self.cluster);
+        let (time, after) = (start..=Instant::now(), self.cluster.masters());
+        let went_to_plan = before.iter().all(|it| after.contains(it) || demoted == Some(*it));
+        if !went_to_plan {
+            self.history
+                .exposures
+                .push(Exposure { time: time.clone(), slots: (0..16384).collect() });
+        }
+        if !went_to_plan || !matches!(event, RestartReplica | Failover | Reshard | Resize) {
+            self.history.disruptions.push(Disruption { time, kills_a_proxy: event == KillProxy });
+        }
+        went_to_plan
+    }
+
+    /// Makes the cluster replace a master, and then brings that back as a replica.
+    fn depose(&mut self, event: Event, master: usize, replica: usize) {
+        if event == CutOffMaster {
+            self.bus.intercept(self.cluster);
+        }
+        let (cluster, bus) = (&*self.cluster, &*self.bus);
+        let (server, slots) = (cluster.server(master), cluster.slots_of(master));
+        let mut expose = |since| {
+            let slots = slots.iter().copied().collect();
+            self.history.exposures.push(Exposure { time: since..=Instant::now(), slots });
+        };
+        let replicated = self.stage.hurried(|| {
+            let replicated = Instant::now();
+            cluster.wait_until_replicated(master);
+            match event {
+                KillMaster => server.kill(),
+                FreezeMaster => server.freeze().unwrap(),
+                _ => bus.cut_off(cluster, master),
+            }
+            replicated
+        });
+        let is_master = |node| cluster.client(node).ok("ROLE").items()[0] == "master";
+        if event == CutOffMaster {
+            eventually("the master knows that it is cut off", || !is_up(cluster, master));
+        }
+        expose(replicated);
+        eventually("the replica is promoted", || is_master(replica));
+        thread::sleep(Duration::from_millis(self.rng.u64(..400)));
+
+        let returned = Instant::now();
+        match event {
+            KillMaster => server.restart().unwrap(),
+            FreezeMaster => server.thaw().unwrap(),
+            _ => bus.heal(),
+        }
+        eventually("the old master steps down", || !is_master(master));
+        // Only a thawed master does not know that it has been away, and accepts writes at once.
+        if event == FreezeMaster {
+            expose(returned);
+        }
+    }
+
+    fn move_a_busy_slot(&mut self, to: Option<usize>) {
+        let slot = self.busy_slots[self.rng.usize(..self.busy_slots.len())];
+        let (cluster, mut masters) = (&*self.cluster, self.cluster.masters());
+        let owner = cluster.owner(slot);
+        masters.retain(|master| *master != owner && to.is_none_or(|to| to == *master));
+        let Some(to) = self.rng.choice(masters) else { return };
+        // A master without slots has no vote, and its replica cannot replace it.
+        if cluster.slots_of(owner).len() == 1 {
+            return;
+        }
+        if self.rng.bool() && cluster.migrates_atomically() {
+            return self.stage.hurried(|| cluster.move_slot_atomically(slot, to));
+        }
+        self.stage.hurried(|| {
+            let mut migration = cluster.begin_migration(slot, to);
+            for key in cluster.client(owner).ok(format!("CLUSTER GETKEYSINSLOT {slot} 2")).items() {
+                migration.migrate_keys([key.bytes()]);
+                thread::sleep(Duration::from_millis(self.rng.u64(..30)));
+            }
+            migration.finish();
+        });
+    }
+
+    /// Returns the master that was removed. It is always the one with the fewest slots.
+    fn resize(&mut self) -> Option<usize> {
+        let mut masters = self.cluster.masters();
+        if masters.len() == 3 {
+            let newcomer = self.cluster.add_shard();
+            self.cluster.add_replica(newcomer);
+            while self.cluster.slots_of(newcomer).len() < 4 {
+                self.move_a_busy_slot(Some(newcomer));
+            }
+            return None;
+        }
+        masters.sort_by_cached_key(|master| self.cluster.slots_of(*master).len());
+        let (leaver, heir) = (masters[0], masters[self.rng.usize(1..4)]);
+        let slots = self.cluster.slots_of(leaver);
+        self.stage.hurried(|| self.cluster.move_slots(slots, heir));
+        // A node that is shut down at once may take a request with it that it would have refused.
+        thread::sleep(Duration::from_secs(1));
+        self.cluster.remove_shard(leaver, heir);
+        Some(leaver)
+    }
+}

@@ -1,0 +1,137 @@
+//! What the clients send.
+
+use fastrand::Rng;
+
+use super::history::{Action, Id};
+use crate::support::*;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Workload {
+    Appends,
+    Counters,
+    FanOuts,
+    Transactions,
+    Producer,
+    Consumer,
+    Mover,
+    HotWriter,
+    HotReader,
+}
+
+use Workload::*;
+
+/// One client each.
+pub const CAST: [Workload; 16] = [
+    Appends,
+    Appends,
+    Appends,
+    Counters,
+    Counters,
+    FanOuts,
+    FanOuts,
+    Transactions,
+    Producer,
+    Consumer,
+    Consumer,
+    Mover,
+    Mover,
+    HotWriter,
+    HotReader,
+    HotReader,
+];
+
+pub const HOT_PREFIX: &str = "hot:";
+
+/// An operation before it is sent. All commands but the last are those of a transaction.
+pub struct Plan {
+    pub action: Action,
+    pub keys: Vec<String>,
+    pub commands: Vec<Command>,
+}
+
+/// Keeps the keys of one round apart from those of the others, and so varies their slots.
+#[derive(Clone, Copy)]
+pub struct Keys {
+    pub round: u64,
+}
+
+impl Keys {
+    fn family(self, name: &str, size: usize) -> Vec<String> {
+        (0..size).map(|index| format!("{name}:{}:{index}", self.round)).collect()
+    }
+
+    /// The first two share a slot.
+    fn private(self, name: &str, client: usize) -> Vec<String> {
+        let mut keys = self.family(&format!("{name}:{client}"), 4);
+        keys[1] = format!("{{{}}}twin", keys[0]);
+        keys
+    }
+
+    pub fn of(self, workload: Workload, client: usize) -> Vec<String> {
+        match workload {
+            Appends | Transactions => self.private("log", client),
+            FanOuts => self.private("value", client),
+            Counters => self.family("counter", 3),
+            Producer | Consumer => self.family("jobs", 3),
+            Mover => self.family("ring", 3),
+            HotWriter | HotReader => self.family(&format!("{HOT_PREFIX}value"), 2),
+        }
+    }
+
+    pub fn all(self) -> Vec<String> {
+        let keys = CAST.iter().enumerate().flat_map(|(client, it)| self.of(*it, client));
+        keys.collect::<std::collections::BTreeSet<_>>().into_iter().collect()
+    }
+}
+
+impl Workload {
+    pub fn longest_pipeline(self) -> usize {
+        match self {
+            Appends => 24,
+            Counters | FanOuts | HotReader => 8,
+            Transactions | HotWriter | Producer | Consumer => 3,
+            Mover => 1,
+        }
+    }
+
+    pub fn plan(self, id: Id, keys: &[String], rng: &mut Rng) -> Plan {
+        let mut keys = keys.to_vec();
+        let twins = keys[..2].to_vec();
+        rng.shuffle(&mut keys);
+        let (one, two, all) = (&keys[..1], &keys[..2], &keys[..]);
+        let (first, second, listed) = (&keys[0], &keys[1], keys.join(" "));
+        let push = |key: &String| format!("RPUSH {key} {}", id.token(key));
+        let plan = |action, keys: &[String], command: String| Plan {
+            action,
+            keys: keys.to_vec(),
+            commands: vec![command.into()],
+        };
+        match (self, rng.u8(..12)) {
+            (Appends, ..3) => plan(Action::Read, one, format!("LINDEX {first} -1")),
+            (Appends, _) => plan(Action::Append, one, push(first)),
+            (Counters, _) => plan(Action::Increment, one, format!("INCR {first}")),
+            (FanOuts, ..6) | (HotReader, ..3) => plan(Action::Read, all, format!("MGET {listed}")),
+            (FanOuts, _) => {
+                let pairs = all.iter().map(|key| format!(" {key} {}", id.token(key)));
+                plan(Action::Set, all, format!("MSET{}", pairs.collect::<String>()))
+            }
+            (Transactions, choice) => {
+                let keys = if choice < 6 { twins } else { keys.clone() };
+                let commands = ["MULTI".into()].into_iter().chain(keys.iter().map(push));
+                let commands = commands.chain(["EXEC".into()]).map(Command::from).collect();
+                Plan { action: Action::Append, keys, commands }
+            }
+            (Producer, _) | (Mover, 0) => plan(Action::Enqueue, one, push(first)),
+            (Consumer, ..3) => plan(Action::Dequeue, one, format!("LPOP {first}")),
+            (Consumer, ..6) => plan(Action::Dequeue, all, format!("LMPOP 3 {listed} LEFT")),
+            (Consumer, ..8) => plan(Action::Dequeue, one, format!("BLPOP {first} 0.2")),
+            (Consumer, _) => plan(Action::Dequeue, all, format!("BLPOP {listed} 0.2")),
+            (Mover, ..8) => plan(Action::Move, two, format!("LMOVE {first} {second} LEFT RIGHT")),
+            (Mover, _) => {
+                plan(Action::Move, two, format!("BLMOVE {first} {second} LEFT RIGHT 0.2"))
+            }
+            (HotWriter, 0) => plan(Action::Set, one, format!("SET {first} {}", id.token(first))),
+            (HotWriter | HotReader, _) => plan(Action::Read, one, format!("GET {first}")),
+        }
+    }
+}
