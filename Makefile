@@ -4,8 +4,9 @@ ARGS ?=
 PEERS ?=
 
 VENV := target/venv
+NODE_MODULES := tests/applications/node_modules/.package-lock.json
 
-.PHONY: run test test-all bench lint server
+.PHONY: run test test-all bench chaos deb lint server
 
 ## Start a throwaway local cluster with a proxy before it.
 run: server
@@ -15,13 +16,17 @@ run: server
 test: server
 	cargo test --locked -- $(ARGS)
 
-## Also run the tests that need redis-py or several gigabytes of memory.
-test-all: server $(VENV)/installed
+## Also run the tests that need gigabytes of memory or the programs that .ci/run installs.
+test-all: server $(VENV)/installed $(NODE_MODULES)
 	SLOTMUX_TEST_PYTHON="$(CURDIR)/$(VENV)/bin/python" cargo test --locked -- --include-ignored $(ARGS)
 
 ## Compare slotmux with twemproxy and PEERS. Takes about three minutes.
 bench: server
 	cargo bench --locked --bench compare -- $(addprefix --peer ,$(PEERS)) $(ARGS)
+
+## Build a Debian package in target/debian.
+deb:
+	scripts/build-deb
 
 lint: $(VENV)/installed
 	cargo fmt --check
@@ -36,3 +41,6 @@ $(VENV)/installed: tests/requirements.txt
 	python3 -m venv $(VENV)
 	$(VENV)/bin/pip install --quiet --disable-pip-version-check --requirement $<
 	touch $@
+
+$(NODE_MODULES): tests/applications/package-lock.json
+	npm ci --prefix tests/applications --no-audit --no-fund

@@ -97,7 +97,7 @@ impl Client {
         *session = Session {
             library_name: old.library_name,
             library_version: old.library_version,
-            ..Session::new(&self.worker.snapshot().settings.clients)
+            ..self.worker.new_session()
         };
         Reply::fixed(b"+RESET\r\n")
     }

@@ -102,7 +102,7 @@ impl Client {
             life: Cell::new(Life::Open),
             mode: Cell::default(),
             context: RefCell::new(worker.anonymous.clone()),
-            session: RefCell::new(Session::new(&worker.snapshot().settings.clients)),
+            session: RefCell::new(worker.new_session()),
             pipeline: RefCell::default(),
             last_command: Cell::new(None),
             blocked: RefCell::new(None),

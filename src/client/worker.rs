@@ -16,6 +16,7 @@ use tokio::time::{Instant, timeout_at};
 use super::budget::Budget;
 use super::connection::Connection;
 use super::monitor::Monitors;
+use super::session::Session;
 use super::slowlog::SlowLog;
 use super::sweep::Reason;
 use super::{Client, Peer};
@@ -250,6 +251,11 @@ impl Worker {
         self.slowlog_micros
             .set(settings.clients.slowlog_threshold.as_micros().try_into().unwrap_or(u64::MAX));
         self.snapshot.replace(snapshot);
+    }
+
+    /// From the live settings, by which the client was admitted; the snapshot may lag a reload.
+    pub(super) fn new_session(&self) -> Session {
+        Session::new(&self.clients.services.settings.borrow().clients)
     }
 
     /// Visits the clients that are still connected, in the order of their ids.
