@@ -1,42 +1,78 @@
 //! MULTI, EXEC and WATCH, as far as they concern the connection.
 
+use std::cell::RefCell;
 use std::rc::Rc;
 
 use super::Client;
 use crate::command::{Call, Local};
+use crate::execute::Context;
+use crate::execute::transaction::{Host, Transaction};
 use crate::resp::Reply;
 
-#[derive(Default)]
-pub(super) struct State {}
+pub(super) type State = RefCell<Transaction>;
 
 impl Client {
     pub(super) fn in_multi(&self) -> bool {
-        false
+        self.transaction.borrow().is_open()
     }
 
     pub(super) fn is_watching(&self) -> bool {
-        false
+        self.transaction.borrow().is_watching()
     }
 
     /// For CLIENT LIST.
     pub(super) fn queued_commands(&self) -> usize {
-        0
+        self.transaction.borrow().queued_commands()
     }
 
     /// Takes a command inside MULTI. It is known and has the right arity and the client's names.
-    pub(super) fn queue(&self, _call: Call) -> Reply {
-        Reply::fixed(b"+QUEUED\r\n")
+    pub(super) fn queue(&self, call: Call) -> Reply {
+        self.transaction.borrow_mut().queue(&self.context(), call)
     }
 
     /// A command inside MULTI was turned down, so EXEC must abort.
-    pub(super) fn fail_transaction(&self) {}
+    pub(super) fn fail_transaction(&self) {
+        self.transaction.borrow_mut().fail();
+    }
 
     /// MULTI, EXEC, DISCARD, WATCH and UNWATCH.
-    pub(super) async fn transaction_command(self: &Rc<Self>, _local: Local, call: Call) -> Reply {
-        let _ = (&self.transaction, Self::answer);
-        crate::execute::refusal(call.command, "it is not implemented")
+    pub(super) async fn transaction_command(self: &Rc<Self>, local: Local, call: Call) -> Reply {
+        // It is taken out, as others look at the client while this waits.
+        let mut transaction = self.transaction.take();
+        let reply = match local {
+            Local::Multi => transaction.multi(),
+            Local::Exec => transaction.exec(self).await,
+            Local::Discard => transaction.discard(),
+            Local::Watch => transaction.watch(&self.context(), call).await,
+            _ => {
+                transaction.end();
+                Reply::OK
+            }
+        };
+        self.transaction.replace(transaction);
+        reply
     }
 
     /// Discards the queue and the watches: on RESET, a rejected EXEC and disconnecting.
-    pub(super) fn end_transaction(&self) {}
+    pub(super) fn end_transaction(&self) {
+        self.transaction.borrow_mut().end();
+    }
+}
+
+impl Host for Rc<Client> {
+    fn context(&self) -> Context {
+        Client::context(self)
+    }
+
+    async fn answer(&self, call: Call) -> Reply {
+        Client::answer(self, call).await
+    }
+
+    fn before_sending(&self, prepared: &Call) {
+        Client::before_sending(self, prepared);
+    }
+
+    fn after_running(&self, prepared: &Call) {
+        Client::after_running(self, prepared);
+    }
 }

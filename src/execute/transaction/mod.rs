@@ -34,7 +34,7 @@ pub trait Host {
 /// One client's open MULTI and watched keys.
 #[derive(Default)]
 pub struct Transaction {
-    queue: Option<Queue>,
+    queue: Option<Box<Queue>>,
     watch: Watch,
 }
 
@@ -58,9 +58,8 @@ impl Transaction {
         !self.watch.keys().is_empty()
     }
 
-    /// `None` outside MULTI.
-    pub fn queued_commands(&self) -> Option<usize> {
-        self.queue.as_ref().map(|queue| queue.steps.len())
+    pub fn queued_commands(&self) -> usize {
+        self.queue.as_ref().map_or(0, |queue| queue.steps.len())
     }
 
     /// The memory that it holds.
@@ -72,7 +71,7 @@ impl Transaction {
         if self.is_open() {
             return Reply::error("ERR MULTI calls can not be nested");
         }
-        self.queue = Some(Queue::default());
+        self.queue = Some(Box::default());
         Reply::OK
     }
 
@@ -105,7 +104,7 @@ impl Transaction {
     /// Makes EXEC refuse the open transaction, if there is one.
     pub fn fail(&mut self) {
         if let Some(queue) = &mut self.queue {
-            *queue = Queue { has_failed: true, ..Queue::default() };
+            **queue = Queue { has_failed: true, ..Queue::default() };
         }
     }
 
