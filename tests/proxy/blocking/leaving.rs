@@ -1,0 +1,55 @@
+//! A client that leaves takes nothing with it.
+
+use super::*;
+
+#[test]
+fn the_wait_of_a_client_that_left_is_cancelled() {
+    let cluster = Cluster::start();
+    let proxy = Proxy::start(&cluster);
+    let mut waiter = proxy.client();
+    waiter.send("BLPOP a 0");
+    wait_until_blocked(&cluster, 2, 1);
+    drop(waiter);
+    wait_until_blocked(&cluster, 2, 0);
+    let replies = proxy.client().pipeline(["RPUSH a x", "LRANGE a 0 -1"]);
+    assert_eq!(replies[1].texts(), ["x"]);
+    proxy.wait_for_metric("slotmux_leased_connections", &[], 0);
+}
+
+#[test]
+fn what_was_popped_for_a_client_that_left_is_put_back() {
+    let cluster = Cluster::start();
+    let relay = cluster.put_behind_relay(2);
+    let proxy = Proxy::start(&cluster);
+    let (mut node, mut observer) = (cluster.client(2), proxy.client());
+    let list = ("RPUSH a x y z", "LRANGE a 0 -1", vec!["x", "y", "z"]);
+    let sorted = ("ZADD a -inf x 0.1 y 3 z", "ZRANGEBYSCORE a (-1 0.1", vec!["y"]);
+    for (wait, (fill, read, expected)) in [
+        ("BLPOP a 0", &list),
+        ("BRPOP {a}other a 0", &list),
+        ("BLMPOP 0 1 a LEFT COUNT 2", &list),
+        ("BLMPOP 0 2 {a}other a right COUNT 5", &list),
+        ("BLMOVE a {a}other LEFT RIGHT 0", &list),
+        ("BRPOPLPUSH a {a}other 0", &list),
+        ("BZPOPMIN a 0", &sorted),
+        ("BZPOPMAX a 0", &sorted),
+        ("BZMPOP 0 1 a MIN COUNT 2", &sorted),
+    ] {
+        for protocol in Protocol::BOTH {
+            let mut waiter = proxy.client().speaking(protocol);
+            waiter.send(wait);
+            wait_until_blocked(&cluster, 2, 1);
+            // The reply is held up until the proxy has seen the client leave.
+            relay.stall();
+            node.ok(*fill);
+            drop(waiter);
+            // The one worker cannot serve two turns without noticing.
+            (0..2).for_each(|_| drop(observer.ok("PING")));
+            relay.resume();
+            let count = if fill.starts_with('Z') { "ZCARD a" } else { "LLEN a" };
+            eventually(&format!("{wait} is undone"), || node.call(count) == 3);
+            assert_eq!(node.call(*read).texts(), *expected, "{wait}");
+            assert_eq!(node.call("DEL a {a}other"), 1, "{wait}");
+        }
+    }
+}

@@ -1,0 +1,119 @@
+//! WATCH on a quiet cluster.
+
+use std::thread;
+
+use super::*;
+
+#[test]
+fn exec_runs_unless_a_watched_key_has_changed() {
+    let both = Differential::start();
+    both.compare(|pair| {
+        let mut other = both.connect(pair.protocol);
+        for (change, aborts) in [
+            ("GET a", false),
+            ("SET {a}unwatched 1", false),
+            ("SET a 1", true),
+            ("SET {a}2 1", true),
+            ("PEXPIRE a 100000", true),
+            ("DEL {a}2", true),
+            ("DEL {a}2", false),
+            ("FLUSHALL", true),
+        ] {
+            pair.check_script("WATCH a \n WATCH {a}2 a \n GET a");
+            other.check(change);
+            let reply = check_transaction(pair, &["INCR {a}3", "CLIENT SETNAME ran", "PING"]);
+            assert_eq!(reply.is_nil(), aborts, "{change}");
+            pair.check("CLIENT GETNAME");
+            pair.check(["CLIENT", "SETNAME", ""]);
+        }
+    });
+}
+
+#[test]
+fn a_transaction_without_keys_is_guarded_too() {
+    compare(|pair| {
+        for commands in [&[][..], &["PING"], &["SELECT 1"], &["PUBLISH b x"], &["UNWATCH"]] {
+            pair.check_script("WATCH a \n INCR a");
+            assert!(check_transaction(pair, commands).is_nil());
+            pair.check_script("GET a \n WATCH a");
+            assert!(!check_transaction(pair, commands).is_nil());
+            pair.check("SELECT 0");
+        }
+    });
+}
+
+#[test]
+fn a_connection_comes_back_clean() {
+    let cluster = Cluster::start();
+    // With one lease, each WATCH gets the connection of the one before.
+    let proxy = Proxy::with_config(&cluster, "cluster: {max_leases: 1}");
+    let mut next = proxy.client();
+    for ending in [
+        &["UNWATCH"][..],
+        &["MULTI", "DISCARD"],
+        &["MULTI", "EXEC"],
+        &["MULTI", "NONSENSE", "EXEC"],
+        &["MULTI", "SET b 1", "EXEC"],
+        &["RESET"],
+        &["QUIT"],
+    ] {
+        let mut first = proxy.client();
+        first.ok("WATCH a");
+        first.pipeline(ending.iter().copied());
+        next.ok("WATCH {a}2");
+        next.ok("INCR a");
+        assert!(!transact(&mut next, &["INCR {a}2"]).is_nil(), "{ending:?}");
+    }
+    proxy.client().ok("WATCH a");
+    proxy.wait_for_metric("slotmux_leased_connections", &[], 0);
+}
+
+#[test]
+fn optimistic_counters_lose_no_update() {
+    let cluster = Cluster::start();
+    let proxy = Proxy::launcher(&cluster).workers(2).start();
+    thread::scope(|scope| {
+        for number in 0..6 {
+            let mut client = proxy.client().speaking(Protocol::BOTH[number % 2]);
+            scope.spawn(move || (0..40).for_each(|_| increment_optimistically(&mut client)));
+        }
+    });
+    assert_eq!(proxy.client().call("GET a"), "240");
+}
+
+pub fn increment_optimistically(client: &mut Client) {
+    loop {
+        client.ok("WATCH a");
+        let value = client.ok("GET a");
+        let next = if value.is_nil() { 1 } else { value.text().parse::<u32>().unwrap() + 1 };
+        let reply = transact(client, &[&format!("SET a {next}")]);
+        if !reply.is_nil() {
+            return assert_eq!(reply.items(), ["OK"]);
+        }
+    }
+}
+
+#[test]
+fn a_watched_transaction_across_slots_is_refused() {
+    let cluster = Cluster::start();
+    let proxy = Proxy::start(&cluster);
+    let mut client = proxy.client();
+    for (watches, commands) in [
+        (&["WATCH job:1"][..], &["SET job:2 x"][..]),
+        (&["WATCH job:1"], &["SET job:1 x", "SET job:2 x"]),
+        (&["WATCH job:1"], &["MSET job:1 x job:2 x"]),
+        (&["WATCH job:1"], &["SET job:1 x", "RENAME job:1 job:2"]),
+        (&["WATCH job:1 job:2"], &["SET job:1 x"]),
+        (&["WATCH job:1", "WATCH job:2"], &["SET job:1 x"]),
+    ] {
+        watches.iter().for_each(|watch| drop(client.ok(*watch)));
+        let reply = transact(&mut client, commands);
+        let error = reply.error();
+        assert!(error.starts_with("CROSSSLOT") && error.contains("keyspace.pins"), "{error}");
+        assert!(error.contains("job:"), "{error}");
+        assert_eq!(client.call("EXISTS job:1 job:2"), 0);
+    }
+    client.ok("WATCH a");
+    assert!(transact(&mut client, &["SET a 1", "DBSIZE"]).error().contains("'dbsize'"));
+    assert_eq!(transact(&mut client, &["GET a", "GET b"]).items(), vec![Value::NullBulk; 2]);
+}
