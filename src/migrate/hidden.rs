@@ -1,0 +1,90 @@
+//! Finds the stored keys that the `keyspace` settings keep clients from seeing.
+
+use std::collections::VecDeque;
+use std::rc::Rc;
+
+use bytes::Bytes;
+
+use super::Error;
+use super::report::Key;
+use crate::cluster::{Gateway, Node, Survey, Unit};
+use crate::config::KeyspaceSettings;
+use crate::keyspace::parse_stored;
+use crate::resp::Reply;
+
+pub const SCAN_COUNT: &str = "1000";
+
+/// One reply to SCAN.
+pub struct Page {
+    /// `None` after the last page.
+    pub cursor: Option<String>,
+    pub names: Vec<Bytes>,
+}
+
+impl Page {
+    pub fn parse(reply: &Reply) -> Self {
+        let mut parts = reply.elements();
+        let cursor = parts.next().map(|cursor| cursor.text()).filter(|cursor| cursor != "0");
+        let names = parts.take(1).flat_map(|names| names.elements());
+        Self { cursor, names: names.filter_map(|name| name.to_bytes()).collect() }
+    }
+}
+
+/// A scan of all masters, which take turns so that one cut short has still sampled each.
+pub struct Search<'a> {
+    gateway: &'a Rc<Gateway>,
+    keyspace: &'a KeyspaceSettings,
+    layout: (u64, Vec<String>),
+    cursors: VecDeque<(Rc<Node>, String)>,
+    /// The keys on all masters at the start.
+    pub total: u64,
+    pub scanned: u64,
+}
+
+impl<'a> Search<'a> {
+    pub async fn start(
+        gateway: &'a Rc<Gateway>,
+        keyspace: &'a KeyspaceSettings,
+    ) -> Result<Self, Error> {
+        let survey = gateway.cluster.survey().await?;
+        let mut total = 0;
+        for master in &survey.masters {
+            let size = gateway.try_ask(master, &Unit::read(&["DBSIZE"])).await?;
+            total += size.as_integer().unwrap_or(0).unsigned_abs();
+        }
+        let layout = layout_of(&survey);
+        let cursors = survey.masters.into_iter().map(|master| (master, "0".into())).collect();
+        Ok(Self { gateway, keyspace, layout, cursors, total, scanned: 0 })
+    }
+
+    /// The hidden keys of the next page, or `None` at the end.
+    pub async fn next(&mut self) -> Result<Option<Vec<Key>>, Error> {
+        let Some((master, cursor)) = self.cursors.pop_front() else { return Ok(None) };
+        let scan = Unit::read(&["SCAN", &cursor, "COUNT", SCAN_COUNT]);
+        let page = Page::parse(&self.gateway.try_ask(&master, &scan).await?);
+        self.cursors.extend(page.cursor.map(|cursor| (master, cursor)));
+        self.scanned += page.names.len() as u64;
+        Ok(Some(page.names.into_iter().filter_map(|name| self.if_hidden(name)).collect()))
+    }
+
+    /// Fails if keys may have escaped the scan by moving to a master that it had finished with.
+    pub async fn confirm(&self) -> Result<(), Error> {
+        let survey = self.gateway.cluster.survey().await?;
+        if survey.is_migrating || layout_of(&survey) != self.layout {
+            return Err(Error::Resharded);
+        }
+        Ok(())
+    }
+
+    fn if_hidden(&self, source: Bytes) -> Option<Key> {
+        let (db, name) = parse_stored(&source)?;
+        let is_hidden =
+            db >= self.keyspace.databases || self.keyspace.names.original(&source).is_none();
+        is_hidden.then(|| Key { db, name: source.slice_ref(name), source: source.clone() })
+    }
+}
+
+/// A restart voids a cursor as surely as a failover does.
+fn layout_of(survey: &Survey) -> (u64, Vec<String>) {
+    (survey.layout, survey.masters.iter().map(|master| master.run_id()).collect())
+}

@@ -1,0 +1,114 @@
+//! `slotmux remap`, and the part of `slotmux check` that says when it is needed.
+
+use std::rc::Rc;
+
+use futures_util::future::try_join_all;
+
+use super::hidden::Search;
+use super::report::{Fate, Key, Report, keys, progress_bar};
+use super::transfer::{Source, Transfer, repeatable};
+use super::{Error, peers};
+use crate::cluster::{Gateway, Unit};
+use crate::config::KeyspaceSettings;
+use crate::keyspace::slot_of;
+use crate::resp::Reply;
+
+/// A check stops after about this many keys.
+const KEYS_CHECKED: u64 = 1_000_000;
+
+/// Returns 1 if KEYS[1] is gone, or 0 if it no longer has the dump whose SHA-1 is ARGV[1].
+const DELETE_IF_UNCHANGED: &str = "local dump = redis.call('DUMP', KEYS[1]) \
+    if dump and redis.sha1hex(dump) ~= ARGV[1] then return 0 end \
+    redis.call('UNLINK', KEYS[1]) return 1";
+
+#[derive(Debug, clap::Args)]
+pub struct RemapOptions {
+    /// Move the keys; without it, only report what would be moved
+    #[arg(long)]
+    pub apply: bool,
+    /// Move them even while proxies with other keyspace settings are running
+    #[arg(long, requires = "apply")]
+    pub force: bool,
+}
+
+/// Moves each key that `keyspace` hides to the name under which clients see it.
+pub async fn remap(
+    gateway: &Rc<Gateway>,
+    keyspace: &KeyspaceSettings,
+    options: &RemapOptions,
+) -> Result<Report, Error> {
+    // This also stops a run without the usual --config, which would undo every pin.
+    let disagreement = peers::disagreement(&gateway.cluster.discovery, keyspace);
+    if options.apply && !options.force && disagreement.await.is_some() {
+        return Err(Error::OtherProxies);
+    }
+    let mut search = Search::start(gateway, keyspace).await?;
+    let mut transfer = Transfer::new(gateway, keyspace, options.apply);
+    let progress = progress_bar(search.total);
+    while let Some(hidden) = search.next().await? {
+        transfer.carry(&mut OldNames(gateway), hidden).await?;
+        progress.set_position(search.scanned.min(search.total));
+    }
+    search.confirm().await?;
+    Ok(transfer.report)
+}
+
+/// One line for each way in which `keyspace` disagrees with the cluster's keys or other proxies.
+pub async fn problems(
+    gateway: &Rc<Gateway>,
+    keyspace: &KeyspaceSettings,
+) -> Result<Vec<String>, Error> {
+    let mut search = Search::start(gateway, keyspace).await?;
+    let (mut by_pins, mut by_databases) = (None, None);
+    let mut scope = String::new();
+    while let Some(hidden) = search.next().await? {
+        for key in hidden {
+            let found = if key.db < keyspace.databases { &mut by_pins } else { &mut by_databases };
+            found.get_or_insert((0, key)).0 += 1;
+        }
+        if search.scanned >= KEYS_CHECKED {
+            scope = format!(" of the first {}", search.scanned);
+            break;
+        }
+    }
+    let causes = [
+        (by_pins, "keyspace.pins", "`slotmux remap` moves them into sight"),
+        (by_databases, "keyspace.databases", "raise it to see them"),
+    ];
+    let hidden = causes.into_iter().filter_map(|(found, setting, remedy)| {
+        let (count, example) = found?;
+        Some(format!("{setting} hides {}{scope}, such as {example}; {remedy}", keys(count)))
+    });
+    Ok(hidden.chain(peers::disagreement(&gateway.cluster.discovery, keyspace).await).collect())
+}
+
+/// The cluster itself, as the source of keys that were stored under other settings.
+struct OldNames<'a>(&'a Rc<Gateway>);
+
+impl Source for OldNames<'_> {
+    const PLAN: Fate = Fate::WouldMove;
+
+    async fn ask_each(
+        &mut self,
+        keys: &[Key],
+        question: fn(&[u8]) -> Unit,
+    ) -> Result<Vec<Reply>, Error> {
+        let gateway = self.0;
+        let replies = keys.iter().map(|Key { source, .. }| async move {
+            gateway.run(slot_of(source), &question(source)).await
+        });
+        Ok(try_join_all(replies).await?)
+    }
+
+    fn error(reply: Reply) -> Error {
+        reply.into()
+    }
+
+    async fn release(&self, key: &Key, dump: &[u8], _was_there: bool) -> Result<Fate, Error> {
+        let digest = sha1_smol::Sha1::from(dump).digest().to_string();
+        let script = DELETE_IF_UNCHANGED.as_bytes();
+        let delete = repeatable(&[b"EVAL", script, b"1", &key.source, digest.as_bytes()]);
+        let deleted = self.0.try_run(slot_of(&key.source), &delete).await?;
+        Ok(if deleted.as_integer() == Some(1) { Fate::Moved } else { Fate::Changed })
+    }
+}

@@ -1,0 +1,132 @@
+//! What became of each key, and how that is shown.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use bytes::Bytes;
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+
+/// Keys that are named for each fate.
+const EXAMPLES: usize = 20;
+const LONGEST_NAME_SHOWN: usize = 200;
+
+#[derive(Clone)]
+pub struct Key {
+    pub db: u32,
+    /// What clients call it.
+    pub name: Bytes,
+    /// What it is called where it is now.
+    pub source: Bytes,
+}
+
+impl fmt::Display for Key {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let shown = &self.name[..self.name.len().min(LONGEST_NAME_SHOWN)];
+        let cut = if shown.len() < self.name.len() { "..." } else { "" };
+        write!(f, "\"{}\"{cut} in database {}", shown.escape_ascii(), self.db)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Fate {
+    WouldMove,
+    WouldCopy,
+    /// In a dry run, which cannot compare values.
+    NameTaken,
+    Moved,
+    Copied,
+    AlreadyThere,
+    Gone,
+    Conflict,
+    Changed,
+    NoDatabase,
+    Reserved,
+    TooLarge,
+    Unreadable,
+}
+
+impl Fate {
+    /// Whether the key stays out of clients' sight until somebody acts.
+    fn is_problem(self) -> bool {
+        self >= Self::Conflict
+    }
+
+    fn describe(self) -> &'static str {
+        match self {
+            Self::WouldMove => "Would move",
+            Self::WouldCopy => "Would copy",
+            Self::NameTaken => "Name in use, so a conflict unless the values are the same",
+            Self::Moved => "Moved",
+            Self::Copied => "Copied",
+            Self::AlreadyThere => "Already there with the same value",
+            Self::Gone => "Expired or deleted meanwhile",
+            Self::Conflict => "Conflict with another value under the same name, both kept",
+            Self::Changed => "Written to while being moved, both values kept",
+            Self::NoDatabase => "Left, as keyspace.databases does not include their database",
+            Self::Reserved => "Left, as names that contain __slotmux: are reserved",
+            Self::TooLarge => "Left, as the value is over the cluster's proto-max-bulk-len",
+            Self::Unreadable => "Left, as the cluster lacks the value's type or module",
+        }
+    }
+}
+
+#[derive(Default)]
+struct Tally {
+    count: u64,
+    examples: Vec<String>,
+}
+
+/// The outcome of a run that reached its end.
+pub struct Report {
+    is_dry_run: bool,
+    fates: BTreeMap<Fate, Tally>,
+}
+
+impl Report {
+    pub(super) fn new(is_dry_run: bool) -> Self {
+        Self { is_dry_run, fates: BTreeMap::new() }
+    }
+
+    pub(super) fn record(&mut self, key: &Key, fate: Fate) {
+        let tally = self.fates.entry(fate).or_default();
+        tally.count += 1;
+        if (self.is_dry_run || fate.is_problem()) && tally.examples.len() < EXAMPLES {
+            tally.examples.push(key.to_string());
+        }
+    }
+
+    /// Whether no key was left behind.
+    pub fn is_clean(&self) -> bool {
+        !self.fates.keys().any(|fate| fate.is_problem())
+    }
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.fates.is_empty() {
+            return writeln!(f, "Nothing to do.");
+        }
+        for (fate, Tally { count, examples }) in &self.fates {
+            writeln!(f, "{}: {}", fate.describe(), keys(*count))?;
+            examples.iter().try_for_each(|example| writeln!(f, "  {example}"))?;
+            if (1..*count).contains(&(examples.len() as u64)) {
+                writeln!(f, "  and {} more", count - examples.len() as u64)?;
+            }
+        }
+        if self.is_dry_run {
+            writeln!(f, "This was a dry run, which changed nothing. Add --apply to carry it out.")?;
+        }
+        Ok(())
+    }
+}
+
+pub fn keys(count: u64) -> String {
+    format!("{count} {}", if count == 1 { "key" } else { "keys" })
+}
+
+/// Drawn on standard error if that is a terminal, and cleared when dropped.
+pub fn progress_bar(keys: u64) -> ProgressBar {
+    let template = "{wide_bar} {human_pos}/{human_len} keys, {eta} left";
+    let style = ProgressStyle::with_template(template).expect("the template is valid");
+    ProgressBar::new(keys).with_style(style).with_finish(ProgressFinish::AndClear)
+}

@@ -1,0 +1,201 @@
+//! Copies keys to their stored names by DUMP and RESTORE, never over an existing key.
+
+use std::rc::Rc;
+use std::time::Instant;
+
+use bytes::Bytes;
+use futures_util::future::try_join_all;
+
+use super::Error;
+use super::report::{Fate, Key, Report};
+use crate::cluster::{Effect, Gateway, Unit};
+use crate::config::KeyspaceSettings;
+use crate::keyspace::{is_reserved, own_key, slot_of};
+use crate::resp::Reply;
+
+/// About how much is dumped at once, unless a single key is larger.
+const BATCH_BYTES: i64 = 16 << 20;
+const BATCH_KEYS: usize = 256;
+
+/// Where keys come from.
+pub trait Source {
+    /// The fate of a key whose new name is free, in a dry run.
+    const PLAN: Fate;
+
+    /// Runs the unit that `question` makes of each key's name, and returns their replies in order.
+    async fn ask_each(
+        &mut self,
+        keys: &[Key],
+        question: fn(&[u8]) -> Unit,
+    ) -> Result<Vec<Reply>, Error>;
+
+    /// Describes an error reply to a question.
+    fn error(reply: Reply) -> Error;
+
+    /// Finishes with a key whose new name holds the dumped value, perhaps from an earlier run.
+    async fn release(&self, key: &Key, dump: &[u8], was_there: bool) -> Result<Fate, Error>;
+}
+
+pub struct Transfer<'a> {
+    gateway: &'a Rc<Gateway>,
+    keyspace: &'a KeyspaceSettings,
+    apply: bool,
+    pub report: Report,
+}
+
+/// A value and the time that it has left.
+struct Dump {
+    payload: Bytes,
+    /// In milliseconds; negative if it does not expire.
+    time_to_live: i64,
+    taken: Instant,
+}
+
+impl<'a> Transfer<'a> {
+    pub fn new(gateway: &'a Rc<Gateway>, keyspace: &'a KeyspaceSettings, apply: bool) -> Self {
+        Self { gateway, keyspace, apply, report: Report::new(!apply) }
+    }
+
+    pub async fn carry<S: Source>(
+        &mut self,
+        source: &mut S,
+        mut keys: Vec<Key>,
+    ) -> Result<(), Error> {
+        keys.retain(|key| {
+            let obstacle = self.obstacle(key);
+            obstacle.inspect(|fate| self.report.record(key, *fate)).is_none()
+        });
+        if !self.apply {
+            let fates = try_join_all(keys.iter().map(|key| self.plan::<S>(key))).await?;
+            self.record(&keys, fates);
+            return Ok(());
+        }
+        let sizes = source.ask_each(&keys, |key| Unit::read(&[b"MEMORY", &b"USAGE"[..], key]));
+        // A source that keeps sizes to itself is limited by BATCH_KEYS alone.
+        let sizes: Vec<_> = sizes.await?.iter().map(|it| it.as_integer().unwrap_or(0)).collect();
+        let mut start = 0;
+        while start < keys.len() {
+            let batch = &keys[start..][..batch_length(&sizes[start..])];
+            let fates = self.copy(source, batch).await?;
+            self.record(batch, fates);
+            start += batch.len();
+        }
+        Ok(())
+    }
+
+    fn obstacle(&self, key: &Key) -> Option<Fate> {
+        if key.db >= self.keyspace.databases {
+            return Some(Fate::NoDatabase);
+        }
+        is_reserved(&key.name).then_some(Fate::Reserved)
+    }
+
+    fn record(&mut self, keys: &[Key], fates: Vec<Fate>) {
+        keys.iter().zip(fates).for_each(|(key, fate)| self.report.record(key, fate));
+    }
+
+    async fn plan<S: Source>(&self, key: &Key) -> Result<Fate, Error> {
+        let target = self.keyspace.names.stored(key.db, &key.name);
+        let exists = Unit::read(&[b"EXISTS", &*target]);
+        let exists = self.gateway.try_run(slot_of(&target), &exists).await?;
+        Ok(if exists.as_integer() == Some(0) { S::PLAN } else { Fate::NameTaken })
+    }
+
+    async fn copy<S: Source>(&self, source: &mut S, keys: &[Key]) -> Result<Vec<Fate>, Error> {
+        let dump = |key: &[u8]| {
+            Unit::transaction([Unit::read(&[b"DUMP", key]), Unit::read(&[b"PTTL", key])])
+        };
+        let replies = source.ask_each(keys, dump).await?;
+        let (source, taken) = (&*source, Instant::now());
+        try_join_all(keys.iter().zip(replies).map(|(key, reply)| async move {
+            match Dump::parse(reply, taken).map_err(S::error)? {
+                Some(dump) => self.deliver(source, key, &dump).await,
+                None => Ok(Fate::Gone),
+            }
+        }))
+        .await
+    }
+
+    async fn deliver(&self, source: &impl Source, key: &Key, dump: &Dump) -> Result<Fate, Error> {
+        let target = self.keyspace.names.stored(key.db, &key.name);
+        let (slot, payload) = (slot_of(&target), &dump.payload[..]);
+        let limits = self.gateway.cluster.view().facts.limits;
+        if payload.len() > limits.argument_bytes.min(limits.request_bytes) {
+            return Ok(Fate::TooLarge);
+        }
+        let Some(time_left) = dump.time_left() else { return Ok(Fate::Gone) };
+        let restore = repeatable(&[b"RESTORE", &target, time_left.to_string().as_bytes(), payload]);
+        let error = match self.gateway.try_run(slot, &restore).await {
+            Ok(_) => return source.release(key, payload, false).await,
+            Err(error) => error,
+        };
+        if error.is_error_of("ERR Bad data format") {
+            return Ok(Fate::Unreadable);
+        } else if !error.is_error_of("BUSYKEY") {
+            return Err(error.into());
+        }
+        let (script, scratch) = (include_bytes!("same_value.lua"), own_key(slot, "compare", b""));
+        let compare = repeatable(&[b"EVAL", script, b"2", &target, &scratch, payload]);
+        match self.gateway.try_run(slot, &compare).await?.as_integer() {
+            Some(1) => source.release(key, payload, true).await,
+            _ => Ok(Fate::Conflict),
+        }
+    }
+}
+
+impl Dump {
+    /// Reads the reply to a transaction of DUMP and PTTL. `None` if the key does not exist.
+    fn parse(reply: Reply, taken: Instant) -> Result<Option<Self>, Reply> {
+        let parts = reply.into_result()?.elements().map(Reply::into_result);
+        let parts = parts.collect::<Result<Vec<_>, _>>()?;
+        let [payload, time_to_live] = &parts[..] else { return Ok(None) };
+        // PTTL gives -2 for a key that expired after DUMP had read it.
+        let time_to_live = time_to_live.as_integer().filter(|time| *time >= -1);
+        let parts = payload.to_bytes().zip(time_to_live);
+        Ok(parts.map(|(payload, time_to_live)| Self { payload, time_to_live, taken }))
+    }
+
+    /// RESTORE's argument, to which zero means for ever. `None` if the time is up.
+    fn time_left(&self) -> Option<i64> {
+        if self.time_to_live < 0 {
+            return Some(0);
+        }
+        Some(self.time_to_live - self.taken.elapsed().as_millis() as i64).filter(|left| *left > 0)
+    }
+}
+
+/// A write that does no harm if it runs twice, so that it is sent again after a lost connection.
+pub fn repeatable(args: &[&[u8]]) -> Unit {
+    Unit::new(Effect::Read, args)
+}
+
+/// How many of the keys with these sizes go into the next batch.
+fn batch_length(sizes: &[i64]) -> usize {
+    let mut bytes = 0_i64;
+    let fitting = sizes.iter().take(BATCH_KEYS).take_while(|size| {
+        bytes = bytes.saturating_add(**size);
+        bytes <= BATCH_BYTES
+    });
+    fitting.count().max(1)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_batch_is_limited_in_keys_and_bytes_but_never_empty() {
+        assert_eq!(batch_length(&[1; 1000]), BATCH_KEYS);
+        assert_eq!(batch_length(&[BATCH_BYTES / 2; 3]), 2);
+        assert_eq!(batch_length(&[BATCH_BYTES * 2, 1]), 1);
+    }
+
+    #[test]
+    fn a_key_in_its_last_millisecond_does_not_become_permanent() {
+        let time_left = |time_to_live| {
+            let reply = Reply::array(&[Reply::bulk("dump"), Reply::integer(time_to_live)]);
+            Dump::parse(reply, Instant::now()).unwrap()?.time_left()
+        };
+        assert_eq!([-2, 0, -1].map(time_left), [None, None, Some(0)]);
+    }
+}
