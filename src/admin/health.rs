@@ -131,3 +131,31 @@ async fn ask(
     let info = connection.call(&question).await.ok()?.into_result().ok()?;
     Some((Vitals::parse(&info.text()), connection))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::cluster::Topology;
+    use crate::config::ClusterSettings;
+    use crate::resp::Reply;
+
+    #[test]
+    fn lag_is_the_difference_of_the_offsets_while_the_link_is_up() {
+        let nodes = "a host:1@2 master - 0 0 1 connected 0\nb host:3@4 slave a 0 0 1 connected\n";
+        let replies = [&Reply::bulk(""), &Reply::bulk(nodes), &Reply::array(&[])];
+        let reporter = "host:1".parse().unwrap();
+        let topology = Topology::parse(replies, &reporter, &ClusterSettings::default());
+        let lag = |master: Option<&str>, link, offset| {
+            let replica = format!("master_link_status:{link}\r\nmaster_repl_offset:{offset}\r\n");
+            let readings = [("a", master), ("b", Some(replica.as_str()))];
+            let readings = readings.map(|(id, info)| (id.into(), info.map(Vitals::parse)));
+            let health = Health(RefCell::new(readings.into()));
+            health.of(&topology.nodes[1]).flatten().unwrap().replication_lag_bytes
+        };
+        let master = Some("master_repl_offset:500\r\n");
+        assert_eq!(lag(master, "up", 200), Some(300));
+        assert_eq!(lag(master, "up", 501), Some(0));
+        assert_eq!(lag(master, "down", 200), None);
+        assert_eq!(lag(None, "up", 200), None);
+    }
+}
