@@ -13,9 +13,11 @@ use futures_util::{StreamExt, stream};
 use tokio::runtime::{Builder, LocalOptions};
 use tokio::time::timeout;
 
+use super::migrate::own_gateway;
 use super::{Outcome, load_settings};
 use crate::cluster::{DialError, Dialer, Discovery, NodeInfo, Refresher, View};
 use crate::config::{Flags, ListenAddress, ReadFrom, Settings};
+use crate::migrate;
 use crate::resp::Protocol;
 use crate::server::{Descriptors, OneLine, are_anonymous, is_this_host};
 
@@ -37,6 +39,9 @@ async fn check_all(settings: &Settings, report: &mut Report) {
     let Some(discovery) = reach_cluster(settings, report).await else { return };
     let view = discovery.view();
     every_node(&discovery.dialer(), &view, report).await;
+    if !report.has_errors {
+        stored_keys(settings, discovery, report).await;
+    }
     hold_outlasts_failover(settings, &view, report);
     replicas_to_read_from(settings, &view, report);
     exposure(settings, report);
@@ -123,6 +128,14 @@ async fn version_of(dialer: &Dialer, node: &NodeInfo) -> Result<String, DialErro
     }
     let field = |name| greeting.field(name).map(|value| value.text()).unwrap_or_default();
     Ok(format!("{} {}", field("server"), field("version")))
+}
+
+async fn stored_keys(settings: &Settings, discovery: Arc<Discovery>, report: &mut Report) {
+    match migrate::problems(&own_gateway(discovery), &settings.keyspace).await {
+        Ok(problems) if problems.is_empty() => report.ok("no hidden keys were found"),
+        Ok(problems) => problems.into_iter().for_each(|problem| report.error(problem)),
+        Err(error) => report.warning(format_args!("cannot look for hidden keys: {error}")),
+    }
 }
 
 fn hold_outlasts_failover(settings: &Settings, view: &View, report: &Report) {

@@ -2,6 +2,7 @@
 
 mod check;
 mod demo;
+mod migrate;
 
 use std::error::Error;
 use std::io::{self, Write};
@@ -11,6 +12,7 @@ use clap::{CommandFactory, Parser, Subcommand};
 use clap_complete::Shell;
 
 use crate::config::{Flags, Settings};
+use crate::migrate::{ImportOptions, RemapOptions};
 use crate::server::Server;
 
 type Outcome<T = ExitCode> = Result<T, Box<dyn Error>>;
@@ -32,6 +34,20 @@ enum Action {
     Check(Flags),
     /// Start a throwaway local cluster and a proxy before it, on port 6380
     Demo(Flags),
+    /// Move the keys that the keyspace settings hide to their new stored names
+    Remap {
+        #[command(flatten)]
+        options: RemapOptions,
+        #[command(flatten)]
+        flags: Flags,
+    },
+    /// Copy a standalone server's databases into the cluster
+    Import {
+        #[command(flatten)]
+        options: ImportOptions,
+        #[command(flatten)]
+        flags: Flags,
+    },
     /// Print a script that completes slotmux's arguments in a shell
     Completions { shell: Shell },
 }
@@ -42,6 +58,12 @@ pub fn main() -> ExitCode {
         None => serve(&arguments.flags),
         Some(Action::Check(flags)) => check::run(&flags),
         Some(Action::Demo(flags)) => demo::run(&flags),
+        Some(Action::Remap { options, flags }) => {
+            migrate::run(&flags, crate::migrate::remap, &options)
+        }
+        Some(Action::Import { options, flags }) => {
+            migrate::run(&flags, crate::migrate::import, &options)
+        }
         Some(Action::Completions { shell }) => print_completions(shell),
     };
     outcome.unwrap_or_else(|error| {
