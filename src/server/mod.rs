@@ -39,6 +39,7 @@ use crate::cluster::{Dialer, Discovery, Refresher};
 use crate::config::{ListenAddress, Settings};
 use crate::execute::Services;
 use crate::metrics::Metrics;
+use crate::migrate;
 
 type Fallible<T> = Result<T, Box<dyn Error>>;
 
@@ -111,6 +112,8 @@ impl Server {
             if let Some(listener) = admin {
                 runtime.spawn_local(admin::serve(listener, services, draining.subscribe()));
             }
+            let keyspace = live.borrow().keyspace.clone();
+            runtime.spawn_local(migrate::watch_other_proxies(discovery.clone(), keyspace));
             systemd::announce_start();
             let life = async {
                 loop {

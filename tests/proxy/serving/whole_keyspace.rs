@@ -104,7 +104,7 @@ fn replicas_are_not_counted() {
     let mut client = proxy.client();
     client.ok("MSET a 1 b 2 c 3");
     eventually("the keys are replicated", || {
-        (3..6).all(|node| cluster.client(node).ok("DBSIZE") == 1)
+        (3..6).all(|node| cluster.client(node).ok("KEYS ?").items().len() == 1)
     });
     assert_eq!(client.call("DBSIZE"), 3);
     assert_eq!(client.call("KEYS *").items().len(), 3);
@@ -134,7 +134,9 @@ fn a_flush_empties_every_master() {
         fill(&mut client, 100);
         assert_eq!(client.call(flush), "OK");
         for node in cluster.masters() {
-            assert_eq!(cluster.client(node).call("DBSIZE"), 0, "{flush}");
+            // The proxy may have listed its settings again since.
+            let left = cluster.client(node).ok("KEYS *").texts();
+            assert!(left.iter().all(|name| name.starts_with("__slotmux:keyspace:")), "{flush}");
         }
     }
 }
