@@ -1,61 +1,220 @@
 //! Scripts and functions.
+//!
+//! Nodes keep their own script caches, so the [`Store`] remembers bodies for those that lack one.
+//! Where keys are not stored under their own names, a script runs behind a prelude that maps the
+//! names it uses: see `prelude.lua` and [`wrapping`].
 
-use super::Context;
-use crate::cluster::Unit;
-use crate::command::Call;
-use crate::metrics::Metrics;
-use crate::resp::{Reply, RequestBuf};
+mod cache;
+mod functions;
+mod kill;
+mod prelude;
+mod shared;
+mod store;
+mod tail_calls;
+mod wrapping;
 
-/// Script bodies, shared by the workers.
-pub struct Store {}
+use std::sync::Arc;
+use std::time::Duration;
 
-impl Store {
-    pub fn new(_metrics: &Metrics) -> Self {
-        Self {}
-    }
-}
+use bytes::Bytes;
+use memchr::memmem;
+
+pub use functions::spread_functions;
+pub use store::Store;
+pub use wrapping::is_guarded;
+
+use self::store::{Digest, Script, hex, parse_digest};
+use self::wrapping::{FIRST_KEY, marked_digest};
+use super::names::{stored_args, without_stored_prefixes};
+use super::{Context, refusal, slot_for};
+use crate::cluster::{Link, Unit};
+use crate::command::{self, Call, Kind};
+use crate::resp::{Reply, Request, RequestBuf};
+
+/// How long a node is waited for when a command can do without its answer.
+const STRAGGLER_WAIT: Duration = Duration::from_secs(2);
+
+const EVAL: Kind = Kind::Script(command::Script::Eval);
+const EVALSHA: Kind = Kind::Script(command::Script::EvalSha);
+const FCALL: Kind = Kind::Script(command::Script::Function);
 
 /// Turns a client's EVAL, EVALSHA or FCALL into the one for the cluster, and remembers its body.
-pub fn prepare(_context: &Context, call: Call) -> Result<Call, Reply> {
-    Ok(call)
+pub fn prepare(context: &Context, call: Call) -> Result<Call, Reply> {
+    let (request, store) = (call.view(), &context.services().scripts);
+    // The server rejects a wrong key count before it looks at the script.
+    if request.integer(FIRST_KEY - 1) != Some(call.key_positions.len() as i64) {
+        return Ok(call);
+    }
+    let evaluated = (call.command.kind == EVAL).then(|| store.add_evaluated(request.arg(1)));
+    let (names, db) = (&context.settings().keyspace.names, context.db);
+    if names.is_identity(db) {
+        return Ok(call);
+    }
+    if call.command.kind == FCALL {
+        let is_plain = |key| names.pin_of(db, key).is_none();
+        if db == 0 && !call.key_positions.is_empty() && call.keys().all(is_plain) {
+            return Ok(call);
+        }
+        return Err(refusal(
+            call.command,
+            "a function cannot be given the names that a numbered database or keyspace.pins \
+             store keys under; use EVAL, or declare only unpinned keys of database 0",
+        ));
+    }
+    let commands = &context.cluster().view().commands;
+    if let Some(script) = evaluated {
+        let wrapped = store.wrapped(&script, commands);
+        return Ok(wrapping::wrap(names, db, &call, script.digest, Some(&wrapped.text)));
+    }
+    let Some(digest) = parse_digest(request.arg(1)) else {
+        return Ok(Call::new(call.command, RequestBuf::new(&stored_args(names, db, &call))));
+    };
+    let wrapped = store.get(digest).map(|script| hex(&store.wrapped(&script, commands).digest));
+    Ok(wrapping::wrap(names, db, &call, digest, wrapped.as_ref().map(|hex| &hex[..])))
 }
 
 /// The digest that a prepared EVALSHA names.
-pub fn digest_of(_call: &Call) -> Option<[u8; 20]> {
-    None
+pub fn digest_of(call: &Call) -> Option<[u8; 20]> {
+    (call.command.kind == EVALSHA).then(|| parse_digest(call.view().arg(1)))?
+}
+
+/// [`with_body`], if the link has not carried the script since the last SCRIPT FLUSH. Sending it
+/// unasked spares a NOSCRIPT, which the client's later requests could overtake.
+pub fn with_body_if_new(context: &Context, call: &Call, link: &Link) -> Option<RequestBuf> {
+    let (store, mut digest) = (&context.services().scripts, digest_of(call)?);
+    store.get(marked_digest(call.view()).unwrap_or(digest))?;
+    digest.iter_mut().zip(store.flushes().to_le_bytes()).for_each(|(byte, salt)| *byte ^= salt);
+    link.meets_script(digest).then(|| with_body(context, call))?
 }
 
 /// A prepared EVALSHA as an EVAL, if the body is known. For a node that may lack it, and for MULTI.
-pub fn with_body(_context: &Context, _call: &Call) -> Option<RequestBuf> {
-    None
+pub fn with_body(context: &Context, call: &Call) -> Option<RequestBuf> {
+    let script = (call.command.kind == EVALSHA).then(|| body_of(context, call.view()))??;
+    let name = if call.command.name.ends_with("_ro") { "EVAL_RO" } else { "EVAL" };
+    Some(with_start(call.view(), name, &script.text))
 }
 
-/// Whether a prepared call declares keys that make a migrating slot refuse it up front.
-pub fn is_guarded(_call: &Call) -> bool {
-    false
+/// The script that a node needs for a prepared request.
+fn body_of(context: &Context, request: Request<'_>) -> Option<Arc<Script>> {
+    let store = &context.services().scripts;
+    let script = store.get(clients_digest(request))?;
+    Some(match marked_digest(request) {
+        Some(_) => store.wrapped(&script, &context.cluster().view().commands),
+        None => script,
+    })
+}
+
+/// The digest by which the client knows the script of a prepared EVAL or EVALSHA.
+fn clients_digest(request: Request<'_>) -> Digest {
+    let named = marked_digest(request).or_else(|| parse_digest(request.arg(1)));
+    named.unwrap_or_else(|| store::digest(request.arg(1)))
+}
+
+fn with_start(request: Request<'_>, name: &str, script: &[u8]) -> RequestBuf {
+    let args = [name.as_bytes(), script].into_iter().chain(request.args().skip(2));
+    RequestBuf::new(&args.collect::<Vec<_>>())
 }
 
 /// Whether a reply says that the node lacks the script or function, so that nothing ran and
 /// [`run`] may do better.
-pub fn was_missing(_reply: &[u8]) -> bool {
-    false
+#[inline]
+pub fn was_missing(reply: &[u8]) -> bool {
+    // Whole phrases, because a script that did run can return an error with any code.
+    const PHRASES: [&[u8]; 3] = [
+        b"-NOSCRIPT No matching script. Please use EVAL.\r\n",
+        b"-NOSCRIPT No matching script.\r\n",
+        b"-ERR Function not found\r\n",
+    ];
+    reply.starts_with(b"-") && (PHRASES.contains(&reply) || forbids_bodies(reply))
+}
+
+/// A user may be allowed EVALSHA but not EVAL.
+fn forbids_bodies(reply: &[u8]) -> bool {
+    let endings: [&[u8]; 2] = [b" run the 'eval' command\r\n", b" run the 'eval_ro' command\r\n"];
+    reply.starts_with(b"-NOPERM ") && endings.iter().any(|ending| reply.ends_with(ending))
 }
 
 /// Runs a prepared call of one slot, supplying what the node lacks.
 pub async fn run(context: &Context, call: &Call) -> Reply {
-    let reply = context.gateway.run(super::slot_for(context, call), &Unit::from(call)).await;
-    reply.unwrap_or_else(Reply::from)
+    let slot = slot_for(context, call);
+    let send = async |request: &RequestBuf| {
+        let unit = Unit { bytes: request.raw().clone(), ..Unit::from(call) };
+        context.gateway.run(slot, &unit).await.unwrap_or_else(Reply::from)
+    };
+    let missing = send(&call.request).await;
+    if !was_missing(missing.raw()) {
+        return missing;
+    }
+    if call.command.kind == FCALL {
+        let may_have_arrived = functions::supply_slot(context, slot).await;
+        return if may_have_arrived { send(&call.request).await } else { missing };
+    }
+    let (store, request) = (&context.services().scripts, call.view());
+    let digest = clients_digest(request);
+    if call.command.kind == EVALSHA {
+        if marked_digest(request).is_some() && store.get(digest).is_none() {
+            shared::fetch(context, digest).await;
+        }
+        let Some(request) = with_body(context, call) else { return missing };
+        store.resends.inc();
+        let reply = send(&request).await;
+        if !forbids_bodies(reply.raw()) {
+            return reply;
+        }
+    }
+    // The user may not send bodies. That of a forbidden EVAL is in the store too, and must not get
+    // to run this way.
+    let Some(script) = body_of(context, request).filter(|_| store.was_loaded(digest)) else {
+        return missing;
+    };
+    cache::load_everywhere(&context.own_gateway(), &script.text).await;
+    let name = if call.command.name.ends_with("_ro") { "EVALSHA_RO" } else { "EVALSHA" };
+    send(&with_start(request, name, &hex(&script.digest))).await
 }
 
 /// `None` if the reply needs no change, which must be quick to find out.
-pub fn amend(_context: &Context, _request: &[u8], _reply: &[u8]) -> Option<Reply> {
-    None
+#[inline]
+pub fn amend(context: &Context, request: &[u8], reply: &[u8]) -> Option<Reply> {
+    reply.starts_with(b"-").then(|| amend_error(context, request, reply))?
+}
+
+#[cold]
+fn amend_error(context: &Context, request: &[u8], error: &[u8]) -> Option<Reply> {
+    let request = RequestBuf::decode(Bytes::copy_from_slice(request))?;
+    let request = request.view();
+    if error.starts_with(b"-NOSCRIPT No matching script.") {
+        context.services().scripts.unknown.inc();
+    }
+    let has = |phrase: &str| memmem::find(error, phrase.as_bytes()).is_some();
+    if ["Error compiling script", " shebang", "find scripting engine"].into_iter().any(has) {
+        context.services().scripts.forget_evaluated(clients_digest(request));
+    }
+    let own = hex(&marked_digest(request)?);
+    let mut error = without_stored_prefixes(error).unwrap_or_else(|| error.to_vec());
+    const BEFORE_DIGEST: &[u8] = b" script: ";
+    if let Some(start) = memmem::rfind(&error, BEFORE_DIGEST).map(|at| at + BEFORE_DIGEST.len())
+        && let Some(digest) = error.get_mut(start..start + own.len())
+        && parse_digest(digest).is_some()
+    {
+        digest.copy_from_slice(&own);
+    }
+    Some(Reply::from_raw(error))
 }
 
 /// The subcommands of SCRIPT and FUNCTION.
-pub async fn administer(_context: &Context, call: &Call) -> Reply {
-    super::refusal(call.command, "it is not implemented")
+pub async fn administer(context: &Context, call: &Call) -> Reply {
+    let result = match call.command.name.as_str() {
+        "script|load" => cache::load(context, call.view().arg(2)).await,
+        "script|exists" => cache::exists(context, call).await,
+        "script|flush" => cache::flush(context, call).await,
+        "script|show" => cache::show(context, call).await,
+        "script|kill" | "function|kill" => kill::kill(context, call).await,
+        "function|stats" => kill::stats(context, call).await,
+        "function|list" | "function|dump" => functions::read(context, call).await,
+        "function|load" | "function|restore" | "function|delete" | "function|flush" => {
+            functions::change(context, call).await
+        }
+        _ => Err(refusal(call.command, "it is not known which nodes it concerns")),
+    };
+    result.unwrap_or_else(|error| error)
 }
-
-/// Brings loaded functions to masters that join. Runs for the life of the process.
-pub async fn spread_functions(_context: Context) {}

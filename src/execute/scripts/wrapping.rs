@@ -1,0 +1,97 @@
+//! The call of a script that has the prelude before it.
+//!
+//! The node checks slots before Lua runs, so the keys travel under their stored names. What the
+//! prelude must know travels as further arguments: one wrapped script then serves every database,
+//! and no setting becomes Lua code.
+//!
+//! ```text
+//! EVALSHA <wrapped> <count> <stored key>... [<guard> <guard>] <argument>...
+//!         (<pinned prefix> <its stored prefix; empty if in another slot>)...
+//!         <argument count> <key count> <slot> <stored prefix of unpinned keys> <mark>
+//! ```
+//!
+//! The mark names the client's own digest, so a prepared call needs no other record.
+
+use std::borrow::Cow;
+
+use super::store::{Digest, hex, parse_digest};
+use crate::command::Call;
+use crate::execute::names::{Args, stored_args};
+use crate::keyspace::{Names, Pin, RESERVED, Slot, slot_of, tag_for_slot};
+use crate::resp::{Request, RequestBuf};
+
+pub const FIRST_KEY: usize = 3;
+
+/// While a slot migrates, the source refuses a call with a missing key, and the importer one with
+/// several keys of which one is missing. So a script with two keys that never exist waits until it
+/// can reach all of its undeclared keys. They extend a real name, which ACL patterns then cover.
+const GUARD_SUFFIXES: [&[u8]; 2] = [b":__slotmux:1", b":__slotmux:2"];
+
+/// `script` is the wrapped text or its digest. Without one, the node will answer NOSCRIPT.
+pub fn wrap(names: &Names, db: u32, call: &Call, own: Digest, script: Option<&[u8]>) -> Call {
+    let pins = || names.pins().iter().filter(|pin| pin.database == db);
+    let mark = [RESERVED, &hex(&own)].concat();
+    let mut args = stored_args(names, db, call);
+    args[1] = script.unwrap_or(&mark).into();
+
+    let key_count = call.key_positions.len();
+    let after_keys = FIRST_KEY + key_count;
+    let argument_count = args.len() - after_keys;
+    let guarded = match call.keys().position(|key| names.pin_of(db, key).is_some()) {
+        Some(place) => Some(args[FIRST_KEY + place].to_vec()),
+        None if key_count == 0 => keyless_home(names, db, call.view()),
+        None => None,
+    };
+    let keys = &args[FIRST_KEY..after_keys];
+    let slot = keys.first().map(|key| &key[..]).or(guarded.as_deref()).map(slot_of);
+    if let Some(name) = guarded
+        && keys.iter().all(|key| Some(slot_of(key)) == slot)
+    {
+        let guards = GUARD_SUFFIXES.map(|suffix| [&name, suffix].concat().into());
+        args.splice(after_keys..after_keys, guards);
+        args[2] = number(key_count + GUARD_SUFFIXES.len());
+    }
+
+    pins().for_each(|pin| describe(pin, slot, &mut args));
+    let plain_prefix = slot.map(|slot| plain_prefix(db, slot)).unwrap_or_default();
+    args.extend([number(argument_count), number(key_count), number(slot.map_or(-1, i32::from))]);
+    args.extend([plain_prefix.into(), mark[..].into()]);
+    Call::new(call.command, RequestBuf::new(&args))
+}
+
+/// A script without keys runs in the pin that one of its arguments names, or else in the first of
+/// its database. Returns a stored name there.
+fn keyless_home(names: &Names, db: u32, request: Request<'_>) -> Option<Vec<u8>> {
+    let named = request.args().skip(FIRST_KEY).find_map(|argument| names.pin_of(db, argument));
+    let pin = named.or_else(|| names.pins().iter().find(|pin| pin.database == db))?;
+    Some([pin.stored_prefix(), pin.prefixes.first().cloned().unwrap_or_default()].concat())
+}
+
+fn describe<'a>(pin: &'a Pin, slot: Option<Slot>, args: &mut Args<'a>) {
+    let stored = if Some(pin.slot()) == slot { pin.stored_prefix() } else { Vec::new() };
+    let whole_database = pin.prefixes.is_empty().then_some(&b""[..]);
+    for prefix in pin.prefixes.iter().map(Vec::as_slice).chain(whole_database) {
+        args.extend([prefix.into(), stored.clone().into()]);
+    }
+}
+
+/// What precedes the unpinned keys of `slot` in their stored names.
+fn plain_prefix(db: u32, slot: Slot) -> Vec<u8> {
+    let sample = tag_for_slot(slot);
+    let mut stored = Names::default().stored(db, &sample).into_owned();
+    stored.truncate(stored.len() - sample.len());
+    stored
+}
+
+fn number(value: impl itoa::Integer) -> Cow<'static, [u8]> {
+    itoa::Buffer::new().format(value).as_bytes().to_vec().into()
+}
+
+/// The client's own digest, if the request is a wrapped one.
+pub fn marked_digest(request: Request<'_>) -> Option<Digest> {
+    parse_digest(request.args().next_back()?.strip_prefix(RESERVED)?)
+}
+
+pub fn is_guarded(call: &Call) -> bool {
+    call.keys().last().is_some_and(|key| key.ends_with(GUARD_SUFFIXES[1]))
+}
