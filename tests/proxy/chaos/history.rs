@@ -1,8 +1,9 @@
 //! What the clients asked and were told, what was done to the cluster, and what was left in it.
 
 use std::collections::{BTreeMap, HashSet};
+use std::fmt;
 use std::ops::RangeInclusive;
-use std::time::Instant;
+use std::time::{Instant, SystemTime};
 
 use crate::support::*;
 
@@ -49,7 +50,7 @@ pub enum Action {
     Move,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct Operation {
     pub id: Id,
     /// How often the client had reconnected before.
@@ -97,6 +98,19 @@ impl Operation {
     pub fn overlaps(&self, time: &RangeInclusive<Instant>) -> bool {
         self.time.start() <= time.end() && time.start() <= self.time.end()
     }
+}
+
+impl fmt::Debug for Operation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { id, connection, action, keys, time, fate } = self;
+        let (sent, taken) = (as_logged(*time.start()), *time.end() - *time.start());
+        write!(f, "{id:?}/{connection} {action:?} {keys:?} at {sent} +{taken:.0?}: {fate:?}")
+    }
+}
+
+/// A moment as the logs of the proxies would give it.
+pub fn as_logged(moment: Instant) -> impl fmt::Display {
+    humantime::format_rfc3339_millis(SystemTime::now() - moment.elapsed())
 }
 
 /// A time in which operations may fail. Planned changes to the cluster are not among them.

@@ -19,14 +19,14 @@ use std::env;
 use std::time::{Duration, Instant};
 
 use checker::Checker;
-use history::Fate;
+use history::{Fate, as_logged};
 use nemesis::EVENTS;
 use round::{Arena, Round};
 
 use crate::faults::replicated;
 use crate::support::*;
 
-const SHOWN_FINDINGS: usize = 10;
+const SHOWN_OF_A_KIND: usize = 6;
 
 #[test]
 fn promises_hold_under_chaos() {
@@ -42,13 +42,22 @@ fn promises_hold_under_chaos() {
         rng.shuffle(&mut events);
         let round = arena.play(rng.u64(100_000..1_000_000), &events, Duration::from_millis(200));
         let checker = Checker::check(&round.history);
-        for (violation, evidence) in checker.findings.iter().take(SHOWN_FINDINGS) {
-            eprintln!("{violation:?}: {evidence}\n");
+        if !checker.findings.is_empty() {
+            explain(&round, &checker);
+            panic!("{} findings with seed {seed}", checker.findings.len());
         }
-        let (findings, events) = (checker.findings.len(), &round.events);
-        assert!(findings == 0, "{findings} findings with seed {seed}, in a round of {events:?}");
         add_up(&round, &checker, &mut totals);
         println!("seed {seed}, {} s: {totals:?}", start.elapsed().as_secs());
+    }
+}
+
+fn explain(round: &Round, checker: &Checker) {
+    round.events.iter().for_each(|(start, event)| eprintln!("{} {event:?}", as_logged(*start)));
+    let mut shown = BTreeMap::new();
+    for (violation, evidence) in &checker.findings {
+        if *shown.entry(violation).and_modify(|count| *count += 1).or_insert(0) < SHOWN_OF_A_KIND {
+            eprintln!("{violation:?}: {evidence}");
+        }
     }
 }
 
