@@ -2,11 +2,14 @@
 ARGS ?=
 # More proxies for `make bench`, separated by spaces: PEERS=predixy=/path/to/predixy
 PEERS ?=
+# How long `make chaos` runs, and what decides its events and commands.
+CHAOS_SECONDS ?= 600
+CHAOS_SEED ?= 1
 
 VENV := target/venv
 NODE_MODULES := tests/applications/node_modules/.package-lock.json
 
-.PHONY: run test test-all bench chaos deb lint server
+.PHONY: run test test-all chaos bench chaos deb lint server
 
 ## Start a throwaway local cluster with a proxy before it.
 run: server
@@ -19,6 +22,11 @@ test: server
 ## Also run the tests that need gigabytes of memory or the programs that .ci/run installs.
 test-all: server $(VENV)/installed $(NODE_MODULES)
 	SLOTMUX_TEST_PYTHON="$(CURDIR)/$(VENV)/bin/python" cargo test --locked -- --include-ignored $(ARGS)
+
+## Check the promises while nodes and proxies are killed, frozen, cut off and resharded.
+chaos: server
+	SLOTMUX_CHAOS_SECONDS=$(CHAOS_SECONDS) SLOTMUX_CHAOS_SEED=$(CHAOS_SEED) \
+		cargo test --locked --test proxy -- --nocapture chaos::promises_hold
 
 ## Compare slotmux with twemproxy and PEERS. Takes about three minutes.
 bench: server
