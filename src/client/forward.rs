@@ -84,12 +84,7 @@ impl Client {
         }
         let link =
             context.gateway.direct_link(label.slot).filter(|_| pipeline.unsettled.is_empty());
-        let is_new_script = matches!(call.command.kind, Kind::Script(_))
-            && link
-                .as_ref()
-                .zip(scripts::digest_of(call))
-                .is_some_and(|(it, sha)| it.meets_script(sha));
-        let with_body = is_new_script.then(|| scripts::with_body(&context, call)).flatten();
+        let with_body = link.as_ref().and_then(|it| scripts::with_body_if_new(&context, call, it));
         self.send(
             pipeline,
             label,

@@ -74,7 +74,7 @@ pub fn prepare(context: &Context, call: Call) -> Result<Call, Reply> {
 }
 
 /// The digest that a prepared EVALSHA names.
-pub fn digest_of(call: &Call) -> Option<[u8; 20]> {
+fn digest_of(call: &Call) -> Option<Digest> {
     (call.command.kind == EVALSHA).then(|| parse_digest(call.view().arg(1)))?
 }
 
