@@ -60,7 +60,8 @@ impl Client {
 
     pub(super) fn account(&self) {
         let in_flight = self.pipeline.borrow().request_bytes;
-        self.charge(self.usage.input() + self.unread_output() + in_flight);
+        let queued = self.transaction.borrow().bytes();
+        self.charge(self.usage.input() + self.unread_output() + in_flight + queued);
     }
 
     pub(super) fn charge(&self, bytes: usize) {

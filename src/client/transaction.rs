@@ -4,6 +4,7 @@ use std::cell::RefCell;
 use std::rc::Rc;
 
 use super::Client;
+use super::budget::GRAIN;
 use crate::command::{Call, Local};
 use crate::execute::Context;
 use crate::execute::transaction::{Host, Transaction};
@@ -27,7 +28,20 @@ impl Client {
 
     /// Takes a command inside MULTI. It is known and has the right arity and the client's names.
     pub(super) fn queue(&self, call: Call) -> Reply {
-        self.transaction.borrow_mut().queue(&self.context(), call)
+        let reply = self.transaction.borrow_mut().queue(&self.context(), call);
+        if self.transaction.borrow().bytes() < GRAIN {
+            return reply;
+        }
+        // A queue shrinks only when more is read, so slowing its client down would not help.
+        self.account();
+        if self.is_over_budget() {
+            self.fail_transaction();
+            return Reply::error(
+                "ERR slotmux: the transaction is too large for now: the clients' buffers have \
+                 reached clients.memory_limit",
+            );
+        }
+        reply
     }
 
     /// A command inside MULTI was turned down, so EXEC must abort.

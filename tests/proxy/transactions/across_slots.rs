@@ -30,7 +30,7 @@ fn a_long_transaction_waits_for_no_slot_before_sending_to_the_next() {
     relay.resume();
     let lengths: Vec<_> = keys.iter().map(|key| key.len() as i64).collect();
     assert_eq!(client.replies(count).pop().unwrap().items(), lengths);
-    proxy.wait_for_metric("slotmux_emulated_commands_total", &[("command", "exec")], 1);
+    proxy.wait_for_metric("slotmux_cross_slot_emulations_total", &[("command", "exec")], 1);
 }
 
 #[test]

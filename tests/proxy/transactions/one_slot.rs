@@ -145,6 +145,24 @@ fn what_the_proxy_refuses_aborts_all() {
 }
 
 #[test]
+fn the_queues_of_all_clients_share_the_memory_limit() {
+    let cluster = Cluster::start();
+    let proxy = Proxy::with_config(&cluster, "clients: {memory_limit: 2mb}");
+    let (mut first, mut second) = (proxy.client(), proxy.client());
+    let set = format!("SET a {}", "x".repeat(10_000));
+    let commands = [&set[..]; 150];
+    first.ok("MULTI");
+    assert!(first.pipeline(commands).iter().all(|reply| *reply == "QUEUED"));
+    let replies = second.pipeline(wrapped(&commands));
+    let mut errors = replies.iter().filter(|reply| reply.is_error()).map(Value::error);
+    assert!(errors.next().unwrap().contains("clients.memory_limit"));
+    assert!(errors.next().unwrap().starts_with("EXECABORT"));
+    assert_eq!(first.call("EXEC").items().len(), 150);
+    proxy.wait_for_metric("slotmux_client_buffer_bytes", &[], 0);
+    assert_eq!(transact(&mut second, &commands).items().len(), 150);
+}
+
+#[test]
 fn concurrent_transactions_are_isolated_and_share_a_connection() {
     let cluster = Cluster::start();
     let proxy = Proxy::start(&cluster);
