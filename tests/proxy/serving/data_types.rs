@@ -1,5 +1,6 @@
 //! Commands within one slot, routed by the table that the proxy learns from the cluster.
 
+use crate::databases::places::compare_script_everywhere;
 use crate::support::*;
 
 #[test]
@@ -21,7 +22,7 @@ fn keys_are_stored_under_their_own_names_in_their_own_slots() {
 
 #[test]
 fn strings_and_expiry() {
-    compare_script(
+    compare_script_everywhere(
         "SET a 10 NX
          sEt a 11 nx
          SET a 12 GET
@@ -46,7 +47,7 @@ fn strings_and_expiry() {
 
 #[test]
 fn collections() {
-    compare_script(
+    compare_script_everywhere(
         "RPUSH a 3 1 2
          LPOS a 1 COUNT 0
          LPOP a 2
@@ -70,7 +71,7 @@ fn collections() {
 
 #[test]
 fn streams() {
-    compare_script(
+    compare_script_everywhere(
         "XADD a 1-1 field one
          XADD a 2-1 field two
          XADD {a}2 1-1 field three
@@ -88,7 +89,7 @@ fn streams() {
 
 #[test]
 fn keys_are_found_wherever_a_command_puts_them() {
-    compare_script(
+    compare_script_everywhere(
         "ZADD {a}1 1 x 2 y
          ZADD {a}2 3 y 4 z
          ZUNION 2 {a}1 {a}2 WITHSCORES
@@ -117,7 +118,7 @@ fn keys_are_found_wherever_a_command_puts_them() {
 
 #[test]
 fn mistakes_get_the_servers_own_error() {
-    compare_script(
+    compare_script_everywhere(
         "NONSENSE
          nonsense with three arguments
          GET
@@ -150,7 +151,7 @@ fn an_unknown_command_cannot_break_the_reply_frame() {
 
 #[test]
 fn commands_of_newer_servers_work_where_the_server_has_them() {
-    compare_script(
+    compare_script_everywhere(
         "HSET a x 1 y 2
          HEXPIREAT a 4000000000 FIELDS 1 x
          HEXPIRETIME a FIELDS 2 x y

@@ -1,10 +1,11 @@
 //! MGET, MSET, DEL, UNLINK, EXISTS and TOUCH across slots.
 
+use crate::databases::places::compare_script_everywhere;
 use crate::support::*;
 
 #[test]
 fn replies_merge_in_the_order_of_the_keys() {
-    compare_script(
+    compare_script_everywhere(
         "MSET a 1 b 2 c 3 {a}2 4 {b}2 5
          MGET c missing a {b}2 {a}2 b
          EXISTS a b missing c
@@ -19,7 +20,7 @@ fn replies_merge_in_the_order_of_the_keys() {
 
 #[test]
 fn repeated_keys_count_as_on_one_server() {
-    compare_script(
+    compare_script_everywhere(
         "MSET a 1 b 2 a 3 c 4 b 5 a 6
          MGET a b a c a
          EXISTS a b a a missing missing
@@ -31,7 +32,7 @@ fn repeated_keys_count_as_on_one_server() {
 
 #[test]
 fn keys_of_other_types() {
-    compare_script(
+    compare_script_everywhere(
         "SET a 1
          RPUSH b x
          HSET c f v
@@ -44,7 +45,9 @@ fn keys_of_other_types() {
 
 #[test]
 fn a_wrong_number_of_arguments_writes_nothing() {
-    compare_script("MSET a 1 b 2 c \n MSET a \n MSET \n MGET \n DEL \n EXISTS \n UNLINK \n TOUCH");
+    compare_script_everywhere(
+        "MSET a 1 b 2 c \n MSET a \n MSET \n MGET \n DEL \n EXISTS \n UNLINK \n TOUCH",
+    );
 }
 
 #[test]

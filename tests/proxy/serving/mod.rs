@@ -6,7 +6,7 @@ mod data_types;
 mod demo;
 mod fan_out;
 mod protocol;
-mod random;
+pub mod random;
 mod redirects;
 mod settings;
 mod standalone_face;

@@ -46,11 +46,11 @@ fn random_command(rng: &mut Rng) -> Command {
 }
 
 /// Set `SLOTMUX_TEST_SEED` to try other sequences.
-fn seeded_rng() -> Rng {
+pub fn seeded_rng() -> Rng {
     Rng::with_seed(env::var("SLOTMUX_TEST_SEED").map_or(1, |seed| seed.parse().unwrap()))
 }
 
-fn check_random_pipelines(pair: &mut Pair, rng: &mut Rng, pipelines: usize) {
+pub fn check_random_pipelines(pair: &mut Pair, rng: &mut Rng, pipelines: usize) {
     for _ in 0..pipelines {
         pair.check_pipeline((0..rng.usize(1..40)).map(|_| random_command(rng)));
     }
