@@ -19,7 +19,7 @@ use std::env;
 use std::time::{Duration, Instant};
 
 use checker::Checker;
-use history::{Fate, as_logged};
+use history::Fate;
 use nemesis::EVENTS;
 use round::{Arena, Round};
 
@@ -43,7 +43,7 @@ fn promises_hold_under_chaos() {
         let round = arena.play(rng.u64(100_000..1_000_000), &events, Duration::from_millis(200));
         let checker = Checker::check(&round.history);
         if !checker.findings.is_empty() {
-            explain(&round, &checker);
+            explain(&checker);
             panic!("{} findings with seed {seed}", checker.findings.len());
         }
         add_up(&round, &checker, &mut totals);
@@ -51,8 +51,7 @@ fn promises_hold_under_chaos() {
     }
 }
 
-fn explain(round: &Round, checker: &Checker) {
-    round.events.iter().for_each(|(start, event)| eprintln!("{} {event:?}", as_logged(*start)));
+fn explain(checker: &Checker) {
     let mut shown = BTreeMap::new();
     for (violation, evidence) in &checker.findings {
         if *shown.entry(violation).and_modify(|count| *count += 1).or_insert(0) < SHOWN_OF_A_KIND {
@@ -63,7 +62,7 @@ fn explain(round: &Round, checker: &Checker) {
 
 fn add_up(round: &Round, checker: &Checker, totals: &mut BTreeMap<&str, usize>) {
     let mut add = |name, count| *totals.entry(name).or_default() += count;
-    add("events", round.events.len());
+    add("events", EVENTS.len());
     add("unplanned failovers", round.unplanned_failovers);
     add("lost in replication", checker.lost_in_replication);
     for operation in &round.history.operations {

@@ -9,7 +9,7 @@ use fastrand::Rng;
 
 use super::checker::{Checker, Violation};
 use super::clients::Stage;
-use super::history::History;
+use super::history::{History, as_logged};
 use super::nemesis::{Event, Nemesis};
 use super::workloads::{CAST, Keys};
 use crate::faults::Bus;
@@ -26,8 +26,6 @@ pub struct Arena {
 
 pub struct Round {
     pub history: History,
-    /// When each event began.
-    pub events: Vec<(Instant, Event)>,
     pub unplanned_failovers: usize,
 }
 
@@ -39,8 +37,7 @@ impl Arena {
     pub fn play(&mut self, seed: u64, events: &[Event], interval: Duration) -> Round {
         let Self { stage, cluster, bus } = self;
         let (stage, keys, mut rng) = (&*stage, Keys { round: seed }, Rng::with_seed(seed));
-        let (mut history, mut started, mut unplanned_failovers) =
-            (History::default(), Vec::new(), 0);
+        let (mut history, mut unplanned_failovers) = (History::default(), 0);
         stage.is_over.store(false, Relaxed);
         thread::scope(|scope| {
             let clients = (0..CAST.len()).map(|client| {
@@ -55,21 +52,18 @@ impl Arena {
             let outcome = panic::catch_unwind(panic::AssertUnwindSafe(|| {
                 stage.hurried(|| thread::sleep(interval));
                 for &event in events {
-                    started.push((Instant::now(), event));
+                    println!("{} {event:?}", as_logged(Instant::now()));
                     unplanned_failovers += usize::from(!nemesis.unleash(event));
                     thread::sleep(interval);
                 }
             }));
             stage.is_over.store(true, Relaxed);
-            outcome.unwrap_or_else(|panic| {
-                eprintln!("round {seed} broke off at {:?}", started.last());
-                panic::resume_unwind(panic)
-            });
+            outcome.unwrap_or_else(|panic| panic::resume_unwind(panic));
             history.operations = clients.into_iter().flat_map(|it| it.join().unwrap()).collect();
         });
         self.read_back(&mut history, &keys.all());
         self.stage.proxies.read().unwrap()[0].client().ok(Command::new("DEL").args(keys.all()));
-        Round { history, events: started, unplanned_failovers }
+        Round { history, unplanned_failovers }
     }
 
     fn read_back(&self, history: &mut History, keys: &[String]) {
@@ -85,6 +79,8 @@ impl Arena {
             if !Checker::check(history).findings.iter().any(may_heal) || Instant::now() > deadline {
                 return;
             }
+            // A proxy that starts looks for unfinished moves at once.
+            self.stage.replace_proxy(&self.cluster, 1);
             thread::sleep(Duration::from_secs(1));
         }
     }
