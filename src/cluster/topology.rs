@@ -137,6 +137,8 @@ impl Topology {
             ranges.extend(line.ranges().map(|slots| SlotRange { slots, owner }));
         }
         ranges.sort_by_key(|range| *range.slots.start());
+        // Valkey 9 at times lists a range twice.
+        ranges.dedup();
         let epoch = info_field(&info, "cluster_current_epoch").and_then(|it| it.parse().ok());
         let describe = |line: &NodeLine| line.describe(entries.get(line.id), reporter, settings);
         Self {
@@ -255,6 +257,11 @@ mod tests {
             topology.nodes.iter().map(|node| node.address.to_string()).collect();
         assert_eq!(addresses, ["[::1]:7001", "seed:7002", "10.0.0.3:7003"]);
         assert_eq!(topology.assigned_slots(), 102);
+    }
+
+    #[test]
+    fn a_range_that_is_listed_twice_counts_once() {
+        assert_eq!(view(2, &BEFORE.replace("0-99 101", "0-99 101 0-99 101")), view(2, BEFORE));
     }
 
     #[test]
