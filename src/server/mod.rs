@@ -107,7 +107,7 @@ impl Server {
             let services = Services::new(live.clone(), discovery.clone());
             let clients = Clients::new(services.clone());
             let count = live.borrow().workers;
-            let mut workers = Workers::start(count, listeners, &admission, &clients)?;
+            let workers = Workers::start(count, listeners, &admission, &clients)?;
             let draining = watch::Sender::new(false);
             if let Some(listener) = admin {
                 runtime.spawn_local(admin::serve(listener, services, draining.subscribe()));
@@ -120,7 +120,6 @@ impl Server {
                     tokio::select! {
                         Some(()) = signals.hang_up.recv() => reloader.reload(load()),
                         () = signals.stop.recv() => break,
-                        () = workers.any_has_ended() => return Err("a worker has failed".into()),
                         () = reloader.next_look_at_files() => reloader.follow_rotated_files(),
                     }
                 }
@@ -131,10 +130,9 @@ impl Server {
                     () = workers.drain(Instant::now() + drain) => tracing::info!("stopped"),
                     () = signals.stop.recv() => tracing::warn!("stopped at once by a second signal"),
                 }
-                Ok(())
             };
             tokio::select! {
-                outcome = life => outcome,
+                () = life => Ok(()),
                 () = Refresher::new(discovery).run() => unreachable!("refreshes never end"),
                 never = log.summarise_floods_regularly() => match never {},
             }

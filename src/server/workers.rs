@@ -30,10 +30,8 @@ const CLOSING_TIME: Duration = Duration::from_secs(1);
 
 /// The control thread's handle on the workers.
 pub struct Workers {
+    /// Each worker drops its receiver when it has drained.
     deadline: watch::Sender<Option<Instant>>,
-    /// One message from each worker that has drained or panicked.
-    ended: mpsc::UnboundedReceiver<()>,
-    count: usize,
 }
 
 impl Workers {
@@ -44,7 +42,6 @@ impl Workers {
         clients: &Arc<Clients>,
     ) -> io::Result<Self> {
         let deadline = watch::Sender::new(None);
-        let (end, ended) = mpsc::unbounded_channel();
         let (doors, inboxes): (Vec<_>, Vec<_>) = (0..count).map(|_| Door::new()).unzip();
         let doors: Arc<[Door]> = doors.into();
         for (index, inbox) in inboxes.into_iter().enumerate() {
@@ -55,25 +52,18 @@ impl Workers {
                 admission: admission.clone(),
                 clients: clients.clone(),
                 deadline: deadline.subscribe(),
-                end: EndNotice(end.clone()),
             };
             plan.spawn(index).map_err(|error| {
                 io::Error::new(error.kind(), format!("cannot start worker {index}: {error}"))
             })?;
         }
-        Ok(Self { deadline, ended, count })
-    }
-
-    pub async fn any_has_ended(&mut self) {
-        self.ended.recv().await;
+        Ok(Self { deadline })
     }
 
     /// Stops accepting, and waits until every client has been closed.
-    pub async fn drain(&mut self, deadline: Instant) {
+    pub async fn drain(&self, deadline: Instant) {
         self.deadline.send_replace(Some(deadline));
-        for _ in 0..self.count {
-            let _ = timeout_at(deadline + CLOSING_TIME, self.ended.recv()).await;
-        }
+        let _ = timeout_at(deadline + CLOSING_TIME, self.deadline.closed()).await;
     }
 }
 
@@ -111,14 +101,6 @@ impl Drop for Seat {
     }
 }
 
-struct EndNotice(mpsc::UnboundedSender<()>);
-
-impl Drop for EndNotice {
-    fn drop(&mut self) {
-        let _ = self.0.send(());
-    }
-}
-
 /// What a worker's thread starts with.
 struct Plan {
     listeners: Vec<Listener>,
@@ -127,7 +109,6 @@ struct Plan {
     admission: Arc<Admission>,
     clients: Arc<Clients>,
     deadline: watch::Receiver<Option<Instant>>,
-    end: EndNotice,
 }
 
 impl Plan {
@@ -168,7 +149,7 @@ impl Plan {
         };
         drop((listeners, self.inbox));
         worker.drain(deadline.unwrap_or_else(Instant::now)).await;
-        drop(self.end);
+        drop(self.deadline);
         // Clients of other workers may still depend on this one's subscriptions and chores.
         future::pending().await
     }
@@ -221,7 +202,7 @@ impl Acceptor<'_> {
         if index == 0 {
             admit(self.worker, arrival, seat);
         } else {
-            // A worker that is gone takes the process with it.
+            // The queue is closed only once the proxy drains.
             let _ = door.queue.send((arrival, seat));
         }
     }

@@ -17,6 +17,8 @@ use tracing_subscriber::layer::Context;
 
 pub const PERIOD: Duration = Duration::from_secs(10);
 const LINES_PER_PERIOD: u32 = 10;
+/// The target of events that always pass, as the summaries must.
+pub const UNGATED: &str = module_path!();
 
 #[derive(Clone, Default)]
 pub struct FloodGate {
@@ -59,7 +61,7 @@ impl<S: Subscriber> Layer<S> for FloodGate {
     fn event_enabled(&self, event: &Event<'_>, _: Context<'_, S>) -> bool {
         let (source, level) = (event.metadata(), *event.metadata().level());
         // Whoever asks for `debug` wants every line.
-        if level > Level::INFO || source.target() == module_path!() {
+        if level > Level::INFO || source.target() == UNGATED {
             return true;
         }
         let mut statements = self.statements();

@@ -4,7 +4,7 @@ mod flood;
 
 use std::convert::Infallible;
 use std::fmt::{self, Display, Write};
-use std::{io, panic};
+use std::{io, panic, process};
 
 use tracing::Level;
 use tracing::level_filters::LevelFilter;
@@ -23,6 +23,7 @@ pub struct Log {
 }
 
 impl Log {
+    /// From here on, a panic is logged and ends the process.
     pub fn start(settings: &LogSettings) -> Fallible<Self> {
         let (filter, level) = reload::Layer::new(LevelFilter::from_level(settings.level));
         let gate = FloodGate::default();
@@ -41,9 +42,7 @@ impl Log {
         };
         let subscriber = Registry::default().with(filter).with(gate.clone()).with(lines);
         tracing::subscriber::set_global_default(subscriber)?;
-        if settings.format == LogFormat::Json {
-            panic::set_hook(Box::new(|panic| tracing::error!("{panic}")));
-        }
+        abort_on_panic(settings.format);
         Ok(Self { level, gate })
     }
 
@@ -61,6 +60,19 @@ impl Log {
             self.summarise_floods();
         }
     }
+}
+
+/// The runtime would only end the task. If clients share that task, they would hang behind a proxy
+/// that looks healthy, while one that has ended is restarted.
+fn abort_on_panic(format: LogFormat) {
+    let print_with_backtrace = panic::take_hook();
+    panic::set_hook(Box::new(move |panic| {
+        match format {
+            LogFormat::Text => print_with_backtrace(panic),
+            LogFormat::Json => tracing::error!(target: flood::UNGATED, "{panic}"),
+        }
+        process::abort();
+    }));
 }
 
 /// Shows text with its control characters escaped, so that what a client or a node wrote can

@@ -78,7 +78,9 @@ mod linux {
 
         set_descriptor_limit(&proxy, 64);
         let mut crowd: Vec<_> = (0..80).map(|_| proxy.client()).collect();
-        assert_eq!(crowd[79].reply().error(), FULL);
+        let replies: Vec<_> = crowd.iter_mut().map(|client| client.call("PING")).collect();
+        let refusals: Vec<_> = replies.iter().filter(|reply| reply.is_error()).collect();
+        assert!(refusals.len() >= 16 && refusals.iter().all(|reply| reply.error() == FULL));
         let before = processor_time(&proxy);
         assert!(veteran.is_silent_for(Duration::from_secs(1)));
         assert!(processor_time(&proxy) - before < 20);
@@ -86,7 +88,7 @@ mod linux {
 
         set_descriptor_limit(&proxy, 1000);
         assert_eq!(proxy.client().call("INCR a"), 3);
-        assert!(proxy.metric(REFUSED, &[("reason", "descriptors")]) >= 16.0);
+        assert_eq!(proxy.metric(REFUSED, &[("reason", "descriptors")]), refusals.len() as f64);
         logged(&proxy, "too many open files");
     }
 
