@@ -124,9 +124,15 @@ mod linux {
 fn a_second_client_goes_to_the_idle_worker() {
     let cluster = Cluster::start();
     let proxy = Proxy::launcher(&cluster).workers(2).start();
+    let mut monitor = cluster.client_for("a");
+    monitor.ok("MONITOR");
     let mut clients = [proxy.client(), proxy.client()];
-    clients.iter_mut().for_each(|client| drop(client.ok("LLEN a")));
     // Each worker has its own connection to the node.
-    let seen_by_node = cluster.client_for("a").ok("CLIENT LIST").text();
-    assert_eq!(seen_by_node.matches("cmd=llen").count(), 2, "{seen_by_node}");
+    let [first, second] = clients.each_mut().map(|client| {
+        client.ok("LLEN a");
+        let seen = |line: String| line.contains("LLEN").then_some(line);
+        let line = wait_for("the node has seen the read", || seen(monitor.reply().text()));
+        line.split(['[', ']']).nth(1).unwrap().to_owned()
+    });
+    assert_ne!(first, second);
 }
