@@ -7,29 +7,20 @@ use std::sync::Arc;
 
 use super::Registry;
 use super::topic::Topic;
-use crate::resp::{Protocol, Reply, RespWrite};
+use crate::resp::{Protocol, Reply};
 
 /// A client, as one who is sent messages or invalidations.
 pub trait Recipient {
     fn protocol(&self) -> Protocol;
 
-    /// Queues a frame behind the replies that are in flight.
-    fn push(self: Rc<Self>, frame: &Reply);
+    /// Queues a frame behind the replies that are in flight. It must not end a subscription.
+    fn send(&self, frame: &Reply);
 }
-
-pub struct Member {
-    pub client: Weak<dyn Recipient>,
-    /// While this is set, messages are collected here to go out ahead of the reply in flight.
-    pub diverted: RefCell<Option<Vec<u8>>>,
-}
-
-/// By the member's address.
-type Members = HashMap<usize, Rc<Member>, ahash::RandomState>;
 
 pub struct Audience {
     pub topic: Topic,
-    /// Copied on a write during a delivery, which happens when that drops a slow client.
-    members: RefCell<Rc<Members>>,
+    /// By address.
+    members: RefCell<HashMap<usize, Weak<dyn Recipient>>>,
     registry: Arc<Registry>,
 }
 
@@ -38,16 +29,16 @@ impl Audience {
         Rc::new(Self { topic, members: RefCell::default(), registry })
     }
 
-    pub fn admit(&self, member: &Rc<Member>) {
+    pub fn admit(&self, client: &Weak<dyn Recipient>) {
         let mut members = self.members.borrow_mut();
-        if Rc::make_mut(&mut members).insert(Rc::as_ptr(member).addr(), member.clone()).is_none() {
+        if members.insert(client.as_ptr().addr(), client.clone()).is_none() {
             self.registry.add_subscriber(&self.topic);
         }
     }
 
-    pub fn dismiss(&self, member: &Rc<Member>) {
+    pub fn dismiss(&self, client: &Weak<dyn Recipient>) {
         let mut members = self.members.borrow_mut();
-        if Rc::make_mut(&mut members).remove(&Rc::as_ptr(member).addr()).is_some() {
+        if members.remove(&client.as_ptr().addr()).is_some() {
             self.registry.remove_subscriber(&self.topic);
         }
     }
@@ -55,16 +46,10 @@ impl Audience {
     /// Passes on a message that is given in RESP3. RESP2 differs in the first byte alone.
     pub fn deliver(&self, push: &Reply) {
         let array = LazyCell::new(|| Reply::from_raw([b"*", &push.raw()[1..]].concat()));
-        let members = self.members.borrow().clone();
+        let members = self.members.borrow();
         self.registry.messages.inc_by(members.len() as u64);
-        for member in members.values() {
-            let Some(client) = member.client.upgrade() else { continue };
-            let frame = if client.protocol() == Protocol::Resp3 { push } else { &*array };
-            if let Some(diverted) = &mut *member.diverted.borrow_mut() {
-                diverted.put_raw(frame.raw());
-                continue;
-            }
-            client.push(frame);
+        for client in members.values().filter_map(Weak::upgrade) {
+            client.send(if client.protocol() == Protocol::Resp3 { push } else { &array });
         }
     }
 }

@@ -8,7 +8,7 @@ use bytes::Bytes;
 use tokio::time::timeout;
 
 use super::Hub;
-use super::audience::{Member, Recipient};
+use super::audience::Recipient;
 use super::event_names::is_about_fields;
 use super::hub::{Interest, feeds_of};
 use super::topic::{Family, Topic};
@@ -18,15 +18,14 @@ use crate::resp::{Protocol, Reply, RespWrite};
 /// Dropping it ends them all.
 pub struct Subscriptions {
     hub: Rc<Hub>,
-    member: Rc<Member>,
+    client: Weak<dyn Recipient>,
     /// By family.
     held: RefCell<[HashMap<Bytes, Rc<Interest>>; 3]>,
 }
 
 impl Subscriptions {
     pub fn new(hub: Rc<Hub>, client: Weak<dyn Recipient>) -> Self {
-        let member = Rc::new(Member { client, diverted: RefCell::default() });
-        Self { hub, member, held: RefCell::default() }
+        Self { hub, client, held: RefCell::default() }
     }
 
     pub fn count(&self, family: Family) -> usize {
@@ -63,15 +62,15 @@ impl Subscriptions {
         Reply::build(|out| {
             for interest in interests {
                 let name = interest.audience.topic.name.clone();
-                interest.audience.admit(&self.member);
+                interest.audience.admit(&self.client);
                 self.held.borrow_mut()[family as usize].insert(name.clone(), interest);
                 self.confirm(out, protocol, family, family.subscribe(), Some(&name));
             }
         })
     }
 
-    /// Without names, ends all subscriptions of the family. The reply starts with the messages
-    /// that were on their way, as none may follow its confirmation.
+    /// Without names, ends all subscriptions of the family. The messages that were on their way
+    /// are sent first, so the reply must not have taken its place yet.
     pub async fn unsubscribe(&self, protocol: Protocol, family: Family, names: &[&[u8]]) -> Reply {
         let names = match names {
             [] => self.names(family),
@@ -81,12 +80,11 @@ impl Subscriptions {
             let held = &self.held.borrow()[family as usize];
             feeds_of(names.iter().filter_map(|name| held.get(name)))
         };
-        self.member.diverted.replace(Some(Vec::new()));
         self.hub.catch_up(&feeds).await;
-        let mut out = self.member.diverted.take().unwrap_or_default();
+        let mut out = Vec::new();
         for name in &names {
             let interest = self.held.borrow_mut()[family as usize].remove(name);
-            interest.inspect(|interest| interest.audience.dismiss(&self.member));
+            interest.inspect(|interest| interest.audience.dismiss(&self.client));
             self.confirm(&mut out, protocol, family, family.unsubscribe(), Some(name));
         }
         if names.is_empty() {
@@ -122,7 +120,7 @@ impl Subscriptions {
 impl Drop for Subscriptions {
     fn drop(&mut self) {
         for interest in self.held.take().into_iter().flat_map(HashMap::into_values) {
-            interest.audience.dismiss(&self.member);
+            interest.audience.dismiss(&self.client);
         }
     }
 }

@@ -73,15 +73,13 @@ impl Tracker {
         self.push(|out| out.put_null(Protocol::Resp3));
     }
 
-    /// In order.
-    pub fn prefixes(&self) -> Vec<Vec<u8>> {
-        self.prefixes.borrow().iter().cloned().collect()
+    pub fn prefixes(&self) -> BTreeSet<Vec<u8>> {
+        self.prefixes.borrow().clone()
     }
 
-    /// From its return, each change to a key with one of the prefixes is announced. They must not
-    /// overlap those given before, unless one is empty.
+    /// From its return, each change to a key with one of the prefixes is announced.
     pub async fn add_prefixes(self: &Rc<Self>, added: &[&[u8]]) -> Result<(), Reply> {
-        let mut prefixes = self.prefixes.borrow().clone();
+        let mut prefixes = self.prefixes();
         prefixes.extend(added.iter().map(|prefix| prefix.to_vec()));
         let broadcast = Broadcast::covering(&self.hub, &prefixes);
         broadcast.established().await?;
@@ -115,7 +113,7 @@ impl Tracker {
     /// RESP2 has no way to say it, and a server keeps quiet too.
     fn push(&self, put_keys: impl FnOnce(&mut Vec<u8>)) {
         if let Some(client) = self.client.upgrade().filter(|it| it.protocol() == Protocol::Resp3) {
-            client.push(&Reply::build(|out| {
+            client.send(&Reply::build(|out| {
                 out.put_push(Protocol::Resp3, 2);
                 out.put_bulk("invalidate");
                 put_keys(out);

@@ -1,0 +1,56 @@
+//! Many subscribers, many channels, and subscribers that do not keep up.
+
+use super::*;
+
+#[test]
+fn subscribers_share_one_connection_to_each_node() {
+    let cluster = Cluster::start();
+    let proxy = Proxy::start(&cluster);
+    let mut listeners: Vec<_> = (0..300).map(|_| proxy.client()).collect();
+    for (index, listener) in listeners.iter_mut().enumerate() {
+        listener.send_all([format!("SUBSCRIBE all own{index}"), format!("PSUBSCRIBE p{index}.*")]);
+    }
+    listeners.iter_mut().for_each(|listener| drop(next_lines(listener, 3)));
+    assert!((0..3).all(|node| subscribers_on(&cluster, node) == 1));
+    assert_eq!(proxy.metric("slotmux_subscriptions", &[("kind", "channel")]), 600.0);
+
+    assert_eq!(proxy.client().ok("PUBLISH all x"), 300);
+    listeners.iter_mut().for_each(|listener| assert_eq!(next_line(listener), "message all x"));
+
+    drop(listeners);
+    eventually("the nodes are rid of them", || (0..3).all(|it| subscribers_on(&cluster, it) == 0));
+    proxy.wait_for_metric("slotmux_subscriptions", &[], 0);
+}
+
+#[test]
+fn one_command_can_name_thousands_of_channels() {
+    const CHANNELS: usize = 5000;
+    let cluster = Cluster::start();
+    let proxy = Proxy::start(&cluster);
+    let names = || (0..CHANNELS).map(|number| format!("channel{number}"));
+    let mut listener =
+        subscriber(&proxy, &format!("SSUBSCRIBE {}", Vec::from_iter(names()).join(" ")));
+    let counts = proxy.client().pipeline(names().map(|name| format!("SPUBLISH {name} x")));
+    assert!(counts.iter().all(|count| *count == 1));
+    let mut expected: Vec<_> = names().map(|name| format!("smessage {name} x")).collect();
+    expected.sort();
+    assert!(next_lines(&mut listener, CHANNELS) == expected);
+    assert_drained(&mut listener, "SUNSUBSCRIBE");
+}
+
+#[test]
+fn a_subscriber_that_stops_reading_is_dropped_and_others_miss_nothing() {
+    let cluster = Cluster::start();
+    let proxy = Proxy::with_config(&cluster, "clients: {buffer_limit: 1mb}");
+    let (_stalled, mut reader) =
+        (subscriber(&proxy, "SUBSCRIBE a"), subscriber(&proxy, "SUBSCRIBE a"));
+    let (mut publisher, filler) = (proxy.client(), "x".repeat(100_000));
+    let is_dropped = (0..1000).any(|number| {
+        let payload = format!("{number}{filler}");
+        let receivers = publisher.ok(["PUBLISH", "a", &payload]);
+        assert!(reader.push().items()[2] == payload);
+        receivers == 1
+    });
+    assert!(is_dropped);
+    assert!(proxy.log().contains("clients.buffer_limit"));
+}
