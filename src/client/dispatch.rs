@@ -71,6 +71,9 @@ impl Client {
                 flow
             }
         };
+        if matches!(flow, Flow::Next) {
+            self.conclude_tracking(command);
+        }
         if !matches!(flow, Flow::Park) {
             self.end_skip();
         }

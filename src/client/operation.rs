@@ -18,8 +18,12 @@ impl Client {
         let is_queued = self.is_queued(command);
         let blocks =
             !is_queued && (command.blocks(call.view()) || command.kind == Kind::Local(Local::Wait));
-        // Pushes queue up behind a place. They must not wait for data that may never come.
-        let place = (!blocks).then(|| self.pipeline.borrow_mut().order.reserve(Label::default()));
+        // Pushes queue up behind a place. They must not wait for data that may never come, nor
+        // trail a reply after which they would be out of place.
+        let lets_pushes_pass =
+            blocks || matches!(command.kind, Kind::Local(Local::Subscription(_) | Local::Hello));
+        let place =
+            (!lets_pushes_pass).then(|| self.pipeline.borrow_mut().order.reserve(Label::default()));
         let interrupt = blocks.then(|| self.block());
         let request = call.request.clone();
 
@@ -47,11 +51,11 @@ impl Client {
         let is_unwanted = is_silent && !matches!(command.kind, Kind::Local(Local::Subscription(_)))
             || interrupt.is_some_and(|interrupt| interrupt.cause() == Some(Cause::ClientLeft));
         let frame = if is_unwanted { Piece::Small(&[]) } else { Piece::of(reply.raw()) };
-        let order = &mut self.pipeline.borrow_mut().order;
-        match place {
-            Some(ticket) => drop(order.fill(ticket, frame, &self.wire)),
-            None => order.append(frame, &self.wire),
+        match (place, &mut self.pipeline.borrow_mut().order) {
+            (Some(ticket), order) => drop(order.fill(ticket, frame, &self.wire)),
+            (None, order) => order.append(frame, &self.wire),
         }
+        self.conclude_tracking(command);
     }
 
     fn block(&self) -> Rc<Interrupt> {

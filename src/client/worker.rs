@@ -175,6 +175,7 @@ impl Worker {
         spawn_local(worker.clone().attend(errands, settings));
         spawn_local(worker.clone().keep_sweeping());
         spawn_local(worker.clone().keep_verifying_users());
+        spawn_local(worker.clone().keep_checking_subscribers());
         worker
     }
 
