@@ -10,6 +10,7 @@ use tokio::sync::{Notify, oneshot};
 use tokio::time::{Instant, sleep};
 
 use crate::cluster::{Cluster, DialError, Node, Profile, info_field};
+use crate::keyspace::{Slot, own_key};
 use crate::resp::{Protocol, Reply, RespWrite};
 
 /// Silence is counted in ticks and not read from the clock, so that a pause of the proxy itself
@@ -152,6 +153,11 @@ impl Feed {
         }
     }
 
+    /// Asks for a key of the slot that never exists, to see whether and how the node redirects.
+    pub async fn probe(self: &Rc<Self>, slot: Slot) -> Option<Reply> {
+        self.call(&existence_question(&own_key(slot, "probe", b""))).await
+    }
+
     pub fn close(&self) {
         self.set_health(Health::Closed);
         drop((self.outgoing.take(), self.pending.take()));
@@ -250,6 +256,11 @@ impl Feed {
             }
         });
     }
+}
+
+/// Unlike EXISTS, this causes no `keymiss` event and leaves the node's hit ratio alone.
+pub fn existence_question(key: &[u8]) -> [&[u8]; 3] {
+    [b"MEMORY", b"USAGE", key]
 }
 
 fn is_confirmation(push: &Reply) -> bool {

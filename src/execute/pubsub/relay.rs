@@ -140,13 +140,13 @@ impl Relay {
         for attempt in 1.. {
             let feed = self.candidates().iter().find_map(|node| self.hub.well_feed(node));
             if let Some(feed) = &feed {
-                let tap = self.open_standby(feed).await;
-                if tap.is_live() {
+                let (redirect, tap) = tokio::join!(self.redirect_by(feed), self.open_standby(feed));
+                if tap.is_live() && redirect.is_none() {
                     self.refusal.take();
                     return self.placed.notify_waiters();
                 }
                 self.drop_standby();
-                if let Some(refusal) = tap.refusal() {
+                if let Some(refusal) = redirect.or(tap.refusal()) {
                     self.absorb(&feed.node, refusal).await;
                 }
             }
@@ -172,6 +172,17 @@ impl Relay {
         nodes
     }
 
+    /// A master that has just been failed over accepts a shard channel as a replica, but on Redis
+    /// 7.0 gets no messages until its successor has heard of that. Only a key makes it say MOVED.
+    async fn redirect_by(&self, feed: &Rc<Feed>) -> Option<Reply> {
+        let is_owner =
+            self.hub.cluster.owner(self.slot).is_some_and(|it| Rc::ptr_eq(&it, &feed.node));
+        if !is_owner || self.audience.topic.family != Family::Shard {
+            return None;
+        }
+        feed.probe(self.slot).await.filter(|reply| reply.is_error_of("MOVED"))
+    }
+
     async fn absorb(&self, node: &Rc<Node>, refusal: Reply) {
         match Reason::in_reply(refusal.raw()) {
             Some(reason @ Reason::Moved(_)) => {
@@ -183,6 +194,7 @@ impl Relay {
             Some(_) => self.hub.cluster.discovery.refresh_soon(),
             None if refusal.is_error_of("BUSY") => {}
             None => {
+                tracing::warn!("node {} refuses a subscription: {}", node.address, refusal.text());
                 self.refusal.replace(Some(refusal));
                 self.placed.notify_waiters();
             }

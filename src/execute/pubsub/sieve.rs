@@ -15,10 +15,10 @@ use tokio::sync::Notify;
 use tokio::time::{Instant, timeout_at};
 
 use super::event_names::Event;
-use super::feed::Feed;
+use super::feed::{Feed, existence_question};
 use super::source::Source;
 use crate::cluster::{Cluster, Profile, Reason, Unit};
-use crate::keyspace::{Slot, own_key, slot_of};
+use crate::keyspace::{Slot, slot_of};
 
 /// How long a batch waits to learn whether its deleted keys live on. In doubt, they do not.
 const LOOKUP_PATIENCE: Duration = Duration::from_secs(1);
@@ -116,7 +116,7 @@ impl Sieve {
 
     async fn key_exists(&self, report: &Report, deadline: Instant) -> bool {
         let gateway = self.cluster.gateway(&Profile::default());
-        let question = Unit::read(&size_question(&report.event.stored_key));
+        let question = Unit::read(&existence_question(&report.event.stored_key));
         let answer = timeout_at(deadline, gateway.try_run(report.slot, &question)).await;
         matches!(answer, Ok(Ok(size)) if !size.is_null())
     }
@@ -139,14 +139,14 @@ impl Report {
     fn judge(&self, part: Option<Part>) -> Verdict {
         let Some(part) = part.filter(|_| !self.is_plainly_real()) else { return Verdict::Real };
         match (&self.event.action[..], part) {
+            // A client has published it, and so every node reports it.
+            (_, Part::None) if !self.is_from_owner => Verdict::Echo,
             (b"del", Part::Exporter | Part::None) => Verdict::RealIfKeyIsGone,
             (b"restore", Part::Importer) => Verdict::Echo,
             // A small slot has changed hands by the time that the question is answered.
             (b"restore", Part::Owner) if !self.is_from_owner && self.feed.node.is_master() => {
                 Verdict::Echo
             }
-            // A client has published it, and so every node reports it.
-            (_, Part::None) if !self.is_from_owner => Verdict::Echo,
             _ => Verdict::Real,
         }
     }
@@ -163,28 +163,20 @@ async fn drop_those_of_replicas(reports: &mut Vec<Report>) {
     reports.retain(|report| is_master[&report.feed_id()]);
 }
 
-/// Asks for a key that never exists, with and without ASKING: the redirects tell the part.
+/// A probe with and without ASKING tells the part.
 async fn ask_for_parts(reports: &[Report]) -> HashMap<(usize, Slot), Part> {
     let doubtful = reports.iter().filter(|report| !report.is_plainly_real());
     let questions: HashMap<_, _> = doubtful.map(|it| (it.question(), &it.feed)).collect();
     let answers = questions.into_iter().map(async |((id, slot), feed)| {
-        let key = own_key(slot, "probe", b"");
-        let plain = Reason::in_reply(feed.call(&size_question(&key)).await?.raw());
-        let part = match plain {
+        let part = match Reason::in_reply(feed.probe(slot).await?.raw()) {
             Some(Reason::Ask(_)) => Part::Exporter,
             Some(Reason::Moved(_)) => {
                 feed.send(&["ASKING"], drop);
-                let is_refused = feed.call(&size_question(&key)).await?.is_error();
-                if is_refused { Part::None } else { Part::Importer }
+                if feed.probe(slot).await?.is_error() { Part::None } else { Part::Importer }
             }
             _ => Part::Owner,
         };
         Some(((id, slot), part))
     });
     join_all(answers).await.into_iter().flatten().collect()
-}
-
-/// Unlike EXISTS, this causes no `keymiss` event and leaves the node's hit ratio alone.
-fn size_question(key: &[u8]) -> [&[u8]; 3] {
-    [b"MEMORY", b"USAGE", key]
 }

@@ -27,7 +27,6 @@ impl Audience {
     }
 
     /// Asserts that each hears the next thing, and so has heard nothing twice before.
-    #[track_caller]
     fn assert_listening(&mut self, proxy: &Proxy) {
         self.round += 1;
         let (mut client, round) = (proxy.client(), self.round);
@@ -106,7 +105,6 @@ fn subscriptions_follow_a_new_shard_and_outlive_the_old_one() {
         former_owner.ok("PUBSUB NUMSUB a").items()[1] == 0 && former_owner.ok("PUBSUB NUMPAT") == 1
     });
     cluster.remove_shard(2, 0);
-    eventually("the proxy has heard of the heir", || !proxy.client().call("GET {b}").is_error());
     audience.assert_listening(&proxy);
     audience.assert_drained();
 }
@@ -119,7 +117,9 @@ fn subscriptions_outlive_a_planned_failover_and_a_crash() {
     audience.assert_listening(&proxy);
 
     cluster.failover(5);
-    wait_for_tap(&cluster, &[2, 5], "SHARDNUMSUB");
+    // Redis 7.0 ends shard subscriptions on the former master; later versions keep them.
+    let keeps = cluster.redis_version() > (7, 0);
+    wait_for_tap(&cluster, if keeps { &[2, 5] } else { &[5] }, "SHARDNUMSUB");
     audience.assert_listening(&proxy);
 
     eventually("the former master is in sync", || {
@@ -139,7 +139,7 @@ fn a_frozen_master_leaves_nobody_deaf_and_repeats_nothing_when_it_thaws() {
     let mut audience = Audience::gather(&proxy);
     audience.assert_listening(&proxy);
 
-    cluster.server(2).freeze();
+    cluster.server(2).freeze().unwrap();
     wait_for_tap(&cluster, &[5], "NUMSUB");
     cluster.client(0).ok("PUBLISH a meanwhile");
     assert_eq!(next_line(&mut audience.channel), "message a meanwhile");
@@ -147,7 +147,7 @@ fn a_frozen_master_leaves_nobody_deaf_and_repeats_nothing_when_it_thaws() {
     eventually("writes succeed", || !proxy.client().call("DEL {a}none").is_error());
     audience.assert_listening(&proxy);
 
-    cluster.server(2).thaw();
+    cluster.server(2).thaw().unwrap();
     eventually("the thawed node is listened to", || subscribers_on(&cluster, 2) == 1);
     audience.assert_listening(&proxy);
     audience.assert_drained();
@@ -158,11 +158,11 @@ fn a_node_that_only_stalls_loses_and_repeats_nothing() {
     let cluster = Cluster::start();
     let proxy = Proxy::start(&cluster);
     let mut listener = subscriber(&proxy, "SUBSCRIBE a");
-    cluster.server(2).freeze();
+    cluster.server(2).freeze().unwrap();
     cluster.client(0).ok("PUBLISH a early");
     wait_for_tap(&cluster, &[0, 1], "NUMSUB");
     cluster.client(0).ok("PUBLISH a late");
-    cluster.server(2).thaw();
+    cluster.server(2).thaw().unwrap();
     cluster.client(0).ok("PUBLISH a after");
     for payload in ["early", "late", "after"] {
         assert_eq!(next_line(&mut listener), format!("message a {payload}"));

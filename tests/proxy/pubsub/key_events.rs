@@ -66,10 +66,10 @@ fn each_database_and_pin_has_the_servers_events() {
 fn expiry_and_a_published_imitation_arrive_once() {
     let both = with_events("Ex");
     let (mut listener, mut writer) = (both.connect(Protocol::Resp2), both.connect(Protocol::Resp2));
-    check_frames(&mut listener, "PSUBSCRIBE __keyevent@*__:expired", 1);
+    check_frames(&mut listener, "PSUBSCRIBE __keyevent@*__:[de]*", 1);
     writer.check_script("SET a 1 PX 1 \n SET job:1 1 PX 1 \n SELECT 5 \n SET c 1 PX 1");
     check_unordered(&mut listener, 3);
-    for channel in ["__keyevent@0__:expired", "__keyevent@1__:expired"] {
+    for channel in ["__keyevent@0__:expired", "__keyevent@0__:del", "__keyevent@1__:expired"] {
         writer.check(["PUBLISH", channel, "b"]);
         listener.check_push();
     }
@@ -84,6 +84,13 @@ fn the_proxys_own_keys_have_no_events() {
     both.cluster.client_for("a").ok("SET x:__slotmux:copy{a} 1");
     both.cluster.client_for("{a}").ok("SET job:{a} hidden-by-the-pin");
     assert_drained(&mut listener, "PUNSUBSCRIBE");
+}
+
+#[test]
+fn notifications_about_hash_fields_are_refused() {
+    let cluster = Cluster::start();
+    let proxy = Proxy::start(&cluster);
+    assert!(proxy.client().call("PSUBSCRIBE __subkeyspace@0__:*").error().contains("hash fields"));
 }
 
 #[test]

@@ -204,7 +204,7 @@ fn a_write_on_a_promoted_replica_is_not_missed() {
     let (mut reader, mut broadcast) =
         (tracking_client(&proxy, ""), tracking_client(&proxy, "BCAST"));
     reader.ok("GET a");
-    cluster.server(2).freeze();
+    cluster.server(2).freeze().unwrap();
     cluster.client(5).ok("CLUSTER FAILOVER TAKEOVER");
     eventually("the new master takes writes", || !cluster.client(5).call("SET a 1").is_error());
     wait_for_invalidation(&mut broadcast, "a");
