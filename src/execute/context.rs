@@ -117,8 +117,9 @@ impl Context {
         self.gateway.profile.protocol
     }
 
-    /// Speaks the client's protocol, as the proxy's own user.
+    /// Speaks the client's protocol, as the proxy's own user. What is read on it may end up in a
+    /// reply, so it is tracked if the client's own reads are.
     pub fn own_gateway(&self) -> Rc<Gateway> {
-        self.cluster().gateway(&Profile::own(self.protocol()))
+        self.cluster().gateway(&Profile { user: None, ..self.gateway.profile })
     }
 }
