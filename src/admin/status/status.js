@@ -123,7 +123,8 @@ function showSummary(topology, scrape) {
     ["Redirects absorbed", whole(scrape.sum("redirects_total"))],
     ["Requests held", whole(scrape.sum("held_requests"))],
   ];
-  const tile = ([name, value]) => element("div", "", element("dt", "", name), element("dd", "", value));
+  const tile = ([name, value]) =>
+    element("div", "", element("dt", "", name), element("dd", "", value));
   fill("summary", ...figures.map(tile));
 }
 
@@ -156,7 +157,8 @@ function showShards(shards, scrape) {
     filled.style.background = shard.colour;
     return element("div", "track", filled);
   };
-  const master = (shard) => element("span", "node", masterLabel(shard.address, shards), condition(shard));
+  const master = (shard) =>
+    element("span", "node", masterLabel(shard.address, shards), condition(shard));
   const replica = (node) => element("span", "node", node.address, condition(node));
   const slotCount = ({ slots }) => slots.reduce((sum, [first, last]) => sum + last - first + 1, 0);
   const columns = [
@@ -204,16 +206,21 @@ function showHotKeys({ mode, threshold, keys, large_replies }, shards) {
 }
 
 function showCrossSlot(scrape) {
-  const name = "cross_slot_commands_total";
-  const used = scrape.samples(name).filter(({ value }) => value > 0);
+  const outcomes = [
+    ["cross_slot_emulations_total", "", "Emulated in steps"],
+    ["cross_slot_refusals_total", "bad", "Refused; the log suggests a pin"],
+  ];
+  const used = outcomes.flatMap(([name, kind, outcome]) =>
+    scrape.samples(name).map((sample) => ({ ...sample, name, kind, outcome })),
+  );
   const columns = [
     ["Command", ({ labels }) => element("code", "", labels.command.toUpperCase())],
-    ["Method", ({ labels }) => labels.method.replaceAll("_", " ")],
-    ["Per second", ({ labels }) => whole(scrape.rate(name, labels)), "number"],
+    ["Outcome", ({ kind, outcome }) => element("span", kind, outcome)],
+    ["Per second", ({ name, labels }) => whole(scrape.rate(name, labels)), "number"],
     ["Total", ({ value }) => whole(value), "number"],
   ];
   used.sort((left, right) => right.value - left.value);
-  fill("cross-slot", table(columns, used, "No command has spanned slots."));
+  fill("cross-slot", table(columns, used, "No command has been emulated or refused."));
 }
 
 function showEvents({ events }) {
@@ -248,7 +255,8 @@ async function refresh(earlier) {
     showState(false, `Cannot read the proxy's status: ${error.message}`);
   }
   document.querySelector("main").classList.toggle("stale", !scrape);
-  setTimeout(refresh, PERIOD_MS, scrape);
+  // Rates need a second scrape, so that one comes early.
+  setTimeout(refresh, scrape && !earlier ? PERIOD_MS / 4 : PERIOD_MS, scrape);
 }
 
 refresh();

@@ -2,6 +2,9 @@
 
 mod access;
 mod health;
+mod load;
+mod prometheus;
+mod status_page;
 
 use serde_json::Value as Json;
 
