@@ -49,6 +49,7 @@ async fn attempt(
     for (key, stock) in keys.iter().zip(stocks) {
         let reply = match stock {
             Stock::Nothing => None,
+            Stock::Pending => break,
             Stock::WrongType(error) => Some(error),
             Stock::Something => pop.take_from(context, key).await?,
         };

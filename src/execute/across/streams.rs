@@ -1,6 +1,6 @@
 //! XREAD and XREADGROUP, as one read for each slot.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::rc::Rc;
 
 use futures_util::{StreamExt, TryStreamExt};
@@ -105,15 +105,19 @@ impl<'a> Read<'a> {
     async fn attempt(&self, waiter: &Waiter<'_>) -> Result<Option<Reply>, Reply> {
         let stocks = waiter.take_stock(if waiter.has_waited() { self.sources.len() } else { 0 });
         let stocks = stocks.await?;
-        let mut parts = BTreeMap::<Slot, Vec<Source>>::new();
+        // A key that is named twice goes into two parts, or their entries could not be told apart.
+        let (mut parts, mut mentions) = (BTreeMap::<_, Vec<_>>::new(), HashMap::<_, u32>::new());
         for source in &self.sources {
-            // A plain reader outwaits a key that has changed its type; a group is gone with it.
-            let stock = stocks.get(source.number);
-            if self.group.is_some() || !matches!(stock, Some(Stock::WrongType(_))) {
-                parts.entry(slot_of(source.key)).or_default().push(*source);
+            let mention = *mentions.entry(source.key).and_modify(|it| *it += 1).or_default();
+            match stocks.get(source.number) {
+                Some(Stock::Nothing) => {}
+                // A plain reader outwaits a key that has changed its type; a group is gone with it.
+                Some(Stock::WrongType(_)) if self.group.is_none() => {}
+                _ => parts.entry((slot_of(source.key), mention)).or_default().push(*source),
             }
         }
-        let yields = concurrently(parts.iter().map(|(slot, part)| self.read_slot(*slot, part)));
+        let yields =
+            concurrently(parts.iter().map(|((slot, _), part)| self.read_slot(*slot, part)));
         let mut yields = yields.concat().await;
         yields.sort_by_key(|(source, _)| source.number);
         let found = yields.iter().filter_map(|(source, it)| Some((source.key, it.as_ref().ok()?)));

@@ -26,6 +26,8 @@ use crate::resp::{Protocol, Reply};
 const POLL_PERIOD: Duration = Duration::from_secs(5);
 /// For a cluster that refuses CLIENT TRACKING.
 const UNTRACKED_POLL_PERIOD: Duration = Duration::from_millis(100);
+/// For a waiter whose element has arrived, in case someone else takes it before its turn.
+const EAGER_POLL_PERIOD: Duration = Duration::from_millis(20);
 /// A waiter that a sick node holds up for this long lets those behind it pass.
 const LONGEST_TURN: Duration = Duration::from_secs(2);
 
@@ -33,6 +35,8 @@ const LONGEST_TURN: Duration = Duration::from_secs(2);
 pub enum Stock {
     /// It is missing, or those ahead in its line will take all that it has.
     Nothing,
+    /// It has enough, but those ahead in its line take theirs first. No later key may be used.
+    Pending,
     Something,
     WrongType(Reply),
 }
@@ -45,6 +49,7 @@ pub struct Waiter<'a> {
     turn: Turn,
     alarm: Rc<dyn Watcher>,
     has_waited: Cell<bool>,
+    is_eager: Cell<bool>,
 }
 
 impl<'a> Waiter<'a> {
@@ -55,7 +60,8 @@ impl<'a> Waiter<'a> {
     ) -> Self {
         let turn = context.services().across.lines.arrive();
         let alarm = Rc::new(Alarm(turn.bell.clone()));
-        Self { context, wants, patience, turn, alarm, has_waited: Cell::new(false) }
+        let (has_waited, is_eager) = Default::default();
+        Self { context, wants, patience, turn, alarm, has_waited, is_eager }
     }
 
     /// Repeats `attempt` whenever it might succeed, until it does. An attempt must begin with
@@ -122,11 +128,28 @@ impl<'a> Waiter<'a> {
             return Ok(Stock::WrongType(length));
         }
         let length = length.into_result()?.as_integer().unwrap_or(0) as usize;
-        let has_some = match self.patience {
-            Some(_) => self.lines().reaches(&self.turn, want, length),
-            None => length > 0,
+        Ok(self.share_of(want, length))
+    }
+
+    /// A newcomer need not stand in line for a key that has enough for everyone: if it did, a
+    /// line would never dissolve under a backlog, and consumers would take turns for good.
+    fn share_of(&self, want: &Want, length: usize) -> Stock {
+        let is_its_turn = !self.has_waited() || self.is_first_for(want);
+        let has_some = match want.kind {
+            // Only the read itself can tell.
+            Collection::Stream => return Stock::Something,
+            Collection::GroupStream => is_its_turn,
+            _ if self.patience.is_none() => length > 0,
+            _ => self.lines().reaches(&self.turn, want, length),
         };
-        Ok(if has_some { Stock::Something } else { Stock::Nothing })
+        match (has_some, is_its_turn) {
+            (false, _) => Stock::Nothing,
+            (true, true) => Stock::Something,
+            (true, false) => {
+                self.is_eager.set(true);
+                Stock::Pending
+            }
+        }
     }
 
     /// An entry of a stream is for all of its plain readers, so they wake together.
@@ -139,6 +162,9 @@ impl<'a> Waiter<'a> {
     }
 
     async fn time_to_poll(&self) {
+        if self.is_eager.take() {
+            return sleep(EAGER_POLL_PERIOD).await;
+        }
         if !self.wants.iter().any(|want| self.is_first_for(want)) {
             return pending().await;
         }

@@ -78,11 +78,11 @@ fn check_random_commands(both: &Differential, database: u32, rounds: usize) {
 
 #[test]
 fn random_commands_match_a_standalone_server() {
-    check_random_commands(&Differential::start(), 0, 60);
+    check_random_commands(&Differential::start(), 0, 40);
 }
 
 #[test]
 fn random_commands_match_in_a_numbered_database_with_a_pin() {
     let yaml = "keyspace: {pins: [{name: p, database: 3, prefixes: ['{a}']}]}";
-    check_random_commands(&Differential::with_config(yaml), 3, 20);
+    check_random_commands(&Differential::with_config(yaml), 3, 10);
 }

@@ -11,7 +11,7 @@ fn replies_and_errors_keep_the_order_of_the_request() {
          XREAD BLOCK 0 STREAMS b a a 0 5 0 \n XREAD BLOCK 1 STREAMS a b $ $
          XREAD STREAMS a c {a}2 0 0 bad \n XREAD STREAMS a b {a}2 c 0 0 bad 0
          XREAD BLOCK x STREAMS a b 0 0 \n XREAD BLOCK 0 STREAMS a c $ $ \n XREAD STREAMS a b > >
-         XREAD NOACK STREAMS a b 0 0 \n XREAD COUNT x STREAMS a b 0 0",
+         XREAD STREAMS a b a 5 0 0 \n XREAD NOACK STREAMS a b 0 0 \n XREAD COUNT x STREAMS a b 0 0",
     );
 }
 
