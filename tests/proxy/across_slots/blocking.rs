@@ -184,7 +184,7 @@ fn a_waiter_that_a_frozen_node_holds_up_lets_others_pass_and_still_times_out() {
     let proxy = Proxy::with_config(&cluster, "cluster: {timeout: 2m}");
     let mut stuck = blocked(&proxy, 1, "BLPOP a b 6");
     let mut next = blocked(&proxy, 2, "BLPOP c b 0");
-    cluster.server(2).freeze();
+    cluster.server(2).freeze().unwrap();
     cluster.client(0).ok("RPUSH b x");
     assert_eq!(next.reply().texts(), ["b", "x"]);
     assert!(stuck.reply().is_nil());

@@ -166,3 +166,20 @@ fn a_move_is_finished_after_both_of_its_masters_have_failed_over() {
     }
     assert_eq!(case.contents(&mut rescue(&cluster).client()), LIST.after);
 }
+
+#[test]
+fn a_move_in_the_documented_format_is_finished_and_one_of_another_version_is_left() {
+    let cluster = Cluster::start();
+    let ledger = String::from_utf8(slotmux::keyspace::own_key(15360, "moves", b"")).unwrap();
+    let mut node = cluster.client_for("a");
+    for version in ["1", "2"] {
+        let id = version.repeat(32);
+        let intent = Command::new(version).args(["LMOVE", "a", "b", "LEFT", "LEFT"]).encode();
+        node.ok(Command::from(["HSET", &ledger, &id]).arg(intent));
+        node.ok(format!("RPUSH __slotmux:across:{{0ays}}staged:{id} version{version}"));
+    }
+    let rescuer = Proxy::start(&cluster);
+    rescuer.wait_for_metric("slotmux_cross_slot_rescued_moves_total", &[], 1);
+    assert_eq!(rescuer.client().call("LRANGE b 0 -1").texts(), ["version1"]);
+    assert_eq!(node.call(["HKEYS", &ledger]).texts(), ["2".repeat(32)]);
+}

@@ -27,12 +27,13 @@ pub async fn finish_abandoned_moves(context: Context) {
         cluster.changed().await;
     }
     loop {
+        let next_round = sleep(Duration::from_secs(fastrand::u64(ROUND_INTERVAL)));
         let ledgers = Ledger::all().filter(|ledger| ledger.is_reachable(cluster));
         let outcomes = join_all(ledgers.map(|ledger| inspect(&context, ledger))).await;
         if let Some(error) = outcomes.into_iter().find_map(Result::err) {
             tracing::debug!("could not look for abandoned moves: {}", error.text());
         }
-        sleep(Duration::from_secs(fastrand::u64(ROUND_INTERVAL))).await;
+        next_round.await;
     }
 }
 
