@@ -46,7 +46,6 @@ pub struct Executor {
     pub cluster: Rc<Cluster>,
     pub hot_keys: Rc<HotKeys>,
     pub hub: Rc<pubsub::Hub>,
-    pub waiters: across::Waiters,
     settings: RefCell<Arc<Settings>>,
 }
 
@@ -59,7 +58,6 @@ impl Executor {
         let executor = Rc::new(Self {
             hot_keys: HotKeys::start(services.hot_keys.clone(), cluster.clone()),
             hub: pubsub::Hub::start(services.pubsub.clone(), cluster.clone(), live.clone()),
-            waiters: across::Waiters::default(),
             settings,
             services,
             cluster,

@@ -1,10 +1,12 @@
 //! Commands that are split by slot and whose replies are merged: MGET, MSET, DEL and the like.
 
+use std::rc::Rc;
+
 use futures_util::StreamExt;
 use futures_util::stream;
 
 use super::Context;
-use crate::cluster::{Effect, Failure, Outcome, Pursuit, Reason, Unit};
+use crate::cluster::{Effect, Failure, Gateway, Outcome, Pursuit, Reason, Unit};
 use crate::command::{AcrossSlots, Call, Command, Merge};
 use crate::keyspace::{Slot, slot_of};
 use crate::resp::{Reply, Request, RequestBuf, RespWrite, split_aggregate, split_frame};
@@ -151,23 +153,34 @@ fn merged(split: &Split, replies: &[Reply]) -> Reply {
 /// TRYAGAIN would last for the whole migration if one of the keys is missing, so it is not waited
 /// out: the keys go one by one instead.
 async fn run_part(context: &Context, whole: &Call, part: Part<'_>) -> Result<Reply, Failure> {
-    let (gateway, unit) = (&context.gateway, part.to_unit(whole));
-    let mut pursuit = Pursuit::new(gateway, part.slot());
+    let unit = part.to_unit(whole);
+    if let Some(reply) = run_unless_torn(&context.gateway, part.slot(), &unit).await? {
+        return Ok(reply);
+    }
+    Ok(match RequestBuf::decode(unit.bytes) {
+        Some(request) => run_by_key(context, &Call::new(whole.command, request)).await,
+        None => whole.command.arity_error(),
+    })
+}
+
+/// Like [`Gateway::run`], but `None` if a migration has torn the unit's keys apart, which may last.
+pub async fn run_unless_torn(
+    gateway: &Rc<Gateway>,
+    slot: Slot,
+    unit: &Unit,
+) -> Result<Option<Reply>, Failure> {
+    let mut pursuit = Pursuit::new(gateway, slot);
     loop {
         let target = pursuit.target().await?;
-        let refusal = match gateway.ask(&target.node, &unit, target.asking).await {
-            Outcome::Replied(reply) => return Ok(reply),
+        let refusal = match gateway.ask(&target.node, unit, target.asking).await {
+            Outcome::Replied(reply) => return Ok(Some(reply)),
+            Outcome::Refused(refusal) if refusal.reason == Reason::TryAgain => return Ok(None),
             Outcome::Refused(refusal) => refusal,
             Outcome::Lost if unit.effect == Effect::Read => {
                 target.node.unavailable("connection lost")
             }
-            Outcome::Lost => return Err(context.cluster().count(Failure::OutcomeUnknown)),
+            Outcome::Lost => return Err(gateway.cluster.count(Failure::OutcomeUnknown)),
         };
-        if refusal.reason == Reason::TryAgain
-            && let Some(request) = RequestBuf::decode(unit.bytes.clone())
-        {
-            return Ok(run_by_key(context, &Call::new(whole.command, request)).await);
-        }
         pursuit.absorb(refusal).await?;
     }
 }

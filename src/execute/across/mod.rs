@@ -42,9 +42,6 @@ impl Shared {
     }
 }
 
-#[derive(Default)]
-pub struct Waiters {}
-
 /// Emulates or refuses a prepared call that spans slots. Without `interrupt` it does not wait.
 pub async fn run(context: &Context, call: &Call, interrupt: Option<&Interrupt>) -> Reply {
     if let Some(refusal) = refusal_of(context, call) {

@@ -1,16 +1,16 @@
 //! XREAD and XREADGROUP, as one read for each slot.
 
 use std::collections::{BTreeMap, HashMap};
-use std::rc::Rc;
 
 use futures_util::{StreamExt, TryStreamExt};
 
 use super::concurrently;
 use super::lines::{Collection, Want};
 use super::waiting::{Stock, Waiter};
-use crate::cluster::{Effect, Failure, Gateway, Outcome, Pursuit, Reason, Unit};
+use crate::cluster::{Effect, Unit};
 use crate::command::{Call, stream_options};
 use crate::execute::blocking::{Timeout, resolve_last_ids};
+use crate::execute::fan_out::run_unless_torn;
 use crate::execute::{Context, Interrupt};
 use crate::keyspace::{Slot, slot_of};
 use crate::resp::{Protocol, Reply, RespWrite};
@@ -181,27 +181,5 @@ impl<'a> Read<'a> {
                 out.put_raw(entries.raw());
             }
         })
-    }
-}
-
-/// Like [`Gateway::run`], but `None` if a migration has torn the unit's keys apart, which may last.
-async fn run_unless_torn(
-    gateway: &Rc<Gateway>,
-    slot: Slot,
-    unit: &Unit,
-) -> Result<Option<Reply>, Failure> {
-    let mut pursuit = Pursuit::new(gateway, slot);
-    loop {
-        let target = pursuit.target().await?;
-        let refusal = match gateway.ask(&target.node, unit, target.asking).await {
-            Outcome::Replied(reply) => return Ok(Some(reply)),
-            Outcome::Refused(refusal) if refusal.reason == Reason::TryAgain => return Ok(None),
-            Outcome::Refused(refusal) => refusal,
-            Outcome::Lost if unit.effect == Effect::Read => {
-                target.node.unavailable("connection lost")
-            }
-            Outcome::Lost => return Err(gateway.cluster.count(Failure::OutcomeUnknown)),
-        };
-        pursuit.absorb(refusal).await?;
     }
 }
