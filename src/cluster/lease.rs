@@ -7,7 +7,7 @@ use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::{Instant, timeout};
 
 use super::link::ASKING;
-use super::outcome::Verdict;
+use super::outcome::{Setback, Verdict};
 use super::{Connection, Failure, Gateway, Node, Outcome, Pursuit, Refusal, Target, Unit};
 
 /// How long an unused connection is kept for the next lease.
@@ -113,7 +113,10 @@ impl Lease {
             }
             let reply = self.connection.receive().await?;
             std::io::Result::Ok(match verdict.conclude(reply.raw()) {
-                Some(reason) => Outcome::Refused(Refusal { node: node.clone(), reason }),
+                Some(Setback::Refused(reason)) => {
+                    Outcome::Refused(Refusal { node: node.clone(), reason })
+                }
+                Some(Setback::Aborted(error)) => Outcome::Replied(error),
                 None => Outcome::Replied(reply),
             })
         };

@@ -20,7 +20,7 @@ use bytes::Bytes;
 use tokio::sync::{Notify, oneshot};
 use tokio::time::Instant;
 
-use super::outcome::Verdict;
+use super::outcome::{Setback, Verdict};
 use super::{Connection, Node, Outcome, Refusal, Unit, Watches};
 use crate::net::{Inbox, LARGE, Piece, Reactor, Wire};
 use crate::resp::{Reply, ReplyScanner, Scanned};
@@ -218,9 +218,16 @@ impl Link {
             queue.verdict.note_earlier(&reply);
             return true;
         }
+        let explained;
         let outcome = match queue.verdict.conclude(&reply) {
             None => Outcome::Replied(reply),
-            Some(reason) => Outcome::Refused(Refusal { node: self.node.clone(), reason }),
+            Some(Setback::Refused(reason)) => {
+                Outcome::Refused(Refusal { node: self.node.clone(), reason })
+            }
+            Some(Setback::Aborted(error)) => {
+                explained = error;
+                Outcome::Replied(Piece::of(explained.raw()))
+            }
         };
         self.finish_oldest(queue, outcome, now);
         true

@@ -83,25 +83,54 @@ fn redirect_target(text: &str) -> Option<Address> {
 /// Folds the replies to a unit's commands into its outcome.
 #[derive(Default)]
 pub(super) struct Verdict {
-    refusal: Option<Reason>,
+    earlier: Option<Setback>,
+}
+
+/// What a unit leads to when that is not simply its last reply.
+pub(super) enum Setback {
+    Refused(Reason),
+    /// The reply to EXEC, with the error that a queued command met.
+    Aborted(Reply),
 }
 
 impl Verdict {
     /// A command inside MULTI is refused when it is queued, and EXEC then only says EXECABORT.
     #[inline]
     pub fn note_earlier(&mut self, reply: &[u8]) {
-        if reply.starts_with(b"-") && self.refusal.is_none() {
-            self.refusal = Reason::in_reply(reply);
+        if reply.starts_with(b"-") {
+            self.note_error(reply);
         }
     }
 
     #[inline]
-    pub fn conclude(&mut self, last_reply: &[u8]) -> Option<Reason> {
-        if !last_reply.starts_with(b"-") && self.refusal.is_none() {
+    pub fn conclude(&mut self, last_reply: &[u8]) -> Option<Setback> {
+        if !last_reply.starts_with(b"-") && self.earlier.is_none() {
             return None;
         }
-        self.note_earlier(last_reply);
-        self.refusal.take().filter(|_| last_reply.starts_with(b"-"))
+        self.conclude_after_error(last_reply)
+    }
+
+    #[cold]
+    fn note_error(&mut self, error: &[u8]) {
+        match (&self.earlier, Reason::in_reply(error)) {
+            (Some(Setback::Refused(_)), _) | (Some(_), None) => {}
+            (_, Some(reason)) => self.earlier = Some(Setback::Refused(reason)),
+            (None, None) => {
+                let start = b"-EXECABORT Transaction discarded because of: ";
+                let reply = Reply::from_raw([start, &error[1..]].concat());
+                self.earlier = Some(Setback::Aborted(reply));
+            }
+        }
+    }
+
+    #[cold]
+    fn conclude_after_error(&mut self, last_reply: &[u8]) -> Option<Setback> {
+        match self.earlier.take() {
+            _ if !last_reply.starts_with(b"-") => None,
+            refused @ Some(Setback::Refused(_)) => refused,
+            aborted if last_reply.ends_with(b"because of previous errors.\r\n") => aborted,
+            _ => Reason::in_reply(last_reply).map(Setback::Refused),
+        }
     }
 }
 
