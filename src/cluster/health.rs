@@ -12,8 +12,6 @@ use super::{Cluster, Link, Node, Profile};
 
 /// After this much silence the topology is watched closely, in case the node is failed over.
 const SUSPICIOUS_SILENCE: Duration = Duration::from_millis(500);
-/// How long a node that the cluster has declared failed still gets for the replies that it owes.
-const FAILED_GRACE: Duration = Duration::from_millis(100);
 /// How long a suspiciously silent node gets once it serves no slot. A master that hands over is
 /// silent too, and then refuses what it was sent, which is better than losing it.
 const NEEDLESS_GRACE: Duration = Duration::from_secs(2);
@@ -71,11 +69,11 @@ impl Cluster {
         if silence > self.discovery.dialer().settings.timeout {
             return Some("it was silent for longer than cluster.timeout");
         }
-        if has_failed && silence > FAILED_GRACE {
-            return Some("the cluster has declared it failed");
-        }
         if silence <= SUSPICIOUS_SILENCE {
             return None;
+        }
+        if has_failed {
+            return Some("the cluster has declared it failed");
         }
         if !node.has_left.get() && self.serves_slots(node) {
             self.discovery.refresh_urgently();
@@ -103,8 +101,9 @@ impl Cluster {
             if (round == 0 || self.serves_slots(&node)) && self.answers(&node).await {
                 tracing::info!("node {} is reachable again", node.address);
                 node.down.replace(None);
-                node.reprieved
-                    .set((node.info.borrow().failed && self.owns_slots(&node)).then(Instant::now));
+                if self.owns_slots(&node) {
+                    node.reprieve();
+                }
                 self.outages.0.borrow_mut().remove(&Some(node.index));
                 return self.announce_change();
             }

@@ -98,6 +98,13 @@ impl Node {
         self.has_left.get() || self.info.borrow().failed && self.reprieved.get().is_none()
     }
 
+    /// Sets aside the verdict that it has failed, for a sign that it serves.
+    pub(super) fn reprieve(&self) {
+        if self.info.borrow().failed && !self.is_down() {
+            self.reprieved.set(Some(Instant::now()));
+        }
+    }
+
     /// The last attempt to connect to it failed.
     pub fn is_down(&self) -> bool {
         self.down.borrow().is_some()

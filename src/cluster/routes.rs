@@ -180,6 +180,8 @@ impl Cluster {
 
     /// Only the supposed owner is believed: any other node's word may be older than the table.
     pub(super) fn follow_move(&self, slot: Slot, by: &Node, owner: &Node) {
+        // The view may date from before the node came back and took the slot over.
+        owner.reprieve();
         if self.owner(slot).is_some_and(|supposed| supposed.index == by.index) {
             self.set_owner(slot, owner.index as u16);
             self.announce_change();

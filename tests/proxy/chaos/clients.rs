@@ -1,8 +1,8 @@
 //! Clients that never retry, and write down all that happens to them.
 
 use std::io::{self, ErrorKind};
-use std::sync::RwLock;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Mutex, RwLock};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -18,6 +18,8 @@ pub const MAX_STALENESS: Duration = Duration::from_secs(1);
 /// What the clients share with whoever disturbs them.
 pub struct Stage {
     pub proxies: RwLock<Vec<Proxy>>,
+    /// Kept for their logs, and so that nothing else takes their ports.
+    pub dead_proxies: Mutex<Vec<Proxy>>,
     /// Clients pause between pipelines, except around the moments at which faults strike.
     is_hurried: AtomicBool,
     pub is_over: AtomicBool,
@@ -26,7 +28,12 @@ pub struct Stage {
 impl Stage {
     pub fn new(cluster: &Cluster) -> Self {
         let proxies = (0..2).map(|place| start_proxy(cluster, place)).collect();
-        Self { proxies: RwLock::new(proxies), is_hurried: false.into(), is_over: false.into() }
+        Self {
+            proxies: RwLock::new(proxies),
+            dead_proxies: Mutex::default(),
+            is_hurried: false.into(),
+            is_over: false.into(),
+        }
     }
 
     /// Does something while the clients send as fast as they can.
@@ -40,7 +47,11 @@ impl Stage {
 
     pub fn replace_proxy(&self, cluster: &Cluster, place: usize) {
         let successor = start_proxy(cluster, place);
-        self.hurried(|| self.proxies.write().unwrap()[place] = successor);
+        self.hurried(|| {
+            let victim = std::mem::replace(&mut self.proxies.write().unwrap()[place], successor);
+            victim.kill();
+            self.dead_proxies.lock().unwrap().push(victim);
+        });
     }
 
     /// Plays the part of `CAST[client]` until the stage is over.

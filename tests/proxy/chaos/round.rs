@@ -38,6 +38,7 @@ impl Arena {
         let Self { stage, cluster, bus } = self;
         let (stage, keys, mut rng) = (&*stage, Keys { round: seed }, Rng::with_seed(seed));
         let (mut history, mut unplanned_failovers) = (History::default(), 0);
+        stage.dead_proxies.lock().unwrap().clear();
         stage.is_over.store(false, Relaxed);
         thread::scope(|scope| {
             let clients = (0..CAST.len()).map(|client| {

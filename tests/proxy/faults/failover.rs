@@ -69,6 +69,27 @@ fn routing_leaves_a_master_that_is_cut_off_from_its_peers_and_stays_away() {
 }
 
 #[test]
+fn a_node_that_the_proxy_last_knew_as_failed_can_take_over() {
+    let cluster = Cluster::with_plan(replicated(&[]));
+    let relays = [0, 1, 2, 3, 4].map(|node| cluster.put_behind_relay(node));
+    let successor = cluster.put_behind_relay(5);
+    cluster.server(5).freeze().unwrap();
+    for node in 0..5 {
+        eventually("the replica has failed", || {
+            cluster.client(node).ok("CLUSTER NODES").text().contains("slave,fail ")
+        });
+    }
+    let proxy = Launcher::new().seed(relays[0].address()).config(NO_ROUTINE_REFRESH).start();
+    relays.iter().chain([&successor]).for_each(ignore_topology_queries);
+    cluster.server(5).thaw().unwrap();
+    eventually("the proxy reaches it", || proxy.log().contains("is reachable again"));
+    wait_until_healthy(&cluster);
+    cluster.failover(5);
+    cluster.client(5).ok("CLIENT PAUSE 1000 WRITE");
+    assert_eq!(proxy.client().call("INCR a"), 1);
+}
+
+#[test]
 fn a_rolling_restart_costs_no_error() {
     let cluster =
         Cluster::with_plan(ClusterPlan { node_timeout: Duration::from_secs(5), ..replicated(&[]) });

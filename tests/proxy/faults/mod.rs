@@ -61,6 +61,10 @@ fn kill_unused(cluster: &Cluster, proxy: &Proxy, node: usize) {
     proxy.wait_for_metric("slotmux_node_connections", &[("node", &address)], 0);
 }
 
+fn ignore_topology_queries(relay: &Relay) {
+    relay.stall_if(|traffic| traffic.contains("SHARDS"));
+}
+
 fn refreshes(proxy: &Proxy) -> f64 {
     proxy.metric("slotmux_topology_refreshes_total", &[])
 }

@@ -2,10 +2,6 @@
 
 use super::*;
 
-fn ignore_topology_queries(relay: &Relay) {
-    relay.stall_if(|traffic| traffic.contains("SHARDS"));
-}
-
 #[test]
 fn a_node_that_never_answers_the_query_is_passed_over() {
     let mut cluster = Cluster::start();
