@@ -1,5 +1,6 @@
 //! Commands for every master, on a list of masters that the masters themselves confirm.
 
+use std::collections::BTreeSet;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::rc::Rc;
 
@@ -68,7 +69,8 @@ impl Cluster {
                     return Err(Some(master.unavailable("the topology is changing")));
                 }
                 if is_own {
-                    (line.id, line.slots).hash(&mut layout);
+                    // A set, as Valkey 9 at times lists a range twice.
+                    (line.id, BTreeSet::from_iter(line.slots.split(' '))).hash(&mut layout);
                     is_migrating |= line.slots.contains('[');
                 }
             }
