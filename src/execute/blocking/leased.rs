@@ -1,16 +1,13 @@
-//! What commands on a leased connection have in common.
+//! A wait on a leased connection, and how it is cut short.
 
 use std::pin::pin;
 use std::rc::Rc;
 use std::time::Duration;
 
-use futures_util::future::join_all;
 use tokio::time::{sleep, timeout};
 
-use crate::cluster::{Lease, Node, Outcome, Profile, Unit};
-use crate::command::Call;
+use crate::cluster::{Lease, Node, Outcome, Unit};
 use crate::execute::Context;
-use crate::keyspace::slot_of;
 
 /// CLIENT UNBLOCK can overtake the command that it is meant for, so it is repeated.
 const UNBLOCK_PERIOD: Duration = Duration::from_millis(20);
@@ -71,18 +68,4 @@ async fn keep_unblocking(context: &Context, node: &Rc<Node>, id: Option<i64>) {
         }
         sleep(UNBLOCK_PERIOD).await;
     }
-}
-
-/// A node reports changes only to keys that were read on a tracking link, which a lease is not. So
-/// before a tracking client reads on a lease, its keys are read on such a link as well.
-pub async fn track_reads(context: &Context, calls: impl Iterator<Item = &Call>) {
-    if !context.gateway.profile.tracking {
-        return;
-    }
-    let profile = Profile { user: None, ..context.gateway.profile.clone() };
-    let gateway = context.cluster().gateway(&profile);
-    let keys = calls.filter(|call| call.command.flags.read_only).flat_map(Call::keys);
-    // What makes one of these fail also invalidates the key.
-    let read = async |key| gateway.run(slot_of(key), &Unit::read(&[b"EXISTS", key])).await;
-    join_all(keys.map(read)).await;
 }

@@ -14,7 +14,7 @@ use std::time::Duration;
 use futures_util::future::OptionFuture;
 use tokio::time::sleep;
 
-pub(super) use leased::{track_reads, wait_on};
+pub(super) use leased::wait_on;
 pub use put_back::put_back;
 pub use streams::resolve_last_ids;
 pub use timeout::Timeout;
@@ -38,7 +38,6 @@ pub async fn run(context: &Context, call: &Call, interrupt: &Interrupt) -> Reply
         Ok(call) => call,
         Err(error) => return error,
     };
-    track_reads(context, [&call].into_iter()).await;
     let slot = super::slot_for(context, &call);
     let pursuit = Pursuit::new(&context.gateway, slot);
     let mut waiter = Waiter { context, call: &call, slot, timeout, interrupt, pursuit, lost: None };

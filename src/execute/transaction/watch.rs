@@ -2,14 +2,14 @@
 
 use std::collections::BTreeSet;
 
+use futures_util::future::join_all;
 use tokio::task::spawn_local;
 
 use super::ENTRY_OVERHEAD;
 use super::plan::Part;
-use crate::cluster::{Effect, Failure, Lease, Outcome, Pursuit, Refusal, Unit};
-use crate::command::Call;
+use crate::cluster::{Effect, Failure, Lease, Outcome, Profile, Pursuit, Refusal, Unit};
+use crate::command::{Call, Kind};
 use crate::execute::Context;
-use crate::execute::blocking::track_reads;
 use crate::keyspace::{Slot, slot_of};
 use crate::resp::Reply;
 
@@ -165,6 +165,22 @@ impl Watch {
             }
         });
     }
+}
+
+/// A node reports changes only to keys that were read on a tracking link, which a lease is not. So
+/// before a tracking client reads on a lease, its keys are read on such a link as well.
+async fn track_reads(context: &Context, calls: impl Iterator<Item = &Call>) {
+    if !context.gateway.profile.tracking {
+        return;
+    }
+    let profile = Profile { user: None, ..context.gateway.profile.clone() };
+    let gateway = context.cluster().gateway(&profile);
+    let may_read =
+        |call: &&Call| call.command.flags.read_only || matches!(call.command.kind, Kind::Script(_));
+    let keys = calls.filter(may_read).flat_map(Call::keys);
+    // What makes one of these fail also invalidates the key.
+    let read = async |key| gateway.run(slot_of(key), &Unit::read(&[b"EXISTS", key])).await;
+    join_all(keys.map(read)).await;
 }
 
 /// Lets the client's next attempt find the slot.

@@ -71,7 +71,11 @@ fn the_reply_says_which_commands_ran() {
     for (index, words) in [(1, "did not run"), (2, "only some of its keys"), (3, "did not run")] {
         assert!(reply.items()[index].error().contains(words), "{reply:?}");
     }
-    assert!(transact(&mut client, &["INCR b", "RPUSH c job"]).error().starts_with("EXECABORT"));
+    for (before, commands) in [("PING", &["INCR b", "RPUSH c job"][..]), ("WATCH b", &["INCR b"])] {
+        client.ok(before);
+        let reply = transact(&mut client, commands);
+        assert!(reply.error().starts_with("EXECABORT Transaction discarded because of: OOM"));
+    }
     assert_eq!(client.call("MGET a b").texts(), ["2", "1"]);
     assert_eq!(client.call("EXISTS c"), 0);
 }
