@@ -12,7 +12,7 @@ use futures_util::future::join_all;
 use tokio::sync::Notify;
 use tokio::time::timeout;
 
-use super::feed::{Feed, Health, Listener};
+use super::feed::{Feed, Listener};
 use super::{Hub, Tracker};
 use crate::cluster::{Failure, Node};
 use crate::keyspace::RESERVED;
@@ -77,7 +77,7 @@ impl Broadcast {
         let is_settled = || {
             let posts = self.posts.borrow();
             let is_pending =
-                |it: &Rc<Post>| !it.is_confirmed.get() && it.feed.health() == Health::Well;
+                |it: &Rc<Post>| !it.is_confirmed.get() && it.feed.is_worth_waiting_for();
             posts.values().any(|post| post.is_confirmed.get()) && !posts.values().any(is_pending)
         };
         let settled = async {

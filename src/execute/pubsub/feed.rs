@@ -18,7 +18,8 @@ use crate::resp::{Protocol, Reply, RespWrite};
 const TICK: Duration = Duration::from_millis(100);
 const TICKS_BETWEEN_PINGS: u32 = 3;
 const TICKS_BETWEEN_SURVEYS: u32 = 9;
-const TICKS_UNTIL_DOUBT: u32 = 5;
+const TICKS_UNTIL_DOUBTFUL: u32 = 5;
+const TICKS_UNTIL_SILENT: u32 = 20;
 /// How long a node that could not be connected to is left alone.
 const RETRY_PAUSE: Duration = Duration::from_millis(250);
 
@@ -30,11 +31,13 @@ pub trait Listener {
     fn hear(self: Rc<Self>, feed: &Rc<Feed>, push: Reply);
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Health {
     Well,
-    /// The node owes a reply and has been silent for a while. It may come back with all it owes.
+    /// The node is late with a reply, so it is time to prepare for its loss.
     Doubtful,
+    /// Nobody waits for it any more, though it may yet come back with all that it owes.
+    Silent,
     Closed,
 }
 
@@ -100,6 +103,10 @@ impl Feed {
         self.health.get()
     }
 
+    pub fn is_worth_waiting_for(&self) -> bool {
+        self.health() < Health::Silent
+    }
+
     pub fn is_closed(&self) -> bool {
         self.health() == Health::Closed
     }
@@ -117,10 +124,6 @@ impl Feed {
         while !is_awaited(self.health()) {
             self.health_changed.notified().await;
         }
-    }
-
-    pub async fn troubled(&self) {
-        self.until(|health| health != Health::Well).await;
     }
 
     /// Queues a command. `then` runs before any later push is heard, or is dropped with the feed.
@@ -141,14 +144,14 @@ impl Feed {
         args: &[T],
     ) -> impl Future<Output = Option<Reply>> + use<T> {
         let (feed, (sender, reply)) = (self.clone(), oneshot::channel());
-        if self.health() == Health::Well {
+        if self.is_worth_waiting_for() {
             self.send(args, move |reply| drop(sender.send(reply)));
         }
         async move {
             tokio::select! {
                 biased;
                 reply = reply => reply.ok(),
-                () = feed.troubled() => None,
+                () = feed.until(|health| health >= Health::Silent) => None,
             }
         }
     }
@@ -229,8 +232,9 @@ impl Feed {
                 return "the cluster has declared it failed or has dropped it";
             } else if TICK * silent_ticks > self.cluster.discovery.dialer().settings.timeout {
                 return "it was silent for longer than cluster.timeout";
-            } else if silent_ticks >= TICKS_UNTIL_DOUBT {
-                self.set_health(Health::Doubtful);
+            } else if silent_ticks >= TICKS_UNTIL_DOUBTFUL {
+                let is_brief = silent_ticks < TICKS_UNTIL_SILENT;
+                self.set_health(if is_brief { Health::Doubtful } else { Health::Silent });
                 self.cluster.discovery.refresh_soon();
             } else if tick.is_multiple_of(TICKS_BETWEEN_SURVEYS) {
                 self.survey(&outlook);

@@ -13,7 +13,7 @@ use tokio::time::{Instant, timeout};
 use super::audience::Audience;
 use super::broadcast::Broadcast;
 use super::event_names::{self, Event};
-use super::feed::{Feed, Health, Listener};
+use super::feed::{Feed, Listener};
 use super::relay::Relay;
 use super::sieve::Sieve;
 use super::source::Source;
@@ -130,15 +130,15 @@ impl Hub {
         self.sieve.drained().await;
     }
 
-    /// The node's feed, unless it is known to be in trouble.
-    pub(super) fn well_feed(self: &Rc<Self>, node: &Rc<Node>) -> Option<Rc<Feed>> {
+    /// The node's feed, unless it is known not to answer.
+    pub(super) fn feed_to(self: &Rc<Self>, node: &Rc<Node>) -> Option<Rc<Feed>> {
         if node.is_written_off() {
             return None;
         }
         let mut feeds = self.feeds.borrow_mut();
         let is_current = |it: &&Rc<Feed>| Rc::ptr_eq(&it.node, node) && !it.is_due_for_retry();
         if let Some(feed) = feeds.get(&node.index).filter(is_current) {
-            return (feed.health() == Health::Well).then(|| feed.clone());
+            return feed.is_worth_waiting_for().then(|| feed.clone());
         }
         let listener = Rc::downgrade(self);
         let feed = Feed::open(&self.cluster, node, listener, self.registry.feeds.clone());
@@ -162,7 +162,7 @@ impl Hub {
     }
 
     fn open_every_feed(self: &Rc<Self>) -> Vec<Rc<Feed>> {
-        self.cluster.nodes().iter().filter_map(|node| self.well_feed(node)).collect()
+        self.cluster.nodes().iter().filter_map(|node| self.feed_to(node)).collect()
     }
 
     async fn supervise(self: Rc<Self>) {

@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use tokio::sync::Notify;
 use tokio::task::{AbortHandle, spawn_local};
-use tokio::time::{sleep, timeout};
+use tokio::time::sleep;
 
 use super::Hub;
 use super::audience::Audience;
@@ -138,7 +138,7 @@ impl Relay {
     /// Taps a node other than the current one, for as long as that takes.
     async fn place_standby(&self) {
         for attempt in 1.. {
-            let feed = self.candidates().iter().find_map(|node| self.hub.well_feed(node));
+            let feed = self.candidates().iter().find_map(|node| self.hub.feed_to(node));
             if let Some(feed) = &feed {
                 let (redirect, tap) = tokio::join!(self.redirect_by(feed), self.open_standby(feed));
                 if tap.is_live() && redirect.is_none() {
@@ -234,13 +234,12 @@ impl Relay {
         let is_quiet = || self.messages_passed.get() == passed && self.backlog.borrow().is_empty();
         sleep(QUIET_SPELL).await;
         let owner = self.hub.cluster.owner(self.slot).filter(|it| !Rc::ptr_eq(it, &tap.feed.node));
-        let Some(feed) = owner.filter(|_| is_quiet()).and_then(|it| self.hub.well_feed(&it)) else {
+        let Some(feed) = owner.filter(|_| is_quiet()).and_then(|it| self.hub.feed_to(&it)) else {
             return;
         };
         let standby = self.open_standby(&feed).await;
         sleep(QUIET_SPELL).await;
-        let pings = async { tokio::join!(feed.call(&["PING"]), tap.feed.call(&["PING"])) };
-        if let Ok((Some(_), Some(_))) = timeout(QUIET_SPELL, pings).await
+        if let (Some(_), Some(_)) = tokio::join!(feed.call(&["PING"]), tap.feed.call(&["PING"]))
             && standby.is_live()
             && is_quiet()
         {

@@ -67,7 +67,8 @@ impl Tap {
 
     /// Completes once the node has confirmed it, or is not going to soon.
     pub async fn answered(&self) {
-        self.until(|| self.is_live() || self.is_troubled()).await;
+        self.until(|| self.is_live() || self.has_ended() || !self.feed.is_worth_waiting_for())
+            .await;
     }
 
     pub fn is_troubled(&self) -> bool {

@@ -217,12 +217,12 @@ fn keys_beyond_the_tables_budget_are_invalidated_instead_of_forgotten() {
     let cluster = Cluster::start();
     let proxy = Proxy::start(&cluster);
     let (mut reader, filler) = (tracking_client(&proxy, ""), "x".repeat(50_000));
-    let mut invalidated = BTreeSet::new();
     for number in 0..KEYS {
         reader.ok(["GET", &format!("{{a}}{number}{filler}")]);
     }
     reader.ok("PING");
-    invalidated.extend(reader.take_pushes().iter().flat_map(|push| push.items()[1].texts()));
+    let invalidated: BTreeSet<_> =
+        reader.take_pushes().iter().flat_map(|push| push.items()[1].texts()).collect();
     assert!(!invalidated.is_empty());
     proxy.wait_for_metric("slotmux_tracked_keys", &[], (KEYS - invalidated.len()) as u64);
     drop(reader);
