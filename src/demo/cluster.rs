@@ -65,7 +65,8 @@ impl ClusterPlan {
             } else {
                 format!("slave {} 0 0 {epoch} connected", ids[shard])
             };
-            table += &format!("{id} {address}@{bus_port} {own}{role}\n");
+            // Without a shard id, Valkey fails an assertion on the first SPUBLISH.
+            table += &format!("{id} {address}@{bus_port},,shard-id={} {own}{role}\n", ids[shard]);
         }
         table + &format!("vars currentEpoch {} lastVoteEpoch 0\n", self.masters)
     }
