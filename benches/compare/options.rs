@@ -26,7 +26,7 @@ pub struct Options {
     #[arg(
         long,
         value_delimiter = ',',
-        default_value = "speed,memory",
+        default_value = "speed,memory,hot-keys",
         value_parser = PossibleValuesParser::new(scenarios::ALL.iter().map(|scenario| scenario.name))
     )]
     pub scenarios: Vec<String>,

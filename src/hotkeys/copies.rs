@@ -63,16 +63,13 @@ impl Copies {
         command: &Command,
         request: Request<'_>,
     ) -> HotRead {
-        let copy = self.may_use_copies().then(|| self.next_copy()).flatten();
-        let Some((copy, key_index)) = copy.and_then(|it| Some((it, key_index(command, request)?)))
-        else {
+        let Some(copy) = self.may_use_copies().then(|| self.next_copy()).flatten() else {
             self.entry.spreader.owner_reads.inc();
             return HotRead::Owner;
         };
         let is_wary = self.wary_reads.replace(self.wary_reads.get().saturating_sub(1)) > 0;
         let needs_proof = is_wary || !is_blank_on_missing_keys(&command.name);
-        let (this, gateway, unit) =
-            (self.clone(), gateway.clone(), copy.redirect(request, key_index));
+        let (this, gateway, unit) = (self.clone(), gateway.clone(), copy.redirect(request));
         let original = request.raw().to_vec();
         let read = async move {
             let spreader = &this.entry.spreader;
@@ -271,13 +268,4 @@ async fn dump(warranty: &Warranty) -> Result<Option<Dump>, Obstacle> {
         Some(_) => Ok(Some(Dump::new(payload))),
         None => Ok(None),
     }
-}
-
-fn key_index(command: &Command, request: Request<'_>) -> Option<usize> {
-    if command.has_sole_key() {
-        return Some(1);
-    }
-    let mut positions = Vec::new();
-    command.find_keys(request, &mut positions);
-    positions.first().map(|position| position.index)
 }

@@ -92,11 +92,11 @@ impl KeyCopy {
     }
 
     /// The request with the copy's name in the key's place.
-    pub fn redirect(&self, request: Request<'_>, key_index: usize) -> Unit {
+    pub fn redirect(&self, request: Request<'_>) -> Unit {
         let mut bytes = Vec::with_capacity(request.raw().len() + self.name.len() + 16);
         bytes.put_array(request.arg_count());
         for (index, arg) in request.args().enumerate() {
-            bytes.put_bulk(if index == key_index { &self.name } else { arg });
+            bytes.put_bulk(if index == 1 { &self.name } else { arg });
         }
         Unit { bytes: bytes.into(), commands: 1, effect: Effect::Read }
     }

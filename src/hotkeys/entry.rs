@@ -17,6 +17,8 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 pub enum Obstacle {
     #[error("hot_keys.mode is detect")]
     OnlyDetecting,
+    #[error("clients.auth is cluster, and only the original knows what a user may read")]
+    ClusterUsers,
     #[error("it is hot by its writes, which cannot be spread")]
     OnlyWritten,
     #[error("it matches hot_keys.never")]

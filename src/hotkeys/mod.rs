@@ -115,8 +115,8 @@ impl HotKeys {
         self.roster.is_some()
     }
 
-    /// Offers a pure read with exactly one key, `key`; a one-key part of an MGET is one too. The
-    /// caller has no write in flight on the slot, and sends none until it has the reply.
+    /// Offers a pure read whose only key, `key`, is its first argument, as in a one-key part of an
+    /// MGET. The caller has no write in flight on the slot, and sends none until it has the reply.
     pub fn read(
         self: &Rc<Self>,
         gateway: &Rc<Gateway>,

@@ -10,7 +10,7 @@ use super::ranking::HotKey;
 use super::registry::{Findings, Registry};
 use super::sketch::Rates;
 use super::{REPORTED_KEYS, matches_any};
-use crate::config::{HotKeyMode, Settings};
+use crate::config::{AuthMode, HotKeyMode, Settings};
 use crate::keyspace::slot_of;
 
 const SHOWN_NAME: usize = 256;
@@ -68,6 +68,7 @@ impl Registry {
         }
         let found = findings.hot.iter().take(REPORTED_KEYS).map(|hot| {
             let status = handled.remove(&*hot.key).map(|(_, status)| status.clone());
+            let status = status.filter(|status| status.significance() > 0);
             let status = status.unwrap_or_else(|| Status::LeftAlone(self.obstacle(hot, settings)));
             (&*hot.key, hot.rates, status)
         });
@@ -86,6 +87,7 @@ impl Registry {
             () if !hot.is_read_hot() => Obstacle::OnlyWritten,
             () if self.writes.is_none() => Obstacle::OnlyDetecting,
             () if matches_any(&settings.hot_keys.never, &hot.key) => Obstacle::Never,
+            () if settings.clients.auth == AuthMode::Cluster => Obstacle::ClusterUsers,
             () => Obstacle::NoSuitableRead,
         }
     }

@@ -60,8 +60,10 @@ fn measure_events(testbed: &Testbed) -> Result<()> {
         for (shard, tag) in TAGS.into_iter().enumerate() {
             let (changed, clients) =
                 under_load(&proxy, tag, || strike(event, testbed.cluster.nodes(), shard))?;
-            let resumptions = clients.iter().map(|log| log.successes.iter().find(|it| **it > changed));
-            let resumed = resumptions.collect::<Option<Vec<_>>>().and_then(|it| it.into_iter().max());
+            let resumptions =
+                clients.iter().map(|log| log.successes.iter().find(|it| **it > changed));
+            let resumed =
+                resumptions.collect::<Option<Vec<_>>>().and_then(|it| it.into_iter().max());
             delays.push((*resumed.ok_or("service did not resume")? - changed).as_secs_f64() * 1e3);
             logs.extend(clients);
         }

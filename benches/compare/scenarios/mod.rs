@@ -1,6 +1,9 @@
 //! What can be measured. A new scenario is a file here and a row in [`ALL`].
 
+mod failover;
+mod hot_keys;
 mod memory;
+mod paced;
 pub mod speed;
 
 use crate::Result;
@@ -13,5 +16,9 @@ pub struct Scenario {
     pub run: fn(&Options, &Testbed, &[Contender]) -> Result<()>,
 }
 
-pub const ALL: &[Scenario] =
-    &[Scenario { name: "speed", run: speed::run }, Scenario { name: "memory", run: memory::run }];
+pub const ALL: &[Scenario] = &[
+    Scenario { name: "speed", run: speed::run },
+    Scenario { name: "memory", run: memory::run },
+    Scenario { name: "hot-keys", run: hot_keys::run },
+    Scenario { name: "failover", run: failover::run },
+];
