@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use tokio::time::{sleep, timeout};
 
-use crate::cluster::{Lease, Node, Outcome, Unit};
+use crate::cluster::{Lease, Node, Outcome, Reason, Refusal, Unit};
 use crate::execute::Context;
 
 /// CLIENT UNBLOCK can overtake the command that it is meant for, so it is repeated.
@@ -46,10 +46,19 @@ pub async fn wait_on(
             }
         }
     };
-    if let Outcome::Replied(_) = outcome {
-        lease.release();
+    match &outcome {
+        Outcome::Replied(_) => lease.release(),
+        Outcome::Refused(refusal) => end_refused_lease(lease, refusal),
+        Outcome::Lost => {}
     }
     Waited { outcome, was_cut_short: false }
+}
+
+/// A redirect leaves a connection clean, and a migration brings one with every attempt.
+pub fn end_refused_lease(lease: Lease, refusal: &Refusal) {
+    if !matches!(refusal.reason, Reason::Unavailable(_)) {
+        lease.release();
+    }
 }
 
 /// Returns only if the node does not allow it.

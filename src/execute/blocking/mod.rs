@@ -14,7 +14,7 @@ use std::time::Duration;
 use futures_util::future::OptionFuture;
 use tokio::time::sleep;
 
-pub(super) use leased::wait_on;
+pub(super) use leased::{end_refused_lease, wait_on};
 pub use put_back::put_back;
 pub use streams::resolve_last_ids;
 pub use timeout::Timeout;

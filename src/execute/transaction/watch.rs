@@ -10,6 +10,7 @@ use super::plan::Part;
 use crate::cluster::{Effect, Failure, Lease, Outcome, Profile, Pursuit, Refusal, Unit};
 use crate::command::{Call, Kind};
 use crate::execute::Context;
+use crate::execute::blocking::end_refused_lease;
 use crate::keyspace::{Slot, slot_of};
 use crate::resp::Reply;
 
@@ -95,7 +96,7 @@ impl Watch {
                 Outcome::Refused(refusal) => refusal,
                 Outcome::Lost => lease.node.unavailable("connection lost"),
             };
-            drop(lease);
+            end_refused_lease(lease, &refusal);
             pursuit.absorb(refusal).await?;
         }
     }
@@ -128,7 +129,7 @@ impl Watch {
                 Ok(reply)
             }
             Outcome::Refused(refusal) => {
-                drop(lease);
+                end_refused_lease(lease, &refusal);
                 learn_from(context, part.slot, refusal).await;
                 aborted()
             }

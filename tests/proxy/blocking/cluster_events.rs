@@ -49,6 +49,23 @@ fn a_waiter_is_served_while_its_slot_is_still_migrating() {
 }
 
 #[test]
+fn a_waiter_on_several_keys_sits_out_a_migration_on_few_connections() {
+    let cluster = Cluster::start();
+    let proxy = Proxy::start(&cluster);
+    let (mut waiter, mut other) = (proxy.client(), proxy.client());
+    let migration = cluster.begin_migration(slot_of("a"), 0);
+    other.ok("RPUSH {a}2 x");
+    let greetings = cluster.calls("hello");
+    waiter.send("BRPOP {a}1 {a}2 0");
+    eventually("it has been refused many times", || {
+        proxy.metric("slotmux_redirects_total", &[("kind", "tryagain")]) >= 20.0
+    });
+    assert!(cluster.calls("hello") - greetings < 20);
+    migration.finish();
+    assert_eq!(waiter.reply().texts(), ["{a}2", "x"]);
+}
+
+#[test]
 fn the_next_node_is_given_the_time_that_is_left() {
     let cluster = Cluster::start();
     let proxy = Proxy::start(&cluster);

@@ -55,6 +55,10 @@ fn a_watched_key_that_is_created_on_the_importer_aborts() {
     assert!(transact(&mut client, &["INCR a"]).is_nil());
     assert_eq!(client.call("GET a"), "0");
 
+    // The connection of the refused EXEC is used again, and watches nothing any more.
+    client.ok("WATCH a");
+    assert_eq!(transact(&mut client, &["INCR a"]).items(), [1]);
+
     // A key that is on the importer already can be watched there.
     for (change, aborts) in [("SET {a}lock again", true), ("PING", false)] {
         client.ok("WATCH {a}lock");

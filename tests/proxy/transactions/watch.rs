@@ -117,3 +117,21 @@ fn a_watched_transaction_across_slots_is_refused() {
     assert!(transact(&mut client, &["SET a 1", "DBSIZE"]).error().contains("'dbsize'"));
     assert_eq!(transact(&mut client, &["GET a", "GET b"]).items(), vec![Value::NullBulk; 2]);
 }
+
+#[test]
+fn a_cluster_user_needs_no_rights_beyond_its_own_commands() {
+    let cluster = Cluster::start();
+    cluster.on_every_node("ACL SETUSER app on >secret ~* +get +set +blpop +wait +@transaction");
+    let proxy = Proxy::with_config(&cluster, "clients: {auth: cluster}");
+    let mut client = proxy.client();
+    client.ok("AUTH app secret");
+    client.ok("WATCH a");
+    assert_eq!(transact(&mut client, &["SET a 1", "GET a"]).items(), ["OK", "1"]);
+    assert_eq!(transact(&mut client, &["SET b 2", "GET a"]).items(), ["OK", "1"]);
+    let replies = client.pipeline(wrapped(&["SET b 3", "INCR a"]));
+    assert!(replies[2].error().starts_with("NOPERM"), "{replies:?}");
+    assert!(replies[3].error().starts_with("EXECABORT"), "{replies:?}");
+    assert_eq!(client.call("GET b"), "2");
+    assert!(client.call("BLPOP c 0.01").is_nil());
+    assert_eq!(client.call("WAIT 0 0"), 0);
+}
