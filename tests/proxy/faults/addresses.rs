@@ -13,6 +13,14 @@ fn foreign_cluster() -> Cluster {
     Cluster::with_plan(ClusterPlan { masters: 1, ..ClusterPlan::default() })
 }
 
+fn wait_until_all_announce(cluster: &Cluster, host: &str) {
+    for node in 0..3 {
+        eventually("every node knows the others' hosts", || {
+            cluster.client(node).ok("CLUSTER NODES").text().matches(host).count() == 3
+        });
+    }
+}
+
 /// Waits until the nodes name node 0 as `endpoint`, and has the proxy follow ASK and MOVED there.
 #[track_caller]
 fn assert_followed(cluster: &Cluster, endpoint: &str, settings: &str) {
@@ -35,6 +43,7 @@ fn host_names_are_followed() {
     let cluster = cluster_with(
         "--cluster-announce-hostname localhost --cluster-preferred-endpoint-type hostname",
     );
+    wait_until_all_announce(&cluster, ",localhost");
     assert_followed(&cluster, &format!("localhost:{}", cluster.address(0).port()), "");
 }
 
@@ -50,11 +59,7 @@ fn ipv6_addresses_are_followed() {
         return eprintln!("skipped: this machine has no IPv6 loopback");
     }
     let cluster = cluster_with("--bind 127.0.0.1 ::1 --cluster-announce-ip ::1");
-    for node in 0..3 {
-        eventually("every node knows the new addresses", || {
-            cluster.client(node).ok("CLUSTER NODES").text().matches(" ::1:").count() == 3
-        });
-    }
+    wait_until_all_announce(&cluster, " ::1:");
     assert_followed(&cluster, &format!("::1:{}", cluster.address(0).port()), "");
 }
 

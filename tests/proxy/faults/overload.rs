@@ -102,7 +102,7 @@ fn a_pipeline_that_is_written_whole_before_any_reading_does_not_deadlock() {
     let cluster = Cluster::start();
     let proxy = Proxy::with_config(&cluster, "clients: {buffer_limit: 1mb}");
     let (mut client, idle) = (proxy.client(), mib(&proxy, "VmRSS"));
-    let value = |n: usize| format!("{n:010000}");
+    let value = |n: usize| format!("{n:010}").repeat(1000);
     client.send_all((0..10_000).map(|n| format!("GETSET a {}", value(n))));
     assert!(client.reply().is_nil());
     (0..9_999).for_each(|n| assert!(client.reply() == value(n)));
