@@ -265,7 +265,7 @@ impl Client {
             pipeline.wake_below = pipeline.order.len();
             return Some(Stall::Client);
         }
-        if !pipeline.has_room() {
+        if !pipeline.has_room() && !self.may_change_more_subscriptions() {
             pipeline.await_room();
             return Some(Stall::Cluster);
         }

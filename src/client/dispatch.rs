@@ -55,6 +55,11 @@ impl Client {
         request: Request<'_>,
         is_plain: bool,
     ) -> Flow {
+        let suits =
+            |it: &Command| matches!(it.kind, Kind::Local(Local::Subscription(_) | Local::Ping));
+        if self.is_changing_subscriptions() && !command.is_some_and(suits) {
+            return Flow::Park;
+        }
         let replies = self.session.borrow().replies;
         let is_silent = replies != Replies::On;
         let Some(command) = command else {
@@ -141,6 +146,7 @@ impl Client {
             Kind::Local(Local::Echo) if !has_user => {
                 self.reply_at_once(label, Reply::bulk(request.arg(1)))
             }
+            Kind::Local(Local::Subscription(kind)) => self.change_subscriptions(kind, call()),
             Kind::Local(_) | Kind::Wide(_) | Kind::Refused(_) | Kind::Unlisted => {
                 self.operation(label, call())
             }

@@ -144,7 +144,8 @@ impl Client {
             is_plain: session.is_authenticated
                 && session.replies == Replies::On
                 && !(maps_names || session.is_monitor || self.is_tracking())
-                && !(self.in_multi() || self.is_confined_to_pubsub()),
+                && !(self.in_multi() || self.is_confined_to_pubsub())
+                && !self.is_changing_subscriptions(),
             maps_names,
             may_detour,
             may_spread: may_detour && session.user.is_none() && executor.hot_keys.spreads(),

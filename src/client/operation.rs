@@ -20,8 +20,7 @@ impl Client {
             !is_queued && (command.blocks(call.view()) || command.kind == Kind::Local(Local::Wait));
         // Pushes queue up behind a place. They must not wait for data that may never come, nor
         // trail a reply after which they would be out of place.
-        let lets_pushes_pass =
-            blocks || matches!(command.kind, Kind::Local(Local::Subscription(_) | Local::Hello));
+        let lets_pushes_pass = blocks || command.kind == Kind::Local(Local::Hello);
         let place =
             (!lets_pushes_pass).then(|| self.pipeline.borrow_mut().order.reserve(Label::default()));
         let interrupt = blocks.then(|| self.block());
@@ -48,7 +47,7 @@ impl Client {
         if !blocks && micros >= self.worker.slowlog_micros.get() {
             self.log_slow(command, request.view().args(), micros);
         }
-        let is_unwanted = is_silent && !matches!(command.kind, Kind::Local(Local::Subscription(_)))
+        let is_unwanted = is_silent
             || interrupt.is_some_and(|interrupt| interrupt.cause() == Some(Cause::ClientLeft));
         let frame = if is_unwanted { Piece::Small(&[]) } else { Piece::of(reply.raw()) };
         match (place, &mut self.pipeline.borrow_mut().order) {

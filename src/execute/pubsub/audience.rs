@@ -2,10 +2,11 @@
 
 use std::cell::{LazyCell, RefCell};
 use std::collections::HashMap;
-use std::rc::{Rc, Weak};
+use std::rc::Rc;
 use std::sync::Arc;
 
 use super::Registry;
+use super::gate::Gate;
 use super::topic::Topic;
 use crate::resp::{Protocol, Reply};
 
@@ -20,7 +21,7 @@ pub trait Recipient {
 pub struct Audience {
     pub topic: Topic,
     /// By address.
-    members: RefCell<HashMap<usize, Weak<dyn Recipient>>>,
+    members: RefCell<HashMap<usize, Rc<Gate>>>,
     registry: Arc<Registry>,
 }
 
@@ -29,16 +30,14 @@ impl Audience {
         Rc::new(Self { topic, members: RefCell::default(), registry })
     }
 
-    pub fn admit(&self, client: &Weak<dyn Recipient>) {
-        let mut members = self.members.borrow_mut();
-        if members.insert(client.as_ptr().addr(), client.clone()).is_none() {
+    pub fn admit(&self, gate: &Rc<Gate>) {
+        if self.members.borrow_mut().insert(Rc::as_ptr(gate).addr(), gate.clone()).is_none() {
             self.registry.add_subscriber(&self.topic);
         }
     }
 
-    pub fn dismiss(&self, client: &Weak<dyn Recipient>) {
-        let mut members = self.members.borrow_mut();
-        if members.remove(&client.as_ptr().addr()).is_some() {
+    pub fn dismiss(&self, gate: &Rc<Gate>) {
+        if self.members.borrow_mut().remove(&Rc::as_ptr(gate).addr()).is_some() {
             self.registry.remove_subscriber(&self.topic);
         }
     }
@@ -48,8 +47,8 @@ impl Audience {
         let array = LazyCell::new(|| Reply::from_raw([b"*", &push.raw()[1..]].concat()));
         let members = self.members.borrow();
         self.registry.messages.inc_by(members.len() as u64);
-        for client in members.values().filter_map(Weak::upgrade) {
-            client.send(if client.protocol() == Protocol::Resp3 { push } else { &array });
+        for gate in members.values() {
+            gate.pass(|protocol| if protocol == Protocol::Resp3 { push } else { &array });
         }
     }
 }

@@ -27,8 +27,8 @@ use crate::resp::Reply;
 const ROUND: Duration = Duration::from_millis(100);
 /// Each topic has a look at a new routing table, so that is not announced more often than this.
 const REVIEW_PERIOD: Duration = Duration::from_secs(1);
-/// How long the connections outlive the last subscription.
-const LINGER: Duration = Duration::from_secs(10);
+/// How long the connections outlive the last subscription, so that the next takes effect at once.
+const LINGER: Duration = Duration::from_secs(300);
 
 pub struct Hub {
     pub(super) cluster: Rc<Cluster>,

@@ -104,9 +104,8 @@ fn a_subscription_hears_exactly_what_is_published_while_it_lasts() {
     let cluster = Cluster::start();
     let (here, there) = (Proxy::start(&cluster), Proxy::start(&cluster));
     let (mut listener, mut publisher) = (here.client(), there.client());
-    let _keeps_its_tap = subscriber(&here, "SUBSCRIBE kept");
     for round in 0..40 {
-        let channel = if round % 2 == 0 { "kept".into() } else { format!("fresh{round}") };
+        let channel = format!("channel{}", round % 5);
         publisher.ok(["PUBLISH", &channel, "before"]);
         subscribe(&mut listener, &format!("SUBSCRIBE {channel}"));
         assert_eq!(publisher.ok(["PUBLISH", &channel, "during"]), 1);
@@ -131,6 +130,47 @@ fn no_message_strays_outside_the_confirmations_in_a_flood() {
         assert_eq!(lines.find(|line| line != "message a x").unwrap(), "unsubscribe a 0");
         assert_eq!(next_line(&mut listener), "free");
     }
+}
+
+#[test]
+fn a_subscription_takes_effect_while_earlier_ones_await_their_nodes() {
+    let cluster = Cluster::start();
+    let proxy = Proxy::start(&cluster);
+    let (mut listener, mut publisher) = (proxy.client(), proxy.client());
+    cluster.server(2).freeze().unwrap();
+    let churn =
+        (0..500).flat_map(|it| [format!("SUBSCRIBE {{b}}{it}"), format!("UNSUBSCRIBE {{b}}{it}")]);
+    listener
+        .send_all(["SSUBSCRIBE a".into()].into_iter().chain(churn).chain(["SUBSCRIBE b".into()]));
+    eventually("the last one is on its node", || {
+        cluster.client(0).ok("PUBSUB NUMSUB b").items()[1] == 1
+    });
+    publisher.ok("PUBLISH b early");
+    cluster.server(2).thaw().unwrap();
+
+    assert_eq!(next_line(&mut listener), "ssubscribe a 1");
+    for number in 0..500 {
+        assert_eq!(next_line(&mut listener), format!("subscribe {{b}}{number} 1"));
+        assert_eq!(next_line(&mut listener), format!("unsubscribe {{b}}{number} 0"));
+    }
+    assert_eq!(next_line(&mut listener), "subscribe b 1");
+    assert_eq!(next_line(&mut listener), "message b early");
+}
+
+#[test]
+fn other_commands_in_a_pipeline_keep_their_order_with_subscriptions() {
+    let both = Differential::start();
+    let mut pair = both.connect(Protocol::Resp3);
+    let commands =
+        ["PUBLISH a 1", "SUBSCRIBE a", "PING", "PUBLISH a 2", "UNSUBSCRIBE", "PUBLISH a 3"];
+    pair.proxied.send_all(commands);
+    pair.oracle.send_all(commands);
+    assert_eq!(pair.proxied.replies(4), pair.oracle.replies(4));
+    assert_eq!(pair.proxied.take_pushes(), pair.oracle.take_pushes());
+
+    pair.check_script("MULTI \n SUBSCRIBE b \n EXEC");
+    pair.check("PUBLISH b 4");
+    pair.check_push();
 }
 
 #[test]

@@ -30,6 +30,10 @@ fn a_user_cannot_join_what_another_has_subscribed_to() {
         assert!(bob.call(command).error().starts_with("NOPERM"), "{command}");
     }
     assert!(bob.call("PUBLISH private x").error().starts_with("NOPERM"));
+    let mut hasty = log_in(&proxy, "bob");
+    hasty.send_all(["SUBSCRIBE private", "UNSUBSCRIBE private"]);
+    assert!(hasty.replies_until_closed()[0].error().starts_with("NOPERM"));
+
     subscribe(&mut bob, "PSUBSCRIBE news.*");
     let mut publisher = log_in(&proxy, "ann");
     publisher.pipeline(["PUBLISH private x", "PUBLISH news.1 y"]);
