@@ -79,7 +79,8 @@ fn a_full_node_says_so_and_can_still_be_drained() {
     let mut client = proxy.client();
     client.pipeline(["SADD a x", "SADD b kept", "RPUSH {a}list x", "RPUSH {b}list y"]);
     cluster.client_for("b").ok("CONFIG SET maxmemory 1");
-    for command in ["SINTERSTORE b a", "LMOVE {a}list {b}list LEFT LEFT"] {
+    // A move's intent may go to either node, so it is tried several times.
+    for command in ["SINTERSTORE b a", "LMOVE {a}list {b}list LEFT LEFT"].repeat(10) {
         let reply = client.call(command);
         assert!(reply.error().starts_with("OOM"), "{command}: {reply:?}");
     }

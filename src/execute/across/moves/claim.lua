@@ -1,4 +1,3 @@
-#!lua flags=allow-oom
 -- KEYS: ticket. ARGV: a new token, lifetime. Returns the token, and the reply if there is one.
 redis.call('HSETNX', KEYS[1], 'token', ARGV[1])
 local token, reply = unpack(redis.call('HMGET', KEYS[1], 'token', 'reply'))

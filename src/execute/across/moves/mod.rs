@@ -136,7 +136,7 @@ async fn carry_out(context: &Context, this_move: &Move) -> Result<(Option<Reply>
         Ok((Some(verdict.unwrap_or(otherwise)), ending))
     };
     this_move.permit().await?;
-    let token = match join(this_move.record(), this_move.claim()).await {
+    let token = match join(this_move.record(), this_move.open_ticket()).await {
         (Ok(()), Ok(Ticket::Open(token))) => token,
         (Ok(()), Ok(Ticket::Answered(_))) => return untaken(None),
         (Err(error), _) | (_, Err(error)) => return untaken(Some(error)),

@@ -81,10 +81,19 @@ impl Move {
         self.ledger.record(&self.context, &self.id, &self.intent).await
     }
 
+    /// Fails on a full node, so that a move does not begin. One that has begun may always end.
+    pub async fn open_ticket(&self) -> Result<Ticket, Reply> {
+        self.claim_by(include_str!("claim.lua")).await
+    }
+
     /// Reads the ticket, and opens it if there is none.
-    pub async fn claim(&self) -> Result<Ticket, Reply> {
+    async fn claim(&self) -> Result<Ticket, Reply> {
+        self.claim_by(concat!("#!lua flags=allow-oom\n", include_str!("claim.lua"))).await
+    }
+
+    async fn claim_by(&self, body: &str) -> Result<Ticket, Reply> {
         let (ticket, token) = (self.at_destination("ticket"), unique_id());
-        let unit = script(include_str!("claim.lua"), &[&ticket], &[token.as_bytes(), LIFETIME]);
+        let unit = script(body, &[&ticket], &[token.as_bytes(), LIFETIME]);
         let reply = self.context.own_gateway().try_run(slot_of(&ticket), &unit).await?;
         let mut fields = reply.elements();
         let token = fields.next().and_then(|token| token.to_bytes()).unwrap_or_default();
