@@ -7,7 +7,7 @@ use futures_util::FutureExt;
 use futures_util::future::LocalBoxFuture;
 
 use super::budget::GRAIN;
-use super::dispatch::{Flow, Operation};
+use super::dispatch::{Flow, Lane, Operation};
 use super::sweep::Reason;
 use super::unknown::is_http_request_line;
 use super::worker::Snapshot;
@@ -100,8 +100,13 @@ impl Connection {
             {
                 return stall;
             }
+            let begins_batch = self.client.pipeline.borrow().order.is_empty();
             let stall = self.dispatch_buffered(snapshot);
-            if self.client.pipeline.borrow().is_ripe_for_recovery() {
+            let mut pipeline = self.client.pipeline.borrow_mut();
+            if begins_batch {
+                pipeline.order.end_batch();
+            }
+            if pipeline.is_ripe_for_recovery() {
                 self.recovery = Some(self.client.clone().recover().boxed_local());
             } else if let Some(stall) = stall {
                 return stall;
@@ -155,20 +160,18 @@ impl Connection {
         let output_limit = client.output_limit(snapshot);
         let is_monitored = client.worker.clients.monitors.are_listening();
         let dispatch = |request: Request<'_>| {
-            let is_plain = client.mode.get().is_plain && !is_monitored;
-            match client.dispatch(&snapshot.view.commands, request, is_plain) {
-                Flow::Next => Ok(()),
-                Flow::Park => Err((Some(Box::new(request.to_buf())), None)),
-                Flow::Run(operation) => Err((None, Some((operation, false)))),
-            }
+            let lane = if is_monitored { Lane::General } else { client.mode.get().lane };
+            client.dispatch(snapshot, request, lane)
         };
         let mut owned = self.parked.take();
         loop {
             if let Some(request) = owned.take() {
-                if let Err(slow_work) = dispatch_owned(&dispatch, &request) {
-                    (self.parked, self.operation) = slow_work;
-                    return None;
+                match dispatch_owned(&dispatch, &request) {
+                    Flow::Next => continue,
+                    Flow::Park => self.parked = Some(request),
+                    Flow::Run(operation) => self.operation = Some((operation, false)),
                 }
+                return None;
             }
             if self.inbox.unread().is_empty() || client.life.get() != Life::Open {
                 return Some(Stall::Input);
@@ -179,12 +182,17 @@ impl Connection {
             self.needed = 0;
             match self.parser.parse(self.inbox.unread(), limits) {
                 Ok(Parsed::Request(length)) if length < LARGE => {
-                    let result = dispatch(self.parser.request(&self.inbox.unread()[..length]));
-                    self.inbox.consume(length);
-                    if let Err(slow_work) = result {
-                        (self.parked, self.operation) = slow_work;
-                        return None;
+                    let request = self.parser.request(&self.inbox.unread()[..length]);
+                    match dispatch(request) {
+                        Flow::Next => {
+                            self.inbox.consume(length);
+                            continue;
+                        }
+                        Flow::Park => self.parked = Some(Box::new(request.to_buf())),
+                        Flow::Run(operation) => self.operation = Some((operation, false)),
                     }
+                    self.inbox.consume(length);
+                    return None;
                 }
                 Ok(Parsed::Request(length)) => {
                     owned = Some(Box::new(self.parser.request_buf(self.inbox.take(length))));

@@ -8,10 +8,11 @@ use futures_util::future::LocalBoxFuture;
 use super::Client;
 use super::order::Label;
 use super::session::Replies;
-use crate::command::{Call, Command, CommandTable, Kind, Local};
+use super::worker::Snapshot;
+use crate::command::{Call, Command, Kind, Local};
 use crate::execute::{self, fan_out::Split};
-use crate::keyspace::is_reserved;
-use crate::net::Piece;
+use crate::keyspace::{Names, is_reserved};
+use crate::net::{LARGE, Piece};
 use crate::resp::{Reply, Request, RequestBuf};
 
 /// Ends with the request to dispatch again, if it only cleared the way for one.
@@ -26,26 +27,57 @@ pub enum Flow {
     Run(Operation),
 }
 
+/// Which shortcuts a client's state allows for commands with one key.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub enum Lane {
+    /// They go to the cluster as they are.
+    Direct,
+    /// Their key may need its stored name.
+    Mapped,
+    #[default]
+    General,
+}
+
 impl Client {
-    /// `is_plain` is the mode's, unless a monitor is listening.
     #[inline(always)]
     pub(super) fn dispatch(
         self: &Rc<Self>,
-        commands: &CommandTable,
+        snapshot: &Snapshot,
         request: Request<'_>,
-        is_plain: bool,
+        lane: Lane,
     ) -> Flow {
-        let command = commands.find(request);
+        let command = snapshot.view.commands.find(request);
         self.last_command.set(command);
-        if is_plain
-            && let Some(command) = command
+        if let Some(command) = command
             && command.is_simple()
             && command.accepts_arg_count(request.arg_count())
             && !is_reserved(request.arg(1))
         {
-            return self.forward_sole(Label::of(command), request);
+            if lane == Lane::Direct {
+                return self.forward_sole(Label::of(command), request.arg(1), request);
+            }
+            if lane == Lane::Mapped && request.raw().len() < LARGE / 2 {
+                return self.forward_mapped(
+                    Label::of(command),
+                    &snapshot.settings.keyspace.names,
+                    request,
+                );
+            }
         }
-        self.dispatch_other(command, request, is_plain)
+        self.dispatch_other(command, request, lane == Lane::Direct)
+    }
+
+    #[inline(never)]
+    fn forward_mapped(self: &Rc<Self>, label: Label, names: &Names, request: Request<'_>) -> Flow {
+        let key = names.stored(self.session.borrow().db, request.arg(1));
+        let (mut encoded, mut flow) = (self.worker.scratch.take(), Flow::Next);
+        encoded.clear();
+        request.write_with_key(&key, &mut encoded);
+        self.worker.parse_again(&encoded, |request| {
+            flow = self.forward_sole(Label { needs_amending: true, ..label }, &key, request);
+        });
+        self.worker.scratch.set(encoded);
+        flow
     }
 
     #[inline(never)]
@@ -53,7 +85,7 @@ impl Client {
         self: &Rc<Self>,
         command: Option<&'static Command>,
         request: Request<'_>,
-        is_plain: bool,
+        is_direct: bool,
     ) -> Flow {
         let suits =
             |it: &Command| matches!(it.kind, Kind::Local(Local::Subscription(_) | Local::Ping));
@@ -69,8 +101,8 @@ impl Client {
         let flow = match self.check(command, request) {
             Err(error) => self.reject(label, error),
             Ok(()) => {
-                let flow = self.route(label, command, request, is_plain);
-                if !is_plain && !matches!(flow, Flow::Park) {
+                let flow = self.route(label, command, request, is_direct);
+                if !is_direct && !matches!(flow, Flow::Park) {
                     self.feed_monitors(command, request);
                 }
                 flow
@@ -124,12 +156,12 @@ impl Client {
         label: Label,
         command: &'static Command,
         request: Request<'_>,
-        is_plain: bool,
+        is_direct: bool,
     ) -> Flow {
         // The cluster checks a user's rights on a forwarded request. Others need its approval.
         let has_user = self.session.borrow().user.is_some();
         let is_fan_out = command.fans_out();
-        if is_plain && is_fan_out && !has_user {
+        if is_direct && is_fan_out && !has_user {
             return self.fan_out(label, command, request);
         }
         let call = || Call::new(command, request.to_buf());
@@ -189,7 +221,7 @@ impl Client {
 
     fn fan_out(self: &Rc<Self>, label: Label, command: &Command, request: Request<'_>) -> Flow {
         if request.arg_count() == 2 && !is_reserved(request.arg(1)) {
-            return self.forward_sole(label, request);
+            return self.forward_sole(label, request.arg(1), request);
         }
         match Split::by_slot(command, request) {
             Ok(split) if split.key_indexes().any(|index| is_reserved(request.arg(index))) => {

@@ -36,10 +36,14 @@ fn piece_of(request: Request<'_>) -> Piece<'_> {
 }
 
 impl Client {
-    /// Forwards a request whose only key is its first argument.
+    /// Forwards a request whose only key, `key`, is its first argument.
     #[inline(always)]
-    pub(super) fn forward_sole(self: &Rc<Self>, label: Label, request: Request<'_>) -> Flow {
-        let key = request.arg(1);
+    pub(super) fn forward_sole(
+        self: &Rc<Self>,
+        label: Label,
+        key: &[u8],
+        request: Request<'_>,
+    ) -> Flow {
         let label = Label { slot: slot_of(key), ..label };
         let (pipeline, context) = (&mut *self.pipeline.borrow_mut(), self.context.borrow());
         if label.is_write {
@@ -108,7 +112,7 @@ impl Client {
         let (hot_keys, mut encoded) = (&self.worker.executor.hot_keys, self.worker.scratch.take());
         let detours = !label.is_write && self.worker.detours_reads();
         let whole = pipeline.order.reserve(label);
-        let mut ready = Vec::new();
+        let (name, mut ready) = (request.encoded_name(), Vec::new());
         for (part, number) in split.parts().zip(1..) {
             let label = Label { slot: part.slot(), part: number, ..label };
             for index in part.key_indexes() {
@@ -121,7 +125,7 @@ impl Client {
                 pipeline.hazards.note_fragile(label.slot, None);
             }
             encoded.clear();
-            part.encode(request, &mut encoded);
+            part.encode(name, request, &mut encoded);
             let link = || context.gateway.direct_link(label.slot);
             if encoded.len() >= LARGE {
                 self.send(
@@ -273,7 +277,7 @@ impl Client {
         pipeline.adapt_window(reply.len());
         if let Progress::Answered { has_failed } = pipeline.order.fill(ticket, reply, &self.wire) {
             worker.timing(command).record(micros, has_failed);
-            if micros >= worker.slowlog_micros.get() {
+            if worker.slowlog.admits(micros) {
                 self.log_slow_forward(request, micros);
             }
         }

@@ -45,6 +45,7 @@ use crate::execute::wait::WriteLog;
 use crate::execute::{Cause, Context, Interrupt};
 use crate::net::{Piece, Wire};
 use crate::resp::Protocol;
+use dispatch::Lane;
 use pipeline::Pipeline;
 use session::{Replies, Session};
 
@@ -60,8 +61,7 @@ enum Life {
 /// What the session's state means for each request, worked out when that state changes.
 #[derive(Clone, Copy, Default)]
 struct Mode {
-    /// Keyed requests go to the cluster as they are.
-    is_plain: bool,
+    lane: Lane,
     maps_names: bool,
     /// Reads may be served by a replica.
     may_detour: bool,
@@ -140,12 +140,18 @@ impl Client {
 
         let maps_names = !self.worker.snapshot().settings.keyspace.names.is_identity(session.db);
         let may_detour = !self.is_tracking() && !self.is_watching();
+        let is_plain = session.is_authenticated
+            && session.replies == Replies::On
+            && !(session.is_monitor || self.is_tracking())
+            && !(self.in_multi()
+                || self.is_confined_to_pubsub()
+                || self.is_changing_subscriptions());
         self.mode.set(Mode {
-            is_plain: session.is_authenticated
-                && session.replies == Replies::On
-                && !(maps_names || session.is_monitor || self.is_tracking())
-                && !(self.in_multi() || self.is_confined_to_pubsub())
-                && !self.is_changing_subscriptions(),
+            lane: match (is_plain, maps_names) {
+                (true, false) => Lane::Direct,
+                (true, true) => Lane::Mapped,
+                (false, _) => Lane::General,
+            },
             maps_names,
             may_detour,
             may_spread: may_detour && session.user.is_none() && executor.hot_keys.spreads(),

@@ -44,7 +44,7 @@ impl Client {
         let micros = self.worker.now() - began;
         // Time spent waiting for data says nothing about the proxy or the cluster.
         self.worker.timing(command).record(if blocks { 0 } else { micros }, reply.is_error());
-        if !blocks && micros >= self.worker.slowlog_micros.get() {
+        if !blocks && self.worker.slowlog.admits(micros) {
             self.log_slow(command, request.view().args(), micros);
         }
         let is_unwanted = is_silent

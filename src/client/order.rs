@@ -42,6 +42,20 @@ enum Place {
     Merge(Box<Merge>),
 }
 
+impl Place {
+    #[inline(always)]
+    fn hold(frame: Piece<'_>, stash: &mut Vec<u8>) -> Self {
+        match frame {
+            Piece::Large(bytes) => Self::Large(Box::new(bytes.clone())),
+            Piece::Small(bytes) => {
+                let start = stash.len();
+                stash.extend_from_slice(bytes);
+                Self::Stashed(start..start + bytes.len())
+            }
+        }
+    }
+}
+
 struct Merge {
     split: Split,
     parts: usize,
@@ -59,6 +73,8 @@ pub enum Progress {
 pub struct ReplyOrder {
     places: VecDeque<(Label, Place)>,
     oldest: Ticket,
+    /// Where the batch ends whose replies are written together.
+    batch_end: Ticket,
     /// Small replies that came early.
     stash: Vec<u8>,
     held_bytes: usize,
@@ -102,29 +118,41 @@ impl ReplyOrder {
         self.places[index].1 = Place::Merge(Box::new(merge));
     }
 
+    /// Has the replies to all present requests written together, as a server does with those that
+    /// it read together. They come from several nodes, and each would otherwise cost a write.
+    #[inline]
+    pub fn end_batch(&mut self) {
+        self.batch_end = self.oldest + self.places.len() as u64;
+    }
+
     /// Adds a frame that is ready now.
     pub fn append(&mut self, frame: Piece<'_>, wire: &Rc<Wire>) {
         if self.places.is_empty() {
             return wire.put(frame);
         }
-        let place = self.hold(frame);
+        self.held_bytes += frame.len();
+        let place = Place::hold(frame, &mut self.stash);
         self.places.push_back((Label::default(), place));
     }
 
     /// Takes a reply, and writes out all that are now in order.
-    #[inline]
+    #[inline(always)]
     pub fn fill(&mut self, ticket: Ticket, reply: Piece<'_>, wire: &Rc<Wire>) -> Progress {
         let index = (ticket - self.oldest) as usize;
-        let (label, mut has_failed) = (self.places[index].0, reply.starts_with(b"-"));
+        let (label, place) = &mut self.places[index];
+        let (label, mut has_failed) = (*label, reply.starts_with(b"-"));
         if index == 0 {
             if !label.is_silent {
                 wire.put(reply);
             }
             self.pop();
         } else {
-            self.places[index].1 = self.hold(reply);
+            self.held_bytes += reply.len();
+            *place = Place::hold(reply, &mut self.stash);
             let whole = index - usize::from(label.part);
-            if let Place::Merge(merge) = &mut self.places[whole].1 {
+            if label.part > 0
+                && let Place::Merge(merge) = &mut self.places[whole].1
+            {
                 merge.missing -= 1;
                 merge.has_failed |= has_failed;
                 if merge.missing > 0 {
@@ -139,6 +167,7 @@ impl ReplyOrder {
         if !matches!(self.places.front(), None | Some((_, Place::Waiting))) {
             self.write_ready(wire);
         }
+        wire.expect_more(self.oldest < self.batch_end);
         Progress::Answered { has_failed }
     }
 
@@ -146,19 +175,6 @@ impl ReplyOrder {
     pub fn shrink(&mut self) {
         if self.places.is_empty() {
             (self.places, self.stash) = Default::default();
-        }
-    }
-
-    #[inline]
-    fn hold(&mut self, frame: Piece<'_>) -> Place {
-        self.held_bytes += frame.len();
-        match frame {
-            Piece::Large(bytes) => Place::Large(Box::new(bytes.clone())),
-            Piece::Small(bytes) => {
-                let start = self.stash.len();
-                self.stash.extend_from_slice(bytes);
-                Place::Stashed(start..self.stash.len())
-            }
         }
     }
 

@@ -1,5 +1,6 @@
 //! SLOWLOG, about the time that requests spent in this proxy and behind it.
 
+use std::cell::Cell;
 use std::collections::VecDeque;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{SystemTime, UNIX_EPOCH};
@@ -7,12 +8,38 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use super::Client;
 use super::monitor::without_secrets;
 use crate::command::{Call, Command};
+use crate::config::ClientSettings;
 use crate::resp::{Reply, Request, RespWrite};
 
 /// An entry keeps as much of its request as the server's does.
 const MAX_ARGUMENTS: usize = 32;
 const MAX_ARGUMENT_BYTES: usize = 128;
 const DEFAULT_COUNT: i64 = 10;
+
+/// The entries that one worker may add between two sweeps. Under overload every request is slow,
+/// and logging each would cost several times as much as serving it.
+const ALLOWANCE: u32 = 512;
+
+/// Decides which of a worker's requests are logged.
+#[derive(Default)]
+pub struct Gate {
+    threshold_micros: Cell<u64>,
+    allowance: Cell<u32>,
+}
+
+impl Gate {
+    pub fn renew(&self, settings: &ClientSettings) {
+        self.threshold_micros
+            .set(settings.slowlog_threshold.as_micros().try_into().unwrap_or(u64::MAX));
+        self.allowance.set(ALLOWANCE);
+    }
+
+    #[inline]
+    pub fn admits(&self, micros: u64) -> bool {
+        micros >= self.threshold_micros.get()
+            && self.allowance.replace(self.allowance.get().saturating_sub(1)) > 0
+    }
+}
 
 #[derive(Default)]
 pub struct SlowLog(Mutex<Entries>);

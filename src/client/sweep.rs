@@ -139,6 +139,7 @@ impl Worker {
         loop {
             tokio::time::sleep(PERIOD).await;
             let snapshot = self.snapshot();
+            self.slowlog.renew(&snapshot.settings.clients);
             self.each_client(|client| client.inspect(&snapshot.settings.clients));
             let has_spike = self.take_spike();
             if had_spike && !has_spike {

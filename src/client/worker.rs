@@ -17,7 +17,7 @@ use super::budget::Budget;
 use super::connection::Connection;
 use super::monitor::Monitors;
 use super::session::Session;
-use super::slowlog::SlowLog;
+use super::slowlog::{Gate, SlowLog};
 use super::sweep::Reason;
 use super::{Client, Peer};
 use crate::cluster::View;
@@ -138,7 +138,7 @@ pub struct Worker {
     unknown_timing: OnceCell<Arc<Timing>>,
     pub(super) spreads_hot_keys: bool,
     detours_reads: Cell<bool>,
-    pub(super) slowlog_micros: Cell<u64>,
+    pub(super) slowlog: Gate,
     /// Where the parts of a fan-out are encoded.
     pub(super) scratch: Cell<Vec<u8>>,
     parser: Cell<RequestParser>,
@@ -162,7 +162,7 @@ impl Worker {
             unknown_timing: OnceCell::new(),
             spreads_hot_keys: executor.hot_keys.spreads(),
             detours_reads: Cell::new(false),
-            slowlog_micros: Cell::new(0),
+            slowlog: Gate::default(),
             scratch: Cell::default(),
             parser: Cell::default(),
             has_spike: Cell::new(false),
@@ -249,8 +249,7 @@ impl Worker {
         let settings = &snapshot.settings;
         self.detours_reads
             .set(self.spreads_hot_keys || settings.cluster.read_from != ReadFrom::Master);
-        self.slowlog_micros
-            .set(settings.clients.slowlog_threshold.as_micros().try_into().unwrap_or(u64::MAX));
+        self.slowlog.renew(&settings.clients);
         self.snapshot.replace(snapshot);
     }
 

@@ -91,10 +91,15 @@ impl Gateway {
 
     /// The link for a request that needs no special care. `None` if the slot is migrating, has no
     /// owner, or has one that is down.
-    #[inline]
+    #[inline(always)]
     pub fn direct_link(self: &Rc<Self>, slot: Slot) -> Option<Rc<Link>> {
         let index = self.cluster.settled_owner(slot)?;
-        self.open_link(index * 2).or_else(|| self.link(&self.cluster.node(index)?))
+        self.open_link(index * 2).or_else(|| self.link_by_index(index))
+    }
+
+    #[cold]
+    fn link_by_index(self: &Rc<Self>, index: usize) -> Option<Rc<Link>> {
+        self.link(&self.cluster.node(index)?)
     }
 
     /// A link to a replica of the slot's owner, or `None` if the owner should serve the read.

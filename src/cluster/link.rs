@@ -131,7 +131,7 @@ impl Link {
         scripts.insert(digest)
     }
 
-    #[inline]
+    #[inline(always)]
     fn enqueue(
         &self,
         request: Piece<'_>,

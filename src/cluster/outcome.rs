@@ -102,7 +102,7 @@ impl Verdict {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn conclude(&mut self, last_reply: &[u8]) -> Option<Setback> {
         if !last_reply.starts_with(b"-") && self.earlier.is_none() {
             return None;

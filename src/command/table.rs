@@ -7,18 +7,25 @@ use crate::resp::{Reply, Request};
 
 /// Open addressing at a low load, so that a look-up is one probe.
 const BUCKETS: usize = 4096;
+const SHORTCUTS: usize = 1024;
 
 /// Looks commands up by name, in any case. It only ever grows.
 #[derive(Clone)]
 pub struct CommandTable {
     buckets: Box<[Option<&'static Command>; BUCKETS]>,
+    /// Short names that are all letters, packed into a word. The shorter of two keeps their place.
+    shortcuts: Box<[(u64, Option<&'static Command>); SHORTCUTS]>,
     commands: Vec<&'static Command>,
 }
 
 impl Default for CommandTable {
     /// The commands that need no cluster.
     fn default() -> Self {
-        let mut table = Self { buckets: Box::new([None; BUCKETS]), commands: Vec::new() };
+        let mut table = Self {
+            buckets: Box::new([None; BUCKETS]),
+            shortcuts: Box::new([(0, None); SHORTCUTS]),
+            commands: Vec::new(),
+        };
         for &(name, arity, local) in LOCAL {
             if let Some((family, _)) = name.split_once('|') {
                 let flags = Flags { container: true, ..Flags::default() };
@@ -73,8 +80,17 @@ impl CommandTable {
     }
 
     /// The command or subcommand that a request names.
-    #[inline]
+    #[inline(always)]
     pub fn find(&self, request: Request<'_>) -> Option<&'static Command> {
+        if let Some((word, place)) = pack(request.arg(0))
+            && self.shortcuts[place].0 == word
+        {
+            return self.shortcuts[place].1;
+        }
+        self.find_by_name(request)
+    }
+
+    fn find_by_name(&self, request: Request<'_>) -> Option<&'static Command> {
         let command = self.probe(request.arg(0))?;
         match request.get(1) {
             Some(subcommand) if command.flags.container => {
@@ -134,7 +150,21 @@ impl CommandTable {
         let command = &*Box::leak(Box::new(command));
         self.buckets[bucket] = Some(command);
         self.commands.push(command);
+        let is_plain = !flags.container && command.name.bytes().all(|it| it.is_ascii_lowercase());
+        if let Some((word, place)) = pack(command.name.as_bytes()).filter(|_| is_plain)
+            && self.shortcuts[place].1.is_none_or(|it| it.name.len() > command.name.len())
+        {
+            self.shortcuts[place] = (word, Some(command));
+        }
     }
+}
+
+/// A name of up to eight bytes with its letters in lower case, and its place among the shortcuts.
+#[inline(always)]
+fn pack(name: &[u8]) -> Option<(u64, usize)> {
+    let word = (name.len() <= 8)
+        .then(|| name.iter().fold(0, |word, byte| word << 8 | u64::from(byte | 0x20)))?;
+    Some((word, (word.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - SHORTCUTS.ilog2())) as usize))
 }
 
 /// Longer than any command's name; bounds the work spent on a huge one.

@@ -106,19 +106,19 @@ impl Part<'_> {
         self.keys.iter().map(|(_, number)| 1 + *number as usize * self.stride)
     }
 
-    /// Appends the part as a request of its own.
-    #[inline]
-    pub fn encode(&self, whole: Request<'_>, out: &mut Vec<u8>) {
+    /// Appends the part as a request of its own. `name` is the whole's encoded one.
+    #[inline(always)]
+    pub fn encode(&self, name: &[u8], whole: Request<'_>, out: &mut Vec<u8>) {
         out.put_array(1 + self.keys.len() * self.stride);
-        out.put_bulk(whole.arg(0));
+        out.put_raw(name);
         for first in self.key_indexes() {
-            (first..first + self.stride).for_each(|index| out.put_raw(whole.encoded_arg(index)));
+            out.put_raw(whole.encoded_args(first..first + self.stride));
         }
     }
 
     pub fn to_unit(&self, whole: &Call) -> Unit {
         let mut bytes = Vec::new();
-        self.encode(whole.view(), &mut bytes);
+        self.encode(whole.view().encoded_name(), whole.view(), &mut bytes);
         Unit { bytes: bytes.into(), ..Unit::from(whole) }
     }
 

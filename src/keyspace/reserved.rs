@@ -4,22 +4,25 @@ use std::sync::LazyLock;
 
 use memchr::memmem::Finder;
 
+use super::slot::has_byte;
 use super::{Slot, tag_for_slot};
 
 /// Clients can neither see nor use a name that contains this.
 pub const RESERVED: &[u8] = b"__slotmux:";
 
-/// Up to this length, comparing at each offset is less work than starting a vector search.
-const SHORT_NAME: usize = 32;
-
-#[inline]
+#[inline(always)]
 pub fn is_reserved(name: &[u8]) -> bool {
+    // Few names have an `x`, and looking for one is much less work than a search.
+    let has_x = |word: &[u8; 8]| has_byte(word, b'x');
+    name.len() >= RESERVED.len()
+        && (name.len() > 64 || name.as_chunks().0.iter().chain(name.last_chunk()).any(has_x))
+        && contains_marker(name)
+}
+
+#[inline(never)]
+fn contains_marker(name: &[u8]) -> bool {
     static FINDER: LazyLock<Finder<'static>> = LazyLock::new(|| Finder::new(RESERVED));
-    if name.len() <= SHORT_NAME {
-        name.windows(RESERVED.len()).any(|window| window == RESERVED)
-    } else {
-        FINDER.find(name).is_some()
-    }
+    FINDER.find(name).is_some()
 }
 
 /// A key in `slot` for slotmux's own use: `__slotmux:<purpose>:{T}<id>`.

@@ -17,7 +17,7 @@ pub fn slot_of(key: &[u8]) -> Slot {
     let (words, tail) = key.as_chunks::<8>();
     let mut crc = 0;
     for word in words {
-        if has_open_brace(word) {
+        if has_byte(word, b'{') {
             return slot_of_braced(key);
         }
         crc = add_word(crc, word);
@@ -69,11 +69,11 @@ fn hash_tag(key: &[u8]) -> Option<&[u8]> {
 }
 
 #[inline]
-fn has_open_brace(word: &[u8; 8]) -> bool {
+pub(super) fn has_byte(word: &[u8; 8], wanted: u8) -> bool {
     const ONES: u64 = u64::from_ne_bytes([0x01; 8]);
     const HIGH_BITS: u64 = u64::from_ne_bytes([0x80; 8]);
-    // Braces become zero bytes, and only a zero byte gains its high bit by losing one.
-    let difference = u64::from_ne_bytes(*word) ^ u64::from_ne_bytes([b'{'; 8]);
+    // Matches become zero bytes, and only a zero byte gains its high bit by losing one.
+    let difference = u64::from_ne_bytes(*word) ^ u64::from_ne_bytes([wanted; 8]);
     difference.wrapping_sub(ONES) & !difference & HIGH_BITS != 0
 }
 

@@ -3,17 +3,23 @@
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 use std::task::{Poll, Waker};
-use std::time::Instant;
+use std::time::{Duration, Instant};
+
+use tokio::sync::Notify;
 
 use super::Wire;
 
 /// Output buffers that grew past this are freed instead of being kept for reuse.
 const MAX_SPARE_CAPACITY: usize = 512 * 1024;
+/// How often output that waits for more is written anyway.
+const LINGER: Duration = Duration::from_millis(2);
 
 pub struct Reactor {
     unflushed: RefCell<Vec<Rc<Wire>>>,
     /// Present while the flusher sleeps.
     flusher: Cell<Option<Waker>>,
+    lingering: RefCell<Vec<Rc<Wire>>>,
+    began_lingering: Notify,
     origin: Instant,
     now: Cell<Option<u64>>,
     pub(super) read_buffer: Cell<Vec<u8>>,
@@ -25,6 +31,8 @@ impl Reactor {
         let reactor = Rc::new(Self {
             unflushed: RefCell::default(),
             flusher: Cell::new(None),
+            lingering: RefCell::default(),
+            began_lingering: Notify::new(),
             origin: Instant::now(),
             now: Cell::new(None),
             read_buffer: Cell::default(),
@@ -32,6 +40,7 @@ impl Reactor {
         });
         // The runtime's fairness budget would cut a flush of many sockets into pieces.
         tokio::task::spawn_local(tokio::task::unconstrained(reactor.clone().flush_each_turn()));
+        tokio::task::spawn_local(tokio::task::unconstrained(reactor.clone().end_lingering()));
         reactor
     }
 
@@ -58,6 +67,14 @@ impl Reactor {
         self.wake_flusher();
     }
 
+    pub(super) fn flush_soon(&self, wire: Rc<Wire>) {
+        let mut lingering = self.lingering.borrow_mut();
+        if lingering.is_empty() {
+            self.began_lingering.notify_one();
+        }
+        lingering.push(wire);
+    }
+
     pub(super) fn lend_buffer(&self) -> Vec<u8> {
         self.spare_buffers.borrow_mut().pop().unwrap_or_default()
     }
@@ -74,6 +91,14 @@ impl Reactor {
     fn wake_flusher(&self) {
         if let Some(flusher) = self.flusher.take() {
             flusher.wake();
+        }
+    }
+
+    async fn end_lingering(self: Rc<Self>) {
+        loop {
+            self.began_lingering.notified().await;
+            tokio::time::sleep(LINGER).await;
+            self.lingering.borrow_mut().drain(..).for_each(|wire| wire.end_lingering());
         }
     }
 

@@ -6,6 +6,7 @@ use std::pin::Pin;
 use std::rc::Rc;
 use std::task::{Context, Poll, Waker};
 
+use bytes::Bytes;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 use super::outbox::Outbox;
@@ -13,6 +14,8 @@ use super::{Piece, Reactor, Stream};
 
 /// An open buffer is sealed at this size, so that a backlog is freed as it drains.
 const SEAL_AT: usize = 256 * 1024;
+/// Output of this size is worth a write of its own.
+const LINGER_BELOW: usize = 32 * 1024;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum State {
@@ -20,6 +23,8 @@ enum State {
     Idle,
     /// To be written at the end of this turn.
     Queued,
+    /// Held back briefly, because more is about to follow.
+    Lingering,
     /// The socket is full, or not there yet. The owner is woken when it can go on.
     Blocked,
     /// Writing failed; output is discarded.
@@ -31,6 +36,9 @@ pub struct Wire {
     stream: RefCell<Option<Stream>>,
     outbox: RefCell<Outbox>,
     state: Cell<State>,
+    expects_more: Cell<bool>,
+    /// Whether the reactor will see to it that lingering ends.
+    has_deadline: Cell<bool>,
     owner: RefCell<Waker>,
 }
 
@@ -42,6 +50,8 @@ impl Wire {
             stream: RefCell::new(None),
             outbox: RefCell::default(),
             state: Cell::new(State::Blocked),
+            expects_more: Cell::new(false),
+            has_deadline: Cell::new(false),
             owner: RefCell::new(Waker::noop().clone()),
         })
     }
@@ -62,7 +72,7 @@ impl Wire {
     }
 
     /// Appends whatever `write` adds to the buffer.
-    #[inline]
+    #[inline(always)]
     pub fn write(self: &Rc<Self>, write: impl FnOnce(&mut Vec<u8>)) {
         let mut outbox = self.outbox.borrow_mut();
         let is_prepared = self.state.get() == State::Queued && outbox.open.len() < SEAL_AT;
@@ -71,17 +81,26 @@ impl Wire {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn put(self: &Rc<Self>, piece: Piece<'_>) {
         match piece {
-            Piece::Large(bytes) => {
-                let mut outbox = self.outbox.borrow_mut();
-                if self.prepare(&mut outbox) {
-                    outbox.push_shared(bytes.clone());
-                }
-            }
+            Piece::Large(bytes) => self.put_shared(bytes),
             Piece::Small(bytes) => self.write(|out| out.extend_from_slice(bytes)),
         }
+    }
+
+    fn put_shared(self: &Rc<Self>, bytes: &Bytes) {
+        let mut outbox = self.outbox.borrow_mut();
+        if self.prepare(&mut outbox) {
+            outbox.push_shared(bytes.clone());
+        }
+    }
+
+    /// While more is expected, a little output waits for it, for a few milliseconds at most. A write
+    /// costs far more than the bytes in it.
+    #[inline]
+    pub fn expect_more(&self, is_expected: bool) {
+        self.expects_more.set(is_expected);
     }
 
     /// Returns false if output is no longer wanted.
@@ -92,6 +111,10 @@ impl Wire {
                 self.state.set(State::Queued);
                 self.reactor.flush_later(self.clone());
                 outbox.open = self.reactor.lend_buffer();
+            }
+            State::Lingering => {
+                self.state.set(State::Queued);
+                self.reactor.flush_later(self.clone());
             }
             State::Queued | State::Blocked if outbox.open.len() >= SEAL_AT => outbox.seal(),
             State::Queued | State::Blocked => {}
@@ -121,8 +144,23 @@ impl Wire {
         }
     }
 
-    pub(super) fn end_turn(&self) {
-        if self.state.get() == State::Queued {
+    pub(super) fn end_turn(self: Rc<Self>) {
+        if self.state.get() != State::Queued {
+            return;
+        }
+        if !self.expects_more.get() || self.unsent() >= LINGER_BELOW {
+            self.flush();
+            return;
+        }
+        self.state.set(State::Lingering);
+        if !self.has_deadline.replace(true) {
+            self.reactor.flush_soon(self.clone());
+        }
+    }
+
+    pub(super) fn end_lingering(&self) {
+        self.has_deadline.set(false);
+        if self.state.get() == State::Lingering {
             self.flush();
         }
     }

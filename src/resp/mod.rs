@@ -29,6 +29,18 @@ pub fn parse_integer(text: &[u8]) -> Option<i64> {
 /// Returns the length and the offset after the line; anything else is left to a slower path.
 #[inline(always)]
 fn short_length(bytes: &[u8], start: usize) -> Option<(usize, usize)> {
+    let digit = |byte: u8| usize::from(byte - b'0');
+    match bytes.get(start..start + 4) {
+        Some(&[ones @ b'0'..=b'9', b'\r', b'\n', _]) => Some((digit(ones), start + 3)),
+        Some(&[tens @ b'1'..=b'9', ones @ b'0'..=b'9', b'\r', b'\n']) => {
+            Some((digit(tens) * 10 + digit(ones), start + 4))
+        }
+        _ => short_length_by_digit(bytes, start),
+    }
+}
+
+#[inline(never)]
+fn short_length_by_digit(bytes: &[u8], start: usize) -> Option<(usize, usize)> {
     let mut length = usize::from(bytes.get(start)?.wrapping_sub(b'0'));
     if length > 9 {
         return None;

@@ -1,5 +1,7 @@
 //! A request as its encoded bytes plus the places of its arguments.
 
+use std::ops::Range;
+
 use bytes::Bytes;
 
 use super::{Limits, Parsed, RequestParser, RespWrite};
@@ -55,10 +57,24 @@ impl<'a> Request<'a> {
         self.get(index).unwrap_or_default()
     }
 
-    /// An argument with its header and line end, ready to be part of another request.
+    /// Arguments after the name with their headers and line ends, ready to be part of another request.
     #[inline]
-    pub fn encoded_arg(&self, index: usize) -> &'a [u8] {
-        &self.raw[self.spans[index - 1].end as usize + 2..self.spans[index].end as usize + 2]
+    pub fn encoded_args(&self, indexes: Range<usize>) -> &'a [u8] {
+        let end_of = |index: usize| self.spans[index - 1].end as usize + 2;
+        &self.raw[end_of(indexes.start)..end_of(indexes.end)]
+    }
+
+    /// Like [`Self::encoded_args`], for the command's name.
+    pub fn encoded_name(&self) -> &'a [u8] {
+        let start = self.raw.iter().position(|byte| *byte == b'$').unwrap_or_default();
+        &self.raw[start..self.spans[0].end as usize + 2]
+    }
+
+    /// Appends the request with its first argument after the name replaced.
+    pub fn write_with_key(&self, key: &[u8], out: &mut Vec<u8>) {
+        out.put_raw(&self.raw[..self.spans[0].end as usize + 2]);
+        out.put_bulk(key);
+        out.put_raw(&self.raw[self.spans[1].end as usize + 2..]);
     }
 
     pub fn args(&self) -> impl ExactSizeIterator<Item = &'a [u8]> + DoubleEndedIterator + use<'a> {

@@ -24,8 +24,15 @@ pub struct ReplyScanner {
 }
 
 impl ReplyScanner {
-    #[inline]
+    #[inline(always)]
     pub fn scan(&mut self, bytes: &[u8]) -> Result<Scanned, MalformedReply> {
+        match common_reply(bytes) {
+            Some(length) if self.missing_frames == 0 => Ok(Scanned::Reply(length)),
+            _ => self.scan_any(bytes),
+        }
+    }
+
+    fn scan_any(&mut self, bytes: &[u8]) -> Result<Scanned, MalformedReply> {
         let (mut offset, mut missing) = (self.offset, self.missing_frames.max(1));
         let needed = loop {
             let Some(&marker) = bytes.get(offset) else { break offset + 1 };
@@ -71,14 +78,25 @@ impl ReplyScanner {
 
     #[inline]
     fn line_end(&mut self, bytes: &[u8], offset: usize) -> Option<usize> {
-        if bytes[offset..].starts_with(b"+OK\r\n") {
-            return Some(offset + 5);
-        }
         let from = self.searched.max(offset);
         let found = memchr::memchr(b'\n', &bytes[from..]).map(|at| from + at);
         self.searched = found.unwrap_or(bytes.len());
         found.map(|at| at + 1)
     }
+}
+
+/// The length of a whole reply that is OK, a string, or one string in an array, as a part of an
+/// MGET gets.
+#[inline(always)]
+fn common_reply(bytes: &[u8]) -> Option<usize> {
+    let start = match bytes {
+        [b'$', ..] => 1,
+        [b'+', b'O', b'K', b'\r', b'\n', ..] => return Some(5),
+        [b'*', b'1', b'\r', b'\n', b'$', ..] => 5,
+        _ => return None,
+    };
+    let (length, body) = short_length(bytes, start)?;
+    Some(body + length + 2).filter(|end| *end <= bytes.len())
 }
 
 /// `None` is RESP2's null.

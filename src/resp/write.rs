@@ -12,11 +12,16 @@ pub enum Protocol {
 pub trait RespWrite {
     fn put_raw(&mut self, bytes: &[u8]);
 
-    #[inline]
+    #[inline(always)]
     fn put_header(&mut self, marker: u8, length: usize) {
-        if length < 10 {
-            self.put_raw(&[marker, b'0' + length as u8, b'\r', b'\n']);
-        } else if length < 100 {
+        match length {
+            0..10 => self.put_raw(&[marker, b'0' + length as u8, b'\r', b'\n']),
+            _ => self.put_long_header(marker, length),
+        }
+    }
+
+    fn put_long_header(&mut self, marker: u8, length: usize) {
+        if length < 100 {
             let (tens, ones) = ((length / 10) as u8, (length % 10) as u8);
             self.put_raw(&[marker, b'0' + tens, b'0' + ones, b'\r', b'\n']);
         } else {
