@@ -20,6 +20,9 @@ pub struct Contender {
     kind: Kind,
     program: String,
     pub args: Vec<String>,
+    /// For slotmux. More than one gets both cores.
+    pub workers: usize,
+    pub serves_tls: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -65,11 +68,12 @@ impl Contender {
         let (address, seed) = (listen.address(), testbed.cluster.addresses()[0]);
         let (config, log) = (directory.path().join("config"), directory.path().join("log"));
 
-        let mut command = testbed.cores.on_proxy_core(&self.program);
+        let mut command = testbed.cores.for_proxy(&self.program, self.workers);
         match self.kind {
             Kind::Slotmux => {
                 command.args(["--listen", &address.to_string(), "--seed", &seed.to_string()]);
-                command.args(["--admin", &admin.address().to_string(), "--workers", "1"]);
+                command.args(["--admin", &admin.address().to_string()]);
+                command.args(["--workers", &self.workers.to_string()]);
             }
             Kind::Twemproxy => {
                 fs::write(&config, twemproxy_config(address, testbed))?;
@@ -95,7 +99,7 @@ impl Contender {
             _admin: admin,
             _directory: directory,
         };
-        match running.wait_until_serving() {
+        match running.wait_until_serving(self.serves_tls) {
             Ok(()) => Ok(running),
             Err(error) => {
                 let log = fs::read_to_string(log)?;
@@ -105,7 +109,14 @@ impl Contender {
     }
 
     fn plain(name: &str, kind: Kind, program: &str) -> Self {
-        Self { name: name.to_owned(), kind, program: program.to_owned(), args: Vec::new() }
+        Self {
+            name: name.to_owned(),
+            kind,
+            program: program.to_owned(),
+            args: Vec::new(),
+            workers: 1,
+            serves_tls: false,
+        }
     }
 }
 
@@ -147,11 +158,16 @@ impl Running {
         Ok(stream)
     }
 
-    fn wait_until_serving(&self) -> Result<()> {
+    fn wait_until_serving(&self, serves_tls: bool) -> Result<()> {
         let deadline = Instant::now() + PATIENCE;
         // Enough keys to open a connection to each server.
         let keys: Vec<String> = (0..100).map(|n| format!("{n}:probe")).collect();
-        while let Err(error) = self.set_keys(&keys, "x") {
+        // Without a TLS client at hand, a connection has to do; the load's warm-up does the rest.
+        let probe = || match serves_tls {
+            true => Ok(TcpStream::connect(self.address())?),
+            false => self.set_keys(&keys, "x"),
+        };
+        while let Err(error) = probe() {
             if let Some(status) = self.process.exit_status()? {
                 return Err(status.to_string().into());
             }

@@ -37,9 +37,11 @@ impl Cores {
         Ok(Self { proxy, rest })
     }
 
-    pub fn on_proxy_core(self, program: impl AsRef<OsStr>) -> Command {
+    pub fn for_proxy(self, program: impl AsRef<OsStr>, workers: usize) -> Command {
+        let Self { proxy, rest } = self;
+        let cores = if workers == 1 { proxy.to_string() } else { format!("{proxy},{rest}") };
         let mut command = Command::new("taskset");
-        command.args(["-c", &self.proxy.to_string()]).arg(program);
+        command.args(["-c", &cores]).arg(program);
         command
     }
 }

@@ -1,6 +1,7 @@
 //! What can be measured. A new scenario is a file here and a row in [`ALL`].
 
 mod failover;
+mod growth;
 mod hot_keys;
 mod memory;
 mod paced;
@@ -20,5 +21,6 @@ pub const ALL: &[Scenario] = &[
     Scenario { name: "speed", run: speed::run },
     Scenario { name: "memory", run: memory::run },
     Scenario { name: "hot-keys", run: hot_keys::run },
+    Scenario { name: "growth", run: growth::run },
     Scenario { name: "failover", run: failover::run },
 ];

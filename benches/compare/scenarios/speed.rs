@@ -7,7 +7,7 @@ use crate::options::Options;
 use crate::report::{grouped, median, print_table, spread};
 use crate::testbed::Testbed;
 
-const SMALL: DataSet = DataSet { prefix: "key", keys: 100_000, value_size: 64 };
+pub const SMALL: DataSet = DataSet { prefix: "key", keys: 100_000, value_size: 64 };
 const LARGE: DataSet = DataSet { prefix: "large", keys: 1000, value_size: 16 * 1024 };
 
 pub fn loads() -> [Load; 6] {
