@@ -11,6 +11,7 @@ mod chaos;
 mod databases;
 mod faults;
 mod hot_keys;
+mod layers;
 mod life_cycle;
 mod migrating;
 mod monitoring;

@@ -1,1 +1,7 @@
-//! Tests of access.
+//! Who may do what: passwords, cluster users, administration, and what the proxy lets clients see.
+
+mod administration;
+mod catalogue;
+mod cluster_users;
+mod password;
+mod traffic;

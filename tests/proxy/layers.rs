@@ -1,0 +1,27 @@
+//! The modules depend one way only, in the order of the table in `docs/architecture.md`.
+
+use std::fs;
+use std::path::Path;
+
+const ARCHITECTURE: &str = include_str!("../../docs/architecture.md");
+
+fn sources(directory: &Path) -> String {
+    let paths = fs::read_dir(directory).unwrap().map(|entry| entry.unwrap().path());
+    paths
+        .map(|it| if it.is_dir() { sources(&it) } else { fs::read_to_string(it).unwrap() })
+        .collect()
+}
+
+#[test]
+fn a_module_uses_only_those_above_it() {
+    let rows = ARCHITECTURE.lines().filter_map(|line| line.strip_prefix("| `")?.split_once("/` |"));
+    let modules: Vec<_> = rows.map(|(name, _)| name).filter(|name| *name != "src").collect();
+    let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("src");
+    assert_eq!(modules.len(), include_str!("../../src/lib.rs").matches("pub mod ").count());
+    for (index, module) in modules.iter().enumerate() {
+        let code = sources(&root.join(module));
+        for below in &modules[index + 1..] {
+            assert!(!code.contains(&format!("crate::{below}::")), "{module} uses {below}");
+        }
+    }
+}
