@@ -335,9 +335,7 @@ impl Receiver for Client {
 
 #[inline]
 fn lacks_script(label: Label, reply: &[u8]) -> bool {
-    label.needs_amending
-        && label.command.is_some_and(|command| matches!(command.kind, Kind::Script(_)))
-        && scripts::was_missing(reply)
+    label.needs_amending && label.command.is_some_and(|it| scripts::was_missing(it, reply))
 }
 
 fn likeness_of(call: &Call) -> Likeness {

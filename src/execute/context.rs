@@ -11,6 +11,7 @@ use super::{across, pubsub, scripts};
 use crate::cluster::{Cluster, Discovery, Gateway, Profile};
 use crate::config::{LiveSettings, Settings};
 use crate::hotkeys::{self, HotKeys};
+use crate::keyspace::Names;
 use crate::net::Reactor;
 use crate::resp::Protocol;
 
@@ -46,6 +47,8 @@ pub struct Executor {
     pub cluster: Rc<Cluster>,
     pub hot_keys: Rc<HotKeys>,
     pub hub: Rc<pubsub::Hub>,
+    /// Pins are not reloaded, so requests need not contend for the shared settings to read them.
+    names: Names,
     settings: RefCell<Arc<Settings>>,
 }
 
@@ -55,9 +58,11 @@ impl Executor {
         let cluster = Cluster::start(services.discovery.clone(), Reactor::start());
         let mut live = services.settings.clone();
         let settings = RefCell::new(live.borrow_and_update().clone());
+        let names = settings.borrow().keyspace.names.clone();
         let executor = Rc::new(Self {
             hot_keys: HotKeys::start(services.hot_keys.clone(), cluster.clone()),
             hub: pubsub::Hub::start(services.pubsub.clone(), cluster.clone(), live.clone()),
+            names,
             settings,
             services,
             cluster,
@@ -105,6 +110,10 @@ impl Context {
 
     pub fn settings(&self) -> Arc<Settings> {
         self.executor.settings()
+    }
+
+    pub fn names(&self) -> &Names {
+        &self.executor.names
     }
 
     pub fn cluster(&self) -> &Rc<Cluster> {

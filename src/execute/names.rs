@@ -18,8 +18,7 @@ pub fn to_stored(context: &Context, call: Call) -> Result<Call, Reply> {
     if call.key_positions.is_empty() {
         return Ok(call);
     }
-    let settings = context.settings();
-    let names = &settings.keyspace.names;
+    let names = context.names();
     let request = match call.command.name.as_str() {
         "move" => return move_as_rename(context, &call),
         "copy" => plain_copy(context, call.view())?,
@@ -50,7 +49,7 @@ fn move_as_rename(context: &Context, call: &Call) -> Result<Call, Reply> {
     }
     let rename = context.cluster().view().commands.named("renamenx");
     let rename = rename.ok_or_else(|| super::refusal(call.command, "the servers lack RENAMENX"))?;
-    let (names, key) = (&context.settings().keyspace.names, request.arg(1));
+    let (names, key) = (context.names(), request.arg(1));
     let (from, to) = (names.stored(context.db, key), names.stored(target, key));
     Ok(Call::new(rename, RequestBuf::new(&[&b"RENAMENX"[..], &from, &to])))
 }
@@ -69,7 +68,7 @@ fn plain_copy(context: &Context, request: Request<'_>) -> Result<RequestBuf, Rep
             return Err(Reply::syntax_error());
         }
     }
-    let names = &context.settings().keyspace.names;
+    let names = context.names();
     let (from, to) =
         (names.stored(context.db, request.arg(1)), names.stored(target, request.arg(2)));
     let args: Vec<_> = [request.arg(0), &from, &to].into_iter().chain(replace).collect();
@@ -87,7 +86,7 @@ fn database_at(context: &Context, request: Request<'_>, index: usize) -> Result<
 
 /// A pattern is passed on only if every name that it can form is in the slot of the sorted key.
 fn sort_with_stored_patterns(context: &Context, call: &Call) -> Result<RequestBuf, Reply> {
-    let (names, db, request) = (&context.settings().keyspace.names, context.db, call.view());
+    let (names, db, request) = (context.names(), context.db, call.view());
     let mut args = stored_args(names, db, call);
     for index in sort_options(request).patterns {
         let pattern = request.arg(index);

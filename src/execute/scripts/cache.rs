@@ -81,7 +81,7 @@ pub async fn show(context: &Context, call: &Call) -> Result<Reply, Reply> {
 }
 
 fn needs_prelude(context: &Context) -> bool {
-    !context.settings().keyspace.names.is_identity(context.db)
+    !context.names().is_identity(context.db)
 }
 
 /// The successful replies of the masters that answer promptly, which are at least one.

@@ -28,11 +28,15 @@ use self::wrapping::{FIRST_KEY, marked_digest};
 use super::names::{stored_args, without_stored_prefixes};
 use super::{Context, refusal, slot_for};
 use crate::cluster::{Link, Unit};
-use crate::command::{self, Call, Kind};
+use crate::command::{self, Call, Command, Kind};
 use crate::resp::{Reply, Request, RequestBuf};
 
 /// How long a node is waited for when a command can do without its answer.
 const STRAGGLER_WAIT: Duration = Duration::from_secs(2);
+
+/// As Redis and as Valkey say it.
+const NO_SCRIPT: [&[u8]; 2] =
+    [b"-NOSCRIPT No matching script. Please use EVAL.\r\n", b"-NOSCRIPT No matching script.\r\n"];
 
 const EVAL: Kind = Kind::Script(command::Script::Eval);
 const EVALSHA: Kind = Kind::Script(command::Script::EvalSha);
@@ -46,7 +50,7 @@ pub fn prepare(context: &Context, call: Call) -> Result<Call, Reply> {
         return Ok(call);
     }
     let evaluated = (call.command.kind == EVAL).then(|| store.add_evaluated(request.arg(1)));
-    let (names, db) = (&context.settings().keyspace.names, context.db);
+    let (names, db) = (context.names(), context.db);
     if names.is_identity(db) {
         return Ok(call);
     }
@@ -118,14 +122,15 @@ fn with_start(request: Request<'_>, name: &str, script: &[u8]) -> RequestBuf {
 /// Whether a reply says that the node lacks the script or function, so that nothing ran and
 /// [`run`] may do better.
 #[inline]
-pub fn was_missing(reply: &[u8]) -> bool {
-    // Whole phrases, because a script that did run can return an error with any code.
-    const PHRASES: [&[u8]; 3] = [
-        b"-NOSCRIPT No matching script. Please use EVAL.\r\n",
-        b"-NOSCRIPT No matching script.\r\n",
-        b"-ERR Function not found\r\n",
-    ];
-    reply.starts_with(b"-") && (PHRASES.contains(&reply) || forbids_bodies(reply))
+pub fn was_missing(command: &Command, reply: &[u8]) -> bool {
+    // Whole phrases, and only where a node says them: a script that did run can return any error.
+    match command.kind {
+        _ if !reply.starts_with(b"-") => false,
+        EVAL => forbids_bodies(reply),
+        EVALSHA => NO_SCRIPT.contains(&reply) || forbids_bodies(reply),
+        FCALL => reply == b"-ERR Function not found\r\n",
+        _ => false,
+    }
 }
 
 /// A user may be allowed EVALSHA but not EVAL.
@@ -142,7 +147,7 @@ pub async fn run(context: &Context, call: &Call) -> Reply {
         context.gateway.run(slot, &unit).await.unwrap_or_else(Reply::from)
     };
     let missing = send(&call.request).await;
-    if !was_missing(missing.raw()) {
+    if !was_missing(call.command, missing.raw()) {
         return missing;
     }
     if call.command.kind == FCALL {
@@ -182,7 +187,7 @@ pub fn amend(context: &Context, request: &[u8], reply: &[u8]) -> Option<Reply> {
 fn amend_error(context: &Context, request: &[u8], error: &[u8]) -> Option<Reply> {
     let request = RequestBuf::decode(Bytes::copy_from_slice(request))?;
     let request = request.view();
-    if error.starts_with(b"-NOSCRIPT No matching script.") {
+    if NO_SCRIPT.contains(&error) {
         context.services().scripts.unknown.inc();
     }
     let has = |phrase: &str| memmem::find(error, phrase.as_bytes()).is_some();

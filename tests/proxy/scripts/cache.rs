@@ -40,6 +40,18 @@ fn the_cache_behaves_as_on_one_server_where_names_are_mapped() {
 }
 
 #[test]
+fn a_script_whose_error_resembles_a_refusal_runs_once() {
+    compare(|pair| {
+        let script = "redis.call('incr', KEYS[1]) return {err = ARGV[1]}";
+        for error in ["ERR Function not found", "NOSCRIPT of mine", "TRYAGAIN later"] {
+            pair.check(eval(script, "1 a").arg(error));
+            pair.check(evalsha(script, "1 a").arg(error));
+        }
+        pair.check(eval(script, "1 a").arg("NOSCRIPT No matching script. Please use EVAL."));
+    });
+}
+
+#[test]
 fn scripts_run_inside_multi() {
     compare_in(&EVERYWHERE, |pair| {
         pair.check(load(INCREMENT));
