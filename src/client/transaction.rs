@@ -54,7 +54,7 @@ impl Client {
         // It is taken out, as others look at the client while this waits.
         let mut transaction = self.transaction.take();
         let reply = match local {
-            Local::Multi => transaction.multi(),
+            Local::Multi => transaction.multi(&self.context()),
             Local::Exec => transaction.exec(self).await,
             Local::Discard => transaction.discard(),
             Local::Watch => transaction.watch(&self.context(), call).await,

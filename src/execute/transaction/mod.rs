@@ -18,6 +18,8 @@ use crate::resp::Reply;
 /// What a queued command or a watched key is taken to cost beside its bytes.
 const ENTRY_OVERHEAD: usize = 128;
 
+const NOT_ALLOWED: Reply = Reply::fixed(b"-ERR Command not allowed inside a transaction\r\n");
+
 /// The client that a transaction runs for.
 pub trait Host {
     fn context(&self) -> Context;
@@ -67,9 +69,9 @@ impl Transaction {
         self.watch.bytes() + self.queue.as_ref().map_or(0, |queue| queue.bytes)
     }
 
-    pub fn multi(&mut self) -> Reply {
+    pub fn multi(&mut self, context: &Context) -> Reply {
         if self.is_open() {
-            return Reply::error("ERR MULTI calls can not be nested");
+            return self.misplaced(context, "ERR MULTI calls can not be nested");
         }
         self.queue = Some(Box::default());
         Reply::OK
@@ -130,7 +132,7 @@ impl Transaction {
     /// Takes a WATCH with the client's own key names.
     pub async fn watch(&mut self, context: &Context, call: Call) -> Reply {
         if self.is_open() {
-            return Reply::error("ERR WATCH inside MULTI is not allowed");
+            return self.misplaced(context, "ERR WATCH inside MULTI is not allowed");
         }
         let size = call.request.raw().len() + call.key_positions.len() * ENTRY_OVERHEAD;
         match self.make_room(context, size).and_then(|()| super::prepare(context, call)) {
@@ -143,6 +145,16 @@ impl Transaction {
     pub fn end(&mut self) {
         self.queue = None;
         self.watch.end();
+    }
+
+    /// Answers MULTI or WATCH inside MULTI. From Valkey 8 on, both are queueing errors.
+    fn misplaced(&mut self, context: &Context, harmless_error: &str) -> Reply {
+        let watch = context.cluster().view().commands.named("watch");
+        if !watch.is_some_and(|watch| watch.flags.no_multi) {
+            return Reply::error(harmless_error);
+        }
+        self.fail();
+        NOT_ALLOWED
     }
 
     fn make_room(&self, context: &Context, size: usize) -> Result<(), Reply> {

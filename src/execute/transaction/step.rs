@@ -36,7 +36,7 @@ impl Step {
     /// Fails if the call must abort its transaction.
     pub fn new(context: &Context, call: Call, scripts_may_change: bool) -> Result<Self, Reply> {
         if call.command.flags.no_multi {
-            return Err(Reply::error("ERR Command not allowed inside a transaction"));
+            return Err(super::NOT_ALLOWED);
         }
         let route = match call.command.kind {
             Kind::Refused(reason) => return Err(execute::refusal(call.command, reason)),

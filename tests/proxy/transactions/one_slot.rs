@@ -26,10 +26,6 @@ fn states_and_queueing_errors_match() {
          EXEC
          MULTI
          SET a 1
-         SAVE
-         EXEC
-         MULTI
-         SET a 1
          EXEC now
          EXEC
          MULTI
@@ -41,10 +37,16 @@ fn states_and_queueing_errors_match() {
 }
 
 #[test]
-fn multi_and_watch_inside_multi_match() {
+fn commands_that_multi_does_not_take_match() {
     compare(|pair| {
-        check_transaction(pair, &["SET a 1", "MULTI", "INCR a"]);
-        check_transaction(pair, &["SET b 1", "WATCH b", "INCR b"]);
+        for command in ["MULTI", "WATCH a", "SAVE"] {
+            pair.check_script("MULTI \n INCR a");
+            // Valkey 9 adds the command's name.
+            let name = format!("'{}' ", Command::new(command).word(0).to_lowercase());
+            let expected = pair.oracle.call(command).error().replace(&name, "");
+            assert_eq!(pair.proxied.call(command).error(), expected);
+            pair.check_script("INCR a \n EXEC");
+        }
     });
 }
 
