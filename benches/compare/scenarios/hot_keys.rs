@@ -24,7 +24,7 @@ const ZIPF_EXPONENT: f64 = 1.2;
 /// Long enough for a key to be found hot.
 const WARM_UP: Duration = Duration::from_secs(1);
 const MEASUREMENT: Duration = Duration::from_secs(2);
-const OUTSIDE_WRITES: usize = 500;
+const OUTSIDE_WRITING: Duration = Duration::from_secs(3);
 
 pub fn run(_: &Options, testbed: &Testbed, _: &[Contender]) -> Result<()> {
     let (one_key, zipf) = (Zipf::new(1, 1.0), Zipf::new(ZIPF_KEYS, ZIPF_EXPONENT));
@@ -67,7 +67,7 @@ pub fn run(_: &Options, testbed: &Testbed, _: &[Contender]) -> Result<()> {
     println!(
         "\nFrom sending a write straight to the owner until a pipeline of reads has shown only the new value:"
     );
-    print_table(["Mode", "Reads on the owner", "p50, ms", "p99, ms"], 1, &delays);
+    print_table(["Mode", "Writes", "Reads on the owner", "p50, ms", "p99, ms"], 1, &delays);
     Ok(())
 }
 
@@ -81,6 +81,7 @@ fn print_added_load(written: &[(u32, &str, Usage)]) {
             rows.push([
                 grouped((*writes).into()),
                 mode.to_string(),
+                grouped(usage.sum(|master| master.sets) / usage.seconds),
                 ratio(|usage| usage.sum(|master| master.commands)),
                 ratio(|usage| usage.most(|master| master.commands)),
                 ratio(|usage| usage.most(|master| master.cpu_seconds)),
@@ -88,7 +89,14 @@ fn print_added_load(written: &[(u32, &str, Usage)]) {
         }
     }
     println!("\nOne key that is also written, as a ratio to the same load with spreading off:");
-    let header = ["Writes/s", "Mode", "Commands, all masters", "Commands, busiest", "CPU, busiest"];
+    let header = [
+        "Writes/s",
+        "Mode",
+        "Achieved",
+        "Commands, all masters",
+        "Commands, busiest",
+        "CPU, busiest",
+    ];
     print_table(header, 2, &rows);
 }
 
@@ -123,7 +131,7 @@ fn outside_writes_row(
     proxy: &Running,
     key: &str,
     mode: &str,
-) -> Result<[String; 4]> {
+) -> Result<[String; 5]> {
     let nodes = testbed.cluster.nodes();
     let owner = nodes.iter().position(|node| node.query(&["EXISTS", key]).is_ok());
     let owner = owner.ok_or("no master owns the hot key")?;
@@ -136,7 +144,8 @@ fn outside_writes_row(
             reads += count;
             reader.pipeline((0..count).map(|_| ["GET", key]))
         };
-        for _ in 0..OUTSIDE_WRITES {
+        let start = Instant::now();
+        while start.elapsed() < OUTSIDE_WRITING {
             // Enough reads between two writes for the key to be spread again.
             (0..20).try_for_each(|_| read(PIPELINE).map(drop))?;
             let (value, sent) = (new_value(), Instant::now());
@@ -155,7 +164,8 @@ fn outside_writes_row(
     let millis = |percentile: usize| {
         format!("{:.2}", delays[delays.len() * percentile / 100].as_secs_f64() * 1e3)
     };
-    Ok([mode.into(), usage.percent(usage.masters[owner].gets), millis(50), millis(99)])
+    let writes = grouped(delays.len() as f64);
+    Ok([mode.into(), writes, usage.percent(usage.masters[owner].gets), millis(50), millis(99)])
 }
 
 /// What a load cost.
@@ -168,6 +178,7 @@ struct Usage {
 
 struct Work {
     gets: f64,
+    sets: f64,
     commands: f64,
     cpu_seconds: f64,
 }
@@ -218,9 +229,13 @@ impl Work {
     fn since((master, cpu_before): (&Server, Duration)) -> Result<Self> {
         let cpu_seconds = (machine::cpu_time(master.pid())? - cpu_before).as_secs_f64();
         let statistics = master.query(&["INFO", "commandstats"])?;
-        let gets = statistics.lines().find_map(|line| line.strip_prefix("cmdstat_get:calls="));
+        let calls = |prefix| {
+            let counters = statistics.lines().find_map(|line| line.strip_prefix(prefix));
+            counters.and_then(|counters| counters.split(',').next()).unwrap_or("0").parse()
+        };
         Ok(Self {
-            gets: gets.and_then(|rest| rest.split(',').next()).unwrap_or("0").parse()?,
+            gets: calls("cmdstat_get:calls=")?,
+            sets: calls("cmdstat_set:calls=")?,
             commands: info_field(master, "total_commands_processed")?.parse()?,
             cpu_seconds,
         })
