@@ -156,6 +156,7 @@ impl Client {
         let settings = context.settings();
         let stored: Vec<_> =
             call.keys().map(|key| settings.keyspace.names.stored(context.db, key)).collect();
+        stored.iter().try_for_each(|name| execute::check_length(&context, name))?;
         call.key_positions.iter().zip(&stored).for_each(|(key, name)| args[3 + key.index] = name);
         let (gateway, slot) = (context.own_gateway(), context.cluster().any_slot());
         let verdict = gateway.run(slot, &Unit::read(&args)).await?;

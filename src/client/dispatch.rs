@@ -9,7 +9,7 @@ use super::Client;
 use super::order::Label;
 use super::session::Replies;
 use super::worker::Snapshot;
-use crate::command::{Call, Command, Kind, Local};
+use crate::command::{Call, Command, Kind, Local, Wide};
 use crate::execute::{self, fan_out::Split};
 use crate::keyspace::{Names, is_reserved};
 use crate::net::{LARGE, Piece};
@@ -145,7 +145,7 @@ impl Client {
                 command.name
             )));
         }
-        if session.is_monitor && !matches!(command.kind, Kind::Local(_) | Kind::AnyMaster) {
+        if session.is_monitor && touches_data(command) {
             return Err(Reply::error("ERR Replica can't interact with the keyspace"));
         }
         Ok(())
@@ -269,5 +269,14 @@ impl Client {
             self.pipeline.borrow_mut().order.append(Piece::of(reply.raw()), &self.wire);
         }
         Flow::Next
+    }
+}
+
+fn touches_data(command: &Command) -> bool {
+    use Wide::{DbSize, FlushAll, FlushDb, Keys, RandomKey, Scan};
+    match command.kind {
+        Kind::Wide(wide) => matches!(wide, Scan | Keys | DbSize | RandomKey | FlushDb | FlushAll),
+        Kind::Local(_) | Kind::AnyMaster | Kind::Refused(_) | Kind::Unlisted => false,
+        _ => true,
     }
 }

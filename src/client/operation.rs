@@ -68,6 +68,9 @@ impl Client {
 
     /// Runs one command as the client sent it, without waiting for data, as EXEC does.
     pub(super) async fn answer(self: &Rc<Self>, call: Call) -> Reply {
+        if call.command.kind == Kind::Local(Local::Monitor) {
+            return Reply::error("ERR MONITOR isn't allowed for DENY BLOCKING client");
+        }
         let reply = Box::pin(self.perform(call, None)).await;
         self.refresh_mode();
         reply

@@ -41,7 +41,11 @@ impl Client {
         let (gateway, cluster) = (&self.worker.anonymous.gateway, &self.worker.executor.cluster);
         let is_known = || cluster.view().commands.find(request.view()).is_some();
         let excerpt = request.view().args().take(QUOTED_BYTES / 2);
-        let excerpt: Vec<_> = excerpt.map(|arg| &arg[..arg.len().min(QUOTED_BYTES)]).collect();
+        let mut excerpt: Vec<_> = excerpt.map(|arg| &arg[..arg.len().min(QUOTED_BYTES)]).collect();
+        // A node compares names up to a zero byte. It could take this one for RESET, QUIT or POST,
+        // which act on the shared connection even inside MULTI.
+        let name: Vec<_> = excerpt[0].iter().map(|&it| if it == 0 { b' ' } else { it }).collect();
+        excerpt[0] = &name;
         let mut pursuit = Pursuit::new(gateway, cluster.any_slot());
         loop {
             let node = pursuit.target().await?.node;

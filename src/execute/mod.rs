@@ -23,17 +23,36 @@ pub use interrupt::{Cause, Interrupt};
 use crate::cluster::Unit;
 use crate::command::{AcrossSlots, Call, Command, Kind, Wide};
 use crate::keyspace::{Slot, is_reserved, slot_of};
-use crate::resp::Reply;
+use crate::net::LARGE;
+use crate::resp::{Limits, Reply};
 
 /// Turns a client's call into the one for the cluster, which may be of another command.
 pub fn prepare(context: &Context, call: Call) -> Result<Call, Reply> {
     if call.keys().any(is_reserved) {
         return Err(reserved_name_error());
     }
-    match call.command.kind {
+    let call = match call.command.kind {
         Kind::Script(_) => scripts::prepare(context, call),
         _ => names::to_stored(context, call),
+    }?;
+    if call.request.raw().len() > Limits::NONE.request_bytes {
+        return Err(Reply::error("ERR slotmux: the request is too large in its stored form"));
     }
+    call.view().args().try_for_each(|arg| check_length(context, arg))?;
+    Ok(call)
+}
+
+/// Mapping makes a name or a script longer. A node answers one that is then over its limit by
+/// closing the connection, which other clients share.
+#[inline]
+pub fn check_length(context: &Context, arg: &[u8]) -> Result<(), Reply> {
+    if arg.len() < LARGE || arg.len() <= context.cluster().view().facts.limits.argument_bytes {
+        return Ok(());
+    }
+    Err(Reply::error(
+        "ERR slotmux: in its stored form, a name or a script is longer than the nodes' \
+         proto-max-bulk-len",
+    ))
 }
 
 pub fn reserved_name_error() -> Reply {

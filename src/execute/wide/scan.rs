@@ -17,6 +17,7 @@ use bytes::Bytes;
 
 use super::{Context, inspector, read_from, until_settled, visible};
 use crate::cluster::{Hold, Node, Unit};
+use crate::execute::check_length;
 use crate::resp::{Reply, Request, RespWrite};
 
 /// Clients that keep numbers as doubles round larger ones.
@@ -89,6 +90,7 @@ pub async fn scan(context: &Context, request: Request<'_>) -> Result<Reply, Repl
     let cursor = str::from_utf8(request.arg(1)).ok().and_then(|text| text.parse::<u64>().ok());
     let mut cursor = cursor.ok_or_else(|| Reply::error("ERR invalid cursor"))?;
     let (options, cluster) = (Options::of(context, request), context.cluster());
+    check_length(context, options.stored_pattern.as_deref().unwrap_or_default())?;
     let (mut keys, mut hold) = (Vec::new(), Hold::new(cluster));
     // The masters are asked who they are only when it matters: in doubt, and before the end.
     let (mut masters, mut is_surveyed) = (cluster.masters(), false);
@@ -165,7 +167,9 @@ pub fn database_page(context: &Context, node_cursor: u64) -> Unit {
 
 pub async fn keys(context: &Context, pattern: &[u8]) -> Result<Reply, Reply> {
     let stored_pattern = context.settings().keyspace.names.scan_pattern(context.db, Some(pattern));
-    let unit = Unit::read(&[b"KEYS", stored_pattern.as_deref().unwrap_or(b"*")]);
+    let stored_pattern = stored_pattern.as_deref().unwrap_or(b"*");
+    check_length(context, stored_pattern)?;
+    let unit = Unit::read(&[b"KEYS", stored_pattern]);
     let mut keys = HashSet::new();
     until_settled(context, async || {
         for (_, reply) in inspector(context).on_masters(&unit).await? {

@@ -23,10 +23,15 @@ fn monitor_shows_what_a_standalone_server_shows() {
     for _ in 0..6 {
         assert_eq!(next_line(&mut monitor.proxied), next_line(&mut monitor.oracle));
     }
-    monitor.check("GET a");
+    monitor.check_script("GET a \n DBSIZE \n CONFIG GET databases");
     assert_eq!(monitor.check("RESET"), "RESET");
     pair.check("SET a 1");
     assert_eq!(monitor.check("GET a"), "1");
+}
+
+#[test]
+fn a_transaction_cannot_start_a_monitor() {
+    compare_script("MULTI \n MONITOR \n SET a 1 \n EXEC \n GET a");
 }
 
 #[test]

@@ -9,6 +9,7 @@ mod protocol;
 pub mod random;
 mod redirects;
 mod settings;
+mod shared_links;
 mod standalone_face;
 mod stock_clients;
 mod whole_keyspace;
