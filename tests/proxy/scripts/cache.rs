@@ -177,6 +177,7 @@ fn scripts_write_to_masters_when_replicas_serve_reads() {
     for count in 1..20 {
         assert_eq!(client.call(evalsha(INCREMENT, "1 a")), count);
         let read = format!("EVALSHA_RO {} 1 a", digest(READ));
-        eventually("the write can be read", || client.ok(&*read) == count.to_string());
+        let written = count.to_string();
+        eventually("the write can be read", || client.ok(&*read) == written);
     }
 }
