@@ -82,9 +82,10 @@ impl<'a> Request<'a> {
         (0..self.arg_count()).map(move |index| request.arg(index))
     }
 
-    /// Whether an argument is `word`, in any case.
+    /// Whether the server takes an argument for `word`: in any case, and up to a zero byte.
     pub fn is(&self, index: usize, word: &str) -> bool {
-        self.arg(index).eq_ignore_ascii_case(word.as_bytes())
+        matches!(self.arg(index).split_at_checked(word.len()),
+            Some((start, [] | [0, ..])) if start.eq_ignore_ascii_case(word.as_bytes()))
     }
 
     pub fn integer(&self, index: usize) -> Option<i64> {

@@ -126,3 +126,12 @@ fn a_stored_name_cannot_be_used_to_reach_another_database() {
         }
     }
 }
+
+#[test]
+fn an_option_is_read_up_to_a_zero_byte_as_the_server_reads_it() {
+    compare(|pair| {
+        pair.check_script("SELECT 1 \n RPUSH {g}list 1");
+        pair.check(["SORT", "{g}list", "store\0", "{g}sorted"]);
+        pair.check_script("EXISTS {g}sorted \n SELECT 0 \n EXISTS {g}sorted");
+    });
+}

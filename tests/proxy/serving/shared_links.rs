@@ -33,3 +33,14 @@ fn a_name_that_outgrows_the_nodes_limit_is_refused() {
     let reply = client.call(Command::new("EVAL").arg(" ".repeat(MIB)).arg("0"));
     assert!(reply.error().contains("proto-max-bulk-len"));
 }
+
+#[test]
+fn a_read_that_blocks_by_an_odd_spelling_waits_on_a_connection_of_its_own() {
+    let cluster = Cluster::start();
+    let proxy = Proxy::start(&cluster);
+    let mut waiter = proxy.client();
+    waiter.send(["XREAD", "block\0", "0", "STREAMS", "a", "0"]);
+    proxy.wait_for_metric("slotmux_blocked_clients", &[], 1);
+    proxy.client().ok("XADD a 1-1 field value");
+    assert_eq!(waiter.reply().items().len(), 1);
+}
