@@ -7,8 +7,9 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use super::Client;
 use super::monitor::without_secrets;
-use crate::command::{Call, Command};
+use crate::command::{Call, Command, KeyLayout, sort_options};
 use crate::config::ClientSettings;
+use crate::execute::scripts;
 use crate::resp::{Reply, Request, RespWrite};
 
 /// An entry keeps as much of its request as the server's does.
@@ -85,9 +86,13 @@ impl Client {
             let Some(command) = snapshot.view.commands.find(request) else { return };
             let (call, names) =
                 (Call::new(command, request.to_buf()), &snapshot.settings.keyspace.names);
-            let mut args: Vec<_> = request.args().collect();
-            for key in &call.key_positions {
-                args[key.index] = names.original(args[key.index]).map_or(b"", |(_, name)| name);
+            let call = scripts::without_prelude(&self.context(), &call).unwrap_or(call);
+            let mut args: Vec<_> = call.view().args().collect();
+            let keys = call.key_positions.iter().map(|key| key.index);
+            let is_sort = matches!(command.keys, KeyLayout::Sort);
+            let patterns = if is_sort { sort_options(request).patterns } else { Vec::new() };
+            for index in keys.chain(patterns) {
+                args[index] = names.original(args[index]).map_or(b"", |(_, name)| name);
             }
             self.log_slow(command, args.into_iter(), micros);
         });

@@ -77,6 +77,19 @@ pub fn prepare(context: &Context, call: Call) -> Result<Call, Reply> {
     Ok(wrapping::wrap(names, db, &call, digest, wrapped.as_ref().map(|hex| &hex[..])))
 }
 
+/// A prepared call as its client wrote it, but for the names of its keys, if it has the prelude.
+pub fn without_prelude(context: &Context, call: &Call) -> Option<Call> {
+    let digest =
+        marked_digest(call.view()).filter(|_| [EVAL, EVALSHA].contains(&call.command.kind))?;
+    let (script, name) = (context.services().scripts.get(digest), hex(&digest));
+    let mut args = wrapping::without_additions(call.view())?;
+    args[1] = match &script {
+        Some(script) if call.command.kind == EVAL => &script.text,
+        _ => &name,
+    };
+    Some(Call::new(call.command, RequestBuf::new(&args)))
+}
+
 /// The digest that a prepared EVALSHA names.
 fn digest_of(call: &Call) -> Option<Digest> {
     (call.command.kind == EVALSHA).then(|| parse_digest(call.view().arg(1)))?

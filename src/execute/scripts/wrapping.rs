@@ -92,6 +92,17 @@ pub fn marked_digest(request: Request<'_>) -> Option<Digest> {
     parse_digest(request.args().next_back()?.strip_prefix(RESERVED)?)
 }
 
+/// The arguments of a wrapped request without those that [`wrap`] added. Keys stay stored names.
+pub fn without_additions(request: Request<'_>) -> Option<Vec<&[u8]>> {
+    let count_at = |index| usize::try_from(request.integer(index)?).ok();
+    let tail = request.arg_count().checked_sub(5)?;
+    let (arguments, keys, declared) = (count_at(tail)?, count_at(tail + 1)?, count_at(2)?);
+    let start = [request.arg(0), request.arg(1), request.arg(tail + 1)];
+    let keys = request.args().skip(FIRST_KEY).take(keys);
+    let arguments = request.args().skip(FIRST_KEY).skip(declared).take(arguments);
+    Some(start.into_iter().chain(keys).chain(arguments).collect())
+}
+
 pub fn is_guarded(call: &Call) -> bool {
     call.keys().last().is_some_and(|key| key.ends_with(GUARD_SUFFIXES[1]))
 }

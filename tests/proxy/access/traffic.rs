@@ -68,6 +68,25 @@ fn slowlog_keeps_the_latest_slow_requests() {
 }
 
 #[test]
+fn slowlog_shows_scripts_and_patterns_as_they_were_sent() {
+    let cluster = Cluster::start();
+    let yaml = "{clients: {slowlog_threshold: 0s}, keyspace: {pins: [{name: p, prefixes: [p]}]}}";
+    let proxy = Proxy::with_config(&cluster, yaml);
+    let mut client = proxy.client();
+    for request in [
+        &["EVAL", "return 1", "2", "p1", "p2", "argument"][..],
+        &["EVAL", "return 1", "1", "a"],
+        &["EVAL", "return 1", "0"],
+        &["EVALSHA", "e0e1f9fabfc9d4800c877a703b823ac0578ff8db", "1", "p1", "argument"],
+        &["SORT", "p1", "BY", "p:*", "GET", "#"],
+    ] {
+        // Twice, as a script's first use on a link is an EVAL.
+        client.pipeline([request.to_vec(), request.to_vec()]);
+        assert_eq!(client.call("SLOWLOG GET 1").items()[0].items()[3].texts(), request);
+    }
+}
+
+#[test]
 fn waiting_for_data_is_not_slow() {
     let cluster = Cluster::start();
     let proxy = Proxy::with_config(&cluster, "clients: {slowlog_threshold: 1ms}");
