@@ -2,6 +2,9 @@
 
 use crate::resp::{Reply, Request};
 
+/// Of GEORADIUSBYMEMBER. GEORADIUS has its unit there.
+const FIRST_RADIUS_OPTION: usize = 5;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum KeyAccess {
     Read,
@@ -24,6 +27,8 @@ pub enum KeyLayout {
     Specs(Vec<KeySpec>),
     /// The specification of SORT does not say where STORE's key is.
     Sort,
+    /// The specification of GEORADIUS finds only the first STORE, and the server heeds the last.
+    Radius,
     /// A consumer or a group may be called "streams", which misleads the specification's search.
     Streams(KeyAccess),
 }
@@ -71,6 +76,7 @@ impl KeyLayout {
         let specs: Vec<_> = specs.elements().filter_map(|spec| KeySpec::learn(&spec)).collect();
         match (name, &specs[..]) {
             ("sort" | "sort_ro", _) => Self::Sort,
+            ("georadius" | "georadiusbymember", _) => Self::Radius,
             ("xread", _) => Self::Streams(KeyAccess::Read),
             ("xreadgroup", _) => Self::Streams(KeyAccess::Update),
             (
@@ -109,6 +115,17 @@ impl KeyLayout {
                 add(1, KeyAccess::Read);
                 if let Some(index) = sort_options(request).store {
                     add(index, KeyAccess::Overwrite);
+                }
+            }
+            Self::Radius => {
+                add(1, KeyAccess::Read);
+                let mut options = FIRST_RADIUS_OPTION..request.arg_count();
+                while let Some(option) = options.next() {
+                    if (request.is(option, "store") || request.is(option, "storedist"))
+                        && let Some(index) = options.next()
+                    {
+                        add(index, KeyAccess::Overwrite);
+                    }
                 }
             }
             Self::Streams(access) => {

@@ -98,7 +98,7 @@ do
       map(first, first + last, step)
     end
 
-    local i = kind == 'streams' and 1 or 2
+    local i = kind == 'streams' and 1 or kind == 'radius' and 5 or 2
     while kind and i < count do
       local option = word(i)
       if kind == 'streams' then
@@ -114,7 +114,7 @@ do
         end
       elseif kind == 'copy' then
         if option == 'db' and i > 2 then kind = 'refused' end
-      elseif option == 'store' then
+      elseif option == 'store' or option == 'storedist' then
         i = i + 1
         map(i, i, 1)
       elseif option == 'by' or option == 'get' then

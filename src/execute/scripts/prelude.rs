@@ -89,6 +89,7 @@ fn layout(command: &Command, commands: &CommandTable) -> Option<String> {
         _ if matches!(&*command.name, "swapdb" | "migrate") => kind("refused"),
         (_, KeyLayout::Sole(_)) => return None,
         (_, KeyLayout::Sort) => format!("{{at=1,last=0}},{}", kind("sort")),
+        (_, KeyLayout::Radius) => format!("{{at=1,last=0}},{}", kind("radius")),
         (_, KeyLayout::Streams(_)) => kind("streams"),
         (_, KeyLayout::Specs(specs)) => {
             let mut fields: Vec<_> = specs.iter().map(spec).collect();

@@ -135,3 +135,21 @@ fn an_option_is_read_up_to_a_zero_byte_as_the_server_reads_it() {
         pair.check_script("EXISTS {g}sorted \n SELECT 0 \n EXISTS {g}sorted");
     });
 }
+
+#[test]
+fn the_last_destination_of_georadius_is_the_one_that_is_mapped() {
+    compare(|pair| {
+        pair.check_script("SELECT 1 \n GEOADD {g}k 0 0 store");
+        pair.check_script(
+            "GEORADIUS {g}k 0 0 9 km STORE {g}1 STORE {g}2
+             GEORADIUS {g}k 0 0 9 km STORE a STOREDIST b STORE c
+             GEORADIUSBYMEMBER {g}k store 9 km STORE {g}6 ASC",
+        );
+        let script = "return redis.call('georadiusbymember', KEYS[1], 'store', 9, 'km', \
+                      'store', '{g}3', 'storedist', '{g}4', 'store', '{g}5')";
+        assert_eq!(pair.check(["EVAL", script, "1", "{g}k"]), 1);
+        pair.check_data();
+        pair.check("SELECT 0");
+        pair.check_data();
+    });
+}
