@@ -16,6 +16,8 @@ use crate::execute::Context;
 use crate::keyspace::{Slot, slot_of};
 use crate::resp::Reply;
 
+const ABORTED: &[u8] = b"-EXECABORT Transaction discarded because of: ";
+
 /// A key that the command reads, and that exists.
 struct Operand<'a> {
     key: &'a [u8],
@@ -49,7 +51,7 @@ pub async fn run(context: &Context, call: &Call) -> Result<Reply, Reply> {
     compute(context, call, home, command, &stand_ins.collect::<Vec<_>>()).await
 }
 
-/// Of GEORADIUS's two ways to name a destination, the server heeds the last.
+/// Of several destinations of GEORADIUS, the server heeds the last.
 fn destination_slot(call: &Call) -> Option<Slot> {
     let written = call.key_positions.iter().filter(|key| key.access != KeyAccess::Read);
     let index = written.map(|key| key.index).max().filter(|_| !call.command.flags.read_only)?;
@@ -124,9 +126,9 @@ async fn compute(
     command: Unit,
     stand_ins: &[StandIn],
 ) -> Result<Reply, Reply> {
-    let Some(first) = stand_ins.first() else {
+    if stand_ins.is_empty() {
         return context.gateway.try_run(home, &command).await;
-    };
+    }
     // A transaction goes on after a failed RESTORE, and the command would take the operand for
     // empty. So each name first holds a hash, on which the command fails. COPY would accept the
     // hash, but does nothing without its source.
@@ -145,8 +147,9 @@ async fn compute(
     ]);
 
     let replies = context.gateway.run(home, &Unit { effect, ..Unit::transaction(steps) }).await?;
-    if replies.is_error_of("EXECABORT") {
-        return Err(cause_of_abort(context, call, &first.name).await);
+    // The client has sent no transaction, so it gets the bare cause.
+    if let Some(cause) = replies.raw().strip_prefix(ABORTED) {
+        return Err(Reply::error(cause.trim_ascii_end()));
     }
     let mut replies = replies.into_result()?.elements();
     if let Some(error) = replies.by_ref().take(preparations).find(Reply::is_error) {
@@ -157,17 +160,4 @@ async fn compute(
         )));
     }
     replies.next().ok_or_else(|| Reply::error("ERR slotmux: a node's reply to EXEC was too short"))
-}
-
-/// EXECABORT does not say why. A RESTORE of nothing meets the same obstacle, and changes nothing.
-async fn cause_of_abort(context: &Context, call: &Call, name: &[u8]) -> Reply {
-    let restore = Unit::read(&[&b"RESTORE"[..], name, b"0", b""]);
-    match context.gateway.try_run(slot_of(name), &restore).await {
-        Err(error) if !error.is_error_of("ERR DUMP payload") => error,
-        _ => Reply::error(format!(
-            "ERR slotmux: the command did not run: a node refused the transaction for '{}' across \
-             slots; the user needs HSET, RESTORE and UNLINK on ~__slotmux:across:*",
-            call.command.name
-        )),
-    }
 }

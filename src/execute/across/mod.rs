@@ -21,9 +21,10 @@ pub use moves::{cancel_moves, finish_abandoned_moves};
 pub use report::{note_emulation, refuse};
 
 use super::{Context, Interrupt};
-use crate::command::{AcrossSlots, Call};
+use crate::cluster::Unit;
+use crate::command::{AcrossSlots, Call, sort_options};
 use crate::config::CrossSlot;
-use crate::keyspace::{Slot, own_key};
+use crate::keyspace::{Slot, own_key, slot_of};
 use crate::metrics::Metrics;
 use crate::resp::Reply;
 
@@ -60,19 +61,38 @@ pub async fn run(context: &Context, call: &Call, interrupt: Option<&Interrupt>) 
 
 /// Whether [`run`] would refuse the call whatever the keys hold, and with which error.
 pub fn refusal_of(context: &Context, call: &Call) -> Option<Reply> {
+    let (name, request) = (call.command.name.as_str(), call.view());
+    // The server finds a missing value only when it runs the command.
+    if name == "msetnx" && request.arg_count().is_multiple_of(2) {
+        return Some(call.command.arity_error());
+    }
+    // The keys that a pattern forms are beside the sorted key, and no gather can know them.
+    let forms_keys = |pattern: &usize| request.arg(*pattern).contains(&b'*');
     let is_served = match call.command.across_slots {
+        _ if name == "sort" && sort_options(request).patterns.iter().any(forms_keys) => false,
         AcrossSlots::FanOut { .. } | AcrossSlots::Streams => true,
         AcrossSlots::Gather | AcrossSlots::Move | AcrossSlots::FirstOf => {
             context.settings().keyspace.cross_slot == CrossSlot::Emulate
         }
         AcrossSlots::Refuse => false,
     };
-    (!is_served).then(|| refuse(context, &call.command.name, &call.keys().collect::<Vec<_>>()))
+    (!is_served).then(|| refuse(context, name, &call.keys().collect::<Vec<_>>()))
 }
 
 /// A key that lives no longer than one command. One ACL pattern covers them all.
 fn scratch_key(slot: Slot, name: &str) -> Vec<u8> {
     own_key(slot, "across", name.as_bytes())
+}
+
+/// Runs `command key args` as the proxy's own user. It may be sent twice.
+async fn ask_as_proxy(
+    context: &Context,
+    command: &[&str],
+    key: &[u8],
+    args: &[&[u8]],
+) -> Result<Reply, Reply> {
+    let words = command.iter().map(|word| word.as_bytes()).chain([key]).chain(args.iter().copied());
+    context.own_gateway().try_run(slot_of(key), &Unit::read(&Vec::from_iter(words))).await
 }
 
 /// The results of `requests`, in order.

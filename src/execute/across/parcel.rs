@@ -4,6 +4,7 @@ use std::rc::Rc;
 
 use bytes::Bytes;
 
+use super::ask_as_proxy;
 use super::report::remedy;
 use crate::cluster::{Gateway, Unit};
 use crate::execute::Context;
@@ -44,8 +45,7 @@ impl Parcel {
 /// The server's estimate of a key's size, which is quick where a DUMP may not be. `None` if the
 /// key is missing.
 pub async fn size_of_key(context: &Context, key: &[u8]) -> Result<Option<usize>, Reply> {
-    let unit = Unit::read(&[b"MEMORY".as_slice(), b"USAGE", key]);
-    let size = context.own_gateway().try_run(slot_of(key), &unit).await?;
+    let size = ask_as_proxy(context, &["MEMORY", "USAGE"], key, &[]).await?;
     Ok(size.as_integer().and_then(|size| size.try_into().ok()))
 }
 

@@ -52,3 +52,22 @@ fn emulation_is_counted_each_time_and_logged_once() {
     let lines: Vec<_> = log.lines().filter(|line| line.contains("sunion")).collect();
     assert!(matches!(lines[..], [line] if line.contains(r#""a" and "line\nbreak""#)), "{log}");
 }
+
+#[test]
+fn a_sort_with_a_pattern_cannot_store_in_another_slot() {
+    let cluster = Cluster::start();
+    let proxy = Proxy::start(&cluster);
+    let mut client = proxy.client();
+    client.pipeline(["RPUSH a 2 1", "SET b kept"]);
+    for command in ["SORT a BY {a}weight_* STORE b", "SORT a GET {a}name_* STORE b"] {
+        let refusal = client.call(command);
+        assert!(refusal.error().starts_with(CROSSSLOT), "{refusal:?}");
+    }
+    assert_eq!(client.call("GET b"), "kept");
+    assert_eq!(client.call("SORT a STORE b"), 2);
+}
+
+#[test]
+fn a_malformed_command_gets_the_servers_error() {
+    compare_script("MSETNX a 1 b 2 c");
+}

@@ -4,8 +4,9 @@
 //! have moved. An empty ledger is no key at all.
 
 use super::intent::Intent;
-use crate::cluster::{Cluster, Unit};
+use crate::cluster::Cluster;
 use crate::execute::Context;
+use crate::execute::across::ask_as_proxy;
 use crate::keyspace::{SLOT_COUNT, Slot, own_key, slot_of};
 use crate::resp::Reply;
 
@@ -68,10 +69,7 @@ impl Ledger {
         Ok(ids.into_iter().zip(records).filter_map(|(id, intent)| Some((id, intent?))).collect())
     }
 
-    /// Each of these commands may be sent twice.
     async fn call(self, context: &Context, command: &str, args: &[&[u8]]) -> Result<Reply, Reply> {
-        let key = own_key(self.0, "moves", b"");
-        let unit = Unit::read(&[&[command.as_bytes(), &key], args].concat());
-        context.own_gateway().try_run(self.0, &unit).await
+        ask_as_proxy(context, &[command], &own_key(self.0, "moves", b""), args).await
     }
 }

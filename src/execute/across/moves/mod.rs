@@ -32,14 +32,13 @@ use tokio::time::timeout;
 
 pub use rescue::{cancel_moves, finish_abandoned_moves};
 
+use super::ask_as_proxy;
 use super::lines::{Collection, Want};
 use super::parcel::{check_size, size_of_key};
 use super::waiting::{Stock, Waiter};
-use crate::cluster::Unit;
 use crate::command::Call;
 use crate::execute::blocking::Timeout;
 use crate::execute::{Context, Interrupt};
-use crate::keyspace::slot_of;
 use crate::resp::Reply;
 use intent::{Action, Intent};
 use steps::{Ending, Move, Taken, Ticket};
@@ -99,7 +98,7 @@ async fn attempt(context: &Context, intent: &Intent) -> Result<Reply, Reply> {
 /// The reply, if the keys as they are now mean that nothing is to be taken.
 async fn foregone_reply(context: &Context, intent: &Intent) -> Result<Option<Reply>, Reply> {
     let type_of = async |key: &[u8]| {
-        let name = context.own_gateway().try_run(slot_of(key), &Unit::read(&[b"TYPE", key])).await;
+        let name = ask_as_proxy(context, &["TYPE"], key, &[]).await;
         Ok::<_, Reply>(Some(name?.text()).filter(|name| name != "none"))
     };
     let size = async {

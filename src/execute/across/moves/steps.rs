@@ -15,7 +15,7 @@ use crate::cluster::{Effect, Failure, Gateway, Unit};
 use crate::execute::Context;
 use crate::execute::across::parcel::{Parcel, check_size};
 use crate::execute::across::report::quoted;
-use crate::execute::across::scratch_key;
+use crate::execute::across::{ask_as_proxy, scratch_key};
 use crate::keyspace::slot_of;
 use crate::resp::Reply;
 
@@ -206,8 +206,7 @@ impl Move {
     }
 
     async fn call(&self, command: &str, key: &[u8], args: &[&[u8]]) -> Result<(), Reply> {
-        let unit = Unit::read(&[&[command.as_bytes(), key], args].concat());
-        self.context.own_gateway().try_run(slot_of(key), &unit).await.map(drop)
+        ask_as_proxy(&self.context, &[command], key, args).await.map(drop)
     }
 
     fn at_source(&self, role: &str) -> Vec<u8> {
