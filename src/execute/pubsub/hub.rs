@@ -66,7 +66,7 @@ impl Hub {
     ) -> Rc<Self> {
         let hub = Rc::new(Self {
             names: settings.borrow().keyspace.names.clone(),
-            sieve: Sieve::start(cluster.clone()),
+            sieve: Sieve::start(cluster.clone(), registry.dropped_events.clone()),
             cluster,
             registry,
             tracking: tracker::Table::default(),

@@ -19,6 +19,7 @@ pub struct Registry {
     subscriptions: [IntGauge; 3],
     pub(super) messages: IntCounter,
     pub(super) restorations: IntCounter,
+    pub(super) dropped_events: IntCounter,
     pub(super) feeds: IntGauge,
     pub(super) tracked_keys: IntGauge,
     pub(super) invalidations: IntCounter,
@@ -73,6 +74,10 @@ impl Registry {
             restorations: metrics.counter(
                 "pubsub_resubscriptions_total",
                 "Subscriptions that were lost on one node and made again; a message may have been missed.",
+            ),
+            dropped_events: metrics.counter(
+                "pubsub_dropped_events_total",
+                "Keyspace events that were dropped because they came faster than they could be passed on.",
             ),
             feeds: metrics.gauge(
                 "pubsub_node_connections",

@@ -11,6 +11,7 @@ use std::time::Duration;
 
 use futures_util::StreamExt;
 use futures_util::future::join_all;
+use prometheus::IntCounter;
 use tokio::sync::Notify;
 use tokio::time::{Instant, timeout_at};
 
@@ -23,10 +24,17 @@ use crate::keyspace::{Slot, slot_of};
 /// How long a batch waits to learn whether its deleted keys live on. In doubt, they do not.
 const LOOKUP_PATIENCE: Duration = Duration::from_secs(1);
 const CONCURRENT_LOOKUPS: usize = 256;
+/// Events past this many waiting bytes are dropped. The feeds cannot be paused instead, as the
+/// answers that a batch waits for come on them, behind the events.
+const QUEUE_BUDGET: usize = 128 << 20;
+/// What a waiting event takes beside two copies of its key.
+const REPORT_OVERHEAD: usize = 256;
 
 pub struct Sieve {
     cluster: Rc<Cluster>,
     queue: RefCell<Vec<Report>>,
+    queued_bytes: Cell<usize>,
+    dropped: IntCounter,
     arrived: Notify,
     received: Cell<u64>,
     finished: Cell<u64>,
@@ -59,10 +67,12 @@ enum Verdict {
 }
 
 impl Sieve {
-    pub fn start(cluster: Rc<Cluster>) -> Rc<Self> {
+    pub fn start(cluster: Rc<Cluster>, dropped: IntCounter) -> Rc<Self> {
         let sieve = Rc::new(Self {
             cluster,
             queue: RefCell::default(),
+            queued_bytes: Cell::new(0),
+            dropped,
             arrived: Notify::new(),
             received: Cell::new(0),
             finished: Cell::new(0),
@@ -73,6 +83,10 @@ impl Sieve {
     }
 
     pub fn add(&self, feed: &Rc<Feed>, source: Rc<Source>, event: Event) {
+        if self.queued_bytes.get() > QUEUE_BUDGET {
+            return self.dropped.inc();
+        }
+        self.queued_bytes.update(|bytes| bytes + 2 * event.stored_key.len() + REPORT_OVERHEAD);
         let slot = slot_of(&event.stored_key);
         let is_from_owner = self.cluster.owner(slot).is_some_and(|it| Rc::ptr_eq(&it, &feed.node));
         let feed = feed.clone();
@@ -93,6 +107,11 @@ impl Sieve {
         loop {
             self.arrived.notified().await;
             let (mut reports, received) = (self.queue.take(), self.received.get());
+            if self.queued_bytes.take() > QUEUE_BUDGET {
+                tracing::warn!(
+                    "keyspace events came faster than they could be passed on; some were dropped"
+                );
+            }
             drop_those_of_replicas(&mut reports).await;
             let parts = ask_for_parts(&reports).await;
             let deadline = Instant::now() + LOOKUP_PATIENCE;
