@@ -11,12 +11,19 @@ const MOVE_BACK: &str = "redis.call('LLEN', KEYS[1]) \
     if redis.call('LREM', KEYS[2], ARGV[2], ARGV[1]) == 1 then \
     redis.call(ARGV[3], KEYS[1], ARGV[1]) end";
 
+/// Gives `KEYS[1]` the values that follow the command `ARGV[1]`. A full node allows a pop, but a
+/// push only from a script. A member that was added again meanwhile keeps its newer score.
+const ADD_BACK: &str = "#!lua flags=allow-oom\n\
+    if ARGV[1] == 'ZADD' then \
+    for i = 2, #ARGV, 2 do redis.call('ZADD', KEYS[1], 'NX', ARGV[i], ARGV[i + 1]) end \
+    else for i = 2, #ARGV do redis.call(ARGV[1], KEYS[1], ARGV[i]) end end";
+
 /// Returns what `reply` took to where it came from. `call` is a list or sorted-set pop, blocking
 /// or not, whose reply names the key, or a move within one slot. Anything else is left as it is:
 /// entries read for a consumer group stay pending, so they are not lost.
 pub async fn put_back(context: &Context, call: &Call, reply: &Reply) {
     let Some(args) = undoing(call, reply) else { return };
-    let key = if args[0] == b"EVAL" { &args[3] } else { &args[1] };
+    let key = &args[3];
     // The client's user may be allowed to pop only.
     if let Err(error) = context.own_gateway().try_run(slot_of(key), &Unit::write(&args)).await {
         tracing::warn!(
@@ -28,6 +35,7 @@ pub async fn put_back(context: &Context, call: &Call, reply: &Reply) {
     }
 }
 
+/// An EVAL whose first key is the one that was taken from.
 fn undoing(call: &Call, reply: &Reply) -> Option<Vec<Vec<u8>>> {
     if reply.is_error() || reply.is_null() {
         return None;
@@ -49,17 +57,15 @@ fn undoing(call: &Call, reply: &Reply) -> Option<Vec<Vec<u8>>> {
         }
     };
     // The last element popped goes back first, and a score goes before its member.
-    let (name, option) = match call.command.name.as_str() {
-        "blpop" => (push(true), None),
-        "brpop" => (push(false), None),
-        "lmpop" | "blmpop" => {
-            (push(request.is(call.key_positions.last()?.index + 1, "left")), None)
-        }
-        // A member that was added again meanwhile keeps its newer score.
-        "bzpopmin" | "bzpopmax" | "zmpop" | "bzmpop" => ("ZADD", Some("NX".into())),
+    let name = match call.command.name.as_str() {
+        "blpop" => push(true),
+        "brpop" => push(false),
+        "lmpop" | "blmpop" => push(request.is(call.key_positions.last()?.index + 1, "left")),
+        "bzpopmin" | "bzpopmax" | "zmpop" | "bzmpop" => "ZADD",
         _ => return None,
     };
-    Some([name.into(), key].into_iter().chain(option).chain(taken.rev()).collect())
+    let start = ["EVAL".into(), ADD_BACK.into(), "1".into(), key, name.into()];
+    Some(start.into_iter().chain(taken.rev()).collect())
 }
 
 /// The strings and numbers of a reply, at any depth, in order.

@@ -42,6 +42,8 @@ fn what_was_popped_for_a_client_that_left_is_put_back() {
             // The reply is held up until the proxy has seen the client leave.
             relay.stall();
             node.ok(*fill);
+            // A full node would refuse a plain push.
+            node.ok("CONFIG SET maxmemory 1");
             drop(waiter);
             // The one worker cannot serve two turns without noticing.
             (0..2).for_each(|_| drop(observer.ok("PING")));
@@ -50,6 +52,7 @@ fn what_was_popped_for_a_client_that_left_is_put_back() {
             eventually(&format!("{wait} is undone"), || node.call(count) == 3);
             assert_eq!(node.call(*read).texts(), *expected, "{wait}");
             assert_eq!(node.call("DEL a {a}other"), 1, "{wait}");
+            node.ok("CONFIG SET maxmemory 0");
         }
     }
 }
