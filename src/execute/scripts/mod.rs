@@ -6,6 +6,7 @@
 
 mod cache;
 mod functions;
+mod in_multi;
 mod kill;
 mod prelude;
 mod shared;
@@ -20,6 +21,7 @@ use bytes::Bytes;
 use memchr::memmem;
 
 pub use functions::spread_functions;
+pub use in_multi::{Bodies, fetch_bodies, missing_body};
 pub use store::Store;
 pub use wrapping::is_guarded;
 
@@ -104,11 +106,17 @@ pub fn with_body_if_new(context: &Context, call: &Call, link: &Link) -> Option<R
     link.meets_script(digest).then(|| with_body(context, call))?
 }
 
-/// A prepared EVALSHA as an EVAL, if the body is known. For a node that may lack it, and for MULTI.
+/// A prepared EVALSHA as an EVAL, if the body is known. For a node that may lack it.
 pub fn with_body(context: &Context, call: &Call) -> Option<RequestBuf> {
     let script = (call.command.kind == EVALSHA).then(|| body_of(context, call.view()))??;
     let name = if call.command.name.ends_with("_ro") { "EVAL_RO" } else { "EVAL" };
     Some(with_start(call.view(), name, &script.text))
+}
+
+/// A prepared EVAL or EVALSHA as an EVALSHA of `script`.
+fn by_digest(call: &Call, script: &Script) -> RequestBuf {
+    let name = if call.command.name.ends_with("_ro") { "EVALSHA_RO" } else { "EVALSHA" };
+    with_start(call.view(), name, &hex(&script.digest))
 }
 
 /// The script that a node needs for a prepared request.
@@ -170,9 +178,7 @@ pub async fn run(context: &Context, call: &Call) -> Reply {
     let (store, request) = (&context.services().scripts, call.view());
     let digest = clients_digest(request);
     if call.command.kind == EVALSHA {
-        if marked_digest(request).is_some() && store.get(digest).is_none() {
-            shared::fetch(context, digest).await;
-        }
+        fetch_bodies(context, std::iter::once(call)).await;
         let Some(request) = with_body(context, call) else { return missing };
         store.resends.inc();
         let reply = send(&request).await;
@@ -186,8 +192,7 @@ pub async fn run(context: &Context, call: &Call) -> Reply {
         return missing;
     };
     cache::load_everywhere(&context.own_gateway(), &script.text).await;
-    let name = if call.command.name.ends_with("_ro") { "EVALSHA_RO" } else { "EVALSHA" };
-    send(&with_start(request, name, &hex(&script.digest))).await
+    send(&by_digest(call, &script)).await
 }
 
 /// `None` if the reply needs no change, which must be quick to find out.

@@ -9,7 +9,7 @@ use super::step::{Route, Step};
 use super::watch::Watch;
 use crate::command::Call;
 use crate::config::CrossSlot;
-use crate::execute::{Context, across};
+use crate::execute::{Context, across, scripts};
 use crate::keyspace::slot_of;
 use crate::resp::Reply;
 
@@ -18,6 +18,7 @@ const CONCURRENT_PARTS: usize = 1024;
 
 pub async fn run(host: &impl Host, steps: &[Step], watch: &mut Watch) -> Reply {
     let context = host.context();
+    scripts::fetch_bodies(&context, steps.iter().filter_map(Step::prepared)).await;
     let phases = plan::phases(&context, steps, watch.slot());
     if let Err(refusal) = check_atomicity(&context, steps, &phases, watch) {
         return refusal;

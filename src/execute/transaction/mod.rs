@@ -97,7 +97,7 @@ impl Transaction {
         queue.selected = step.selects(&context).or(queue.selected);
         queue.changes_scripts |= step.changes_scripts();
         if !queue.has_failed {
-            queue.bytes += size;
+            queue.bytes += size + step.growth();
             queue.steps.push(step);
         }
         Ok(())

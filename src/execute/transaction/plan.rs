@@ -12,7 +12,7 @@ use std::ops::Range;
 
 use super::step::{Route, Step};
 use crate::cluster::Unit;
-use crate::command::{Call, Kind, Local, Script};
+use crate::command::{Kind, Local};
 use crate::execute::{Context, scripts};
 use crate::keyspace::Slot;
 
@@ -69,17 +69,22 @@ fn phase(context: &Context, first: usize, steps: &[Step], watched: Option<Slot>)
     let mut latest_slot = first_slot;
     // A message may join the keys only while it overtakes no other message and no subscription.
     let mut has_messages_in_tail = false;
+    let mut bodies = scripts::Bodies::default();
     for (number, step) in (first..).zip(steps) {
+        let mut unit_of = |slot, call| match bodies.request(context, slot, number, call) {
+            Some(request) => Unit { bytes: request.raw().clone(), ..Unit::from(call) },
+            None => Unit::from(call),
+        };
         let mut add = |slot, share, unit| {
             let part = parts.of(slot);
             part.can_wake |= step.can_wake();
             part.commands.push((Place { step: number, share }, unit));
         };
         match &step.route {
-            Route::Slot(slot, call) => add(*latest_slot.insert(*slot), 0, unit_of(context, call)),
+            Route::Slot(slot, call) => add(*latest_slot.insert(*slot), 0, unit_of(*slot, call)),
             Route::Anywhere(call) => {
                 let slot = latest_slot.get_or_insert_with(|| context.cluster().any_slot());
-                add(*slot, 0, unit_of(context, call));
+                add(*slot, 0, unit_of(*slot, call));
             }
             Route::FanOut(split, call) => {
                 for (share, keys) in split.parts().enumerate() {
@@ -118,17 +123,6 @@ fn slots_of(step: &Step) -> impl Iterator<Item = Slot> {
         _ => (None, None),
     };
     slot.into_iter().chain(split.into_iter().flat_map(|split| split.parts().map(|it| it.slot())))
-}
-
-/// NOSCRIPT inside a transaction cannot be repaired afterwards, so a known body is sent along.
-fn unit_of(context: &Context, call: &Call) -> Unit {
-    let mut unit = Unit::from(call);
-    if call.command.kind == Kind::Script(Script::EvalSha)
-        && let Some(request) = scripts::with_body(context, call)
-    {
-        unit.bytes = request.raw().clone();
-    }
-    unit
 }
 
 #[derive(Default)]

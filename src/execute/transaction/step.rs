@@ -1,8 +1,8 @@
 //! A queued command, and the way in which EXEC runs it.
 
-use crate::command::{AcrossSlots, Call, Kind, Local, Script, Wide};
+use crate::command::{AcrossSlots, Call, Kind, Local, Wide};
 use crate::execute::fan_out::Split;
-use crate::execute::{self, Context, across};
+use crate::execute::{self, Context, across, scripts};
 use crate::keyspace::{Slot, slot_of};
 use crate::resp::Reply;
 
@@ -59,12 +59,17 @@ impl Step {
                 | Wide::FlushAll,
             ) => Route::Barrier { touches_keys: true },
             Kind::Local(_) | Kind::Wide(_) => Route::Aside,
-            kind => match execute::prepare(context, call.clone()) {
-                Ok(prepared) => Route::of_prepared(context, prepared)?,
-                Err(error) if is_refusal(&error) => return Err(error),
-                Err(_) if scripts_may_change && kind == Kind::Script(Script::EvalSha) => {
+            _ => match execute::prepare(context, call.clone()) {
+                // The prelude can be put before a script only once that has been loaded.
+                Ok(prepared)
+                    if scripts_may_change
+                        && !prepared.spans_slots()
+                        && scripts::missing_body(context, &prepared).is_some() =>
+                {
                     Route::Barrier { touches_keys: true }
                 }
+                Ok(prepared) => Route::of_prepared(context, prepared)?,
+                Err(error) if is_refusal(&error) => return Err(error),
                 Err(error) => Route::Fails(error),
             },
         };
@@ -79,6 +84,12 @@ impl Step {
             | Route::Publish(_, call) => Some(call),
             Route::Aside | Route::Barrier { .. } | Route::Fails(_) => None,
         }
+    }
+
+    /// The bytes that preparing has added, which for a script's prelude are thousands.
+    pub fn growth(&self) -> usize {
+        let prepared = self.prepared().map_or(0, |call| call.request.raw().len());
+        prepared.saturating_sub(self.original.request.raw().len())
     }
 
     /// The database that a valid SELECT names.

@@ -7,7 +7,7 @@ use tokio::task::spawn_local;
 
 use super::ENTRY_OVERHEAD;
 use super::plan::Part;
-use crate::cluster::{Effect, Failure, Lease, Outcome, Profile, Pursuit, Refusal, Unit};
+use crate::cluster::{Effect, Failure, Lease, Outcome, Pursuit, Refusal, Unit};
 use crate::command::{Call, Kind};
 use crate::execute::Context;
 use crate::execute::blocking::end_refused_lease;
@@ -174,8 +174,7 @@ async fn track_reads(context: &Context, calls: impl Iterator<Item = &Call>) {
     if !context.gateway.profile.tracking {
         return;
     }
-    let profile = Profile { user: None, ..context.gateway.profile.clone() };
-    let gateway = context.cluster().gateway(&profile);
+    let gateway = context.own_gateway();
     let may_read =
         |call: &&Call| call.command.flags.read_only || matches!(call.command.kind, Kind::Script(_));
     let keys = calls.filter(may_read).flat_map(Call::keys);

@@ -5,6 +5,7 @@ mod cluster_events;
 mod databases;
 mod one_slot;
 mod random;
+mod scripts;
 mod watch;
 
 use crate::support::*;

@@ -1,0 +1,57 @@
+//! EVALSHA inside a transaction, where a NOSCRIPT cannot be repaired afterwards.
+
+use std::collections::{HashMap, HashSet};
+
+use futures_util::future::join_all;
+
+use super::store::Digest;
+use super::wrapping::{FIRST_KEY, marked_digest};
+use super::{EVALSHA, body_of, by_digest, shared, with_body};
+use crate::command::Call;
+use crate::execute::Context;
+use crate::keyspace::Slot;
+use crate::resp::RequestBuf;
+
+/// A node keeps the 500 scripts that EVAL has used last, so one that ran this recently is there.
+const SURE_TO_BE_CACHED: usize = 400;
+
+/// The digest of a prepared EVALSHA that needs the prelude, if this proxy does not have its body.
+pub fn missing_body(context: &Context, call: &Call) -> Option<Digest> {
+    let digest = marked_digest(call.view()).filter(|_| call.command.kind == EVALSHA)?;
+    context.services().scripts.get(digest).is_none().then_some(digest)
+}
+
+/// Gets the bodies that prepared calls need and that were loaded through other proxies.
+pub async fn fetch_bodies(context: &Context, calls: impl Iterator<Item = &Call>) {
+    let digests: HashSet<_> = calls.filter_map(|call| missing_body(context, call)).collect();
+    join_all(digests.into_iter().map(|digest| shared::fetch(context, digest))).await;
+}
+
+/// Sends each script's body once in the real transaction of each slot, and then its digest.
+#[derive(Default)]
+pub struct Bodies {
+    /// The number of the step that last ran it.
+    last_uses: HashMap<(Slot, Digest), usize>,
+}
+
+impl Bodies {
+    /// What to send for the prepared call of a step. `None` if it goes as it is.
+    pub fn request(
+        &mut self,
+        context: &Context,
+        slot: Slot,
+        step: usize,
+        call: &Call,
+    ) -> Option<RequestBuf> {
+        // The server rejects a wrong key count before it compiles the script.
+        let key_count = Some(call.key_positions.len() as i64);
+        if call.command.kind != EVALSHA || call.view().integer(FIRST_KEY - 1) != key_count {
+            return None;
+        }
+        let script = body_of(context, call.view())?;
+        match self.last_uses.insert((slot, script.digest), step) {
+            Some(last) if step - last < SURE_TO_BE_CACHED => Some(by_digest(call, &script)),
+            _ => with_body(context, call),
+        }
+    }
+}
