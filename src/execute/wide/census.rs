@@ -1,6 +1,6 @@
 //! DBSIZE and RANDOMKEY. A node counts the keys of all databases and slotmux's own together.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::rc::Rc;
 
 use bytes::Bytes;
@@ -9,6 +9,7 @@ use futures_util::future::try_join_all;
 use super::scan::{database_page, split_page};
 use super::{Context, inspector, visible};
 use crate::cluster::{Node, Unit};
+use crate::keyspace::{Pin, Slot};
 use crate::resp::Reply;
 
 /// A master with at most this many keys has them all listed.
@@ -16,7 +17,7 @@ const LISTED: u64 = 2000;
 /// How many keys are drawn from a larger one.
 const DRAWN: usize = 500;
 /// How many keys of a master's lowest slot are searched for slotmux's own.
-const HARBOUR_KEYS: &str = "10000";
+const LOWEST_SLOT_KEYS: u64 = 10_000;
 /// How many keys RANDOMKEY draws before it takes its database to be sparse, and scans.
 const RANDOM_DRAWS: usize = 32;
 
@@ -33,26 +34,46 @@ pub struct Census {
 pub async fn take(context: &Context, master: &Rc<Node>, total: u64) -> Result<Census, Reply> {
     let (settings, mut census) = (context.settings(), Census::default());
     let database_of = |key: &Bytes| settings.keyspace.names.original(key).map(|(db, _)| db);
-    let (keys, weight) = if total <= LISTED {
-        let keys = list(context, master, &Unit::read(&["KEYS", "*"])).await?;
-        census.own = keys.iter().filter(|key| database_of(key).is_none()).count() as u64;
-        (keys, 1.0)
-    } else {
-        // Own keys that last are kept in the lowest slot, so they are counted, not estimated.
-        let slot = context.cluster().first_slot_of(master).unwrap_or_default().to_string();
-        let question = Unit::read(&["CLUSTER", "GETKEYSINSLOT", &slot, HARBOUR_KEYS]);
-        let mut own = list(context, master, &question).await?;
-        own.retain(|key| database_of(key).is_none());
-        census.own = own.len() as u64;
-        let mut keys = draw(context, master, DRAWN).await?;
-        keys.retain(|key| database_of(key).is_some() || !own.contains(key));
-        let weight = total.saturating_sub(census.own) as f64 / keys.len().max(1) as f64;
-        (keys, weight)
+    let listed = list_countable(context, master, total).await?;
+    census.own = listed.iter().filter(|key| database_of(key).is_none()).count() as u64;
+    let mut count = |key: &Bytes, weight: f64| {
+        if let Some(db) = database_of(key) {
+            *census.databases.entry(db).or_default() += weight;
+        }
     };
-    keys.iter()
-        .filter_map(database_of)
-        .for_each(|db| *census.databases.entry(db).or_default() += weight);
+    listed.iter().for_each(|key| count(key, 1.0));
+    if total > LISTED {
+        let mut drawn = draw(context, master, DRAWN).await?;
+        if drawn.iter().any(|key| !listed.contains(key)) {
+            drawn.retain(|key| !listed.contains(key));
+        }
+        let weight = total.saturating_sub(listed.len() as u64) as f64 / drawn.len() as f64;
+        drawn.iter().for_each(|key| count(key, weight));
+    }
     Ok(census)
+}
+
+/// The keys that are counted one by one: all of a small master's, and of a large one those of the
+/// slots that a sample would misjudge. Own keys that last are kept in its lowest slot.
+async fn list_countable(
+    context: &Context,
+    master: &Rc<Node>,
+    total: u64,
+) -> Result<HashSet<Bytes>, Reply> {
+    if total <= LISTED {
+        return Ok(HashSet::from_iter(list(context, master, &Unit::read(&["KEYS", "*"])).await?));
+    }
+    let (cluster, settings, mut keys) = (context.cluster(), context.settings(), HashSet::new());
+    let is_here =
+        |slot: &Slot| cluster.owner(*slot).is_some_and(|owner| Rc::ptr_eq(&owner, master));
+    let pins = settings.keyspace.names.pins().iter().map(Pin::slot).filter(is_here);
+    let lowest = cluster.first_slot_of(master).map(|slot| (slot, LOWEST_SLOT_KEYS));
+    for (slot, limit) in pins.map(|slot| (slot, LISTED)).chain(lowest) {
+        let question =
+            Unit::read(&["CLUSTER", "GETKEYSINSLOT", &slot.to_string(), &limit.to_string()]);
+        keys.extend(list(context, master, &question).await?);
+    }
+    Ok(keys)
 }
 
 pub async fn size(context: &Context) -> Result<Reply, Reply> {

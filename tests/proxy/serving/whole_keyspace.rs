@@ -160,3 +160,15 @@ fn a_half_migrated_slot_is_counted_once() {
     pair.check("DBSIZE");
     pair.check_script("FLUSHALL \n GET {a}stays \n GET {a}moves");
 }
+
+#[test]
+fn dbsize_is_exact_for_a_large_database_alone_and_for_a_small_pin_beside_it() {
+    let cluster = Cluster::start();
+    let proxy = Proxy::with_config(&cluster, "keyspace: {pins: [{name: jobs, database: 2}]}");
+    let mut client = proxy.client();
+    fill(&mut client, 30_000);
+    assert_eq!(client.call("DBSIZE"), 30_000);
+    client.ok("SELECT 2");
+    fill(&mut client, 50);
+    assert_eq!(client.call("DBSIZE"), 50);
+}
