@@ -120,12 +120,7 @@ async fn ask(
     // A node that closes idle connections is not down.
     let mut connection = match kept.take_if(|connection| connection.is_quiet()) {
         Some(connection) => connection,
-        None => {
-            let (mut connection, _) =
-                dialer.dial_node(&node.address, Protocol::Resp2).await.ok()?;
-            let id = connection.call(&["CLUSTER", "MYID"]).await.ok()?;
-            (id.text() == node.id).then_some(connection)?
-        }
+        None => dialer.dial_member(node, Protocol::Resp2).await.ok()?.0,
     };
     let question = ["INFO", "clients", "memory", "stats", "replication", "keyspace"];
     let info = connection.call(&question).await.ok()?.into_result().ok()?;

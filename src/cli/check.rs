@@ -118,14 +118,7 @@ async fn every_node(dialer: &Dialer, view: &View, report: &mut Report) {
 }
 
 async fn version_of(dialer: &Dialer, node: &NodeInfo) -> Result<String, DialError> {
-    let (mut connection, greeting) = dialer.dial_node(&node.address, Protocol::Resp2).await?;
-    match connection.call(&["CLUSTER", "MYID"]).await?.into_result() {
-        Ok(id) if id.text() == node.id => {}
-        Ok(id) => return Err(DialError::Impostor(id.text())),
-        Err(error) => {
-            return Err(DialError::Refused { command: "CLUSTER MYID", error: error.text() });
-        }
-    }
+    let (_, greeting) = dialer.dial_member(node, Protocol::Resp2).await?;
     let field = |name| greeting.field(name).map(|value| value.text()).unwrap_or_default();
     Ok(format!("{} {}", field("server"), field("version")))
 }

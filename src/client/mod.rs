@@ -1,7 +1,7 @@
 //! One client connection: its state, its local commands, dispatch and reply order.
 //!
 //! ```text
-//! connection ─► dispatch ─┬─► forward ──► link ──► forward ─┬─► order ─► socket
+//! connection ─► dispatch ─┬─► forward ──► link ──► receive ─┬─► order ─► socket
 //!  (reads, paces)         │                     (refused) ▼ │
 //!                         │                          recovery
 //!                         └─► operation (alone; local commands and `execute`) ─► order
@@ -21,9 +21,11 @@ mod monitor;
 mod operation;
 mod order;
 mod pipeline;
+mod receive;
 mod recovery;
 mod roster;
 mod session;
+mod shared;
 mod slowlog;
 mod subscriptions;
 mod sweep;
@@ -37,7 +39,8 @@ use std::rc::Rc;
 use std::task::Waker;
 
 pub use session::Peer;
-pub use worker::{Clients, Worker};
+pub use shared::Clients;
+pub use worker::Worker;
 
 use crate::cluster::Profile;
 use crate::command::Command;

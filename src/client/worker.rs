@@ -1,112 +1,32 @@
-//! What clients share: within one thread, and across the process.
+//! The clients of one thread, and what they share.
 
 use std::cell::{Cell, OnceCell, RefCell};
 use std::collections::BTreeMap;
 use std::rc::Rc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::Poll;
 use std::time::Duration;
 
-use prometheus::{IntCounter, IntCounterVec, IntGauge};
 use tokio::sync::{Notify, mpsc};
 use tokio::task::spawn_local;
 use tokio::time::{Instant, timeout_at};
 
-use super::budget::Budget;
 use super::connection::Connection;
-use super::monitor::Monitors;
 use super::session::Session;
-use super::slowlog::{Gate, SlowLog};
-use super::sweep::Reason;
+use super::shared::{Clients, Errand};
+use super::slowlog::Gate;
 use super::{Client, Peer};
 use crate::cluster::View;
-use crate::command::{Command, CommandTable, KeyAccess, Kind};
+use crate::command::{Command, CommandTable};
 use crate::config::{ReadFrom, Settings};
-use crate::execute::{Context, Executor, Services};
-use crate::keyspace::{Slot, slot_of};
+use crate::execute::{Context, Executor};
 use crate::metrics::Timing;
 use crate::net::{Stream, Wire};
 use crate::resp::{Limits, Parsed, Request, RequestParser};
 
 /// The end of a drain that is kept for ending blocked commands cleanly, at most.
 const DRAIN_RESERVE: Duration = Duration::from_secs(1);
-
-/// A question from a client of any worker. Each client has at most one open.
-type Errand = Box<dyn FnOnce(&Worker) + Send>;
-
-/// What the workers share about clients.
-pub struct Clients {
-    services: Arc<Services>,
-    pub(super) last_id: AtomicU64,
-    mailboxes: Mutex<Vec<mpsc::UnboundedSender<Errand>>>,
-    pub(super) started: Instant,
-    pub(super) budget: Budget,
-    pub(super) monitors: Monitors,
-    pub(super) slowlog: SlowLog,
-    pub(super) connected: AtomicU64,
-    pub(super) blocked: IntGauge,
-    pub(super) auth_failures: IntCounter,
-    dropped: IntCounterVec,
-}
-
-impl Clients {
-    pub fn new(services: Arc<Services>) -> Arc<Self> {
-        let metrics = services.discovery.metrics.clone();
-        let dropped = metrics.counters(
-            "clients_dropped_total",
-            "Clients that the proxy disconnected.",
-            &["reason"],
-        );
-        Reason::ALL
-            .iter()
-            .for_each(|reason| dropped.with_label_values(&[reason.describe().0]).reset());
-        Arc::new(Self {
-            services,
-            last_id: AtomicU64::new(0),
-            mailboxes: Mutex::default(),
-            started: Instant::now(),
-            budget: Budget::new(&metrics),
-            monitors: Monitors::default(),
-            slowlog: SlowLog::default(),
-            connected: AtomicU64::new(0),
-            blocked: metrics.gauge("blocked_clients", "Clients whose command waits for data."),
-            auth_failures: metrics.counter("auth_failures_total", "Credentials that were refused."),
-            dropped,
-        })
-    }
-
-    pub(super) fn next_id(&self) -> u64 {
-        self.last_id.fetch_add(1, Relaxed) + 1
-    }
-
-    pub(super) fn count_drop(&self, reason: Reason) {
-        self.dropped.with_label_values(&[reason.describe().0]).inc();
-    }
-
-    /// Runs `visit` on every client of every worker, and collects what it returns.
-    pub(super) async fn survey<T: Send + 'static>(
-        &self,
-        visit: impl Fn(&Client) -> Option<T> + Send + Sync + 'static,
-    ) -> Vec<T> {
-        let (visit, (sender, mut answers)) = (Arc::new(visit), mpsc::unbounded_channel());
-        for mailbox in self.mailboxes.lock().unwrap_or_else(PoisonError::into_inner).iter() {
-            let (visit, sender) = (visit.clone(), sender.clone());
-            // A worker that has stopped has no clients, and an asker that has gone no interest.
-            let _ = mailbox.send(Box::new(move |worker| {
-                let mut found = Vec::new();
-                worker.each_client(|client| found.extend(visit(client)));
-                let _ = sender.send(found);
-            }));
-        }
-        drop(sender);
-        let mut all = Vec::new();
-        while let Some(found) = answers.recv().await {
-            all.extend(found);
-        }
-        all
-    }
-}
 
 /// The settings and the cluster's view, held so that reading them touches nothing shared.
 pub(super) struct Snapshot {
@@ -151,8 +71,7 @@ impl Worker {
     /// Call once on each worker thread, inside its local runtime.
     pub fn start(clients: Arc<Clients>) -> Rc<Self> {
         let executor = Executor::start(clients.services.clone());
-        let (mailbox, errands) = mpsc::unbounded_channel();
-        clients.mailboxes.lock().unwrap_or_else(PoisonError::into_inner).push(mailbox);
+        let errands = clients.open_mailbox();
         let worker = Rc::new(Self {
             clients,
             anonymous: executor.own_context(),
@@ -315,34 +234,6 @@ impl Worker {
             inspect(parser.request(&encoded[..length]));
             parser.shrink();
             self.parser.set(parser);
-        }
-    }
-
-    /// Tells hot keys what a prepared request may have changed.
-    pub(super) fn report_write(&self, request: Request<'_>, slot: Slot) {
-        let Some(command) = self.snapshot().view.commands.find(request) else { return };
-        let (hot_keys, mut keys) = (&self.executor.hot_keys, Vec::new());
-        if command.has_sole_key() {
-            return hot_keys.key_written(request.arg(1), slot);
-        }
-        command.find_keys(request, &mut keys);
-        for key in keys.iter().filter(|key| key.access != KeyAccess::Read) {
-            hot_keys.key_written(request.arg(key.index), slot_of(request.arg(key.index)));
-        }
-        match command.kind {
-            Kind::Script(_) if keys.is_empty() => hot_keys.anything_written(),
-            Kind::Script(_) => hot_keys.script_ran(slot),
-            _ => {}
-        }
-    }
-
-    #[cold]
-    pub(super) fn report_large_reply(&self, request: Request<'_>, bytes: usize) {
-        let Some(command) = self.snapshot().view.commands.find(request) else { return };
-        let mut keys = Vec::new();
-        command.find_keys(request, &mut keys);
-        if let [key] = keys[..] {
-            self.executor.hot_keys.observe_large_reply(request.arg(key.index), bytes);
         }
     }
 }

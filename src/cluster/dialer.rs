@@ -9,7 +9,7 @@ use socket2::SockRef;
 use tokio::net::{TcpStream, lookup_host};
 use tokio_rustls::TlsConnector;
 
-use super::Connection;
+use super::{Connection, NodeInfo};
 use crate::config::{Address, ClusterSettings, ConfigError};
 use crate::net::{Stream, keep_alive};
 use crate::resp::{Protocol, Reply};
@@ -124,6 +124,18 @@ impl Dialer {
             return Err(DialError::NotACluster);
         }
         Ok((connection, greeting))
+    }
+
+    /// Like [`Self::dial_node`], for a node that must also prove its id.
+    pub async fn dial_member(
+        &self,
+        node: &NodeInfo,
+        protocol: Protocol,
+    ) -> Result<(Connection, Reply), DialError> {
+        let (mut connection, greeting) = self.dial_node(&node.address, protocol).await?;
+        let id =
+            DialError::check("CLUSTER MYID", connection.call(&["CLUSTER", "MYID"]).await?)?.text();
+        if id == node.id { Ok((connection, greeting)) } else { Err(DialError::Impostor(id)) }
     }
 
     async fn open_stream(&self, address: &Address) -> io::Result<Stream> {

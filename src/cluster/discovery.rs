@@ -75,13 +75,8 @@ pub(super) struct Counters {
 
 impl Counters {
     fn new(metrics: &Metrics) -> Self {
-        let counters = |name, help, label, values: &[&str]| {
-            let counters = metrics.counters(name, help, &[label]);
-            values.iter().for_each(|value| counters.with_label_values(&[value]).reset());
-            counters
-        };
         Self {
-            redirects: counters(
+            redirects: metrics.counters_by(
                 "redirects_total",
                 "Redirects absorbed.",
                 "kind",
@@ -91,7 +86,7 @@ impl Counters {
                 .gauge("held_requests", "Requests or runs of requests that wait for their slot."),
             holds: metrics
                 .counter("holds_total", "Times that a request began to wait for its slot."),
-            failures: counters(
+            failures: metrics.counters_by(
                 "request_failures_total",
                 "Requests that the proxy itself had to fail.",
                 "reason",
@@ -104,7 +99,7 @@ impl Counters {
             ),
             leases: metrics
                 .gauge("leased_connections", "Node connections lent to a single request."),
-            refreshes: counters(
+            refreshes: metrics.counters_by(
                 "topology_refreshes_total",
                 "Topology refreshes.",
                 "result",

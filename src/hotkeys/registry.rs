@@ -116,11 +116,6 @@ impl Registry {
 
 impl Counters {
     fn new(metrics: &Metrics) -> Self {
-        let counters = |name, help, label, values: &[&str]| {
-            let counters = metrics.counters(name, help, &[label]);
-            values.iter().for_each(|value| counters.with_label_values(&[value]).reset());
-            counters
-        };
         let keys = metrics.gauges(
             "hot_keys",
             "Keys that are read, or written, more often than hot_keys.threshold.",
@@ -129,7 +124,7 @@ impl Counters {
         ["read", "write"].iter().for_each(|kind| keys.with_label_values(&[kind]).set(0));
         Self {
             keys,
-            reads: counters(
+            reads: metrics.counters_by(
                 "hot_key_reads_total",
                 "Reads of hot keys that could be spread, by what answered them.",
                 "source",
@@ -139,7 +134,7 @@ impl Counters {
                 "hot_key_invalidations_total",
                 "Times that a hot key's copies or cached replies were given up as outdated.",
             ),
-            fills: counters(
+            fills: metrics.counters_by(
                 "hot_key_fills_total",
                 "Attempts to make or renew a copy of a hot key, or to cache a reply.",
                 "outcome",

@@ -40,6 +40,20 @@ impl Metrics {
         self.register(IntCounterVec::new(options(name, help), labels))
     }
 
+    /// Counters by one label whose values are known. They start at zero, so that rates can be
+    /// taken from the first event on.
+    pub fn counters_by(
+        &self,
+        name: &str,
+        help: &str,
+        label: &str,
+        values: &[&str],
+    ) -> IntCounterVec {
+        let counters = self.counters(name, help, &[label]);
+        values.iter().for_each(|value| counters.with_label_values(&[value]).reset());
+        counters
+    }
+
     pub fn gauge(&self, name: &str, help: &str) -> IntGauge {
         self.register(IntGauge::with_opts(options(name, help)))
     }

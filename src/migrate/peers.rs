@@ -104,11 +104,8 @@ impl List {
         let (topology, dialer) = (discovery.view().topology.clone(), discovery.dialer());
         let range = topology.ranges.iter().find(|range| range.slots.contains(&SLOT))?;
         let owner = &topology.nodes[range.owner];
-        let (mut connection, _) = dialer.dial_node(&owner.address, Protocol::Resp2).await.ok()?;
-        let [id, now] = connection.call_all([&["CLUSTER", "MYID"], &["TIME"]]).await.ok()?;
-        if id.text() != owner.id {
-            return None;
-        }
+        let (mut connection, _) = dialer.dial_member(owner, Protocol::Resp2).await.ok()?;
+        let now = connection.call(&["TIME"]).await.ok()?;
         let mut parts = now.elements().filter_map(|part| part.as_integer());
         let now = parts.next()?.checked_mul(1000)?.checked_add(parts.next()? / 1000)?;
         let key = String::from_utf8(own_key(SLOT, "keyspace", b"")).ok()?;

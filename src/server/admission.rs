@@ -63,12 +63,12 @@ pub struct Admission {
 
 impl Admission {
     pub fn new(settings: LiveSettings, metrics: &Metrics) -> Self {
-        let refused = metrics.counters(
+        let refused = metrics.counters_by(
             "connections_refused_total",
             "Client connections that were turned away or failed their TLS handshake.",
-            &["reason"],
+            "reason",
+            &Refusal::ALL.map(Refusal::label),
         );
-        Refusal::ALL.iter().for_each(|reason| refused.with_label_values(&[reason.label()]).reset());
         Self {
             settings,
             descriptors: Descriptors::raise_limit(),

@@ -36,12 +36,12 @@ impl<'a> Reloader<'a> {
         admission: Arc<Admission>,
         log: &'a Log,
     ) -> Fallible<Self> {
-        let reloads = discovery.metrics.counters(
+        let reloads = discovery.metrics.counters_by(
             "reloads_total",
             "Attempts to load new settings or rotated certificates.",
-            &["result"],
+            "result",
+            &["ok", "failed"],
         );
-        ["ok", "failed"].iter().for_each(|result| reloads.with_label_values(&[result]).reset());
         let first = settings.borrow().clone();
         let client_files = WatchedFiles::new(read_client_files(&first));
         let cluster_files = WatchedFiles::new(read_cluster_files(&first));
