@@ -17,6 +17,8 @@ use crate::support::*;
 
 /// A move that a killed proxy left unfinished is finished by another within a minute.
 const RESCUE_TIME: Duration = Duration::from_secs(75);
+/// How much of each node's log is shown after a failure.
+const LOG_LINES: usize = 40;
 
 pub struct Arena {
     stage: Stage,
@@ -27,6 +29,18 @@ pub struct Arena {
 pub struct Round {
     pub history: History,
     pub unplanned_failovers: usize,
+}
+
+impl Drop for Arena {
+    fn drop(&mut self) {
+        let nodes = if thread::panicking() { self.cluster.running_nodes() } else { Vec::new() };
+        for node in nodes {
+            let log = self.cluster.server(node).log();
+            let lines: Vec<_> = log.lines().collect();
+            let tail = lines[lines.len().saturating_sub(LOG_LINES)..].join("\n");
+            eprintln!("--- log of node {} ---\n{tail}", self.cluster.address(node));
+        }
+    }
 }
 
 impl Arena {
