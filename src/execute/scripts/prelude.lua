@@ -70,8 +70,9 @@ do
 
   local function call_by_layout(target, layout, name, ...)
     local count, given, args = select('#', ...), {...}, {...}
+    -- The server reads an option up to a zero byte.
     local function word(i)
-      return type(given[i]) == 'string' and lower(given[i])
+      return type(given[i]) == 'string' and match(lower(given[i]), '^%Z*')
     end
     local function map(first, last, step, start)
       for i = first, last <= count and last or 0, step do args[i] = store(given[i], start) end

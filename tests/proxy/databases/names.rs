@@ -132,7 +132,11 @@ fn an_option_is_read_up_to_a_zero_byte_as_the_server_reads_it() {
     compare(|pair| {
         pair.check_script("SELECT 1 \n RPUSH {g}list 1");
         pair.check(["SORT", "{g}list", "store\0", "{g}sorted"]);
-        pair.check_script("EXISTS {g}sorted \n SELECT 0 \n EXISTS {g}sorted");
+        let script = r"return redis.call('SORT', KEYS[1], 'store\0', '{g}scripted')";
+        assert_eq!(pair.check(["EVAL", script, "1", "{g}list"]), 1);
+        pair.check_script(
+            "EXISTS {g}sorted {g}scripted \n SELECT 0 \n EXISTS {g}sorted {g}scripted",
+        );
     });
 }
 
