@@ -158,7 +158,8 @@ impl HotKeys {
         let stride = self.stride.get();
         self.countdown.set(fastrand::u32(..2 * stride - 1));
         self.observed.set(self.observed.get().saturating_add(stride));
-        if key.len() <= MAX_KEY {
+        // A pinned script declares keys of the proxy's own.
+        if key.len() <= MAX_KEY && parse_stored(key).is_some() {
             self.sketch.borrow_mut().add(key, effect, stride as f32);
         }
     }

@@ -110,3 +110,16 @@ fn nothing_is_reported_when_detection_is_off() {
     });
     assert_eq!((&report(&off)["mode"], &row(&off, "a")), (&"off".into(), &Json::Null));
 }
+
+#[test]
+fn the_keys_that_guard_a_pinned_script_are_never_hot() {
+    let cluster = Cluster::start();
+    let pin = "keyspace: {pins: [{name: all, database: 0}]}";
+    let proxy = Proxy::with_config(&cluster, &format!("{{{LOW_THRESHOLD}, {pin}}}"));
+    let mut client = proxy.client();
+    eventually("the key is far above the threshold", || {
+        client.pipeline(["EVAL return(1) 1 a"; BATCH]);
+        row(&proxy, "a")["writes_per_second"].as_u64() > Some(100)
+    });
+    assert_eq!(proxy.metric("slotmux_hot_keys", &[]), 1.0);
+}
