@@ -199,10 +199,15 @@ fn original_streams(reply: &[u8]) -> Option<Reply> {
 
 /// Writes the name that the first of `frames` stands for, and returns the others.
 fn put_original_name<'a>(out: &mut Vec<u8>, frames: &'a [u8]) -> Option<&'a [u8]> {
-    let (frame, rest) = split_frame(frames)?;
-    let stored = frame.get(memchr(b'\n', frame)? + 1..)?.strip_suffix(b"\r\n")?;
+    let (stored, rest) = split_bulk(frames)?;
     out.put_bulk(parse_stored(stored)?.1);
     Some(rest)
+}
+
+/// The content of the bulk string that `frames` start with, and the other frames.
+pub(super) fn split_bulk(frames: &[u8]) -> Option<(&[u8], &[u8])> {
+    let (frame, rest) = split_frame(frames)?;
+    Some((frame.get(memchr(b'\n', frame)? + 1..)?.strip_suffix(b"\r\n")?, rest))
 }
 
 #[cfg(test)]

@@ -3,6 +3,7 @@
 use crate::cluster::Unit;
 use crate::command::Call;
 use crate::execute::Context;
+use crate::execute::across::quoted;
 use crate::keyspace::slot_of;
 use crate::resp::Reply;
 
@@ -29,7 +30,7 @@ pub async fn put_back(context: &Context, call: &Call, reply: &Reply) {
         tracing::warn!(
             "what {} took from {} for a client that had left was not put back: {}",
             call.command.name,
-            key.escape_ascii(),
+            quoted(key),
             error.text()
         );
     }

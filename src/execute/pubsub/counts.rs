@@ -11,8 +11,9 @@ use super::topic::Family;
 use crate::cluster::{Node, Outcome, Profile, Unit};
 use crate::command::Call;
 use crate::execute::Context;
+use crate::execute::names::split_bulk;
 use crate::keyspace::glob_matches;
-use crate::resp::{Reply, RespWrite, parse_integer, split_aggregate, split_frame};
+use crate::resp::{Reply, RespWrite, parse_integer, split_aggregate};
 
 /// Corrects the count in the reply to an encoded PUBLISH or SPUBLISH.
 pub fn amend_publish(context: &Context, request: &[u8], reply: &[u8]) -> Option<Reply> {
@@ -23,11 +24,6 @@ pub fn amend_publish(context: &Context, request: &[u8], reply: &[u8]) -> Option<
     let receivers = context.services().pubsub.receivers(family, split_bulk(rest)?.0);
     let total = receivers.total(counted.try_into().ok()?) as i64;
     (total != counted).then(|| Reply::integer(total))
-}
-
-fn split_bulk(frames: &[u8]) -> Option<(&[u8], &[u8])> {
-    let (frame, rest) = split_frame(frames)?;
-    Some((frame.get(memchr::memchr(b'\n', frame)? + 1..)?.strip_suffix(b"\r\n")?, rest))
 }
 
 /// The subcommands of PUBSUB.
