@@ -170,6 +170,7 @@ impl Gateway {
     }
 
     async fn drive(self: Rc<Self>, link: Rc<Link>, as_replica: bool) {
+        link.is_read_only.set(as_replica);
         let (cluster, tracking) = (self.cluster.clone(), self.profile.tracking);
         let connection = tokio::select! {
             connection = Box::pin(self.prepare(&link.node, as_replica)) => connection,

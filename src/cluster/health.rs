@@ -12,9 +12,11 @@ use super::{Cluster, Link, Node, Profile};
 
 /// After this much silence the topology is watched closely, in case the node is failed over.
 const SUSPICIOUS_SILENCE: Duration = Duration::from_millis(500);
-/// How long a suspiciously silent node gets once it serves no slot. A master that hands over is
-/// silent too, and then refuses what it was sent, which is better than losing it.
-const NEEDLESS_GRACE: Duration = Duration::from_secs(2);
+/// How long a suspiciously silent replica gets for the reads that it owes.
+const REPLICA_GRACE: Duration = Duration::from_secs(2);
+/// The same for other links to a node without slots. A master that hands over pauses writes for up
+/// to ten seconds and then refuses them, which is better than losing them.
+const HANDOVER_GRACE: Duration = Duration::from_secs(11);
 /// An outage that nothing has run into for this long is taken to be over.
 const OUTAGE_MEMORY: Duration = Duration::from_secs(2);
 const PROBE_DEADLINE: Duration = Duration::from_secs(3);
@@ -81,7 +83,8 @@ impl Cluster {
         }
         let since = needless_since.unwrap_or_else(Instant::now);
         link.needless_since.set(Some(since));
-        (since.elapsed() > NEEDLESS_GRACE).then_some("it is silent, and other nodes can serve")
+        let grace = if link.is_read_only.get() { REPLICA_GRACE } else { HANDOVER_GRACE };
+        (since.elapsed() > grace).then_some("it is silent, and other nodes can serve")
     }
 
     /// Keeps requests away from a node until a new connection to it succeeds.

@@ -71,6 +71,8 @@ pub struct Link {
     pub(super) closed: Notify,
     last_progress: Cell<u64>,
     sent_at_last_check: Cell<u64>,
+    /// It is for reads from a replica.
+    pub(super) is_read_only: Cell<bool>,
     /// Since when the node has been both silent and without slots.
     pub(super) needless_since: Cell<Option<Instant>>,
     /// The node's name for the connection.
@@ -90,6 +92,7 @@ impl Link {
             closed: Notify::new(),
             last_progress: Cell::new(0),
             sent_at_last_check: Cell::new(0),
+            is_read_only: Cell::new(false),
             needless_since: Cell::new(None),
             client_id: Cell::new(None),
             scripts: RefCell::default(),

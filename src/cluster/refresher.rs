@@ -233,19 +233,18 @@ impl Refresher {
 
 async fn query(dialer: &Dialer, source: &Source) -> Result<Report, DialError> {
     let (mut connection, greeting) = dialer.dial_node(&source.address, Protocol::Resp2).await?;
-    let questions: [&[_]; 3] =
-        [&["CLUSTER", "INFO"], &["CLUSTER", "NODES"], &["CLUSTER", "SHARDS"]];
-    let [info, nodes, shards] = connection.call_all(questions).await?;
+    let questions: [&[_]; 3] = [&["CLUSTER", "INFO"], &["CLUSTER", "NODES"], &["CLUSTER", "SLOTS"]];
+    let [info, nodes, slots] = connection.call_all(questions).await?;
     let info = DialError::check("CLUSTER INFO", info)?;
     let nodes = DialError::check("CLUSTER NODES", nodes)?;
-    let shards = DialError::check("CLUSTER SHARDS", shards)?;
+    let slots = DialError::check("CLUSTER SLOTS", slots)?;
     let text = nodes.text();
     let myself = NodeLine::parse_all(&text).find(|line| line.has("myself"));
     let reporter_id = myself.map(|line| line.id.to_owned()).unwrap_or_default();
     if source.id.as_ref().is_some_and(|id| *id != reporter_id) {
         return Err(DialError::Impostor(reporter_id));
     }
-    let topology = Topology::parse([&info, &nodes, &shards], &source.address, &dialer.settings);
+    let topology = Topology::parse([&info, &nodes, &slots], &source.address, &dialer.settings);
     Ok(Report { reporter_id, topology, greeting, connection })
 }
 

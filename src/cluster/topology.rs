@@ -20,7 +20,6 @@ pub struct NodeInfo {
     pub failed: bool,
     /// The reporting node cannot reach it.
     pub suspected: bool,
-    pub loading: bool,
     epoch: u64,
 }
 
@@ -82,23 +81,30 @@ impl<'a> NodeLine<'a> {
         })
     }
 
-    /// `shard_entry` is the node's entry in CLUSTER SHARDS, which alone tells the endpoint that
-    /// the cluster prefers. An empty host means the one through which `reporter` was reached.
+    /// The IP address, the port and the host name, which may be empty.
+    fn location(&self) -> (&'a str, u16, &'a str) {
+        let (listed, rest) = self.address.split_once('@').unwrap_or_default();
+        let (ip, port) = listed.rsplit_once(':').unwrap_or_default();
+        (ip, port.parse().unwrap_or(0), rest.split(',').nth(1).unwrap_or_default())
+    }
+
+    /// An empty host means the one through which `reporter` was reached.
     fn describe(
         &self,
-        shard_entry: Option<&Reply>,
+        preferred: Endpoint,
         reporter: &Address,
         settings: &ClusterSettings,
     ) -> NodeInfo {
-        let listed = self.address.split('@').next().unwrap_or_default();
-        let (ip, listed_port) = listed.rsplit_once(':').unwrap_or_default();
-        let field = |name| shard_entry?.field(name).map(|value| value.text());
-        let port = field(if settings.tls.is_some() { "tls-port" } else { "port" });
-        let port = port.as_deref().unwrap_or(listed_port).parse().unwrap_or(0);
-        let endpoint = field("endpoint").filter(|host| host != "?").unwrap_or_else(|| ip.into());
-        let hosts = [Some(endpoint), Some(ip.into()), field("hostname")];
+        let (ip, port, name) = self.location();
+        let name = Some(name).filter(|name| !name.is_empty());
+        let endpoint = match preferred {
+            Endpoint::Ip => ip,
+            Endpoint::HostName => name.unwrap_or(ip),
+            Endpoint::Unknown => "",
+        };
+        let hosts = [Some(endpoint), Some(ip), name];
         let aliases: Vec<_> =
-            hosts.into_iter().flatten().map(|host| Address { host, port }).collect();
+            hosts.into_iter().flatten().map(|host| Address { host: host.into(), port }).collect();
         let mut announced = aliases[0].clone();
         if announced.host.is_empty() {
             announced.host.clone_from(&reporter.host);
@@ -111,24 +117,41 @@ impl<'a> NodeLine<'a> {
             master_id: self.has("slave").then(|| self.master_id.into()),
             failed: self.has("fail"),
             suspected: self.has("fail?") || self.has("noaddr"),
-            loading: field("health").is_some_and(|health| health == "loading"),
             epoch: self.epoch,
         }
     }
 }
 
+/// The cluster's `cluster-preferred-endpoint-type`.
+#[derive(Clone, Copy)]
+enum Endpoint {
+    Ip,
+    HostName,
+    Unknown,
+}
+
+impl Endpoint {
+    /// Tells it from how CLUSTER SLOTS names a master. CLUSTER SHARDS would say it outright, but
+    /// Redis 8.8 loops for ever on that when, in a failover, two nodes seem to follow each other.
+    fn shown_by(slots: &Reply, lines: &[NodeLine]) -> Option<Self> {
+        let master = slots.elements().next()?.elements().nth(2)?;
+        let (endpoint, id) = (master.elements().next()?, master.elements().nth(2)?.text());
+        let (_, _, name) = lines.iter().find(|line| line.id == id)?.location();
+        Some(match endpoint.text().as_str() {
+            _ if endpoint.is_null() => Self::Unknown,
+            host if host == "?" || host == name && !name.is_empty() => Self::HostName,
+            _ => Self::Ip,
+        })
+    }
+}
+
 impl Topology {
-    /// Reads what `reporter` answered to CLUSTER INFO, NODES and SHARDS.
+    /// Reads what `reporter` answered to CLUSTER INFO, NODES and SLOTS.
     pub fn parse(
-        [info, nodes, shards]: [&Reply; 3],
+        [info, nodes, slots]: [&Reply; 3],
         reporter: &Address,
         settings: &ClusterSettings,
     ) -> Self {
-        let members = shards.elements().filter_map(|shard| shard.field("nodes"));
-        let entries: std::collections::HashMap<_, _> = members
-            .flat_map(|members| members.elements())
-            .filter_map(|entry| Some((entry.field("id")?.text(), entry)))
-            .collect();
         let (info, nodes) = (info.text(), nodes.text());
         let mut lines: Vec<_> = NodeLine::parse_all(&nodes).collect();
         lines.sort_by_key(|line| line.id);
@@ -140,7 +163,8 @@ impl Topology {
         // Valkey 9 at times lists a range twice.
         ranges.dedup();
         let epoch = info_field(&info, "cluster_current_epoch").and_then(|it| it.parse().ok());
-        let describe = |line: &NodeLine| line.describe(entries.get(line.id), reporter, settings);
+        let preferred = Endpoint::shown_by(slots, &lines).unwrap_or(Endpoint::Ip);
+        let describe = |line: &NodeLine| line.describe(preferred, reporter, settings);
         Self {
             nodes: lines.iter().map(describe).collect(),
             ranges,

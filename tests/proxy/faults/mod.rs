@@ -62,7 +62,7 @@ fn kill_unused(cluster: &Cluster, proxy: &Proxy, node: usize) {
 }
 
 fn ignore_topology_queries(relay: &Relay) {
-    relay.stall_if(|traffic| traffic.contains("SHARDS"));
+    relay.stall_if(|traffic| traffic.contains("SLOTS"));
 }
 
 fn refreshes(proxy: &Proxy) -> f64 {

@@ -31,8 +31,8 @@ fn an_outdated_view_is_not_adopted_even_when_there_is_no_other() {
     let nowhere = Port::reserve().unwrap();
     relays[..4].iter().for_each(|relay| relay.switch_to(nowhere.address()));
     ignore_topology_queries(&relays[4]);
-    let asked = cluster.calls_on(laggard, "cluster|shards");
-    eventually("the laggard is asked", || cluster.calls_on(laggard, "cluster|shards") > asked + 1);
+    let asked = cluster.calls_on(laggard, "cluster|slots");
+    eventually("the laggard is asked", || cluster.calls_on(laggard, "cluster|slots") > asked + 1);
     assert_eq!(proxy.client().call("INCR a"), 1);
     assert_eq!(proxy.log().matches("became a master").count(), 1, "{}", proxy.log());
 }
@@ -53,7 +53,7 @@ fn a_fleet_that_sees_a_shard_go_asks_little_and_asks_everyone() {
     cluster.remove_shard(leaver, 0);
     fleet.iter().for_each(|proxy| drop(read(proxy)));
 
-    let queries = [0, 1, 2].map(|node| cluster.calls_on(node, "cluster|shards"));
+    let queries = [0, 1, 2].map(|node| cluster.calls_on(node, "cluster|slots"));
     assert!(queries.iter().sum::<u64>() <= 4 * PROXIES, "{queries:?}");
     assert!(queries.iter().all(|count| *count >= PROXIES / 10), "{queries:?}");
 }
