@@ -12,6 +12,7 @@ fn a_node_that_never_answers_the_query_is_passed_over() {
     let newcomer = cluster.add_shard();
     cluster.move_slot(slot_of("b"), newcomer);
     assert_eq!(proxy.client().call("INCR b"), 1);
+    assert_eq!(cluster.calls("cluster|shards"), 0, "it can hang Redis 8.8 during a failover");
 }
 
 #[test]
