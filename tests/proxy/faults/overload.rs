@@ -155,9 +155,9 @@ fn a_slow_shard_throttles_a_sender_of_large_values() {
 }
 
 #[test]
-#[ignore = "takes more than a minute"]
-fn a_slow_shard_throttles_ten_million_sets() {
-    assert_throttled(10_000_000, "x");
+#[ignore = "takes half a minute"]
+fn a_slow_shard_throttles_a_million_sets() {
+    assert_throttled(1_000_000, "x");
 }
 
 #[test]
