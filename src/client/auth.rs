@@ -174,8 +174,7 @@ impl Client {
             text => {
                 let error =
                     Reply::error(format!("NOPERM {}", text.replacen("This user", "this user", 1)));
-                Err(execute::names::to_original(&context, call.command, error.raw())
-                    .unwrap_or(error))
+                Err(execute::names::to_original(call.command, error.raw()).unwrap_or(error))
             }
         }
     }

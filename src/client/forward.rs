@@ -52,7 +52,7 @@ impl Client {
             }
             pipeline.hazards.note_write(label.slot);
         }
-        self.worker.executor.hot_keys.observe(key, label.slot, label.effect());
+        self.worker.executor.hot_keys.observe(key, label.effect());
         if !label.is_write && self.worker.detours_reads() {
             self.send_read(pipeline, &context.gateway, label, request);
         } else {
@@ -116,7 +116,7 @@ impl Client {
         for (part, number) in split.parts().zip(1..) {
             let label = Label { slot: part.slot(), part: number, ..label };
             for index in part.key_indexes() {
-                hot_keys.observe(request.arg(index), label.slot, label.effect());
+                hot_keys.observe(request.arg(index), label.effect());
             }
             if label.is_write {
                 pipeline.hazards.note_write(label.slot);

@@ -108,7 +108,7 @@ impl Client {
                 call.view().arg(position.index),
                 if is_read { Effect::Read } else { Effect::Write },
             );
-            self.worker.executor.hot_keys.observe(key, slot_of(key), effect);
+            self.worker.executor.hot_keys.observe(key, effect);
         }
     }
 

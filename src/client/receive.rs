@@ -10,7 +10,7 @@ use crate::cluster::{Delivery, Outcome, Receiver};
 use crate::command::{Command, KeyAccess, Kind};
 use crate::execute::{self, scripts};
 use crate::hotkeys::LARGE_REPLY;
-use crate::keyspace::{Slot, slot_of};
+use crate::keyspace::Slot;
 use crate::net::Piece;
 use crate::resp::{Reply, Request};
 
@@ -121,11 +121,11 @@ impl Worker {
         let Some(command) = self.snapshot().view.commands.find(request) else { return };
         let (hot_keys, mut keys) = (&self.executor.hot_keys, Vec::new());
         if command.has_sole_key() {
-            return hot_keys.key_written(request.arg(1), slot);
+            return hot_keys.key_written(request.arg(1));
         }
         command.find_keys(request, &mut keys);
         for key in keys.iter().filter(|key| key.access != KeyAccess::Read) {
-            hot_keys.key_written(request.arg(key.index), slot_of(request.arg(key.index)));
+            hot_keys.key_written(request.arg(key.index));
         }
         match command.kind {
             Kind::Script(_) if keys.is_empty() => hot_keys.anything_written(),

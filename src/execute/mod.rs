@@ -96,7 +96,7 @@ pub fn amend(context: &Context, command: &Command, request: &[u8], reply: &[u8])
     match command.kind {
         Kind::Publish => pubsub::amend_publish(context, request, reply),
         Kind::Script(_) => scripts::amend(context, request, reply),
-        _ => names::to_original(context, command, reply),
+        _ => names::to_original(command, reply),
     }
 }
 

@@ -118,7 +118,7 @@ fn decides_slot(names: &Names, db: u32, start: &[u8]) -> bool {
 
 /// `None` if the reply needs no change, which must be quick to find out.
 #[inline]
-pub fn to_original(_context: &Context, command: &Command, reply: &[u8]) -> Option<Reply> {
+pub fn to_original(command: &Command, reply: &[u8]) -> Option<Reply> {
     match (reply.first()?, command.across_slots) {
         (b'-', _) => original_error(command, reply),
         (b'*', AcrossSlots::FirstOf) => original_pop(reply),

@@ -94,7 +94,7 @@ impl HotKeys {
 
     /// Called for every key of every request.
     #[inline]
-    pub fn observe(&self, key: &[u8], _slot: Slot, effect: Effect) {
+    pub fn observe(&self, key: &[u8], effect: Effect) {
         let (left, is_due) = self.countdown.get().overflowing_sub(1);
         self.countdown.set(left);
         if is_due {
@@ -135,7 +135,7 @@ impl HotKeys {
     }
 
     /// A write to the key has ended, or its outcome is unknown. Called before its client is told.
-    pub fn key_written(&self, key: &[u8], _slot: Slot) {
+    pub fn key_written(&self, key: &[u8]) {
         self.registry.writes.iter().for_each(|writes| writes.key_written(key));
     }
 

@@ -43,6 +43,11 @@ pub enum Error {
          keys; pass the right settings, or stop those proxies and wait 30 seconds, or add --force"
     )]
     OtherProxies,
+    #[error(
+        "cannot read which settings the running proxies have: slot 0 may be migrating, or the user \
+         may lack TIME and ZRANGE; try again, or add --force"
+    )]
+    UnknownProxies,
 }
 
 impl From<Failure> for Error {

@@ -52,11 +52,17 @@ pub async fn watch_other_proxies(discovery: Arc<Discovery>, keyspace: KeyspaceSe
     }
 }
 
-/// Says so if a running proxy is known to have other settings. Writes nothing.
-pub async fn disagreement(discovery: &Discovery, keyspace: &KeyspaceSettings) -> Option<String> {
+/// The list of running proxies could not be read.
+pub struct Unreadable;
+
+/// Says so if a running proxy has other settings. Writes nothing.
+pub async fn disagreement(
+    discovery: &Discovery,
+    keyspace: &KeyspaceSettings,
+) -> Result<Option<String>, Unreadable> {
     let own = describe(keyspace);
-    let others = exchange(discovery, &own, None).await?;
-    (!others.is_empty()).then(|| explain(&own, &others))
+    let others = exchange(discovery, &own, None).await.ok_or(Unreadable)?;
+    Ok((!others.is_empty()).then(|| explain(&own, &others)))
 }
 
 fn describe(keyspace: &KeyspaceSettings) -> String {

@@ -38,9 +38,12 @@ pub async fn remap(
     options: &RemapOptions,
 ) -> Result<Report, Error> {
     // This also stops a run without the usual --config, which would undo every pin.
-    let disagreement = peers::disagreement(&gateway.cluster.discovery, keyspace);
-    if options.apply && !options.force && disagreement.await.is_some() {
-        return Err(Error::OtherProxies);
+    if options.apply && !options.force {
+        match peers::disagreement(&gateway.cluster.discovery, keyspace).await {
+            Ok(None) => {}
+            Ok(Some(_)) => return Err(Error::OtherProxies),
+            Err(peers::Unreadable) => return Err(Error::UnknownProxies),
+        }
     }
     let mut search = Search::start(gateway, keyspace).await?;
     let mut transfer = Transfer::new(gateway, keyspace, options.apply);
@@ -79,7 +82,8 @@ pub async fn problems(
         let (count, example) = found?;
         Some(format!("{setting} hides {}{scope}, such as {example}; {remedy}", keys(count)))
     });
-    Ok(hidden.chain(peers::disagreement(&gateway.cluster.discovery, keyspace).await).collect())
+    let disagreement = peers::disagreement(&gateway.cluster.discovery, keyspace).await;
+    Ok(hidden.chain(disagreement.ok().flatten()).collect())
 }
 
 /// The cluster itself, as the source of keys that were stored under other settings.

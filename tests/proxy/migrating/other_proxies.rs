@@ -79,3 +79,10 @@ fn check_and_remap_heed_running_proxies() {
     assert_says(&run(&cluster, NO_PINS, &["remap", "--apply"], 1), "--force");
     assert_eq!(proxy.client().call("GET job:1"), "a");
 }
+
+#[test]
+fn remap_stops_if_it_cannot_tell_which_proxies_run() {
+    let cluster = Cluster::start();
+    let _migration = cluster.begin_migration(0, 1);
+    assert_says(&run(&cluster, PINS, &["remap", "--apply"], 1), "cannot read which settings");
+}

@@ -11,7 +11,7 @@ use super::steps::{Ending, Move};
 use crate::execute::Context;
 use crate::execute::across::concurrently;
 use crate::execute::across::report::quoted;
-use crate::keyspace::{parse_stored, slot_of};
+use crate::keyspace::parse_stored;
 use crate::resp::Reply;
 
 /// The seconds between two rounds, which vary so that proxies that started together drift apart.
@@ -86,7 +86,7 @@ async fn finish(context: &Context, found: Move) -> Result<bool, Reply> {
     let outcome = outcome.await;
     let hot_keys = &context.executor.hot_keys;
     if hot_keys.spreads() {
-        found.intent.keys().into_iter().for_each(|key| hot_keys.key_written(key, slot_of(key)));
+        found.intent.keys().into_iter().for_each(|key| hot_keys.key_written(key));
     }
     outcome
 }
