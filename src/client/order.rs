@@ -142,10 +142,12 @@ impl ReplyOrder {
         let (label, place) = &mut self.places[index];
         let (label, mut has_failed) = (*label, reply.starts_with(b"-"));
         if index == 0 {
-            if !label.is_silent {
-                wire.put(reply);
-            }
             self.pop();
+            match label.is_silent {
+                true => {}
+                false if self.places.is_empty() => wire.put_last(reply),
+                false => wire.put(reply),
+            }
         } else {
             self.held_bytes += reply.len();
             *place = Place::hold(reply, &mut self.stash);

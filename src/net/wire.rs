@@ -14,6 +14,7 @@ use super::{Piece, Reactor, Stream};
 
 /// An open buffer is sealed at this size, so that a backlog is freed as it drains.
 const SEAL_AT: usize = 256 * 1024;
+const WORTH_NO_COPY: usize = 4096;
 /// Output of this size is worth a write of its own.
 const LINGER_BELOW: usize = 32 * 1024;
 
@@ -86,6 +87,29 @@ impl Wire {
         match piece {
             Piece::Large(bytes) => self.put_shared(bytes),
             Piece::Small(bytes) => self.write(|out| out.extend_from_slice(bytes)),
+        }
+    }
+
+    /// Like [`Self::put`], when nothing else will follow in this turn. A frame of some size is then
+    /// written from where it lies, which saves a copy.
+    #[inline(always)]
+    pub fn put_last(self: &Rc<Self>, piece: Piece<'_>) {
+        match piece {
+            Piece::Small(bytes) if bytes.len() >= WORTH_NO_COPY => self.write_through(bytes),
+            _ => self.put(piece),
+        }
+    }
+
+    fn write_through(self: &Rc<Self>, mut bytes: &[u8]) {
+        // An error shows again when the rest is flushed.
+        if let (State::Idle, Some(Stream::Tcp(socket))) = (self.state.get(), &*self.stream.borrow())
+            && let Ok(written) = socket.try_write(bytes)
+        {
+            self.outbox.borrow_mut().sent += written as u64;
+            bytes = &bytes[written..];
+        }
+        if !bytes.is_empty() {
+            self.put(Piece::Small(bytes));
         }
     }
 
