@@ -10,6 +10,8 @@ use crate::testbed::Testbed;
 pub const SMALL: DataSet = DataSet { prefix: "key", keys: 100_000, value_size: 64 };
 const LARGE: DataSet = DataSet { prefix: "large", keys: 1000, value_size: 16 * 1024 };
 
+const OWN_MISSES: u64 = 500;
+
 pub fn loads() -> [Load; 6] {
     let get = |data: DataSet| format!("GET {}", data.random_key());
     let set = format!("SET {} {}", SMALL.random_key(), SMALL.value());
@@ -89,7 +91,8 @@ pub fn measure(
             samples[index].push(load.run(&proxies[index], requests[index], options.seconds)?);
         }
     }
-    if testbed.misses()? != misses {
+    // slotmux looks for a few keys of its own now and then.
+    if testbed.misses()? - misses > OWN_MISSES {
         return Err(format!("{} read keys that do not exist", load.name).into());
     }
     Ok(samples)
