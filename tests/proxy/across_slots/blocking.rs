@@ -115,7 +115,7 @@ fn what_is_popped_for_a_client_that_has_just_left_goes_back() {
     // The proxy's one worker has seen the first client leave by the time that it answers these.
     assert_eq!(proxy.client().pipeline(["EXISTS a", "EXISTS c"]), [0, 0]);
     node.ok("CLIENT UNPAUSE");
-    eventually("the elements are back", || cluster.calls("lpush") == 1);
+    eventually("the elements are back", || cluster.calls("lpush") == 2);
     assert_eq!(node.call("LRANGE b 0 -1").texts(), ["1", "2", "3"]);
 }
 

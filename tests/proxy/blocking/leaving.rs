@@ -21,7 +21,7 @@ fn what_was_popped_for_a_client_that_left_is_put_back() {
     let cluster = Cluster::start();
     let relay = cluster.put_behind_relay(2);
     let proxy = Proxy::start(&cluster);
-    let (mut node, mut observer) = (cluster.client(2), proxy.client());
+    let mut node = cluster.client(2);
     let list = ("RPUSH a x y z", "LRANGE a 0 -1", vec!["x", "y", "z"]);
     let sorted = ("ZADD a -inf x 0.1 y 3 z", "ZRANGEBYSCORE a (-1 0.1", vec!["y"]);
     for (wait, (fill, read, expected)) in [
@@ -40,13 +40,14 @@ fn what_was_popped_for_a_client_that_left_is_put_back() {
             waiter.send(wait);
             wait_until_blocked(&cluster, 2, 1);
             // The reply is held up until the proxy has seen the client leave.
-            relay.stall();
+            relay.stall_if(|traffic| traffic.contains("\nx\r") || traffic.contains("\nz\r"));
             node.ok(*fill);
             // A full node would refuse a plain push.
             node.ok("CONFIG SET maxmemory 1");
+            let cancellations = || cluster.calls_on(2, "client|unblock");
+            let earlier = cancellations();
             drop(waiter);
-            // The one worker cannot serve two turns without noticing.
-            (0..2).for_each(|_| drop(observer.ok("PING")));
+            eventually("the proxy cancels the wait", || cancellations() > earlier);
             relay.resume();
             let count = if fill.starts_with('Z') { "ZCARD a" } else { "LLEN a" };
             eventually(&format!("{wait} is undone"), || node.call(count) == 3);

@@ -14,8 +14,6 @@
 //!
 //! In a new cluster of three masters, keys `b`, `c` and `a` live on nodes 0, 1 and 2.
 
-#![allow(dead_code, unused_imports)]
-
 mod client;
 mod cluster;
 mod command;

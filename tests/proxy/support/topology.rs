@@ -188,9 +188,17 @@ impl Cluster {
     /// Joins a replica of `master` and returns its index.
     pub fn add_replica(&mut self, master: usize) -> usize {
         let replica = self.local_mut().add_node().expect("a new node");
-        self.client(replica).ok(format!("CLUSTER REPLICATE {}", self.node_id(master)));
+        let (id, master_id) = (self.node_id(replica), self.node_id(master));
+        self.client(replica).ok(format!("CLUSTER REPLICATE {master_id}"));
         self.wait_until_in_sync(replica);
         self.local().announce(replica).unwrap();
+        for observer in self.running_nodes() {
+            eventually("every node knows whom the replica follows", || {
+                let table = self.client(observer).ok("CLUSTER NODES").text();
+                let mut entries = table.lines().map(Entry::parse);
+                entries.any(|entry| entry.id == id && entry.follows.as_ref() == Some(&master_id))
+            });
+        }
         replica
     }
 
