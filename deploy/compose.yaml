@@ -16,6 +16,9 @@ services:
       SLOTMUX_CLIENTS_PASSWORD: ${SLOTMUX_CLIENTS_PASSWORD:?choose the password that clients give}
     ports:
       - 127.0.0.1:6379:6379
+      # The host's requests do not come from the container's loopback, so they get probes and
+      # metrics only. SLOTMUX_ADMIN_REMOTE=all in `environment` adds the status page and key names,
+      # for other containers too.
       - 127.0.0.1:9379:9379
     restart: unless-stopped
     stop_grace_period: 15s  # longer than `drain`
