@@ -1,28 +1,17 @@
-//! AUTH and HELLO, and the rights of cluster users.
+//! AUTH and HELLO.
 
-use std::collections::HashSet;
-use std::rc::Rc;
-use std::time::Duration;
-
-use futures_util::future::join_all;
 use subtle::ConstantTimeEq;
 
 use super::local::BAD_NAME;
 use super::session::printable_word;
-use super::sweep::Reason;
 use super::{Client, Worker};
-use crate::cluster::{Credentials, Outcome, Profile, Pursuit, Unit};
-use crate::command::{Call, Kind, Local};
+use crate::cluster::{Credentials, Profile, Pursuit, Unit};
 use crate::config::AuthMode;
-use crate::execute;
 use crate::resp::{Protocol, Reply, Request, RespWrite};
 
 pub const NOAUTH: Reply = Reply::fixed(b"-NOAUTH Authentication required.\r\n");
 const WRONGPASS: Reply =
     Reply::fixed(b"-WRONGPASS invalid username-password pair or user is disabled.\r\n");
-
-/// How often the cluster is asked whether it still accepts the users that are connected.
-const VERIFICATION_PERIOD: Duration = Duration::from_secs(2);
 
 impl Client {
     pub(super) async fn auth(&self, request: Request<'_>) -> Result<Reply, Reply> {
@@ -139,51 +128,16 @@ impl Client {
         session.user = Some(user).filter(|_| settings.auth == AuthMode::Cluster);
         Ok(Reply::OK)
     }
-
-    /// Asks the cluster whether the client's user may run a command that no node will see as it is.
-    pub(super) async fn approve(&self, call: &Call) -> Result<(), Reply> {
-        if self.session.borrow().user.is_none() || call.command.flags.no_auth {
-            return Ok(());
-        }
-        Box::pin(self.dry_run(call)).await
-    }
-
-    async fn dry_run(&self, call: &Call) -> Result<(), Reply> {
-        let (context, username) = (self.context(), self.session.borrow().username().to_vec());
-        let mut args: Vec<_> =
-            [b"ACL", &b"DRYRUN"[..], &username].into_iter().chain(call.view().args()).collect();
-        // The cluster's patterns see stored names.
-        let settings = context.settings();
-        let stored: Vec<_> =
-            call.keys().map(|key| settings.keyspace.names.stored(context.db, key)).collect();
-        stored.iter().try_for_each(|name| execute::check_length(&context, name))?;
-        call.key_positions.iter().zip(&stored).for_each(|(key, name)| args[3 + key.index] = name);
-        let (gateway, slot) = (context.own_gateway(), context.cluster().any_slot());
-        let verdict = gateway.run(slot, &Unit::read(&args)).await?;
-        match verdict.text() {
-            _ if verdict == Reply::OK => Ok(()),
-            // Only the proxy has this command, so no rule can name it.
-            text if text.starts_with("ERR Command '")
-                && call.command.kind == Kind::Local(Local::ClientSetInfo) =>
-            {
-                Ok(())
-            }
-            text if verdict.is_error() => {
-                Err(Reply::error(format!("NOPERM slotmux cannot check the user's rights: {text}")))
-            }
-            text => {
-                let error =
-                    Reply::error(format!("NOPERM {}", text.replacen("This user", "this user", 1)));
-                Err(execute::names::to_original(call.command, error.raw()).unwrap_or(error))
-            }
-        }
-    }
 }
 
 impl Worker {
     /// Whether the cluster accepts the credentials now. They are repeated on the user's own link,
     /// which that cannot change, and which is opened with them if there is none.
-    async fn verify(&self, user: &Credentials, protocol: Protocol) -> Result<bool, Reply> {
+    pub(super) async fn verify(
+        &self,
+        user: &Credentials,
+        protocol: Protocol,
+    ) -> Result<bool, Reply> {
         let cluster = &self.executor.cluster;
         let gateway =
             cluster.gateway(&Profile { protocol, user: Some(user.clone()), tracking: false });
@@ -191,38 +145,12 @@ impl Worker {
         let mut pursuit = Pursuit::new(&self.anonymous.gateway, cluster.any_slot());
         loop {
             let node = pursuit.target().await?.node;
-            let refusal = match gateway.ask(&node, &question, false).await {
-                Outcome::Replied(reply) if reply.is_error_of("WRONGPASS") => return Ok(false),
-                Outcome::Replied(reply) => return reply.into_result().map(|_| true),
-                _ if gateway.is_revoked() => return Ok(false),
-                Outcome::Refused(refusal) => refusal,
-                Outcome::Lost => node.unavailable("connection lost"),
-            };
-            pursuit.absorb(refusal).await?;
-        }
-    }
-
-    /// A shared link stays open when its user is disabled, and a subscriber sends nothing that
-    /// could fail, so the question has to be asked.
-    pub(super) async fn keep_verifying_users(self: Rc<Self>) {
-        while self.snapshot().settings.clients.auth == AuthMode::Cluster {
-            tokio::time::sleep(VERIFICATION_PERIOD).await;
-            let mut users = HashSet::new();
-            self.each_client(|client| {
-                let session = client.session.borrow();
-                users.extend(session.user.clone().map(|user| (user, session.protocol)));
-            });
-            let verdicts =
-                join_all(users.iter().map(|(user, protocol)| self.verify(user, *protocol))).await;
-            let refused = users.iter().zip(verdicts).filter(|(_, verdict)| *verdict == Ok(false));
-            let revoked: HashSet<_> = refused.map(|((user, _), _)| user).collect();
-            self.each_client(|client| {
-                let is_revoked =
-                    client.session.borrow().user.as_ref().is_some_and(|it| revoked.contains(it));
-                if is_revoked || client.context.borrow().gateway.is_revoked() {
-                    client.drop_for(Reason::Revoked);
-                }
-            });
+            match gateway.ask(&node, &question, false).await.or_refusal(&node) {
+                Ok(reply) if reply.is_error_of("WRONGPASS") => return Ok(false),
+                Ok(reply) => return reply.into_result().map(|_| true),
+                Err(_) if gateway.is_revoked() => return Ok(false),
+                Err(refusal) => pursuit.absorb(refusal).await?,
+            }
         }
     }
 }

@@ -254,8 +254,7 @@ impl Client {
             self.end_transaction();
             self.refresh_mode();
             let text = error.text();
-            let reason = text.strip_prefix("ERR ").unwrap_or(&text);
-            return Reply::error(format!("EXECABORT Transaction discarded because of: {reason}"));
+            return Reply::aborted(text.strip_prefix("ERR ").unwrap_or(&text));
         }
         if self.in_multi() {
             self.fail_transaction();

@@ -7,6 +7,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use super::Client;
 use super::session::{Replies, Session, printable_word};
 use crate::command::{Call, Command, Local};
+use crate::execute::names::database_numbered;
 use crate::execute::{Interrupt, wait, wide};
 use crate::resp::{Reply, Request, RespWrite};
 
@@ -103,16 +104,9 @@ impl Client {
     }
 
     fn select(&self, request: Request<'_>) -> Result<Reply, Reply> {
-        self.session.borrow_mut().db = self.database_named(request)?;
-        Ok(Reply::OK)
-    }
-
-    /// The database that a SELECT request names.
-    pub(super) fn database_named(&self, request: Request<'_>) -> Result<u32, Reply> {
         let number = request.integer(1).ok_or_else(Reply::not_an_integer)?;
-        let databases = self.worker.snapshot().settings.keyspace.databases;
-        let db = u32::try_from(number).ok().filter(|db| *db < databases);
-        db.ok_or_else(|| Reply::error("ERR DB index is out of range"))
+        self.session.borrow_mut().db = database_numbered(&self.context(), number)?;
+        Ok(Reply::OK)
     }
 
     fn set_info(&self, request: Request<'_>) -> Result<Reply, Reply> {

@@ -5,10 +5,8 @@ use std::rc::Rc;
 use super::order::Label;
 use super::session::Replies;
 use super::{Client, Life};
-use crate::cluster::Effect;
-use crate::command::{Call, Kind, Local, Wide};
+use crate::command::{Call, Kind, Local};
 use crate::execute::{self, Cause, Interrupt};
-use crate::keyspace::slot_of;
 use crate::net::Piece;
 use crate::resp::Reply;
 
@@ -90,55 +88,5 @@ impl Client {
         let reply = Box::pin(execute::run(&context, &call, interrupt)).await;
         self.after_running(&call);
         execute::amend(&context, command, call.request.raw(), reply.raw()).unwrap_or(reply)
-    }
-
-    /// Tells client-side caching and hot-key detection about a prepared call.
-    pub(super) fn before_sending(&self, call: &Call) {
-        if self.is_tracking() {
-            self.track(call);
-        }
-        self.observe_keys(call);
-    }
-
-    pub(super) fn observe_keys(&self, call: &Call) {
-        for position in &call.key_positions {
-            let is_read =
-                call.command.flags.read_only || position.access == crate::command::KeyAccess::Read;
-            let (key, effect) = (
-                call.view().arg(position.index),
-                if is_read { Effect::Read } else { Effect::Write },
-            );
-            self.worker.executor.hot_keys.observe(key, effect);
-        }
-    }
-
-    /// Tells hot keys and WAIT about a prepared call that has run or may have. Call it before the
-    /// client is told.
-    pub(super) fn after_running(&self, call: &Call) {
-        if call.command.flags.read_only {
-            return;
-        }
-        let executor = &self.worker.executor;
-        if matches!(call.command.kind, Kind::Wide(Wide::FlushDb | Wide::FlushAll)) {
-            executor.cluster.masters().iter().for_each(|master| self.writes.note(master));
-            if self.worker.spreads_hot_keys {
-                executor.hot_keys.anything_written();
-            }
-        } else {
-            self.note_written_shards(call);
-            if self.worker.spreads_hot_keys {
-                self.worker.report_write(call.view(), call.slot().unwrap_or_default());
-            }
-        }
-    }
-
-    pub(super) fn note_written_shards(&self, call: &Call) {
-        let cluster = &self.worker.executor.cluster;
-        let is_keyless_script =
-            call.slot().is_none() && matches!(call.command.kind, Kind::Script(_));
-        for slot in call.keys().map(slot_of).chain(is_keyless_script.then(|| cluster.any_slot())) {
-            let masters = cluster.owner(slot).into_iter().chain(cluster.importer(slot));
-            masters.for_each(|master| self.writes.note(&master));
-        }
     }
 }

@@ -2,17 +2,16 @@
 
 use std::rc::Rc;
 
+use super::Client;
 use super::order::{Label, Progress, Ticket};
 use super::pipeline::Pipeline;
 use super::recovery::{Fate, Unsettled};
-use super::{Client, Worker};
 use crate::cluster::{Delivery, Outcome, Receiver};
-use crate::command::{Command, KeyAccess, Kind};
+use crate::command::Command;
 use crate::execute::{self, scripts};
 use crate::hotkeys::LARGE_REPLY;
-use crate::keyspace::Slot;
 use crate::net::Piece;
-use crate::resp::{Reply, Request};
+use crate::resp::Reply;
 
 impl Client {
     #[cold]
@@ -83,7 +82,7 @@ impl Client {
                     Fate::Ran(reply)
                 }
             }
-            Outcome::Refused(_) => Fate::NotRun,
+            Outcome::Refused(refusal) => Fate::after(&refusal),
             Outcome::Lost => Fate::Lost,
         };
         self.unsettle(pipeline, ticket, delivery.request, fate, delivery.micros);
@@ -113,34 +112,4 @@ impl Receiver for Client {
 #[inline]
 fn lacks_script(label: Label, reply: &[u8]) -> bool {
     label.needs_amending && label.command.is_some_and(|it| scripts::was_missing(it, reply))
-}
-
-impl Worker {
-    /// Tells hot keys what a prepared request may have changed.
-    pub(super) fn report_write(&self, request: Request<'_>, slot: Slot) {
-        let Some(command) = self.snapshot().view.commands.find(request) else { return };
-        let (hot_keys, mut keys) = (&self.executor.hot_keys, Vec::new());
-        if command.has_sole_key() {
-            return hot_keys.key_written(request.arg(1));
-        }
-        command.find_keys(request, &mut keys);
-        for key in keys.iter().filter(|key| key.access != KeyAccess::Read) {
-            hot_keys.key_written(request.arg(key.index));
-        }
-        match command.kind {
-            Kind::Script(_) if keys.is_empty() => hot_keys.anything_written(),
-            Kind::Script(_) => hot_keys.script_ran(slot),
-            _ => {}
-        }
-    }
-
-    #[cold]
-    pub(super) fn report_large_reply(&self, request: Request<'_>, bytes: usize) {
-        let Some(command) = self.snapshot().view.commands.find(request) else { return };
-        let mut keys = Vec::new();
-        command.find_keys(request, &mut keys);
-        if let [key] = keys[..] {
-            self.executor.hot_keys.observe_large_reply(request.arg(key.index), bytes);
-        }
-    }
 }

@@ -12,7 +12,7 @@ use futures_util::{StreamExt, stream};
 
 use super::Client;
 use super::order::Ticket;
-use crate::cluster::{Failure, Outcome, Pursuit, Unit};
+use crate::cluster::{Failure, Outcome, Pursuit, Reason, Refusal, Unit};
 use crate::command::{Call, Kind};
 use crate::execute::{self, Context};
 use crate::keyspace::Slot;
@@ -28,7 +28,10 @@ pub struct Unsettled {
 }
 
 pub enum Fate {
+    /// It was not sent, or was redirected.
     NotRun,
+    /// It did not run, as the node could not serve anything at that moment.
+    TurnedAway,
     /// It did not run, and the node said so with this error.
     LacksScript(Reply),
     /// It may have run.
@@ -36,6 +39,15 @@ pub enum Fate {
     Ran(Reply),
     /// It will not be sent again.
     Failed(Reply),
+}
+
+impl Fate {
+    pub fn after(refusal: &Refusal) -> Self {
+        match refusal.reason {
+            Reason::Unavailable(_) => Self::TurnedAway,
+            Reason::Moved(_) | Reason::Ask(_) | Reason::TryAgain => Self::NotRun,
+        }
+    }
 }
 
 struct Step {
@@ -57,7 +69,7 @@ impl Step {
     }
 
     fn is_due(&self) -> bool {
-        matches!(self.fate, Fate::NotRun | Fate::LacksScript(_))
+        matches!(self.fate, Fate::NotRun | Fate::TurnedAway | Fate::LacksScript(_))
     }
 
     /// Requests with the same only key are accepted or refused alike, so they can travel together.
@@ -133,7 +145,7 @@ impl Client {
                     Fate::NotRun
                 }
                 Outcome::Lost => {
-                    obstacle.get_or_insert_with(|| target.node.unavailable("connection lost"));
+                    obstacle.get_or_insert_with(|| target.node.connection_lost());
                     Fate::Lost
                 }
             };
@@ -149,7 +161,7 @@ impl Client {
     async fn send_alone(&self, context: &Context, steps: &mut [Step]) {
         let reply = execute::run(context, &steps[0].call, None).await;
         // Those behind it that could be held have waited as long; each would start a new hold.
-        if reply.is_error_of("ERR slotmux: the command did not run") {
+        if Failure::did_not_run_in_time(&reply) {
             let alike = steps.iter_mut().filter(|step| step.is_due() && step.sole_key().is_none());
             alike.for_each(|step| step.fate = Fate::Failed(reply.clone()));
         } else {
@@ -186,11 +198,14 @@ fn give_up(run: &mut [Step], failure: Failure) -> bool {
 fn triage(context: &Context, steps: &mut [Step]) {
     let fail = |failure| Fate::Failed(context.cluster().count(failure).into());
 
-    // A request is overtaken if a later write to one of its keys has run, or may have.
+    // A request is overtaken if a later write to one of its keys has run, or may have. So is a write
+    // by any later write in its slot, unless a migration, which splits the slot, refused it.
     let mut written_later = HashSet::new();
     let mut overtaken = vec![false; steps.len()];
     for (step, overtaken) in steps.iter().zip(&mut overtaken).rev() {
-        *overtaken = step.keys().any(|key| written_later.contains(key));
+        let heeds_slot = step.is_write() && !matches!(step.fate, Fate::NotRun);
+        *overtaken = heeds_slot && !written_later.is_empty()
+            || step.keys().any(|key| written_later.contains(key));
         if step.is_write() && matches!(step.fate, Fate::Ran(_) | Fate::Lost) {
             written_later.extend(step.keys());
         }

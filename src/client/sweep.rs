@@ -115,14 +115,14 @@ impl Client {
         let anonymous_for = Duration::from_micros(now - self.activity.last_authenticated.get());
         // Only what the client can change counts against it: not replies that wait for a node,
         // nor input that the proxy has chosen not to read.
-        let (unsent, is_awaited) = (self.wire.unsent(), self.pipeline.borrow().order.is_empty());
+        let (unsent, owes_nothing) = (self.wire.unsent(), self.pipeline.borrow().order.is_empty());
         let is_full = unsent >= settings.buffer_limit.max(1)
             || unsent > 0 && self.life.get() == Life::Closing
             || self.is_over_budget()
-                && (unsent > 0 || is_awaited && !self.usage.is_throttled.get());
+                && (unsent > 0 || owes_nothing && !self.usage.is_throttled.get());
         let is_listening =
             session.is_monitor || self.is_subscribed() || self.blocked.borrow().is_some();
-        let may_idle = settings.idle_timeout.is_zero() || is_listening || !is_awaited;
+        let may_idle = settings.idle_timeout.is_zero() || is_listening || !owes_nothing;
         if anonymous_for > TIME_TO_AUTHENTICATE {
             self.drop_for(Reason::Unauthenticated);
         } else if is_full && stillness > settings.stall_timeout {

@@ -3,13 +3,13 @@
 use std::rc::Rc;
 
 use futures_util::FutureExt;
-use futures_util::future::join3;
+use futures_util::future::join4;
 
 use super::Client;
 use super::dispatch::Flow;
 use super::order::Label;
 use super::sweep::Reason;
-use crate::cluster::{Hold, Outcome, Pursuit, Reason as Why, Unit};
+use crate::cluster::{Hold, Pursuit, Reason as Why, Unit};
 use crate::resp::{Reply, Request, RequestBuf};
 
 /// The server's error quotes this many bytes, so no more of a request is needed to get it.
@@ -52,18 +52,17 @@ impl Client {
             if is_known() {
                 return Ok(());
             }
-            // Inside MULTI, a command that the node does know is only queued.
+            // Inside MULTI, a command that the node does know is only queued. The bad ECHO has EXEC
+            // discard it; unlike DISCARD, EXEC ends the transaction even if it is denied.
             let ask = |args: &[&[u8]]| gateway.ask(&node, &Unit::read(args), false);
-            let refusal = match join3(ask(&[b"MULTI"]), ask(&excerpt), ask(&[b"DISCARD"])).await.1 {
-                Outcome::Replied(reply) if reply.is_error_of("ERR unknown") => return Err(reply),
-                Outcome::Replied(_) => break,
-                Outcome::Refused(refusal) if !matches!(refusal.reason, Why::Unavailable(_)) => {
-                    break;
+            let probe = join4(ask(&[b"MULTI"]), ask(&excerpt), ask(&[b"ECHO"]), ask(&[b"EXEC"]));
+            match probe.await.1.or_refusal(&node) {
+                Ok(reply) if reply.is_error_of("ERR unknown") => return Err(reply),
+                Err(refusal) if matches!(refusal.reason, Why::Unavailable(_)) => {
+                    pursuit.absorb(refusal).await?;
                 }
-                Outcome::Refused(refusal) => refusal,
-                Outcome::Lost => node.unavailable("connection lost"),
-            };
-            pursuit.absorb(refusal).await?;
+                _ => break,
+            }
         }
         let mut hold = Hold::new(cluster);
         while !is_known() {

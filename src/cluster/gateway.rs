@@ -7,7 +7,8 @@ use tokio::time::Instant;
 
 use super::lease::IdleConnection;
 use super::{
-    Cluster, Connection, DialError, Effect, Failure, Link, Node, Outcome, Profile, Pursuit, Unit,
+    Cluster, Connection, DialError, Effect, Failure, Link, Node, Outcome, Profile, Pursuit, Reason,
+    Refusal, Unit,
 };
 use crate::keyspace::Slot;
 use crate::resp::Reply;
@@ -55,16 +56,43 @@ impl Gateway {
         let mut pursuit = Pursuit::new(self, slot);
         loop {
             let target = pursuit.target().await?;
-            let refusal = match self.ask(&target.node, unit, target.asking).await {
-                Outcome::Replied(reply) => return Ok(reply),
-                Outcome::Refused(refusal) => refusal,
-                Outcome::Lost if unit.effect == Effect::Read => {
-                    target.node.unavailable("connection lost")
-                }
-                Outcome::Lost => return Err(self.cluster.count(Failure::OutcomeUnknown)),
-            };
-            pursuit.absorb(refusal).await?;
+            let outcome = self.ask(&target.node, unit, target.asking).await;
+            match self.judge(&target.node, unit, outcome)? {
+                Ok(reply) => return Ok(reply),
+                Err(refusal) => pursuit.absorb(refusal).await?,
+            }
         }
+    }
+
+    /// Like [`Self::run`], but `None` if a migration has torn the unit's keys apart, which may last.
+    pub async fn run_unless_torn(
+        self: &Rc<Self>,
+        slot: Slot,
+        unit: &Unit,
+    ) -> Result<Option<Reply>, Failure> {
+        let mut pursuit = Pursuit::new(self, slot);
+        loop {
+            let target = pursuit.target().await?;
+            let outcome = self.ask(&target.node, unit, target.asking).await;
+            match self.judge(&target.node, unit, outcome)? {
+                Ok(reply) => return Ok(Some(reply)),
+                Err(refusal) if refusal.reason == Reason::TryAgain => return Ok(None),
+                Err(refusal) => pursuit.absorb(refusal).await?,
+            }
+        }
+    }
+
+    /// The reply, or why the unit should be sent again. Fails for a write that may have run.
+    pub(super) fn judge(
+        &self,
+        node: &Rc<Node>,
+        unit: &Unit,
+        outcome: Outcome,
+    ) -> Result<Result<Reply, Refusal>, Failure> {
+        if matches!(outcome, Outcome::Lost) && unit.effect == Effect::Write {
+            return Err(self.cluster.count(Failure::OutcomeUnknown));
+        }
+        Ok(outcome.or_refusal(node))
     }
 
     /// Like [`Self::run`], with the node's errors and the proxy's both as `Err`.

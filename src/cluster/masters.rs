@@ -7,9 +7,7 @@ use std::rc::Rc;
 use futures_util::future::join_all;
 
 use super::topology::NodeLine;
-use super::{
-    Cluster, Effect, Failure, Gateway, Hold, Node, Outcome, Profile, Reason, Refusal, Unit,
-};
+use super::{Cluster, Failure, Gateway, Hold, Node, Outcome, Profile, Reason, Refusal, Unit};
 use crate::resp::Reply;
 
 /// The masters at one moment.
@@ -50,14 +48,8 @@ impl Cluster {
         let (mut layout, mut is_migrating) = (DefaultHasher::new(), false);
         let is_listed = |id: &str| masters.iter().any(|master| master.id == id);
         for (master, answer) in masters.iter().zip(answers) {
-            let text = match answer {
-                Outcome::Replied(reply) if reply.is_error() => {
-                    Err(master.unavailable(reply.text()))
-                }
-                Outcome::Replied(reply) => Ok(reply.text()),
-                Outcome::Refused(refusal) => Err(refusal),
-                Outcome::Lost => Err(master.unavailable("connection lost")),
-            }?;
+            let reply = answer.or_refusal(master)?.into_result();
+            let text = reply.map_err(|error| master.unavailable(error.text()))?.text();
             for line in NodeLine::parse_all(&text) {
                 let is_own = line.has("myself");
                 let marks = line.slots.split(' ').filter_map(|slots| slots.strip_suffix(']'));
@@ -107,13 +99,9 @@ impl Gateway {
             let outcomes = join_all(masters.iter().map(|it| self.ask(it, unit, false))).await;
             let mut obstacle = None;
             for (master, outcome) in masters.into_iter().zip(outcomes) {
-                match outcome {
-                    Outcome::Replied(reply) => replies.push((master, reply)),
-                    Outcome::Refused(refusal) => obstacle = Some(refusal),
-                    Outcome::Lost if unit.effect == Effect::Read => {
-                        obstacle = Some(master.unavailable("connection lost"));
-                    }
-                    Outcome::Lost => return Err(self.cluster.count(Failure::OutcomeUnknown)),
+                match self.judge(&master, unit, outcome)? {
+                    Ok(reply) => replies.push((master, reply)),
+                    Err(refusal) => obstacle = Some(refusal),
                 }
             }
             match obstacle {

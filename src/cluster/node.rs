@@ -120,6 +120,10 @@ impl Node {
         Refusal { node: self.clone(), reason }
     }
 
+    pub fn connection_lost(self: &Rc<Self>) -> Refusal {
+        self.unavailable("connection lost")
+    }
+
     /// Opens a connection in the profile's protocol and as its user, within `cluster.timeout`.
     /// Nothing is sent on a client's behalf until the node has proved its id.
     pub async fn connect(

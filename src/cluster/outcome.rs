@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::Node;
 use crate::config::Address;
-use crate::resp::Reply;
+use crate::resp::{ABORTED, Reply};
 
 pub enum Outcome<R = Reply> {
     /// It ran, or failed in a way that the client should see.
@@ -14,6 +14,17 @@ pub enum Outcome<R = Reply> {
     Refused(Refusal),
     /// It was written and the connection ended before the reply. It may have run.
     Lost,
+}
+
+impl Outcome {
+    /// For a request that may be sent twice, to which a lost connection is one more refusal.
+    pub fn or_refusal(self, node: &Rc<Node>) -> Result<Reply, Refusal> {
+        match self {
+            Self::Replied(reply) => Ok(reply),
+            Self::Refused(refusal) => Err(refusal),
+            Self::Lost => Err(node.connection_lost()),
+        }
+    }
 }
 
 #[derive(Clone)]
@@ -50,8 +61,7 @@ impl Reason {
     #[cold]
     pub fn in_reply(reply: &[u8]) -> Option<Self> {
         let text = str::from_utf8(reply.strip_prefix(b"-")?).ok()?.trim_end();
-        let text =
-            text.strip_prefix("EXECABORT Transaction discarded because of: ").unwrap_or(text);
+        let text = text.strip_prefix(ABORTED).unwrap_or(text);
         if text.contains(" script: ") {
             return None;
         }
@@ -116,9 +126,7 @@ impl Verdict {
             (Some(Setback::Refused(_)), _) | (Some(_), None) => {}
             (_, Some(reason)) => self.earlier = Some(Setback::Refused(reason)),
             (None, None) => {
-                let start = b"-EXECABORT Transaction discarded because of: ";
-                let reply = Reply::from_raw([start, &error[1..]].concat());
-                self.earlier = Some(Setback::Aborted(reply));
+                self.earlier = Some(Setback::Aborted(Reply::aborted(error[1..].trim_ascii_end())));
             }
         }
     }
@@ -152,7 +160,7 @@ pub enum Failure {
     HoldExpired { hold: Duration, reason: Rc<str> },
     #[error(
         "the command was not sent again, because a later command of this connection on the same \
-         key may already have run; it changed nothing"
+         key or slot may already have run; it changed nothing"
     )]
     WouldReorder,
     #[error(

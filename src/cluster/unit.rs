@@ -36,6 +36,11 @@ impl Unit {
         Self::new(Effect::Write, args)
     }
 
+    /// A write that does no harm if it runs twice, so that it is sent again after a lost connection.
+    pub fn repeatable<T: AsRef<[u8]>>(args: &[T]) -> Self {
+        Self::read(args)
+    }
+
     /// Wraps units of one command each in MULTI and EXEC.
     pub fn transaction(units: impl IntoIterator<Item = Unit>) -> Self {
         let (mut bytes, mut commands, mut effect) = (Vec::new(), 2, Effect::Read);

@@ -1,12 +1,10 @@
 //! Commands that are split by slot and whose replies are merged: MGET, MSET, DEL and the like.
 
-use std::rc::Rc;
-
 use futures_util::StreamExt;
 use futures_util::stream;
 
 use super::Context;
-use crate::cluster::{Effect, Failure, Gateway, Outcome, Pursuit, Reason, Unit};
+use crate::cluster::{Failure, Unit};
 use crate::command::{AcrossSlots, Call, Command, Merge};
 use crate::keyspace::{Slot, slot_of};
 use crate::resp::{Reply, Request, RequestBuf, RespWrite, split_aggregate, split_frame};
@@ -154,35 +152,13 @@ fn merged(split: &Split, replies: &[Reply]) -> Reply {
 /// out: the keys go one by one instead.
 async fn run_part(context: &Context, whole: &Call, part: Part<'_>) -> Result<Reply, Failure> {
     let unit = part.to_unit(whole);
-    if let Some(reply) = run_unless_torn(&context.gateway, part.slot(), &unit).await? {
+    if let Some(reply) = context.gateway.run_unless_torn(part.slot(), &unit).await? {
         return Ok(reply);
     }
     Ok(match RequestBuf::decode(unit.bytes) {
         Some(request) => run_by_key(context, &Call::new(whole.command, request)).await,
         None => whole.command.arity_error(),
     })
-}
-
-/// Like [`Gateway::run`], but `None` if a migration has torn the unit's keys apart, which may last.
-pub async fn run_unless_torn(
-    gateway: &Rc<Gateway>,
-    slot: Slot,
-    unit: &Unit,
-) -> Result<Option<Reply>, Failure> {
-    let mut pursuit = Pursuit::new(gateway, slot);
-    loop {
-        let target = pursuit.target().await?;
-        let refusal = match gateway.ask(&target.node, unit, target.asking).await {
-            Outcome::Replied(reply) => return Ok(Some(reply)),
-            Outcome::Refused(refusal) if refusal.reason == Reason::TryAgain => return Ok(None),
-            Outcome::Refused(refusal) => refusal,
-            Outcome::Lost if unit.effect == Effect::Read => {
-                target.node.unavailable("connection lost")
-            }
-            Outcome::Lost => return Err(gateway.cluster.count(Failure::OutcomeUnknown)),
-        };
-        pursuit.absorb(refusal).await?;
-    }
 }
 
 async fn run_by_key(context: &Context, call: &Call) -> Reply {

@@ -12,6 +12,7 @@ pub mod fan_out;
 mod interrupt;
 pub mod names;
 pub mod pubsub;
+pub mod rights;
 pub mod scripts;
 pub mod transaction;
 pub mod wait;
@@ -24,7 +25,9 @@ use crate::cluster::Unit;
 use crate::command::{AcrossSlots, Call, Command, Kind, Wide};
 use crate::keyspace::{Slot, is_reserved, slot_of};
 use crate::net::LARGE;
-use crate::resp::{Limits, Reply};
+use crate::resp::Reply;
+
+const NO_ROUTE: &str = "it has no keys to route it by";
 
 /// Turns a client's call into the one for the cluster, which may be of another command.
 pub fn prepare(context: &Context, call: Call) -> Result<Call, Reply> {
@@ -35,8 +38,12 @@ pub fn prepare(context: &Context, call: Call) -> Result<Call, Reply> {
         Kind::Script(_) => scripts::prepare(context, call),
         _ => names::to_stored(context, call),
     }?;
-    if call.request.raw().len() > Limits::NONE.request_bytes {
-        return Err(Reply::error("ERR slotmux: the request is too large in its stored form"));
+    let length = call.request.raw().len();
+    if length >= LARGE && length > context.cluster().view().facts.limits.request_bytes {
+        return Err(Reply::error(
+            "ERR slotmux: in its stored form, the request is longer than the nodes' \
+             client-query-buffer-limit",
+        ));
     }
     call.view().args().try_for_each(|arg| check_length(context, arg))?;
     Ok(call)
@@ -73,7 +80,7 @@ pub async fn run(context: &Context, call: &Call, interrupt: Option<&Interrupt>) 
     let command = call.command;
     match (command.kind, command.across_slots, interrupt) {
         (Kind::Refused(reason), ..) => refusal(command, reason),
-        (Kind::Unlisted | Kind::Local(_), ..) => refusal(command, "it has no keys to route it by"),
+        (Kind::Unlisted | Kind::Local(_), ..) => refusal(command, NO_ROUTE),
         (Kind::Wide(Wide::Scripting), ..) => scripts::administer(context, call).await,
         (Kind::Wide(Wide::PubSubQuery), ..) => pubsub::query(context, call).await,
         (Kind::Wide(wide), ..) => wide::run(context, wide, call).await,

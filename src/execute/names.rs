@@ -80,6 +80,10 @@ fn database_at(context: &Context, request: Request<'_>, index: usize) -> Result<
     let number = i32::try_from(number).map_err(|_| {
         Reply::error("ERR value is out of range, value must between -2147483648 and 2147483647")
     })?;
+    database_numbered(context, number.into())
+}
+
+pub fn database_numbered(context: &Context, number: i64) -> Result<u32, Reply> {
     let known = u32::try_from(number).ok().filter(|db| *db < context.settings().keyspace.databases);
     known.ok_or_else(|| Reply::error("ERR DB index is out of range"))
 }

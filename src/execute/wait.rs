@@ -68,11 +68,6 @@ impl WriteLog {
         }
     }
 
-    pub fn clear(&self) {
-        self.shards.take();
-        self.loss.take();
-    }
-
     #[cold]
     fn write_off(&self, written: Written) {
         if written.known.iter().all(|acks| acks.replicas == 0) {
@@ -222,12 +217,10 @@ impl<'a> Question<'a> {
                 Ok(lease) => self.exchange(lease).await,
                 Err(refusal) => Outcome::Refused(refusal),
             };
-            let refusal = match outcome {
-                Outcome::Replied(reply) => return Ok(Acks::of(&reply.into_result()?)),
-                Outcome::Refused(refusal) => refusal,
-                Outcome::Lost => master.unavailable("connection lost"),
-            };
-            hold.wait_for(&refusal).await?;
+            match outcome.or_refusal(master) {
+                Ok(reply) => return Ok(Acks::of(&reply.into_result()?)),
+                Err(refusal) => hold.wait_for(&refusal).await?,
+            }
         }
         Ok(Acks::default())
     }
@@ -262,7 +255,7 @@ impl<'a> Question<'a> {
                 Pursuit::new(&gateway, slot).absorb(refusal.clone()).await?;
                 Err(refusal)
             }
-            Outcome::Lost => Err(master.unavailable("connection lost")),
+            Outcome::Lost => Err(master.connection_lost()),
         })
     }
 

@@ -12,6 +12,12 @@ pub use pin::{Pin, PinError};
 pub use reserved::{RESERVED, is_reserved, own_key};
 pub use slot::{SLOT_COUNT, Slot, slot_of, tag_for_slot};
 
+/// The start of a key, escaped, for a log line.
+pub fn quoted(key: &[u8]) -> String {
+    const SHOWN_BYTES: usize = 100;
+    format!("\"{}\"", key[..key.len().min(SHOWN_BYTES)].escape_ascii())
+}
+
 /// Property tests use a fixed seed, so a failure repeats.
 #[cfg(test)]
 fn seeded(cases: u32) -> proptest::test_runner::Config {

@@ -9,33 +9,17 @@ use super::Error;
 use super::report::Key;
 use crate::cluster::{Gateway, Node, Survey, Unit};
 use crate::config::KeyspaceSettings;
+use crate::execute::wide::split_page;
 use crate::keyspace::parse_stored;
-use crate::resp::Reply;
 
 pub const SCAN_COUNT: &str = "1000";
-
-/// One reply to SCAN.
-pub struct Page {
-    /// `None` after the last page.
-    pub cursor: Option<String>,
-    pub names: Vec<Bytes>,
-}
-
-impl Page {
-    pub fn parse(reply: &Reply) -> Self {
-        let mut parts = reply.elements();
-        let cursor = parts.next().map(|cursor| cursor.text()).filter(|cursor| cursor != "0");
-        let names = parts.take(1).flat_map(|names| names.elements());
-        Self { cursor, names: names.filter_map(|name| name.to_bytes()).collect() }
-    }
-}
 
 /// A scan of all masters, which take turns so that one cut short has still sampled each.
 pub struct Search<'a> {
     gateway: &'a Rc<Gateway>,
     keyspace: &'a KeyspaceSettings,
     layout: (u64, Vec<String>),
-    cursors: VecDeque<(Rc<Node>, String)>,
+    cursors: VecDeque<(Rc<Node>, u64)>,
     /// The keys on all masters at the start.
     pub total: u64,
     pub scanned: u64,
@@ -53,18 +37,18 @@ impl<'a> Search<'a> {
             total += size.as_integer().unwrap_or(0).unsigned_abs();
         }
         let layout = layout_of(&survey);
-        let cursors = survey.masters.into_iter().map(|master| (master, "0".into())).collect();
+        let cursors = survey.masters.into_iter().map(|master| (master, 0)).collect();
         Ok(Self { gateway, keyspace, layout, cursors, total, scanned: 0 })
     }
 
     /// The hidden keys of the next page, or `None` at the end.
     pub async fn next(&mut self) -> Result<Option<Vec<Key>>, Error> {
         let Some((master, cursor)) = self.cursors.pop_front() else { return Ok(None) };
-        let scan = Unit::read(&["SCAN", &cursor, "COUNT", SCAN_COUNT]);
-        let page = Page::parse(&self.gateway.try_ask(&master, &scan).await?);
-        self.cursors.extend(page.cursor.map(|cursor| (master, cursor)));
-        self.scanned += page.names.len() as u64;
-        Ok(Some(page.names.into_iter().filter_map(|name| self.if_hidden(name)).collect()))
+        let scan = Unit::read(&["SCAN", &cursor.to_string(), "COUNT", SCAN_COUNT]);
+        let (cursor, names) = split_page(self.gateway.try_ask(&master, &scan).await?)?;
+        self.cursors.extend((cursor != 0).then_some((master, cursor)));
+        self.scanned += names.len() as u64;
+        Ok(Some(names.into_iter().filter_map(|name| self.if_hidden(name)).collect()))
     }
 
     /// Fails if keys may have escaped the scan by moving to a master that it had finished with.

@@ -8,11 +8,12 @@ use std::time::Duration;
 use tokio::time::timeout;
 
 use super::Error;
-use super::hidden::{Page, SCAN_COUNT};
+use super::hidden::SCAN_COUNT;
 use super::report::{Fate, Key, Report, progress_bar};
 use super::transfer::{Source, Transfer};
 use crate::cluster::{Connection, DialError, Dialer, Gateway, Unit};
 use crate::config::{ClusterSettings, KeyspaceSettings, Secret};
+use crate::execute::wide::split_page;
 use crate::resp::{Protocol, Reply};
 
 /// For one reply, which may be the dump of a very large value.
@@ -53,14 +54,15 @@ pub async fn import(
     let progress = progress_bar(sizes.iter().map(|(_, keys)| keys).sum());
     for (db, _) in sizes {
         source.call(&["SELECT", &db.to_string()]).await?;
-        let mut next = Some("0".to_owned());
+        let mut next = Some(0);
         while let Some(cursor) = next {
-            let page = Page::parse(&source.call(&["SCAN", &cursor, "COUNT", SCAN_COUNT]).await?);
-            let scanned = page.names.len() as u64;
-            let keys = page.names.into_iter().map(|name| Key { db, source: name.clone(), name });
+            let page = source.call(&["SCAN", &cursor.to_string(), "COUNT", SCAN_COUNT]).await?;
+            let (cursor, names) = split_page(page).map_err(|error| Error::Source(error.text()))?;
+            let scanned = names.len() as u64;
+            let keys = names.into_iter().map(|name| Key { db, source: name.clone(), name });
             transfer.carry(&mut source, keys.collect()).await?;
             progress.inc(scanned);
-            next = page.cursor;
+            next = (cursor != 0).then_some(cursor);
         }
     }
     Ok(transfer.report)

@@ -6,7 +6,7 @@ use futures_util::future::try_join_all;
 
 use super::hidden::Search;
 use super::report::{Fate, Key, Report, keys, progress_bar};
-use super::transfer::{Source, Transfer, repeatable};
+use super::transfer::{Source, Transfer};
 use super::{Error, peers};
 use crate::cluster::{Gateway, Unit};
 use crate::config::KeyspaceSettings;
@@ -111,7 +111,8 @@ impl Source for OldNames<'_> {
     async fn release(&self, key: &Key, dump: &[u8], _was_there: bool) -> Result<Fate, Error> {
         let digest = sha1_smol::Sha1::from(dump).digest().to_string();
         let script = DELETE_IF_UNCHANGED.as_bytes();
-        let delete = repeatable(&[b"EVAL", script, b"1", &key.source, digest.as_bytes()]);
+        let delete =
+            Unit::repeatable(&[&b"EVAL"[..], script, b"1", &key.source, digest.as_bytes()]);
         let deleted = self.0.try_run(slot_of(&key.source), &delete).await?;
         Ok(if deleted.as_integer() == Some(1) { Fate::Moved } else { Fate::Changed })
     }

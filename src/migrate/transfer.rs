@@ -8,7 +8,7 @@ use futures_util::future::try_join_all;
 
 use super::Error;
 use super::report::{Fate, Key, Report};
-use crate::cluster::{Effect, Gateway, Unit};
+use crate::cluster::{Gateway, Unit};
 use crate::config::KeyspaceSettings;
 use crate::keyspace::{is_reserved, own_key, slot_of};
 use crate::resp::Reply;
@@ -124,7 +124,12 @@ impl<'a> Transfer<'a> {
             return Ok(Fate::TooLarge);
         }
         let Some(time_left) = dump.time_left() else { return Ok(Fate::Gone) };
-        let restore = repeatable(&[b"RESTORE", &target, time_left.to_string().as_bytes(), payload]);
+        let restore = Unit::repeatable(&[
+            &b"RESTORE"[..],
+            &target,
+            time_left.to_string().as_bytes(),
+            payload,
+        ]);
         let error = match self.gateway.try_run(slot, &restore).await {
             Ok(_) => return source.release(key, payload, false).await,
             Err(error) => error,
@@ -135,7 +140,7 @@ impl<'a> Transfer<'a> {
             return Err(error.into());
         }
         let (script, scratch) = (include_bytes!("same_value.lua"), own_key(slot, "compare", b""));
-        let compare = repeatable(&[b"EVAL", script, b"2", &target, &scratch, payload]);
+        let compare = Unit::repeatable(&[&b"EVAL"[..], script, b"2", &target, &scratch, payload]);
         match self.gateway.try_run(slot, &compare).await?.as_integer() {
             Some(1) => source.release(key, payload, true).await,
             _ => Ok(Fate::Conflict),
@@ -162,11 +167,6 @@ impl Dump {
         }
         Some(self.time_to_live - self.taken.elapsed().as_millis() as i64).filter(|left| *left > 0)
     }
-}
-
-/// A write that does no harm if it runs twice, so that it is sent again after a lost connection.
-pub fn repeatable(args: &[&[u8]]) -> Unit {
-    Unit::new(Effect::Read, args)
 }
 
 /// How many of the keys with these sizes go into the next batch.

@@ -68,10 +68,6 @@ impl Wire {
         &self.reactor
     }
 
-    pub fn wake_owner(&self) {
-        self.owner.borrow().wake_by_ref();
-    }
-
     /// Appends whatever `write` adds to the buffer.
     #[inline(always)]
     pub fn write(self: &Rc<Self>, write: impl FnOnce(&mut Vec<u8>)) {
@@ -156,10 +152,6 @@ impl Wire {
         self.outbox.borrow().sent
     }
 
-    pub fn is_broken(&self) -> bool {
-        self.state.get() == State::Broken
-    }
-
     /// Goes on with output that had filled the socket.
     #[inline]
     pub fn resume(&self) {
@@ -192,7 +184,7 @@ impl Wire {
     /// Writes now. Returns false if the socket is full; the owner is woken when it has room.
     pub fn flush(&self) -> bool {
         let (mut stream, mut outbox) = (self.stream.borrow_mut(), self.outbox.borrow_mut());
-        let Some(stream) = stream.as_mut().filter(|_| !self.is_broken()) else {
+        let Some(stream) = stream.as_mut().filter(|_| self.state.get() != State::Broken) else {
             return true;
         };
         let owner = self.owner.borrow();

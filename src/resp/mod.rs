@@ -11,7 +11,7 @@ mod write;
 mod tests;
 
 pub use parser::{Limits, Parsed, ProtocolError, RequestParser};
-pub use reply::{Elements, Reply};
+pub use reply::{ABORTED, Elements, Reply};
 pub use request::{Request, RequestBuf, Span};
 pub use scanner::{MalformedReply, ReplyScanner, Scanned, split_aggregate, split_frame};
 pub use write::{Protocol, RespWrite};

@@ -6,6 +6,9 @@ use bytes::Bytes;
 
 use super::{Protocol, RespWrite, parse_integer, split_aggregate, split_frame};
 
+/// What comes before the cause, in the reply to an EXEC that runs nothing.
+pub const ABORTED: &str = "EXECABORT Transaction discarded because of: ";
+
 /// One reply, as it goes on the wire. Clones and elements share its memory.
 #[derive(Clone, PartialEq, Eq)]
 pub struct Reply(Bytes);
@@ -40,6 +43,11 @@ impl Reply {
         Self::error("ERR value is not an integer or out of range")
     }
 
+    /// The reply to an EXEC that runs nothing. `cause` is the text of an error.
+    pub fn aborted(cause: impl AsRef<[u8]>) -> Self {
+        Self::error([ABORTED.as_bytes(), cause.as_ref()].concat())
+    }
+
     pub fn integer(value: i64) -> Self {
         Self::build(|out| out.put_integer(value))
     }
@@ -65,10 +73,6 @@ impl Reply {
 
     pub fn raw(&self) -> &Bytes {
         &self.0
-    }
-
-    pub fn into_raw(self) -> Bytes {
-        self.0
     }
 
     pub fn is_error(&self) -> bool {

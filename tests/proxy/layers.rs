@@ -20,8 +20,12 @@ fn a_module_uses_only_those_above_it() {
     assert_eq!(modules.len(), include_str!("../../src/lib.rs").matches("pub mod ").count());
     for (index, module) in modules.iter().enumerate() {
         let code = sources(&root.join(module));
+        assert!(!code.contains("crate::{"), "{module} imports in a way that hides the module");
+        let paths = code.split("crate::").skip(1);
+        let used: Vec<_> =
+            paths.filter_map(|it| it.split(|c| !char::is_alphabetic(c)).next()).collect();
         for below in &modules[index + 1..] {
-            assert!(!code.contains(&format!("crate::{below}::")), "{module} uses {below}");
+            assert!(!used.contains(below), "{module} uses {below}");
         }
     }
 }

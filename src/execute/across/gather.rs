@@ -12,11 +12,9 @@ use super::parcel::{Parcel, check_size, size_of_key};
 use super::{concurrently, scratch_key};
 use crate::cluster::Unit;
 use crate::command::{Call, KeyAccess};
-use crate::execute::Context;
+use crate::execute::{Context, rights};
 use crate::keyspace::{Slot, slot_of};
-use crate::resp::Reply;
-
-const ABORTED: &[u8] = b"-EXECABORT Transaction discarded because of: ";
+use crate::resp::{ABORTED, Reply};
 
 /// A key that the command reads, and that exists.
 struct Operand<'a> {
@@ -129,6 +127,8 @@ async fn compute(
     if stand_ins.is_empty() {
         return context.gateway.try_run(home, &command).await;
     }
+    // A node that denies MULTI runs the commands behind it one by one.
+    rights::check(context, &[b"MULTI"]).await?;
     // A transaction goes on after a failed RESTORE, and the command would take the operand for
     // empty. So each name first holds a hash, on which the command fails. COPY would accept the
     // hash, but does nothing without its source.
@@ -148,10 +148,8 @@ async fn compute(
 
     let replies = context.gateway.run(home, &Unit { effect, ..Unit::transaction(steps) }).await?;
     // The client has sent no transaction, so it gets the bare cause.
-    if let Some(cause) = replies.raw().strip_prefix(ABORTED) {
-        return Err(Reply::error(cause.trim_ascii_end()));
-    }
-    let mut replies = replies.into_result()?.elements();
+    let bare = |error: Reply| error.text().strip_prefix(ABORTED).map_or(error, Reply::error);
+    let mut replies = replies.into_result().map_err(bare)?.elements();
     if let Some(error) = replies.by_ref().take(preparations).find(Reply::is_error) {
         return Err(Reply::error(format!(
             "ERR slotmux: the command did not run: one node could not load an operand that \

@@ -18,7 +18,7 @@ mod waiting;
 use futures_util::{Stream, StreamExt, stream};
 
 pub use moves::{cancel_moves, finish_abandoned_moves};
-pub use report::{note_emulation, quoted, refuse};
+pub use report::{note_emulation, refuse};
 
 use super::{Context, Interrupt};
 use crate::cluster::Unit;
@@ -92,7 +92,7 @@ async fn ask_as_proxy(
     args: &[&[u8]],
 ) -> Result<Reply, Reply> {
     let words = command.iter().map(|word| word.as_bytes()).chain([key]).chain(args.iter().copied());
-    context.own_gateway().try_run(slot_of(key), &Unit::read(&Vec::from_iter(words))).await
+    context.own_gateway().try_run(slot_of(key), &Unit::repeatable(&Vec::from_iter(words))).await
 }
 
 /// The results of `requests`, in order.

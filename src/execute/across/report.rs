@@ -9,13 +9,12 @@ use prometheus::{IntCounter, IntCounterVec, IntGauge};
 use super::advice::suggest_pin;
 use crate::config::CrossSlot;
 use crate::execute::Context;
-use crate::keyspace::{parse_stored, slot_of};
+use crate::keyspace::{parse_stored, quoted, slot_of};
 use crate::metrics::Metrics;
 use crate::resp::Reply;
 
 /// The least time between two log lines about one command.
 const LOG_INTERVAL: Duration = Duration::from_secs(60);
-const SHOWN_KEY_BYTES: usize = 100;
 
 pub struct Report {
     emulations: Tally,
@@ -110,7 +109,7 @@ pub fn note_emulation(context: &Context, command: &str, keys: &[&[u8]]) {
 
 /// How these stored keys could be brought into one slot.
 pub fn remedy(context: &Context, keys: &[&[u8]]) -> String {
-    match suggest_pin(&context.settings().keyspace.names, keys) {
+    match suggest_pin(context.names(), keys) {
         Some(pin) => format!("give the keys one hash tag, or {pin}"),
         None => "the keys are in different databases, which keyspace.pins keeps apart".into(),
     }
@@ -124,8 +123,4 @@ fn example(keys: &[&[u8]]) -> String {
         Some((_, second)) => format!("{} and {}", quoted(first), quoted(second)),
         None => quoted(first),
     }
-}
-
-pub fn quoted(key: &[u8]) -> String {
-    format!("\"{}\"", key[..key.len().min(SHOWN_KEY_BYTES)].escape_ascii())
 }

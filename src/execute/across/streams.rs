@@ -10,7 +10,6 @@ use super::waiting::{Stock, Waiter};
 use crate::cluster::{Effect, Unit};
 use crate::command::{Call, stream_options};
 use crate::execute::blocking::{Timeout, resolve_last_ids};
-use crate::execute::fan_out::run_unless_torn;
 use crate::execute::{Context, Interrupt};
 use crate::keyspace::{Slot, slot_of};
 use crate::resp::{Protocol, Reply, RespWrite};
@@ -136,7 +135,7 @@ impl<'a> Read<'a> {
 
     async fn read_slot(&self, slot: Slot, sources: &[Source<'a>]) -> Vec<Yield<'a>> {
         let gateway = &self.context.gateway;
-        match run_unless_torn(gateway, slot, &self.unit(sources)).await {
+        match gateway.run_unless_torn(slot, &self.unit(sources)).await {
             Ok(Some(reply)) => self.split(sources, reply),
             Err(failure) => self.split(sources, failure.into()),
             Ok(None) => {

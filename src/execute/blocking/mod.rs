@@ -66,7 +66,7 @@ struct Waiter<'a> {
 }
 
 impl Waiter<'_> {
-    /// `None` if it was interrupted before it got anything.
+    /// `None` if it was interrupted or overdue before it got anything.
     async fn run(&mut self) -> Result<Option<Reply>, Failure> {
         loop {
             let interrupt = self.interrupt;
@@ -82,7 +82,12 @@ impl Waiter<'_> {
             }
             let waited = wait_on(self.context, lease, &unit, self.enough(&node, asking)).await;
             let refusal = match waited.outcome {
-                Outcome::Replied(reply) if waited.was_cut_short && reply.is_null() => continue,
+                Outcome::Replied(reply) if waited.was_cut_short && reply.is_null() => {
+                    if self.timeout.is_some_and(|timeout| timeout.has_run_out()) {
+                        return Ok(None);
+                    }
+                    continue;
+                }
                 Outcome::Replied(reply) => match self.refusal_behind(&reply, &node, asking).await {
                     Some(refusal) => refusal,
                     None => return Ok(Some(reply)),
@@ -91,7 +96,7 @@ impl Waiter<'_> {
                 Outcome::Lost => {
                     self.lost =
                         (!self.call.command.flags.read_only).then(|| (node.clone(), run_id));
-                    node.unavailable("connection lost")
+                    node.connection_lost()
                 }
             };
             self.pursuit.absorb(refusal).await?;
@@ -110,10 +115,9 @@ impl Waiter<'_> {
                 self.lost = None;
                 return Ok(lease);
             }
-            let refusal = match lease.exchange_promptly(&self.probe()).await {
-                Outcome::Replied(_) => return Err(Failure::OutcomeUnknown),
-                Outcome::Refused(refusal) => refusal,
-                Outcome::Lost => lease.node.unavailable("connection lost"),
+            let outcome = lease.exchange_promptly(&self.probe()).await;
+            let Err(refusal) = outcome.or_refusal(&lease.node) else {
+                return Err(Failure::OutcomeUnknown);
             };
             drop(lease);
             self.pursuit.absorb(refusal).await?;

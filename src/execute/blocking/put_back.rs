@@ -3,11 +3,11 @@
 use crate::cluster::Unit;
 use crate::command::Call;
 use crate::execute::Context;
-use crate::execute::across::quoted;
-use crate::keyspace::slot_of;
+use crate::keyspace::{quoted, slot_of};
 use crate::resp::Reply;
 
-/// Moves `ARGV[1]` back from `KEYS[2]` to `KEYS[1]`, unless someone has taken it meanwhile.
+/// Moves `ARGV[1]` back from `KEYS[2]` to `KEYS[1]`, unless someone has taken it meanwhile. LLEN
+/// fails first if the source has become another type.
 const MOVE_BACK: &str = "redis.call('LLEN', KEYS[1]) \
     if redis.call('LREM', KEYS[2], ARGV[2], ARGV[1]) == 1 then \
     redis.call(ARGV[3], KEYS[1], ARGV[1]) end";

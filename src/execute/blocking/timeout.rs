@@ -38,6 +38,10 @@ impl Timeout {
         Reply::null_array(protocol)
     }
 
+    pub fn has_run_out(&self) -> bool {
+        self.deadline.is_some_and(|deadline| deadline <= Instant::now())
+    }
+
     /// Completes `grace` after the deadline, if there is one.
     pub async fn overdue_by(&self, grace: Duration) {
         match self.deadline {

@@ -45,7 +45,7 @@ pub async fn change(context: &Context, call: &Call) -> Result<Reply, Reply> {
              FUNCTION FLUSH makes them agree again: {why}"
         ))
     };
-    let replies = context.gateway.on_masters(&Unit::read(&args)).await;
+    let replies = context.gateway.on_masters(&Unit::repeatable(&args)).await;
     for (master, reply) in replies.map_err(|failure| partial(&failure.to_string()))? {
         if reply.is_error() && !reply.is_error_of("ERR Library not found") {
             return Err(partial(&format!("node {}: {}", master.address, reply.text())));

@@ -102,9 +102,8 @@ fn check_atomicity(
         return Ok(());
     }
     let settings = context.settings();
-    let stored_keys = barriers().flat_map(|step| {
-        step.original.keys().map(|key| settings.keyspace.names.stored(step.db, key))
-    });
+    let stored_keys = barriers()
+        .flat_map(|step| step.original.keys().map(|key| context.names().stored(step.db, key)));
     let stored_keys: Vec<_> = stored_keys.collect();
     let mut keys: Vec<&[u8]> = watch.keys().iter().map(Vec::as_slice).collect();
     keys.extend(steps.iter().filter_map(Step::prepared).flat_map(Call::keys));
@@ -115,10 +114,9 @@ fn check_atomicity(
     }
     let spans_slots = keys.windows(2).any(|pair| slot_of(pair[0]) != slot_of(pair[1]));
     match barriers().next() {
-        Some(barrier) if !spans_slots => Err(Reply::error(format!(
-            "EXECABORT Transaction discarded because of: ERR slotmux: '{}' cannot be atomic with \
-             commands on keys, which WATCH and keyspace.cross_slot: refuse ask for; send it by \
-             itself",
+        Some(barrier) if !spans_slots => Err(Reply::aborted(format!(
+            "ERR slotmux: '{}' cannot be atomic with commands on keys, which WATCH and \
+             keyspace.cross_slot: refuse ask for; send it by itself",
             barrier.original.command.name
         ))),
         _ => Err(across::refuse(context, "exec", &keys)),

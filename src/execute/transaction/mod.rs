@@ -60,6 +60,11 @@ impl Transaction {
         !self.watch.keys().is_empty()
     }
 
+    /// The database that the queued commands leave selected, if they change it.
+    pub fn selected(&self) -> Option<u32> {
+        self.queue.as_ref()?.selected
+    }
+
     pub fn queued_commands(&self) -> usize {
         self.queue.as_ref().map_or(0, |queue| queue.steps.len())
     }
@@ -158,10 +163,15 @@ impl Transaction {
     }
 
     fn make_room(&self, context: &Context, size: usize) -> Result<(), Reply> {
-        let limit = context.settings().clients.query_limit;
+        // From Redis 7.2 on, a node answers a queue over its limit by closing the shared connection.
+        let nodes = context.cluster().view().facts.limits.request_bytes;
+        let (limit, setting) = match context.settings().clients.query_limit {
+            own if own <= nodes => (own, "clients.query_limit"),
+            _ => (nodes, "the nodes' client-query-buffer-limit"),
+        };
         if self.bytes() + size > limit {
             return Err(Reply::error(format!(
-                "ERR slotmux: the transaction is larger than clients.query_limit ({limit} bytes)"
+                "ERR slotmux: the transaction is larger than {setting} ({limit} bytes)"
             )));
         }
         Ok(())

@@ -2,7 +2,7 @@
 
 use crate::command::{AcrossSlots, Call, Kind, Local, Wide};
 use crate::execute::fan_out::Split;
-use crate::execute::{self, Context, across, scripts};
+use crate::execute::{self, Context, across, scripts, wide};
 use crate::keyspace::{Slot, slot_of};
 use crate::resp::Reply;
 
@@ -38,11 +38,10 @@ impl Step {
         if call.command.flags.no_multi {
             return Err(super::NOT_ALLOWED);
         }
+        wide::check_admin(context, &call)?;
         let route = match call.command.kind {
             Kind::Refused(reason) => return Err(execute::refusal(call.command, reason)),
-            Kind::Unlisted => {
-                return Err(execute::refusal(call.command, "it has no keys to route it by"));
-            }
+            Kind::Unlisted => return Err(execute::refusal(call.command, execute::NO_ROUTE)),
             // These change the connection that later commands travel on.
             Kind::Local(
                 Local::Hello | Local::Auth | Local::ClientTracking | Local::ClientCaching,
@@ -97,8 +96,7 @@ impl Step {
         if self.original.command.kind != Kind::Local(Local::Select) {
             return None;
         }
-        let db = u32::try_from(self.original.view().integer(1)?).ok()?;
-        (db < context.settings().keyspace.databases).then_some(db)
+        execute::names::database_numbered(context, self.original.view().integer(1)?).ok()
     }
 
     pub fn changes_scripts(&self) -> bool {

@@ -7,7 +7,7 @@ use tokio::task::spawn_local;
 
 use super::ENTRY_OVERHEAD;
 use super::plan::Part;
-use crate::cluster::{Effect, Failure, Lease, Outcome, Pursuit, Refusal, Unit};
+use crate::cluster::{Effect, Failure, Lease, Outcome, Profile, Pursuit, Refusal, Unit};
 use crate::command::{Call, Kind};
 use crate::execute::Context;
 use crate::execute::blocking::end_refused_lease;
@@ -28,6 +28,18 @@ pub struct Watch {
 struct Witness {
     lease: Lease,
     term: u32,
+    /// Who the connection acts as. HELLO or AUTH may have changed the client since.
+    profile: Profile,
+}
+
+impl Witness {
+    fn can_vouch(&mut self, client: &Profile) -> bool {
+        let (node, connection) = (&self.lease.node, &mut self.lease.connection);
+        (self.profile.protocol, &self.profile.user) == (client.protocol, &client.user)
+            && node.term() == self.term
+            && !node.is_written_off()
+            && connection.is_quiet()
+    }
 }
 
 impl Watch {
@@ -88,13 +100,13 @@ impl Watch {
         loop {
             let mut lease = pursuit.lease().await?;
             let term = lease.node.term();
-            let refusal = match lease.exchange_promptly(unit).await {
-                Outcome::Replied(reply) => {
-                    self.witness = (!reply.is_error()).then(|| Box::new(Witness { lease, term }));
+            let refusal = match lease.exchange_promptly(unit).await.or_refusal(&lease.node) {
+                Ok(reply) => {
+                    let witness = Witness { lease, term, profile: context.gateway.profile.clone() };
+                    self.witness = (!reply.is_error()).then(|| Box::new(witness));
                     return Ok(reply);
                 }
-                Outcome::Refused(refusal) => refusal,
-                Outcome::Lost => lease.node.unavailable("connection lost"),
+                Err(refusal) => refusal,
             };
             end_refused_lease(lease, &refusal);
             pursuit.absorb(refusal).await?;
@@ -111,13 +123,11 @@ impl Watch {
     ) -> Result<Reply, Failure> {
         let aborted = || Ok(Reply::null_array(context.protocol()));
         track_reads(context, calls.clone()).await;
-        let Some(Witness { mut lease, term }) = self.witness.take().map(|it| *it) else {
-            return aborted();
-        };
-        if lease.node.term() != term || lease.node.is_written_off() || !lease.connection.is_quiet()
-        {
+        let Some(mut witness) = self.witness.take() else { return aborted() };
+        if !witness.can_vouch(&context.gateway.profile) {
             return aborted();
         }
+        let mut lease = witness.lease;
         let commands = part.commands.iter().map(|(_, unit)| unit.clone());
         let unit = Unit::transaction(commands.chain(self.guard(calls)));
         match lease.exchange_promptly(&unit).await {

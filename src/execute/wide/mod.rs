@@ -10,11 +10,13 @@ mod nodes;
 mod scan;
 
 pub use info::info;
+pub use nodes::check_admin;
+pub use scan::split_page;
 
 use std::rc::Rc;
 
 use super::Context;
-use crate::cluster::{Gateway, Node, Outcome, Profile, Refusal, Unit};
+use crate::cluster::{Gateway, Node, Profile, Refusal, Unit};
 use crate::command::{Call, Wide};
 use crate::keyspace::key_matches;
 use crate::resp::{Protocol, Reply};
@@ -60,15 +62,11 @@ fn inspector(context: &Context) -> Rc<Gateway> {
 
 /// One attempt to read from a node. `Err` is an obstacle that may pass.
 async fn read_from(context: &Context, node: &Rc<Node>, unit: &Unit) -> Result<Reply, Refusal> {
-    match inspector(context).ask(node, unit, false).await {
-        Outcome::Replied(reply) => Ok(reply),
-        Outcome::Refused(refusal) => Err(refusal),
-        Outcome::Lost => Err(node.unavailable("connection lost")),
-    }
+    inspector(context).ask(node, unit, false).await.or_refusal(node)
 }
 
 /// The name that the client knows a stored key by, if it is in its database and fits the pattern.
 fn visible<'a>(context: &Context, stored: &'a [u8], pattern: Option<&[u8]>) -> Option<&'a [u8]> {
-    let (db, key) = context.settings().keyspace.names.original(stored)?;
+    let (db, key) = context.names().original(stored)?;
     (db == context.db && pattern.is_none_or(|pattern| key_matches(pattern, key))).then_some(key)
 }

@@ -4,21 +4,22 @@ use futures_util::future::join_all;
 
 use super::Context;
 use crate::cluster::{Outcome, Unit};
-use crate::command::{Call, Wide};
+use crate::command::{Call, Kind, Wide};
 use crate::execute::refusal;
 use crate::resp::{Reply, RespWrite};
 
 const SECRETS: [&str; 5] =
     ["requirepass", "masterauth", "primaryauth", "tls-key-file-pass", "tls-client-key-file-pass"];
 
-pub async fn run(context: &Context, wide: Wide, call: &Call) -> Result<Reply, Reply> {
-    let (request, unit) = (call.view(), Unit::from(call));
+/// Refuses a command that administers the servers, unless the settings allow that.
+pub fn check_admin(context: &Context, call: &Call) -> Result<(), Reply> {
+    let request = call.view();
     let only_asks_for_events = || {
         (2..request.arg_count()).step_by(2).all(|index| request.is(index, "notify-keyspace-events"))
     };
-    let needs_admin = match wide {
-        Wide::ConfigSet => !only_asks_for_events(),
-        _ => matches!(wide, Wide::AdminEveryNode | Wide::AdminAnyMaster),
+    let needs_admin = match call.command.kind {
+        Kind::Wide(Wide::ConfigSet) => !only_asks_for_events(),
+        kind => matches!(kind, Kind::Wide(Wide::AdminEveryNode | Wide::AdminAnyMaster)),
     };
     if needs_admin && !context.settings().clients.allow_admin {
         return Err(refusal(
@@ -26,6 +27,12 @@ pub async fn run(context: &Context, wide: Wide, call: &Call) -> Result<Reply, Re
             "it administers the servers; set clients.allow_admin to allow it",
         ));
     }
+    Ok(())
+}
+
+pub async fn run(context: &Context, wide: Wide, call: &Call) -> Result<Reply, Reply> {
+    check_admin(context, call)?;
+    let unit = Unit::from(call);
     let integers = async || {
         let replies = on_masters(context, &unit).await?;
         Ok::<_, Reply>(replies.iter().filter_map(Reply::as_integer).collect::<Vec<_>>())

@@ -73,7 +73,7 @@ impl<'a> Options<'a> {
                 count = request.integer(index + 1).unwrap_or_default() as usize;
             }
         }
-        let stored_pattern = context.settings().keyspace.names.scan_pattern(context.db, pattern);
+        let stored_pattern = context.names().scan_pattern(context.db, pattern);
         Self { pattern, stored_pattern, count, others }
     }
 
@@ -160,13 +160,13 @@ fn page_reply(cursor: u64, keys: &[Bytes]) -> Reply {
 
 /// The request for a large page of the stored keys that may be in the client's database.
 pub fn database_page(context: &Context, node_cursor: u64) -> Unit {
-    let stored_pattern = context.settings().keyspace.names.scan_pattern(context.db, None);
+    let stored_pattern = context.names().scan_pattern(context.db, None);
     Options { pattern: None, stored_pattern, count: 0, others: vec![b"COUNT", b"1000"] }
         .unit(node_cursor)
 }
 
 pub async fn keys(context: &Context, pattern: &[u8]) -> Result<Reply, Reply> {
-    let stored_pattern = context.settings().keyspace.names.scan_pattern(context.db, Some(pattern));
+    let stored_pattern = context.names().scan_pattern(context.db, Some(pattern));
     let stored_pattern = stored_pattern.as_deref().unwrap_or(b"*");
     check_length(context, stored_pattern)?;
     let unit = Unit::read(&[b"KEYS", stored_pattern]);

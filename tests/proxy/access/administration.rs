@@ -28,6 +28,10 @@ fn by_default_only_keyspace_events_can_be_configured() {
     ] {
         assert!(client.call(command).error().contains("clients.allow_admin"), "{command}");
     }
+    let replies =
+        client.pipeline(["MULTI", "SET a 1", "CONFIG SET maxmemory 1", "EXEC", "EXISTS a"]);
+    assert!(replies[3].error().starts_with("EXECABORT"), "{replies:?}");
+    assert_eq!(replies[4], 0);
     assert_eq!(setting_on_each_node(&cluster, "maxmemory"), ["0"; 6]);
     assert_eq!(client.call("CONFIG GET masterauth").get("masterauth"), "");
     assert!(!client.call("CONFIG GET *").texts().contains(&"hidden".into()));

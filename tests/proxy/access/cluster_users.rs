@@ -150,6 +150,35 @@ fn emulation_without_rights_to_its_own_keys_loses_nothing() {
 }
 
 #[test]
+fn rights_are_checked_on_the_database_that_a_key_is_in() {
+    let both = start("keyspace: {pins: [{name: jobs, prefixes: ['job:']}]}");
+    both.cluster.on_every_node(
+        "ACL SETUSER app on >letmein ~__slotmux:{jobs}:* ~__slotmux:across:* ~__slotmux:2:* +@all",
+    );
+    let mut client = both.proxy.client();
+    client.pipeline(["AUTH app letmein", "SET job:1 x"]);
+    for command in ["MOVE job:1 1", "COPY job:1 job:2 DB 1"] {
+        assert!(client.call(command).error().starts_with("NOPERM"), "{command}");
+    }
+    assert_eq!(client.call("COPY job:1 other DB 2"), 1);
+    let replies = client.pipeline(["MULTI", "SELECT 2", "GET other", "EXEC"]);
+    assert_eq!(replies[3].items(), ["OK", "x"]);
+    let replies = client.pipeline(["MULTI", "SET a 1", "SELECT 1", "GET other", "EXEC"]);
+    assert!(replies[3].error().starts_with("NOPERM"), "{replies:?}");
+    assert_eq!(client.call("EXISTS a"), 0);
+}
+
+#[test]
+fn a_gather_that_may_not_open_its_transaction_changes_nothing() {
+    let both = start("");
+    both.cluster.on_every_node("ACL SETUSER app on >letmein ~* +@all -multi");
+    let mut client = both.proxy.client();
+    client.pipeline(["AUTH app letmein", "SADD a x"]);
+    assert!(client.call("SUNIONSTORE b a").error().starts_with("NOPERM"));
+    assert_eq!(client.call("EXISTS b"), 0);
+}
+
+#[test]
 fn a_denied_command_aborts_its_transaction() {
     let both = start("");
     let mut reader = log_in(&both, "reader");
@@ -176,7 +205,13 @@ fn a_revoked_user_is_disconnected() {
 fn the_documented_rights_suffice_for_every_feature() {
     let both = start("");
     let (mut root, mut listener) = (log_in(&both, "root"), log_in(&both, "root"));
-    listener.check("SUBSCRIBE news");
+    listener.check_script("SUBSCRIBE news \n PSUBSCRIBE __keyevent@0__:lpop \n SSUBSCRIBE local");
+    let mut tracker = log_in(&both, "root").proxied.speaking(Protocol::Resp3);
+    for command in
+        ["CLIENT TRACKING ON", "GET a", "CLIENT TRACKING OFF", "CLIENT TRACKING ON BCAST"]
+    {
+        tracker.ok(command);
+    }
     root.check_script(
         "MSET a 1 b 2 c 3
          NONSENSE
@@ -186,6 +221,11 @@ fn the_documented_rights_suffice_for_every_feature() {
          BLPOP a queue 1
          BLPOP a e 0.01
          BITOP OR e b c
+         SADD members x
+         SMOVE members a x
+         XADD stream 1-1 field value
+         XREAD BLOCK 10 STREAMS stream other-stream $ $
+         BZPOPMIN scores other-scores 0.01
          WATCH b
          MULTI
          INCR b
@@ -205,6 +245,12 @@ fn the_documented_rights_suffice_for_every_feature() {
     listener.check_push();
     root.check(["EVAL", "return redis.call('INCR', KEYS[1])", "1", "a"]);
     root.check(["SCRIPT", "LOAD", "return 1"]);
+    root.check([
+        "FUNCTION",
+        "LOAD",
+        "#!lua name=lib\nredis.register_function('one', function() return 1 end)",
+    ]);
+    root.check_script("SELECT 0 \n FCALL one 1 a");
     root.proxied.ok("INFO");
     for node in 0..3 {
         let denials = both.cluster.client(node).ok("ACL LOG 100");

@@ -115,3 +115,18 @@ fn a_lost_reply_is_an_error_for_a_pop_and_nothing_for_a_read() {
     relay.drop_reply_to("XREAD");
     assert_eq!(client.call("XREAD BLOCK 0 STREAMS {a}s 0").items().len(), 1);
 }
+
+#[test]
+fn a_wait_ends_although_its_node_was_silent_past_the_timeout() {
+    let cluster = Cluster::start();
+    let relay = cluster.put_behind_relay(2);
+    let proxy = Proxy::start(&cluster);
+    let mut waiter = proxy.client();
+    waiter.ok("DEL a");
+    relay.stall_if(|traffic| traffic.contains("BLPOP"));
+    waiter.send("BLPOP a 0.01");
+    eventually("the proxy prompts the node", || cluster.calls_on(2, "client|unblock") > 0);
+    relay.resume();
+    assert!(waiter.reply().is_nil());
+    assert_eq!(cluster.calls_on(2, "blpop"), 1);
+}

@@ -181,3 +181,16 @@ fn scripts_write_to_masters_when_replicas_serve_reads() {
         eventually("the write can be read", || client.ok(&*read) == written);
     }
 }
+
+#[test]
+fn a_forgotten_script_does_not_run_after_a_later_write_in_its_slot() {
+    let cluster = Cluster::start();
+    let proxy = Proxy::start(&cluster);
+    let mut client = proxy.client();
+    assert_eq!(client.call(eval(INCREMENT, "1 a")), 1);
+    assert_eq!(client.call(evalsha(INCREMENT, "1 a")), 2);
+    cluster.on_every_node("SCRIPT FLUSH");
+    let replies = client.pipeline([evalsha(INCREMENT, "1 a"), "SET {a}done 1".into()]);
+    assert!(replies[0].error().starts_with("NOSCRIPT"), "{replies:?}");
+    assert_eq!(client.call("GET a"), "2");
+}

@@ -44,3 +44,27 @@ fn a_read_that_blocks_by_an_odd_spelling_waits_on_a_connection_of_its_own() {
     proxy.client().ok("XADD a 1-1 field value");
     assert_eq!(waiter.reply().items().len(), 1);
 }
+
+#[test]
+fn a_transaction_that_outgrows_the_nodes_limit_is_refused() {
+    let cluster = Cluster::start();
+    cluster.on_every_node("CONFIG SET client-query-buffer-limit 1mb");
+    let proxy = Proxy::start(&cluster);
+    let (mut client, append) = (proxy.client(), Command::new("APPEND a").arg("v".repeat(MIB / 2)));
+    client.ok("MULTI");
+    client.ok(&append);
+    assert!(client.call(&append).error().contains("client-query-buffer-limit"));
+    assert!(client.call("EXEC").error().starts_with("EXECABORT"));
+    assert_eq!(client.call("EXISTS a"), 0);
+}
+
+#[test]
+fn asking_about_an_unknown_command_leaves_no_transaction_open() {
+    let cluster = Cluster::start();
+    cluster.on_every_node("ACL SETUSER default -discard -exec");
+    let proxy = Proxy::start(&cluster);
+    let mut client = proxy.client();
+    assert!(client.call("NONSENSE").error().starts_with("ERR unknown command"));
+    assert_eq!(client.pipeline(["INCR a", "INCR b", "INCR c"]), [1, 1, 1]);
+    cluster.on_every_node("ACL SETUSER default +@all");
+}

@@ -135,3 +135,20 @@ fn a_cluster_user_needs_no_rights_beyond_its_own_commands() {
     assert!(client.call("BLPOP c 0.01").is_nil());
     assert_eq!(client.call("WAIT 0 0"), 0);
 }
+
+#[test]
+fn exec_never_runs_under_an_earlier_protocol_or_user() {
+    let cluster = Cluster::start();
+    cluster.on_every_node("ACL SETUSER first on >secret ~* +@all");
+    cluster.on_every_node("ACL SETUSER second on >secret ~* +@all");
+    let proxy = Proxy::with_config(&cluster, "clients: {auth: cluster}");
+    for change in ["HELLO 3", "AUTH second secret"] {
+        let mut client = proxy.client();
+        for command in ["AUTH first secret", "WATCH a", change] {
+            client.ok(command);
+        }
+        assert!(transact(&mut client, &["SET a 1"]).is_nil(), "{change}");
+        client.ok("WATCH a");
+        assert_eq!(transact(&mut client, &["EXISTS a"]).items(), [0], "{change}");
+    }
+}

@@ -10,8 +10,8 @@ use super::ledger::Ledger;
 use super::steps::{Ending, Move};
 use crate::execute::Context;
 use crate::execute::across::concurrently;
-use crate::execute::across::report::quoted;
 use crate::keyspace::parse_stored;
+use crate::keyspace::quoted;
 use crate::resp::Reply;
 
 /// The seconds between two rounds, which vary so that proxies that started together drift apart.

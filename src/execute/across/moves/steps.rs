@@ -14,9 +14,8 @@ use super::ledger::Ledger;
 use crate::cluster::{Effect, Failure, Gateway, Unit};
 use crate::execute::Context;
 use crate::execute::across::parcel::{Parcel, check_size};
-use crate::execute::across::report::quoted;
 use crate::execute::across::{ask_as_proxy, scratch_key};
-use crate::keyspace::slot_of;
+use crate::keyspace::{quoted, slot_of};
 use crate::resp::Reply;
 
 /// The milliseconds for which a permit, an open ticket and a rescuer's receipt last.
@@ -224,7 +223,7 @@ const NOT_LOADED: &str =
 /// A script that may be sent twice.
 fn script(body: &str, keys: &[&[u8]], args: &[&[u8]]) -> Unit {
     let count = keys.len().to_string();
-    Unit::read(&[&[b"EVAL", body.as_bytes(), count.as_bytes()], keys, args].concat())
+    Unit::repeatable(&[&[b"EVAL", body.as_bytes(), count.as_bytes()], keys, args].concat())
 }
 
 /// 128 bits from the hasher's keys, which the operating system seeds.

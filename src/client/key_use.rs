@@ -1,0 +1,88 @@
+//! Tells hot keys, client-side caching and WAIT which keys a client reads and writes.
+
+use super::{Client, Worker};
+use crate::cluster::Effect;
+use crate::command::{Call, KeyAccess, Kind, Wide};
+use crate::keyspace::{Slot, slot_of};
+use crate::resp::Request;
+
+impl Client {
+    /// Tells client-side caching and hot-key detection about a prepared call.
+    pub(super) fn before_sending(&self, call: &Call) {
+        if self.is_tracking() {
+            self.track(call);
+        }
+        self.observe_keys(call);
+    }
+
+    pub(super) fn observe_keys(&self, call: &Call) {
+        for position in &call.key_positions {
+            let is_read = call.command.flags.read_only || position.access == KeyAccess::Read;
+            let (key, effect) = (
+                call.view().arg(position.index),
+                if is_read { Effect::Read } else { Effect::Write },
+            );
+            self.worker.executor.hot_keys.observe(key, effect);
+        }
+    }
+
+    /// Tells hot keys and WAIT about a prepared call that has run or may have. Call it before the
+    /// client is told.
+    pub(super) fn after_running(&self, call: &Call) {
+        if call.command.flags.read_only {
+            return;
+        }
+        let executor = &self.worker.executor;
+        if matches!(call.command.kind, Kind::Wide(Wide::FlushDb | Wide::FlushAll)) {
+            executor.cluster.masters().iter().for_each(|master| self.writes.note(master));
+            if self.worker.spreads_hot_keys {
+                executor.hot_keys.anything_written();
+            }
+        } else {
+            self.note_written_shards(call);
+            if self.worker.spreads_hot_keys {
+                self.worker.report_write(call.view(), call.slot().unwrap_or_default());
+            }
+        }
+    }
+
+    pub(super) fn note_written_shards(&self, call: &Call) {
+        let cluster = &self.worker.executor.cluster;
+        let is_keyless_script =
+            call.slot().is_none() && matches!(call.command.kind, Kind::Script(_));
+        for slot in call.keys().map(slot_of).chain(is_keyless_script.then(|| cluster.any_slot())) {
+            let masters = cluster.owner(slot).into_iter().chain(cluster.importer(slot));
+            masters.for_each(|master| self.writes.note(&master));
+        }
+    }
+}
+
+impl Worker {
+    /// Tells hot keys what a prepared request may have changed.
+    pub(super) fn report_write(&self, request: Request<'_>, slot: Slot) {
+        let Some(command) = self.snapshot().view.commands.find(request) else { return };
+        let (hot_keys, mut keys) = (&self.executor.hot_keys, Vec::new());
+        if command.has_sole_key() {
+            return hot_keys.key_written(request.arg(1));
+        }
+        command.find_keys(request, &mut keys);
+        for key in keys.iter().filter(|key| key.access != KeyAccess::Read) {
+            hot_keys.key_written(request.arg(key.index));
+        }
+        match command.kind {
+            Kind::Script(_) if keys.is_empty() => hot_keys.anything_written(),
+            Kind::Script(_) => hot_keys.script_ran(slot),
+            _ => {}
+        }
+    }
+
+    #[cold]
+    pub(super) fn report_large_reply(&self, request: Request<'_>, bytes: usize) {
+        let Some(command) = self.snapshot().view.commands.find(request) else { return };
+        let mut keys = Vec::new();
+        command.find_keys(request, &mut keys);
+        if let [key] = keys[..] {
+            self.executor.hot_keys.observe_large_reply(request.arg(key.index), bytes);
+        }
+    }
+}
