@@ -9,6 +9,7 @@ mod outages;
 mod overload;
 mod replica_reads;
 mod topology;
+mod whole_keyspace;
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
