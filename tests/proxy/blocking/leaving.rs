@@ -57,3 +57,42 @@ fn what_was_popped_for_a_client_that_left_is_put_back() {
         }
     }
 }
+
+#[test]
+fn a_blocked_client_that_sends_more_than_the_query_limit_is_dropped_and_pops_nothing() {
+    let cluster = Cluster::start();
+    let proxy = Proxy::with_config(&cluster, "clients: {query_limit: 1mb}");
+    let mut client = proxy.client();
+    let filler = Command::new("APPEND c").arg([b'x'; 1000]).encode();
+    let blocked = |wait: &str| {
+        let mut waiter = proxy.client();
+        waiter.send(wait);
+        eventually("the client is blocked", || blocked_on(proxy.client()) == 1);
+        waiter
+    };
+    for (wait, dropped) in [("BLPOP a 0", 1), ("BLPOP a b 0", 2)] {
+        let mut modest = blocked(wait);
+        modest.send_raw(&filler.repeat(900));
+        client.ok("RPUSH a x");
+        assert_eq!(modest.reply().texts(), ["a", "x"], "{wait}");
+        assert_eq!(modest.replies(900)[899], 900_000, "{wait}");
+        client.ok("DEL c");
+
+        eventually("no client is blocked", || blocked_on(proxy.client()) == 0);
+        let mut flooder = blocked(wait);
+        // The connection may be closed before all is written.
+        let _ = flooder.try_send_raw(&filler.repeat(1100));
+        assert_eq!(flooder.replies_until_closed(), [""; 0], "{wait}");
+        let reason = [("reason", "query_limit")];
+        proxy.wait_for_metric("slotmux_clients_dropped_total", &reason, dropped);
+        proxy.wait_for_metric("slotmux_leased_connections", &[], 0);
+        wait_until_blocked(&cluster, 2, 0);
+
+        // Waiters are served in order of arrival, so one that was left over would come first.
+        let mut successor = blocked(wait);
+        client.ok("RPUSH a y z");
+        assert_eq!(successor.reply().texts(), ["a", "y"], "{wait}");
+        assert_eq!(client.call("LPOP a 5").texts(), ["z"], "{wait}");
+        assert_eq!(client.call("EXISTS c"), 0, "what it sent behind {wait} has run");
+    }
+}
