@@ -9,6 +9,7 @@ mod cluster_tls;
 mod command_line;
 mod deploy;
 mod log;
+mod old_servers;
 mod reload;
 mod stopping;
 mod unix_socket;
