@@ -3,7 +3,8 @@
 use std::collections::{BTreeMap, HashMap};
 use std::fmt::Debug;
 
-use super::history::{Action, Fate, History, Id, Operation};
+use super::history::{Action, Fate, History, Id, Operation, is_no_such_key};
+use super::workloads::SHELF_PREFIX;
 use crate::support::*;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -42,7 +43,7 @@ impl<'a> Checker<'a> {
         let mut by_family = BTreeMap::<&str, Vec<_>>::new();
         for operation in &history.operations {
             checker.check_fate(operation);
-            if matches!(operation.action, Action::Enqueue | Action::Dequeue | Action::Move) {
+            if operation.action.is_on_a_family() {
                 let family = operation.keys[0].rsplit_once(':').unwrap().0;
                 by_family.entry(family).or_default().push(operation);
             } else {
@@ -65,7 +66,16 @@ impl<'a> Checker<'a> {
                 checker.check_last_value(key, &operations);
             }
         }
-        by_family.iter().for_each(|(family, operations)| checker.check_queues(family, operations));
+        for (family, operations) in by_family {
+            let has = |action| operations.iter().any(|operation| operation.action == action);
+            if has(Action::Store) {
+                checker.check_unions(family, &operations);
+            } else if has(Action::Place) {
+                checker.check_journeys(family, &operations);
+            } else {
+                checker.check_queues(family, &operations);
+            }
+        }
         checker
     }
 
@@ -77,7 +87,7 @@ impl<'a> Checker<'a> {
     pub fn writer_of(&mut self, token: &str, key: &str) -> Option<&'a Operation> {
         let wrote_it = |writer: &&Operation| {
             let is_source = |own: &String| own.starts_with(key) && writer.id.token(own) == token;
-            matches!(writer.action, Action::Append | Action::Set | Action::Enqueue)
+            matches!(writer.action, Action::Append | Action::Set | Action::Enqueue | Action::Place)
                 && writer.keys.iter().any(is_source)
         };
         let writer =
@@ -129,6 +139,12 @@ fn fits(reply: &Value, operation: &Operation) -> bool {
         Action::Read => each(&is_token),
         Action::Append | Action::Increment | Action::Enqueue => each(&is_number),
         Action::Move => is_token(reply),
+        Action::Place => *reply == 1,
+        Action::Carry(_) if operation.keys[0].starts_with(SHELF_PREFIX) => {
+            *reply == "OK" || is_no_such_key(reply)
+        }
+        Action::Carry(_) => *reply == 0 || *reply == 1,
+        Action::Store => is_number(reply),
         Action::Dequeue => match reply {
             Value::Array(parts) => {
                 parts.len() == 2 && operation.keys.iter().any(|key| parts[0] == *key)

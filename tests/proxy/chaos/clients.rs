@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 
-use super::history::{Fate, Id, Operation};
+use super::history::{Fate, Id, Operation, is_no_such_key};
 use super::workloads::{CAST, Keys, Plan};
 use crate::support::*;
 
@@ -139,7 +139,7 @@ fn read_fate(socket: &mut Client, commands: usize) -> io::Result<Fate> {
         Value::Array(parts) => &parts[..],
         whole => std::slice::from_ref(whole),
     };
-    Ok(match parts.iter().find(|part| part.is_error()) {
+    Ok(match parts.iter().find(|part| part.is_error() && !is_no_such_key(part)) {
         Some(error) => Fate::Failed(error.error().into()),
         None => Fate::Answered(reply),
     })

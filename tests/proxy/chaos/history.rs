@@ -13,7 +13,7 @@ pub struct History {
     pub operations: Vec<Operation>,
     pub disruptions: Vec<Disruption>,
     pub exposures: Vec<Exposure>,
-    /// The elements of each list, or the value of each string, read from the nodes at the end.
+    /// The tokens in each key or on each shelf, read from the nodes at the end.
     pub remains: BTreeMap<String, Vec<String>>,
 }
 
@@ -48,6 +48,19 @@ pub enum Action {
     Dequeue,
     /// Moves a token from one queue to another of its family.
     Move,
+    /// Puts a token in a set or on a shelf, of a family that only this client uses.
+    Place,
+    /// Moves the token of that operation from the first set or shelf to the second, if it is there.
+    Carry(Id),
+    /// Overwrites the first set with the union of the others.
+    Store,
+}
+
+impl Action {
+    /// Whether its keys are checked together, not one by one.
+    pub fn is_on_a_family(self) -> bool {
+        !matches!(self, Self::Append | Self::Set | Self::Read | Self::Increment)
+    }
 }
 
 #[derive(Clone)]
@@ -67,6 +80,11 @@ pub enum Fate {
     Failed(String),
     Disconnected,
     TimedOut,
+}
+
+/// The one error that is an answer: RENAME found nothing to move.
+pub fn is_no_such_key(reply: &Value) -> bool {
+    reply.is_error() && reply.error() == "ERR no such key"
 }
 
 impl Operation {

@@ -164,7 +164,7 @@ impl<'a> Checker<'a> {
 }
 
 /// Order is promised within a connection: what a killed proxy had sent may still arrive later.
-fn may_straggle(earlier: &Operation, later: &Operation) -> bool {
+pub fn may_straggle(earlier: &Operation, later: &Operation) -> bool {
     earlier.is_in_doubt() && !earlier.shares_connection_with(later)
 }
 

@@ -12,6 +12,7 @@ mod invariants;
 mod nemesis;
 mod planted;
 mod round;
+mod sets;
 mod workloads;
 
 use std::collections::BTreeMap;

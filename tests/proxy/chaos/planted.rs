@@ -4,7 +4,7 @@ use std::sync::LazyLock;
 use std::time::Duration;
 
 use super::checker::{Checker, Violation};
-use super::history::{Action, Exposure, Fate, History, Operation};
+use super::history::{Action, Exposure, Fate, History, Id, Operation};
 use super::round::Arena;
 use crate::support::*;
 
@@ -13,7 +13,10 @@ static CALM: LazyLock<History> = LazyLock::new(|| {
     let mut arena = Arena::new(Cluster::start());
     let has_every_kind = |history: &History| {
         let kinds = [is_append, is_transaction, is_increment, is_pop, is_read_of_a_log, is_set];
-        kinds.iter().all(|kind| history.operations.iter().filter(|it| kind(it)).count() >= 20)
+        let count =
+            |kind: fn(&Operation) -> bool| history.operations.iter().filter(|it| kind(it)).count();
+        kinds.into_iter().all(|kind| count(kind) >= 20)
+            && [is_smove, is_rename, is_store].into_iter().all(|kind| count(kind) >= 5)
             && history.remains.iter().any(|(key, it)| key.starts_with("ring") && !it.is_empty())
     };
     let mut rounds =
@@ -45,6 +48,18 @@ fn is_read_of_a_log(operation: &Operation) -> bool {
     operation.action == Action::Read
         && operation.keys[0].starts_with("log")
         && operation.answer().is_some_and(|it| !it.is_nil())
+}
+
+fn is_smove(operation: &Operation) -> bool {
+    matches!(operation.action, Action::Carry(_)) && operation.answer().is_some_and(|it| *it == 1)
+}
+
+fn is_rename(operation: &Operation) -> bool {
+    matches!(operation.action, Action::Carry(_)) && operation.answer().is_some_and(|it| *it == "OK")
+}
+
+fn is_store(operation: &Operation) -> bool {
+    operation.action == Action::Store && operation.answer().is_some_and(|it| *it != 0)
 }
 
 fn first(history: &mut History, kind: fn(&Operation) -> bool) -> &mut Operation {
@@ -139,6 +154,44 @@ fn lost_writes_are_caught() {
     assert_caught(Violation::Lost, |it| ring(it).clear());
     assert_caught(Violation::Lost, |it| first(it, is_pop).fate = Fate::Answered(Value::Null));
     assert_caught(Violation::Torn, |it| remains(it, is_transaction).clear());
+}
+
+/// Leaves the token of the first move of a kind in that move's keys with these indexes only.
+fn misplace(history: &mut History, kind: fn(&Operation) -> bool, indexes: &[usize]) {
+    let keys = first(history, kind).keys.clone();
+    let token = Id(first(history, kind).id.0, 0).token(&keys[0]);
+    history.remains.values_mut().for_each(|tokens| tokens.retain(|it| *it != token));
+    for &index in indexes {
+        history.remains.get_mut(&keys[index]).unwrap().push(token.clone());
+    }
+}
+
+#[test]
+fn a_move_that_loses_or_copies_its_token_is_caught_even_if_its_outcome_is_unknown() {
+    for kind in [is_smove, is_rename] {
+        for (violation, indexes) in [(Violation::Lost, &[][..]), (Violation::Doubled, &[0, 1])] {
+            assert_caught(violation, |it| misplace(it, kind, indexes));
+            assert_caught(violation, |history| {
+                misplace(history, kind, indexes);
+                first(history, kind).fate = Fate::Disconnected;
+            });
+        }
+    }
+    assert_caught(Violation::Stale, |it| {
+        first(it, is_smove).fate = Fate::Answered(Value::Integer(0))
+    });
+}
+
+#[test]
+fn a_union_that_lacks_or_invents_members_is_caught() {
+    for (violation, error) in [(Violation::Stale, -1), (Violation::Foreign, 1)] {
+        assert_caught(violation, |history| {
+            let store = first(history, is_store);
+            store.fate = Fate::Answered(Value::Integer(store.answer().unwrap().integer() + error));
+        });
+    }
+    assert_caught(Violation::Lost, |it| remains(it, is_store).clear());
+    assert_caught(Violation::Foreign, |it| remains(it, is_store).push("stray".into()));
 }
 
 #[test]

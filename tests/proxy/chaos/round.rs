@@ -11,7 +11,7 @@ use super::checker::{Checker, Violation};
 use super::clients::Stage;
 use super::history::{History, as_logged};
 use super::nemesis::{Event, Nemesis};
-use super::workloads::{CAST, Keys};
+use super::workloads::{CAST, Keys, MOVING, SHELF_PREFIX, on_shelf};
 use crate::faults::Bus;
 use crate::support::*;
 
@@ -77,7 +77,10 @@ impl Arena {
             history.operations = clients.into_iter().flat_map(|it| it.join().unwrap()).collect();
         });
         self.read_back(&mut history, &keys.all());
-        self.stage.proxies.read().unwrap()[0].client().ok(Command::new("DEL").args(keys.all()));
+        let shelves = history.remains.iter().filter(|(key, _)| key.starts_with(SHELF_PREFIX));
+        let shelved = shelves.flat_map(|(key, tokens)| tokens.iter().map(|it| on_shelf(key, it)));
+        let clean_up = Command::new("DEL").args(keys.all()).args(shelved);
+        self.stage.proxies.read().unwrap()[0].client().ok(clean_up);
         Round { history, unplanned_failovers }
     }
 
@@ -89,7 +92,7 @@ impl Arena {
             // A move that is finished between two of the reads looks lost or doubled too.
             let may_heal = |(violation, evidence): &(Violation, String)| {
                 matches!(violation, Violation::Lost | Violation::Doubled)
-                    && evidence.contains("ring:")
+                    && MOVING.iter().any(|family| evidence.contains(family))
             };
             if !Checker::check(history).findings.iter().any(may_heal) || Instant::now() > deadline {
                 return;
@@ -103,8 +106,14 @@ impl Arena {
     fn contents(&self, keys: &[String], owners: &[usize]) -> BTreeMap<String, Vec<String>> {
         let read = |key: &String, owner| {
             let mut node = self.cluster.client(owner);
+            if key.starts_with(SHELF_PREFIX) {
+                let names = node.ok(["KEYS", &on_shelf(key, "*")]).texts();
+                let values = node.pipeline(names.iter().map(|name| ["GET", name]));
+                return values.iter().filter(|it| !it.is_nil()).map(Value::text).collect();
+            }
             match node.ok(["TYPE", key]).text().as_str() {
                 "string" => vec![node.ok(["GET", key]).text()],
+                "set" => node.ok(["SMEMBERS", key]).texts(),
                 _ => node.ok(["LRANGE", key, "0", "-1"]).texts(),
             }
         };

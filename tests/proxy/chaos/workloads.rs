@@ -16,12 +16,15 @@ pub enum Workload {
     Mover,
     HotWriter,
     HotReader,
+    SetMover,
+    Renamer,
+    Gatherer,
 }
 
 use Workload::*;
 
 /// One client each.
-pub const CAST: [Workload; 16] = [
+pub const CAST: [Workload; 19] = [
     Appends,
     Appends,
     Appends,
@@ -38,9 +41,21 @@ pub const CAST: [Workload; 16] = [
     HotWriter,
     HotReader,
     HotReader,
+    SetMover,
+    Renamer,
+    Gatherer,
 ];
 
 pub const HOT_PREFIX: &str = "hot:";
+/// A shelf is not a key but a hash tag. Each token on it is a key of its own, so that RENAME moves
+/// it between shelves as SMOVE does between sets, and overwrites no other.
+pub const SHELF_PREFIX: &str = "shelf:";
+/// The families between whose keys tokens move, and may be on their way when a round ends.
+pub const MOVING: [&str; 3] = ["ring:", "set:", SHELF_PREFIX];
+
+pub fn on_shelf(shelf: &str, token: &str) -> String {
+    format!("{{{shelf}}}{token}")
+}
 
 /// An operation before it is sent. All commands but the last are those of a transaction.
 pub struct Plan {
@@ -75,6 +90,9 @@ impl Keys {
             Producer | Consumer => self.family("jobs", 3),
             Mover => self.family("ring", 3),
             HotWriter | HotReader => self.family(&format!("{HOT_PREFIX}value"), 2),
+            SetMover => self.family("set", 4),
+            Renamer => self.family("shelf", 4),
+            Gatherer => self.family("union", 4),
         }
     }
 
@@ -91,11 +109,12 @@ impl Workload {
             Counters | FanOuts | HotReader => 8,
             Transactions | HotWriter | Producer | Consumer => 3,
             Mover => 1,
+            SetMover | Renamer | Gatherer => 2,
         }
     }
 
     pub fn plan(self, id: Id, keys: &[String], rng: &mut Rng) -> Plan {
-        let mut keys = keys.to_vec();
+        let (in_order, mut keys) = (keys, keys.to_vec());
         let twins = keys[..2].to_vec();
         rng.shuffle(&mut keys);
         let (one, two, all) = (&keys[..1], &keys[..2], &keys[..]);
@@ -132,6 +151,37 @@ impl Workload {
             }
             (HotWriter, 0) => plan(Action::Set, one, format!("SET {first} {}", id.token(first))),
             (HotWriter | HotReader, _) => plan(Action::Read, one, format!("GET {first}")),
+            (SetMover | Renamer, _) => self.plan_journey(id, in_order, two),
+            (Gatherer, ..6) => {
+                let source = &in_order[rng.usize(1..in_order.len())];
+                let command = format!("SADD {source} {}", id.token(source));
+                plan(Action::Place, std::slice::from_ref(source), command)
+            }
+            (Gatherer, _) => {
+                plan(Action::Store, in_order, format!("SUNIONSTORE {}", in_order.join(" ")))
+            }
         }
+    }
+
+    /// A token is placed, and carried to each other place in turn: a return would hide a copy that
+    /// was left behind. Its last move is between `any_two`, and so mostly finds nothing.
+    fn plan_journey(self, id: Id, places: &[String], any_two: &[String]) -> Plan {
+        let (journey, step) = (id.1 / (places.len() + 1), id.1 % (places.len() + 1));
+        let stop = |step: usize| places[(journey + step) % places.len()].clone();
+        let origin = Id(id.0, id.1 - step);
+        let token = origin.token(&stop(0));
+        let (action, keys) = match step {
+            0 => (Action::Place, vec![stop(0)]),
+            _ if step < places.len() => (Action::Carry(origin), vec![stop(step - 1), stop(step)]),
+            _ => (Action::Carry(origin), any_two.to_vec()),
+        };
+        let name = |index: usize| on_shelf(&keys[index], &token);
+        let command = match (self, action) {
+            (Renamer, Action::Place) => format!("SETNX {} {token}", name(0)),
+            (Renamer, _) => format!("RENAME {} {}", name(0), name(1)),
+            (_, Action::Place) => format!("SADD {} {token}", keys[0]),
+            _ => format!("SMOVE {} {token}", keys.join(" ")),
+        };
+        Plan { action, keys, commands: vec![command.into()] }
     }
 }
