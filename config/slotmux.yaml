@@ -7,6 +7,7 @@ listen: ["127.0.0.1:6379"]  # one or a list: ip:port, a port, or unix:/path
 admin: 127.0.0.1:9379       # HTTP for metrics, probes and status; or off
 admin_remote: probes        # other hosts get probes and metrics only; all adds key names
 workers: auto               # the CPUs available, at most 8; or a number
+batch_interval: 200us       # a busy worker gathers requests for up to this long; 0s never does
 drain: 10s                  # time to finish requests after SIGTERM
 
 log:

@@ -80,7 +80,10 @@ impl Connection {
             }
             match self.inbox.poll_fill(&client.wire, cx, self.needed) {
                 Poll::Ready(Ok(0) | Err(_)) => self.has_ended = true,
-                Poll::Ready(Ok(length)) => client.activity.note_input(length),
+                Poll::Ready(Ok(length)) => {
+                    client.activity.note_input(length);
+                    client.wire.reactor().pacer.note_client_read();
+                }
                 Poll::Pending => {
                     if client.worker.is_draining() {
                         self.close_if_idle();

@@ -90,6 +90,7 @@ impl Worker {
             executor,
         });
         let settings = worker.clients.services.settings.clone();
+        worker.executor.cluster.reactor.pace_thread();
         worker.renew_snapshot();
         spawn_local(worker.clone().attend(errands, settings));
         spawn_local(worker.clone().keep_sweeping());
@@ -168,6 +169,7 @@ impl Worker {
         let settings = &snapshot.settings;
         self.detours_reads
             .set(self.spreads_hot_keys || settings.cluster.read_from != ReadFrom::Master);
+        self.executor.cluster.reactor.pacer.set_limit(settings.batch_interval);
         self.slowlog.renew(&settings.clients);
         self.snapshot.replace(snapshot);
     }

@@ -187,6 +187,9 @@ impl Link {
             let now = self.wire.reactor().now();
             self.last_progress.set(now);
             let mut queue = self.queue.borrow_mut();
+            if let Some(oldest) = queue.pending.front() {
+                self.wire.reactor().pacer.note_round_trip(now - oldest.sent_at);
+            }
             reader.needed = loop {
                 let length = match reader.scanner.scan(reader.inbox.unread()) {
                     Ok(Scanned::Reply(length)) => length,

@@ -59,6 +59,7 @@ pub(super) static KEYS: &[Key] = &[
     key!(admin, |value| value.admin_address()?),
     key!(admin_remote, |value| value.choice(ADMIN_REMOTE)?),
     key!(workers, |value| value.auto_or_count(1024)?.unwrap_or_else(automatic_workers)),
+    key!(batch_interval, |value| value.short_duration()?),
     key!(drain, |value| value.duration()?),
     key!(log.level, |value| value.choice(LOG_LEVELS)?),
     key!(log.format, |value| value.choice(LOG_FORMATS)?),

@@ -16,6 +16,8 @@ pub struct Settings {
     pub admin: Option<SocketAddr>,
     pub admin_remote: AdminRemote,
     pub workers: usize,
+    /// The longest time over which a busy worker gathers requests and replies.
+    pub batch_interval: Duration,
     /// Time to finish requests after SIGTERM.
     pub drain: Duration,
     pub log: LogSettings,
@@ -32,6 +34,7 @@ impl Default for Settings {
             admin: Some((Ipv4Addr::LOCALHOST, 9379).into()),
             admin_remote: AdminRemote::Probes,
             workers: automatic_workers(),
+            batch_interval: Duration::from_micros(200),
             drain: Duration::from_secs(10),
             log: LogSettings::default(),
             cluster: ClusterSettings::default(),

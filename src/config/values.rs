@@ -80,6 +80,12 @@ impl Node {
         long_enough.ok_or_else(|| self.expected("a duration of at least 1ms"))
     }
 
+    /// A duration that a worker may spend asleep.
+    pub fn short_duration(&self) -> Result<Duration, Mistake> {
+        let short_enough = Some(self.duration()?).filter(|time| *time <= Duration::from_millis(2));
+        short_enough.ok_or_else(|| self.expected("a duration of at most 2ms, such as 200us"))
+    }
+
     /// A number of bytes, with the units of redis.conf.
     pub fn size(&self) -> Result<usize, Mistake> {
         self.scalar("a whole size above zero, such as 4096, 512kb, 64mb or 1gb", |text| {

@@ -6,6 +6,7 @@
 
 mod inbox;
 mod outbox;
+mod pacer;
 mod reactor;
 mod stream;
 mod wire;

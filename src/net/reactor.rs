@@ -1,20 +1,27 @@
 //! What the connections of one thread share: buffers, a clock and the end-of-turn flush.
 
 use std::cell::{Cell, RefCell};
-use std::rc::Rc;
+use std::rc::{Rc, Weak};
 use std::task::{Poll, Waker};
 use std::time::{Duration, Instant};
 
 use tokio::sync::Notify;
 
 use super::Wire;
+use super::pacer::Pacer;
 
 /// Output buffers that grew past this are freed instead of being kept for reuse.
 const MAX_SPARE_CAPACITY: usize = 512 * 1024;
 /// How often output that waits for more is written anyway.
 const LINGER: Duration = Duration::from_millis(2);
 
+thread_local! {
+    /// The runtime's hooks cannot own anything that is tied to a thread.
+    static PACED: RefCell<Weak<Reactor>> = const { RefCell::new(Weak::new()) };
+}
+
 pub struct Reactor {
+    pub pacer: Pacer,
     unflushed: RefCell<Vec<Rc<Wire>>>,
     /// Present while the flusher sleeps.
     flusher: Cell<Option<Waker>>,
@@ -29,6 +36,7 @@ pub struct Reactor {
 impl Reactor {
     pub fn start() -> Rc<Self> {
         let reactor = Rc::new(Self {
+            pacer: Pacer::default(),
             unflushed: RefCell::default(),
             flusher: Cell::new(None),
             lingering: RefCell::default(),
@@ -44,6 +52,26 @@ impl Reactor {
         reactor
     }
 
+    /// Has [`Self::pause_before_polling`] follow this reactor's pacer, on this thread.
+    pub fn pace_thread(self: &Rc<Self>) {
+        PACED.set(Rc::downgrade(self));
+        // By default a sleep may overrun by 50 µs, which is much of a pause.
+        #[cfg(target_os = "linux")]
+        // SAFETY: this option takes one number, of nanoseconds, and changes only the calling thread.
+        unsafe {
+            libc::prctl(libc::PR_SET_TIMERSLACK, 1000 as libc::c_ulong);
+        }
+    }
+
+    /// For the runtime to call when it has no task left. Sleeping here, rather than on the sockets,
+    /// keeps what arrives meanwhile from waking the thread.
+    pub fn pause_before_polling() {
+        let reactor = PACED.with_borrow(Weak::upgrade);
+        if let Some(pause) = reactor.and_then(|it| it.pacer.end_turn(|| it.elapsed())) {
+            std::thread::sleep(pause);
+        }
+    }
+
     /// Microseconds since the start. The clock is read once per turn.
     #[inline]
     pub fn now(&self) -> u64 {
@@ -55,8 +83,13 @@ impl Reactor {
         self.spare_buffers.take();
     }
 
+    fn elapsed(&self) -> u64 {
+        self.origin.elapsed().as_micros() as u64
+    }
+
     fn read_clock(&self) -> u64 {
-        let now = self.origin.elapsed().as_micros() as u64;
+        let now = self.elapsed();
+        self.pacer.note_time(now);
         self.now.set(Some(now));
         self.wake_flusher();
         now

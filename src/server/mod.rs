@@ -40,6 +40,7 @@ use crate::config::{ListenAddress, Settings};
 use crate::execute::Services;
 use crate::metrics::Metrics;
 use crate::migrate;
+use crate::net::Reactor;
 
 type Fallible<T> = Result<T, Box<dyn Error>>;
 
@@ -182,5 +183,6 @@ impl StopSignals {
 
 fn new_runtime() -> io::Result<LocalRuntime> {
     let mut builder = Builder::new_current_thread();
+    builder.on_thread_park(Reactor::pause_before_polling);
     builder.enable_all().event_interval(TASKS_PER_TURN).build_local(LocalOptions::default())
 }
