@@ -9,7 +9,7 @@ CHAOS_SEED ?= 1
 VENV := target/venv
 NODE_MODULES := tests/applications/node_modules/.package-lock.json
 
-.PHONY: run test test-all chaos bench chaos deb lint server
+.PHONY: run test test-all chaos bench deb lint server
 
 ## Start a throwaway local cluster with a proxy before it.
 run: server

@@ -199,6 +199,7 @@ fn mistakes_give_the_line_the_key_and_what_was_expected() {
         ("log:\n\tlevel: info", "2: expected valid YAML"),
         ("cluster:\n  timeout: 15", "2: cluster.timeout: expected a duration with a unit"),
         ("cluster:\n  refresh: 0s", "2: cluster.refresh: expected a duration of at least 1ms"),
+        ("batch_interval: 3ms", "1: batch_interval: expected a duration of at most 2ms"),
         ("cluster:\n  address_map:\n    a:1: b", "3: cluster.address_map: expected host:port"),
         ("cluster:\n  tls:\n    cert_file: c", "2: cluster.tls: expected both"),
         ("cluster:\n  password_file: ./missing", "2: cluster.password_file: cannot read ./missing"),

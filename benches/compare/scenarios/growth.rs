@@ -47,12 +47,14 @@ pub fn run(options: &Options, testbed: &Testbed, _: &[Contender]) -> Result<()> 
         format!("{{cert_file: {CERTIFICATES}/proxy.crt, key_file: {CERTIFICATES}/proxy.key}}");
     let encrypted = start(testbed, &format!("clients: {{tls: {tls}}}"), |it| it.serves_tls = true)?;
     let two_workers = start(testbed, "", |it| it.workers = 2)?;
+    let unbatched = with("batch_interval: 0s")?;
     let large_testbed = Testbed::start(30)?;
     let wide = start(&large_testbed, "", |_| {})?;
     SMALL.fill(&wide)?;
     compare(&[
         case("GET, 50 clients", &plain, single("")),
         case("… 500 clients", &plain, load(500, 1, SMALL, "GET", 1)),
+        case("… `batch_interval: 0s`", &unbatched, single("")),
         case("… 30 masters", &wide, single("")),
         case("… two workers", &two_workers, single("")),
         case("… TLS", &encrypted, single("--tls --insecure ")),
