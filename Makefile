@@ -28,7 +28,7 @@ chaos: server
 	SLOTMUX_CHAOS_SECONDS=$(CHAOS_SECONDS) SLOTMUX_CHAOS_SEED=$(CHAOS_SEED) \
 		cargo test --locked --test proxy -- --nocapture chaos::promises_hold
 
-## Compare slotmux with twemproxy and PEERS. Takes about three minutes.
+## Compare slotmux with twemproxy and PEERS. Takes about four minutes.
 bench: server
 	cargo bench --locked --bench compare -- $(addprefix --peer ,$(PEERS)) $(ARGS)
 
