@@ -63,10 +63,12 @@ impl Load {
             let started = Instant::now();
             self.run(proxy, requests, 0.0)?;
             let elapsed = started.elapsed().as_secs_f64();
-            if elapsed > 0.15 {
-                return Ok((requests as f64 * seconds / elapsed) as u64);
+            let estimate = (requests as f64 * seconds / elapsed) as u64;
+            // In a shorter run, connecting and TLS handshakes would weigh too much.
+            if elapsed > 0.6 * seconds {
+                return Ok(estimate);
             }
-            requests *= 3;
+            requests = estimate;
         }
     }
 

@@ -4,6 +4,7 @@
 //! usually limits throughput, so the figure to compare is requests per second of proxy CPU time.
 //! Progress goes to standard error and Markdown tables to standard output.
 
+mod chart;
 mod contender;
 mod load;
 mod machine;

@@ -1,5 +1,7 @@
 //! The command line, which `make bench` passes on from `PEERS` and `ARGS`.
 
+use std::path::PathBuf;
+
 use clap::Parser;
 use clap::builder::PossibleValuesParser;
 
@@ -46,6 +48,10 @@ pub struct Options {
     /// The rough length of one measurement
     #[arg(long, default_value_t = 1.8)]
     pub seconds: f64,
+
+    /// Also draw the speed scenario, into this SVG file
+    #[arg(long, value_name = "FILE")]
+    pub chart: Option<PathBuf>,
 
     /// Added by `cargo bench`.
     #[arg(long, hide = true)]

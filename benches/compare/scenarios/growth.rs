@@ -21,6 +21,10 @@ struct Case<'a> {
     load: Load,
 }
 
+fn case<'a>(title: &'a str, proxy: &'a Running, load: Load) -> Case<'a> {
+    Case { title, proxy, load }
+}
+
 fn load(clients: u64, pipeline: u64, data: DataSet, start: &str, keys: usize) -> Load {
     let command = format!("{start} {}", vec![data.random_key(); keys].join(" "));
     Load { name: "growth", title: "growth", clients, pipeline, data, command }
@@ -38,7 +42,6 @@ pub fn run(options: &Options, testbed: &Testbed, _: &[Contender]) -> Result<()> 
     let with = |yaml: &str| start(testbed, yaml, |_| {});
     let (plain, mut rows) = (with("")?, Vec::new());
     let mut compare = |cases: &[Case<'_>]| compare(options, cases).map(|more| rows.extend(more));
-    let case = |title, proxy, load| Case { title, proxy, load };
     let single = |flags: &str| load(50, 1, SMALL, &format!("{flags}GET"), 1);
     let pipelined = |flags: &str| load(50, 32, SMALL, &format!("{flags}GET"), 1);
     SMALL.fill(&plain)?;
@@ -77,6 +80,9 @@ pub fn run(options: &Options, testbed: &Testbed, _: &[Contender]) -> Result<()> 
         case("… hot keys `cache`, none hot", &cache, pipelined("")),
     ])?;
 
+    // The gossip of thirty nodes would slow the other cases down.
+    drop((wide, large_testbed));
+
     let mget = |keys| load(50, 1, SMALL, "MGET", keys);
     compare(&[
         case("MGET of 20 keys", &plain, mget(20)),
@@ -103,8 +109,7 @@ pub fn run(options: &Options, testbed: &Testbed, _: &[Contender]) -> Result<()> 
 }
 
 fn compare(options: &Options, cases: &[Case<'_>]) -> Result<Vec<[String; 3]>> {
-    // There are many cases, so each gets half of the usual time.
-    let seconds = options.seconds / 2.0;
+    let seconds = options.seconds;
     let requests = cases.iter().map(|case| case.load.calibrate(case.proxy, seconds));
     let requests = requests.collect::<Result<Vec<_>>>()?;
     let mut costs = vec![Vec::new(); cases.len()];

@@ -1,6 +1,7 @@
 //! CPU cost, throughput and latency under everyday loads.
 
 use crate::Result;
+use crate::chart::{self, Group};
 use crate::contender::{Contender, Running};
 use crate::load::{DataSet, Load, Sample};
 use crate::options::Options;
@@ -37,15 +38,17 @@ pub fn loads() -> [Load; 6] {
 pub fn run(options: &Options, testbed: &Testbed, contenders: &[Contender]) -> Result<()> {
     let proxies = contenders.iter().map(|contender| contender.start(testbed));
     let proxies = proxies.collect::<Result<Vec<_>>>()?;
-    let mut rows = Vec::new();
+    let (mut rows, mut groups) = (Vec::new(), Vec::new());
     for load in loads() {
         if !options.loads.is_empty() && !options.loads.iter().any(|name| name == load.name) {
             continue;
         }
         let samples = measure(options, testbed, &proxies, &load)?;
         let reference = median(samples[0].iter().map(|sample| sample.per_cpu_second));
+        let mut bars = Vec::new();
         for (proxy, samples) in proxies.iter().zip(&samples) {
             let efficiency = samples.iter().map(|sample| sample.per_cpu_second);
+            bars.push((proxy.name.as_str(), median(efficiency.clone())));
             rows.push([
                 load.title.to_owned(),
                 proxy.name.clone(),
@@ -57,6 +60,10 @@ pub fn run(options: &Options, testbed: &Testbed, contenders: &[Contender]) -> Re
                 format!("{:.3}", median(samples.iter().map(|sample| sample.p99_ms))),
             ]);
         }
+        groups.push(Group { title: load.title, bars });
+    }
+    if let Some(file) = &options.chart {
+        std::fs::write(file, chart::draw(&groups))?;
     }
     let header =
         ["Load", "Proxy", "Requests/CPU s", "Spread", "Ratio", "Requests/s", "p50 ms", "p99 ms"];
