@@ -90,15 +90,13 @@ pub fn run(options: &Options, testbed: &Testbed, _: &[Contender]) -> Result<()> 
         case("… 2,000 keys", &plain, mget(2000)),
     ])?;
 
-    let sizes = [("ten", 10), ("hundred", 100), ("thousand", 1000)];
-    let sets = sizes.map(|(prefix, size)| DataSet { prefix, keys: 100, value_size: size * 1000 });
+    // One pair on each side of the size of a worker's read buffer.
+    let sizes = [("a", 10), ("b", 100), ("c", 200), ("d", 2000)];
+    let sets = sizes.map(|(prefix, size)| DataSet { prefix, keys: 50, value_size: size * 1000 });
     sets.iter().try_for_each(|data| data.fill(&plain))?;
-    let [small, medium, large] = sets.map(|data| load(50, 1, data, "GET", 1));
-    compare(&[
-        case("GET of 10 kB", &plain, small),
-        case("… 100 kB", &plain, medium),
-        case("… 1 MB", &plain, large),
-    ])?;
+    let [small, medium, large, huge] = sets.map(|data| load(50, 1, data, "GET", 1));
+    compare(&[case("GET of 10 kB", &plain, small), case("… 100 kB", &plain, medium)])?;
+    compare(&[case("GET of 200 kB", &plain, large), case("… 2 MB", &plain, huge)])?;
 
     print_table(["Load", "Proxy CPU per request, µs", "Ratio"], 1, &rows);
     println!(
