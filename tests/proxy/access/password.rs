@@ -22,7 +22,6 @@ fn auth_behaves_like_requirepass() {
     let both = with_password();
     anonymous(&both).check_script(
         "GET a
-         GET
          PING
          MULTI
          EXEC
@@ -47,6 +46,9 @@ fn auth_behaves_like_requirepass() {
     );
     // The text differs between versions.
     assert!(both.proxy.client().call("HELLO 3").error().starts_with("NOAUTH HELLO must be called"));
+    // Redis counts the arguments first, and Valkey 9 asks for the password first.
+    let miscounted = both.proxy.client().call("GET");
+    assert_eq!(miscounted.error(), "ERR wrong number of arguments for 'get' command");
     assert!(!both.proxy.log().contains("sesam"));
 }
 

@@ -26,12 +26,13 @@ fn names_and_mistakes() {
              CLIENT REPLY MAYBE
              CLIENT LIST TYPE nonsense
              CLIENT LIST TYPE pubsub
-             CLIENT LIST ID first
              CLIENT KILL 127.0.0.1:1
              CLIENT KILL ID 999999
              CLIENT KILL ID 0
              CLIENT KILL NONSENSE 1",
         );
+        // Valkey 9 calls it a syntax error.
+        assert_eq!(pair.proxied.call("CLIENT LIST ID first").error(), "ERR Invalid client ID");
     });
 }
 

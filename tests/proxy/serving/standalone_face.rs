@@ -109,16 +109,19 @@ fn time_is_the_present() {
 
 #[test]
 fn cluster_support_is_disabled() {
-    compare_script(
-        "CLUSTER INFO
-         CLUSTER SLOTS
-         CLUSTER SHARDS
-         CLUSTER NODES
-         CLUSTER KEYSLOT a
-         CLUSTER NONSENSE
-         CLUSTER
-         ASKING",
-    );
+    compare(|pair| {
+        pair.check_script(
+            "CLUSTER SLOTS
+             CLUSTER SHARDS
+             CLUSTER NODES
+             CLUSTER NONSENSE
+             CLUSTER
+             ASKING",
+        );
+        let disabled = pair.check("CLUSTER INFO");
+        // Unlike Redis, a standalone Valkey 9.1 computes the slot.
+        assert_eq!(pair.proxied.call("CLUSTER KEYSLOT a"), disabled);
+    });
 }
 
 #[test]
