@@ -9,6 +9,7 @@ mod functions;
 mod in_multi;
 mod kill;
 mod prelude;
+mod run;
 mod shared;
 mod store;
 mod tail_calls;
@@ -22,15 +23,16 @@ use memchr::memmem;
 
 pub use functions::spread_functions;
 pub use in_multi::{Bodies, fetch_bodies, missing_body};
+pub use run::{run, was_missing};
 pub use store::Store;
 pub use wrapping::is_guarded;
 
 use self::store::{Digest, Script, hex, parse_digest};
 use self::wrapping::{FIRST_KEY, marked_digest};
 use super::names::{stored_args, without_stored_prefixes};
-use super::{Context, refusal, slot_for};
-use crate::cluster::{Link, Unit};
-use crate::command::{self, Call, Command, Kind};
+use super::{Context, refusal};
+use crate::cluster::Link;
+use crate::command::{self, Call, Kind};
 use crate::resp::{Reply, Request, RequestBuf};
 
 /// How long a node is waited for when a command can do without its answer.
@@ -138,61 +140,6 @@ fn clients_digest(request: Request<'_>) -> Digest {
 fn with_start(request: Request<'_>, name: &str, script: &[u8]) -> RequestBuf {
     let args = [name.as_bytes(), script].into_iter().chain(request.args().skip(2));
     RequestBuf::new(&args.collect::<Vec<_>>())
-}
-
-/// Whether a reply says that the node lacks the script or function, so that nothing ran and
-/// [`run`] may do better.
-#[inline]
-pub fn was_missing(command: &Command, reply: &[u8]) -> bool {
-    // Whole phrases, and only where a node says them: a script that did run can return any error.
-    match command.kind {
-        _ if !reply.starts_with(b"-") => false,
-        EVAL => forbids_bodies(reply),
-        EVALSHA => NO_SCRIPT.contains(&reply) || forbids_bodies(reply),
-        FCALL => reply == b"-ERR Function not found\r\n",
-        _ => false,
-    }
-}
-
-/// A user may be allowed EVALSHA but not EVAL.
-fn forbids_bodies(reply: &[u8]) -> bool {
-    let endings: [&[u8]; 2] = [b" run the 'eval' command\r\n", b" run the 'eval_ro' command\r\n"];
-    reply.starts_with(b"-NOPERM ") && endings.iter().any(|ending| reply.ends_with(ending))
-}
-
-/// Runs a prepared call of one slot, supplying what the node lacks.
-pub async fn run(context: &Context, call: &Call) -> Reply {
-    let slot = slot_for(context, call);
-    let send = async |request: &RequestBuf| {
-        let unit = Unit { bytes: request.raw().clone(), ..Unit::from(call) };
-        context.gateway.run(slot, &unit).await.unwrap_or_else(Reply::from)
-    };
-    let missing = send(&call.request).await;
-    if !was_missing(call.command, missing.raw()) {
-        return missing;
-    }
-    if call.command.kind == FCALL {
-        let may_have_arrived = functions::supply_slot(context, slot).await;
-        return if may_have_arrived { send(&call.request).await } else { missing };
-    }
-    let (store, request) = (&context.services().scripts, call.view());
-    let digest = clients_digest(request);
-    if call.command.kind == EVALSHA {
-        fetch_bodies(context, std::iter::once(call)).await;
-        let Some(request) = with_body(context, call) else { return missing };
-        store.resends.inc();
-        let reply = send(&request).await;
-        if !forbids_bodies(reply.raw()) {
-            return reply;
-        }
-    }
-    // The user may not send bodies. That of a forbidden EVAL is in the store too, and must not get
-    // to run this way.
-    let Some(script) = body_of(context, request).filter(|_| store.was_loaded(digest)) else {
-        return missing;
-    };
-    cache::load_everywhere(&context.own_gateway(), &script.text).await;
-    send(&by_digest(call, &script)).await
 }
 
 /// `None` if the reply needs no change, which must be quick to find out.
