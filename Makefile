@@ -21,7 +21,9 @@ test: server
 
 ## Also run the tests that need gigabytes of memory or the programs that .ci/run installs.
 test-all: server $(VENV)/installed $(NODE_MODULES)
-	SLOTMUX_TEST_PYTHON="$(CURDIR)/$(VENV)/bin/python" cargo test --locked -- --include-ignored $(ARGS)
+	scripts/build-released
+	SLOTMUX_TEST_PYTHON="$(CURDIR)/$(VENV)/bin/python" \
+		SLOTMUX_TEST_RELEASED="$(CURDIR)/target/released/slotmux" cargo test --locked -- --include-ignored $(ARGS)
 
 ## Check the promises while nodes and proxies are killed, frozen, cut off and resharded.
 chaos: server

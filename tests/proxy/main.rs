@@ -16,6 +16,7 @@ mod life_cycle;
 mod migrating;
 mod monitoring;
 mod pubsub;
+mod released;
 mod scripts;
 mod serving;
 mod support;

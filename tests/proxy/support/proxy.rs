@@ -20,8 +20,18 @@ pub struct Launcher {
 }
 
 impl Launcher {
+    /// `SLOTMUX_TEST_BINARY` names another build, to see whether a test fails there.
     pub fn new() -> Self {
-        let mut command = process::Command::new(env!("CARGO_BIN_EXE_slotmux"));
+        Self::of(env::var_os("SLOTMUX_TEST_BINARY").unwrap_or(env!("CARGO_BIN_EXE_slotmux").into()))
+    }
+
+    /// The previous release, which `make test-all` builds.
+    pub fn released() -> Self {
+        Self::of(env::var_os("SLOTMUX_TEST_RELEASED").expect("run this with `make test-all`"))
+    }
+
+    fn of(binary: std::ffi::OsString) -> Self {
+        let mut command = process::Command::new(binary);
         for (name, _) in env::vars_os() {
             if name.as_encoded_bytes().starts_with(b"SLOTMUX_") {
                 command.env_remove(name);
