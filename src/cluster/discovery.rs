@@ -29,19 +29,71 @@ pub struct View {
     pub is_ready: bool,
 }
 
-/// Settings and properties of the node that the commands were learned from.
+/// A node raises a smaller `maxmemory-clients` to this.
+const LEAST_CLIENT_MEMORY: usize = 128 << 10;
+
+/// Settings and properties of the nodes. They are read again with every refresh.
+#[derive(Clone)]
 pub struct ServerFacts {
-    /// Its reply to HELLO, in RESP2.
+    /// A reply to HELLO, in RESP2.
     pub greeting: Reply,
     /// Requests past these would make a node hang up on a shared connection.
     pub limits: Limits,
     pub node_timeout: Option<Duration>,
+    /// The least of the limits, in bytes, at which a node ends a normal client's connection.
+    pub client_memory: Option<usize>,
+    /// `maxmemory`, in bytes.
+    pub max_memory: Option<usize>,
 }
 
 impl Default for ServerFacts {
     fn default() -> Self {
-        Self { greeting: Reply::array(&[]), limits: Limits::NONE, node_timeout: None }
+        Self { limits: Limits::NONE, ..Self::read(Reply::array(&[]), &Reply::array(&[])) }
     }
+}
+
+impl ServerFacts {
+    pub(super) const QUESTION: &[&str] = &[
+        "CONFIG",
+        "GET",
+        "proto-max-bulk-len",
+        "client-query-buffer-limit",
+        "cluster-node-timeout",
+        "client-output-buffer-limit",
+        "maxmemory",
+        "maxmemory-clients",
+    ];
+
+    /// Managed services often forbid CONFIG, so the server's defaults stand in for its answer.
+    pub(super) fn read(greeting: Reply, config: &Reply) -> Self {
+        let text = |name| config.field(name).map(|value| value.text()).unwrap_or_default();
+        let number = |name| positive(&text(name));
+        let limit = |name, default: usize, most: usize| number(name).unwrap_or(default).min(most);
+        let limits = Limits {
+            argument_bytes: limit("proto-max-bulk-len", usize::MAX, Limits::NONE.argument_bytes),
+            request_bytes: limit("client-query-buffer-limit", 1 << 30, Limits::NONE.request_bytes),
+            ..Limits::NONE
+        };
+        let max_memory = number("maxmemory");
+        let all_clients = match text("maxmemory-clients").strip_suffix('%') {
+            Some(share) => max_memory
+                .zip(positive(share))
+                .map(|(all, share)| (all / 100).saturating_mul(share)),
+            None => number("maxmemory-clients"),
+        };
+        let output = text("client-output-buffer-limit");
+        let hard_and_soft = output.split(' ').skip_while(|word| *word != "normal").skip(1).take(2);
+        let all_clients = all_clients.map(|bytes| bytes.max(LEAST_CLIENT_MEMORY));
+        let client_memory = hard_and_soft.filter_map(positive).chain(all_clients).min();
+        let node_timeout =
+            number("cluster-node-timeout").map(|it| Duration::from_millis(it as u64));
+        Self { greeting, limits, node_timeout, client_memory, max_memory }
+    }
+}
+
+/// Zero stands for no limit.
+fn positive(text: &str) -> Option<usize> {
+    text.parse().ok().filter(|number| *number > 0)
 }
 
 pub struct Discovery {
@@ -170,5 +222,29 @@ impl Discovery {
             events.pop_front();
         }
         events.push_back((SystemTime::now(), text));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn facts(output: &str, maxmemory: &str, clients: &str) -> ServerFacts {
+        let output = format!("normal {output} slave 268435456 67108864 60 pubsub 3 2 60");
+        let names = ["client-output-buffer-limit", "maxmemory", "maxmemory-clients"];
+        let pairs = names.into_iter().zip([&output, maxmemory, clients]);
+        let config: Vec<_> = pairs.flat_map(<[_; 2]>::from).map(Reply::bulk).collect();
+        ServerFacts::read(Reply::array(&[]), &Reply::array(&config))
+    }
+
+    #[test]
+    fn the_least_limit_on_a_normal_client_counts() {
+        assert_eq!(facts("0 0 0", "0", "0").client_memory, None);
+        assert_eq!(facts("0 0 0", "0", "10%").client_memory, None);
+        assert_eq!(facts("8000000 0 0", "0", "0").client_memory, Some(8_000_000));
+        assert_eq!(facts("8000000 500 9", "0", "0").client_memory, Some(500));
+        assert_eq!(facts("8000000 0 0", "10000000", "10%").client_memory, Some(1_000_000));
+        assert_eq!(facts("0 0 0", "0", "1").client_memory, Some(128 << 10));
+        assert_eq!(facts("0 0 0", "77", "0").max_memory, Some(77));
     }
 }

@@ -13,7 +13,7 @@ use super::topology::NodeLine;
 use super::{Connection, DialError, Dialer, Discovery, ServerFacts, Topology, View};
 use crate::config::Address;
 use crate::keyspace::SLOT_COUNT;
-use crate::resp::{Limits, Protocol, Reply};
+use crate::resp::Protocol;
 
 /// How long one node may take to answer.
 const DEADLINE: Duration = Duration::from_secs(3);
@@ -43,7 +43,7 @@ struct Source {
 struct Report {
     reporter_id: String,
     topology: Topology,
-    greeting: Reply,
+    facts: ServerFacts,
     connection: Connection,
 }
 
@@ -101,6 +101,7 @@ impl Refresher {
                 return Err(format!("cannot learn the cluster's commands: {error}"));
             }
         }
+        view.facts = Arc::new(report.facts);
         if *view.topology != report.topology {
             view.topology = Arc::new(report.topology);
         }
@@ -233,8 +234,10 @@ impl Refresher {
 
 async fn query(dialer: &Dialer, source: &Source) -> Result<Report, DialError> {
     let (mut connection, greeting) = dialer.dial_node(&source.address, Protocol::Resp2).await?;
-    let questions: [&[_]; 3] = [&["CLUSTER", "INFO"], &["CLUSTER", "NODES"], &["CLUSTER", "SLOTS"]];
-    let [info, nodes, slots] = connection.call_all(questions).await?;
+    let questions: [&[_]; 4] =
+        [&["CLUSTER", "INFO"], &["CLUSTER", "NODES"], &["CLUSTER", "SLOTS"], ServerFacts::QUESTION];
+    let [info, nodes, slots, config] = connection.call_all(questions).await?;
+    let facts = ServerFacts::read(greeting, &config);
     let info = DialError::check("CLUSTER INFO", info)?;
     let nodes = DialError::check("CLUSTER NODES", nodes)?;
     let slots = DialError::check("CLUSTER SLOTS", slots)?;
@@ -245,24 +248,12 @@ async fn query(dialer: &Dialer, source: &Source) -> Result<Report, DialError> {
         return Err(DialError::Impostor(reporter_id));
     }
     let topology = Topology::parse([&info, &nodes, &slots], &source.address, &dialer.settings);
-    Ok(Report { reporter_id, topology, greeting, connection })
+    Ok(Report { reporter_id, topology, facts, connection })
 }
 
-/// Managed services often forbid CONFIG, so the server's defaults stand in for its answer.
 async fn learn(report: &mut Report, view: &mut View) -> Result<(), DialError> {
-    let (bulk, query, node_timeout) =
-        ("proto-max-bulk-len", "client-query-buffer-limit", "cluster-node-timeout");
-    let questions: [&[_]; 2] = [&["COMMAND"], &["CONFIG", "GET", bulk, query, node_timeout]];
-    let [commands, config] = report.connection.call_all(questions).await?;
+    let commands = report.connection.call(&["COMMAND"]).await?;
     Arc::make_mut(&mut view.commands).learn(&DialError::check("COMMAND", commands)?);
-    let number = |name| usize::try_from(config.field(name)?.as_integer()?).ok();
-    let limits = Limits {
-        argument_bytes: number(bulk).unwrap_or(usize::MAX).min(Limits::NONE.argument_bytes),
-        request_bytes: number(query).unwrap_or(1 << 30).min(Limits::NONE.request_bytes),
-        ..Limits::NONE
-    };
-    let node_timeout = number(node_timeout).map(|millis| Duration::from_millis(millis as u64));
-    view.facts = Arc::new(ServerFacts { greeting: report.greeting.clone(), limits, node_timeout });
     Ok(())
 }
 
