@@ -3,11 +3,13 @@
 //! What is counted per request goes into a [`Timing`], which only one thread writes. Rarer events
 //! use the `prometheus` crate's shared counters.
 
+mod errors;
 mod timing;
 
 use prometheus::core::Collector;
 use prometheus::{IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry, TextEncoder};
 
+pub use errors::Errors;
 pub use timing::{Timing, Timings};
 
 pub struct Metrics {
@@ -16,6 +18,7 @@ pub struct Metrics {
     pub commands: Timings,
     /// Requests to nodes, by address.
     pub nodes: Timings,
+    pub errors: Errors,
 }
 
 impl Default for Metrics {
@@ -24,6 +27,7 @@ impl Default for Metrics {
             registry: Registry::new(),
             commands: Timings::new("slotmux", "command", "from clients"),
             nodes: Timings::new("slotmux_node", "node", "sent to nodes"),
+            errors: Errors::default(),
         };
         metrics.register(Ok(metrics.commands.clone()));
         metrics.register(Ok(metrics.nodes.clone()));
@@ -32,6 +36,12 @@ impl Default for Metrics {
 }
 
 impl Metrics {
+    /// Starts afresh what INFO and LATENCY report. Prometheus's counters go on.
+    pub fn reset_statistics(&self) {
+        self.commands.reset();
+        self.errors.reset();
+    }
+
     pub fn counter(&self, name: &str, help: &str) -> IntCounter {
         self.register(IntCounter::with_opts(options(name, help)))
     }

@@ -1,6 +1,7 @@
 //! Request counts, errors and latencies that cost a few plain stores to record.
 
 use std::collections::{BTreeMap, HashMap};
+use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
@@ -42,10 +43,39 @@ impl Timing {
         self.micros.load(Relaxed)
     }
 
+    /// Each bucket that is not empty: the microseconds that it spans, and its count.
+    pub fn spread(&self) -> impl Iterator<Item = (Range<u64>, u64)> {
+        let buckets = self.buckets.iter().zip(FIRST_BOUND_BITS..).map(|(count, bits)| {
+            let start = if bits == FIRST_BOUND_BITS { 0 } else { 1 << (bits - 1) };
+            (start..1 << bits, count.load(Relaxed))
+        });
+        buckets.filter(|(_, count)| *count > 0)
+    }
+
+    /// In microseconds, taking the durations in a bucket to be evenly spread.
+    pub fn percentile(&self, percent: f64) -> f64 {
+        let mut rank = self.requests() as f64 * percent / 100.0;
+        for (span, count) in self.spread() {
+            if rank <= count as f64 {
+                return span.start as f64 + (span.end - span.start) as f64 * rank / count as f64;
+            }
+            rank -= count as f64;
+        }
+        0.0
+    }
+
+    fn deduct(&self, earlier: &Self) {
+        for (now, then) in self.counters().zip(earlier.counters()) {
+            now.store(now.load(Relaxed).saturating_sub(then.load(Relaxed)), Relaxed);
+        }
+    }
+
+    fn counters(&self) -> impl Iterator<Item = &AtomicU64> {
+        [&self.errors, &self.micros].into_iter().chain(&self.buckets)
+    }
+
     fn absorb(&self, other: &Self) {
-        add(&self.errors, other.errors());
-        add(&self.micros, other.micros());
-        for (sum, part) in self.buckets.iter().zip(&other.buckets) {
+        for (sum, part) in self.counters().zip(other.counters()) {
             add(sum, part.load(Relaxed));
         }
     }
@@ -82,6 +112,7 @@ pub struct Timings {
     /// Requests, errors and durations.
     descriptions: [Desc; 3],
     members: Arc<Mutex<Members>>,
+    at_reset: Arc<Mutex<BTreeMap<String, Timing>>>,
 }
 
 impl Timings {
@@ -95,7 +126,7 @@ impl Timings {
             Desc::new(format!("{prefix}_{name}"), help, vec![label.into()], HashMap::new())
                 .expect("the metric's name and label are valid")
         });
-        Self { label, descriptions, members: Arc::default() }
+        Self { label, descriptions, members: Arc::default(), at_reset: Arc::default() }
     }
 
     /// A timing for the calling thread alone to write.
@@ -105,6 +136,21 @@ impl Timings {
         members.retain(|(_, member)| member.strong_count() > 0);
         members.push((label, Arc::downgrade(&timing)));
         timing
+    }
+
+    pub(super) fn reset(&self) {
+        *self.at_reset.lock().unwrap_or_else(PoisonError::into_inner) = self.totals();
+    }
+
+    /// The totals of the labels that have had requests since the last reset.
+    pub fn since_reset(&self) -> BTreeMap<String, Timing> {
+        let at_reset = self.at_reset.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut totals = self.totals();
+        totals.retain(|label, timing| {
+            at_reset.get(label).inspect(|earlier| timing.deduct(earlier));
+            timing.requests() > 0
+        });
+        totals
     }
 
     pub fn totals(&self) -> BTreeMap<String, Timing> {

@@ -21,6 +21,10 @@ use crate::command::{Call, Wide};
 use crate::keyspace::key_matches;
 use crate::resp::{Protocol, Reply};
 
+/// What the workers of a process remember for these commands.
+#[derive(Default)]
+pub struct Shared {}
+
 /// The most passes over the masters that one command makes while slots move.
 const MAX_PASSES: usize = 3;
 

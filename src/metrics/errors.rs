@@ -1,0 +1,49 @@
+//! The errors that clients got, by code, for INFO errorstats.
+
+use std::collections::BTreeMap;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+/// A script can make up any number of codes. Those after this many are counted as [`OTHER`].
+const MAX_CODES: usize = 128;
+const OTHER: &str = "OTHER";
+const MAX_CODE_BYTES: usize = 32;
+
+#[derive(Default)]
+pub struct Errors(Mutex<BTreeMap<String, u64>>);
+
+impl Errors {
+    /// `reply` is an encoded error.
+    #[cold]
+    pub fn note(&self, reply: &[u8]) {
+        let (mut counts, mut code) = (self.lock(), code_of(reply));
+        if counts.len() >= MAX_CODES && !counts.contains_key(code) {
+            code = OTHER;
+        }
+        match counts.get_mut(code) {
+            Some(count) => *count += 1,
+            None => drop(counts.insert(code.into(), 1)),
+        }
+    }
+
+    pub fn counts(&self) -> BTreeMap<String, u64> {
+        self.lock().clone()
+    }
+
+    pub(super) fn reset(&self) {
+        self.lock().clear();
+    }
+
+    fn lock(&self) -> MutexGuard<'_, BTreeMap<String, u64>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// The first word, if more follows and it is fit to be part of a field's name in INFO.
+fn code_of(reply: &[u8]) -> &str {
+    let text = reply.strip_prefix(b"-").unwrap_or_default();
+    let is_plain = |byte: &&u8| byte.is_ascii_alphanumeric() || b"_-.".contains(byte);
+    match text.split_at(text.iter().take(MAX_CODE_BYTES).take_while(is_plain).count()) {
+        (code @ [_, ..], [b' ', ..]) => str::from_utf8(code).unwrap_or(OTHER),
+        _ => "ERR",
+    }
+}
