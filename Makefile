@@ -7,23 +7,30 @@ CHAOS_SECONDS ?= 600
 CHAOS_SEED ?= 1
 
 VENV := target/venv
+RELEASED := SLOTMUX_TEST_RELEASED="$(CURDIR)/target/released/slotmux"
 NODE_MODULES := tests/applications/node_modules/.package-lock.json
 
-.PHONY: run test test-all chaos bench deb lint server
+.PHONY: run test test-all test-newer-servers chaos bench deb lint server
 
 ## Start a throwaway local cluster with a proxy before it.
 run: server
 	cargo run --release --locked -- demo $(ARGS)
 
-## Run the tests. SLOTMUX_TEST_SERVER=/path/to/valkey-server picks the server.
+## Run the tests, and list those that cannot run here.
+## SLOTMUX_TEST_SERVER=/path/to/valkey-server picks the server.
 test: server
-	cargo test --locked -- $(ARGS)
+	scripts/test $(ARGS)
 
 ## Also run the tests that need gigabytes of memory or the programs that .ci/run installs.
 test-all: server $(VENV)/installed $(NODE_MODULES)
 	scripts/build-released
 	SLOTMUX_TEST_PYTHON="$(CURDIR)/$(VENV)/bin/python" \
-		SLOTMUX_TEST_RELEASED="$(CURDIR)/target/released/slotmux" cargo test --locked -- --include-ignored $(ARGS)
+		$(RELEASED) scripts/test --include-ignored $(ARGS)
+
+## Run the tests that depend on the server's version on Redis 8 and Valkey 9. Needs micromamba.
+test-newer-servers:
+	scripts/build-released
+	$(RELEASED) scripts/test-newer-servers $(ARGS)
 
 ## Check the promises while nodes and proxies are killed, frozen, cut off and resharded.
 chaos: server

@@ -150,7 +150,9 @@ fn an_unknown_command_cannot_break_the_reply_frame() {
 }
 
 #[test]
-fn commands_of_newer_servers_work_where_the_server_has_them() {
+#[ignore = "needs Redis 8 or Valkey 9"]
+fn recent_commands_work_on_newer_servers() {
+    Cluster::start().client_for("a").ok("HTTL a FIELDS 1 x");
     compare_script_everywhere(
         "HSET a x 1 y 2
          HEXPIREAT a 4000000000 FIELDS 1 x
