@@ -8,23 +8,18 @@ use std::time::Instant;
 use ahash::AHashMap;
 use bytes::Bytes;
 use futures_util::FutureExt;
-use futures_util::future::{LocalBoxFuture, Shared};
 use tokio::task::spawn_local;
 
-use super::HotRead;
 use super::entry::{Entry, Obstacle, Status};
-use super::warranty::{Standing, Warranty};
-use crate::cluster::{Effect, Gateway, Unit};
+use super::warranty::{Pending, Warranty};
+use super::{HotRead, questions};
+use crate::cluster::Gateway;
 use crate::resp::{Protocol, Reply, Request};
 
 /// Hits that make up for the questions that a warranty takes.
 const HITS_TO_PAY: usize = 8;
 /// The bytes that keeping a reply takes beyond itself and its request.
 const OVERHEAD: usize = 128;
-/// What a hash field is taken to occupy when a hash is held against `hot_keys.max_value`.
-const FIELD_SIZE: usize = 64;
-
-type Pending<T> = Shared<LocalBoxFuture<'static, T>>;
 
 pub struct Cache {
     entry: Entry,
@@ -40,9 +35,10 @@ struct Shelf {
     bytes: Cell<usize>,
 }
 
+/// The numbers are counts of doubts. Those up to that count cannot make the answer an old one.
 enum Answer {
-    Fetching(Pending<Reply>),
-    Kept(Reply),
+    Fetching(Pending<Reply>, u64),
+    Kept(Reply, u64),
     /// An error, or too large.
     Unfit,
 }
@@ -59,15 +55,25 @@ impl Cache {
             return HotRead::Owner;
         };
         let mut answers = shelf.answers(gateway.profile.protocol).borrow_mut();
+        let doubts = spreader.doubts(self.entry.slot);
+        let is_sure = |as_of: u64| as_of == doubts || !shelf.warranty.is_in_doubt();
         let hit = match answers.get(request.raw()) {
-            Some(Answer::Kept(reply)) => HotRead::Ready(reply.clone()),
-            Some(Answer::Fetching(reply)) => HotRead::Later(reply.clone().boxed_local()),
+            Some(Answer::Kept(reply, as_of)) if is_sure(*as_of) => HotRead::Ready(reply.clone()),
+            Some(Answer::Fetching(reply, as_of)) if is_sure(*as_of) => {
+                HotRead::Later(reply.clone().boxed_local())
+            }
+            Some(Answer::Kept(reply, _)) => {
+                let reply = std::future::ready(reply.clone());
+                return self.read_in_doubt(&shelf, gateway, request, reply);
+            }
+            Some(Answer::Fetching(reply, _)) => {
+                return self.read_in_doubt(&shelf, gateway, request, reply.clone());
+            }
             Some(Answer::Unfit) => {
                 spreader.owner_reads.inc();
                 return HotRead::Owner;
             }
             None => {
-                spreader.owner_reads.inc();
                 let request = Bytes::copy_from_slice(request.raw());
                 let fetch = self.clone().fetch(shelf.clone(), gateway.clone(), request.clone());
                 // A task of its own, so that it does not depend on the client that came first.
@@ -75,13 +81,53 @@ impl Cache {
                     reply.unwrap_or_else(|_| Reply::error("ERR slotmux: the read was abandoned"))
                 });
                 let reply = reply.boxed_local().shared();
-                answers.insert(request, Answer::Fetching(reply.clone()));
+                answers.insert(request, Answer::Fetching(reply.clone(), doubts));
                 return HotRead::Later(reply.boxed_local());
             }
         };
         spreader.cache_reads.inc();
         self.entry.repay();
         hit
+    }
+
+    /// Gives the known reply if the owner has reported no change by the end of a check. Where it
+    /// reports nothing, reads the original, and trusts the known reply again if they agree.
+    fn read_in_doubt(
+        self: &Rc<Self>,
+        shelf: &Rc<Shelf>,
+        gateway: &Rc<Gateway>,
+        request: Request<'_>,
+        known: impl Future<Output = Reply> + 'static,
+    ) -> HotRead {
+        let (this, shelf, gateway) = (self.clone(), shelf.clone(), gateway.clone());
+        let request = Bytes::copy_from_slice(request.raw());
+        let read = async move {
+            let (Entry { spreader, slot, .. }, warranty) = (&this.entry, &shelf.warranty);
+            let known = known.await;
+            if warranty.is_tracked() && warranty.confirm().await {
+                spreader.cache_reads.inc();
+                this.entry.repay();
+                return known;
+            }
+            this.tidy(Instant::now());
+            let doubts = spreader.doubts(*slot);
+            let reply = spreader.read_original(&gateway, *slot, request.clone()).await;
+            let mut answers = shelf.answers(gateway.profile.protocol).borrow_mut();
+            match answers.get_mut(&request) {
+                Some(Answer::Kept(kept, as_of))
+                    if kept.raw() == reply.raw() && !warranty.is_over(Instant::now()) =>
+                {
+                    *as_of = doubts.max(*as_of);
+                }
+                Some(Answer::Kept(..)) => {
+                    warranty.void();
+                    spreader.note_answer(*slot);
+                }
+                _ => spreader.note_answer(*slot),
+            }
+            reply
+        };
+        HotRead::Later(read.boxed_local())
     }
 
     pub fn status(&self) -> Status {
@@ -106,15 +152,9 @@ impl Cache {
 
     fn usable_shelf(self: &Rc<Self>) -> Option<Rc<Shelf>> {
         let (shelf, now) = (self.shelf.borrow().clone(), Instant::now());
-        if let Some(shelf) = shelf {
-            match shelf.warranty.standing(now) {
-                Standing::Holds => return Some(shelf),
-                Standing::InDoubt => {
-                    shelf.warranty.settle_doubt();
-                    return None;
-                }
-                Standing::Changed | Standing::Lapsed => self.tidy(now),
-            }
+        match shelf {
+            Some(shelf) if !shelf.warranty.is_over(now) => return Some(shelf),
+            _ => self.tidy(now),
         }
         let warranty = self.entry.begin_warranty(now)?;
         self.entry.owe(HITS_TO_PAY);
@@ -131,7 +171,7 @@ impl Cache {
     async fn register(self: Rc<Self>, warranty: Rc<Warranty>) {
         let registration = async {
             warranty.register().await?;
-            heed_field_expiry(&warranty).await
+            questions::first_field_expiry(&warranty).await.map(|left| warranty.expires_in(left))
         };
         if let Err(obstacle) = registration.await {
             warranty.void();
@@ -147,17 +187,26 @@ impl Cache {
         request: Bytes,
     ) -> Reply {
         shelf.registration.clone().await;
-        let unit = Unit { bytes: request.clone(), commands: 1, effect: Effect::Read };
-        let reply = gateway.run(self.entry.slot, &unit).await.unwrap_or_else(Reply::from);
+        let Entry { spreader, slot, .. } = &self.entry;
+        // The reply puts the other answers in doubt, but not itself.
+        let as_of = spreader.doubts(*slot) + 1;
+        let reply = spreader.read_original(&gateway, *slot, request.clone()).await;
+        spreader.note_answer(*slot);
         let mut answers = shelf.answers(gateway.profile.protocol).borrow_mut();
-        match self.answer_to_keep(&shelf, request.len(), &reply) {
+        match self.answer_to_keep(&shelf, request.len(), &reply, as_of) {
             Some(answer) => answers.insert(request, answer),
             None => answers.remove(&request),
         };
         reply
     }
 
-    fn answer_to_keep(&self, shelf: &Shelf, request_size: usize, reply: &Reply) -> Option<Answer> {
+    fn answer_to_keep(
+        &self,
+        shelf: &Shelf,
+        request_size: usize,
+        reply: &Reply,
+        as_of: u64,
+    ) -> Option<Answer> {
         let (entry, size) = (&self.entry, reply.raw().len());
         if shelf.warranty.is_over(Instant::now()) {
             entry.spreader.count_fill("outdated");
@@ -170,35 +219,13 @@ impl Cache {
         } else if shelf.reserve(request_size + size) {
             entry.succeed();
             // The reply may be part of a larger buffer, which would stay allocated with it.
-            return Some(Answer::Kept(Reply::from_raw(Bytes::copy_from_slice(reply.raw()))));
+            return Some(Answer::Kept(Reply::from_raw(Bytes::copy_from_slice(reply.raw())), as_of));
         } else {
             Obstacle::NoRoom
         };
         entry.note(obstacle);
         shelf.reserve(request_size).then_some(Answer::Unfit)
     }
-}
-
-/// Ends the warranty of a hash before its first field expires, on servers whose fields can.
-async fn heed_field_expiry(warranty: &Warranty) -> Result<(), Obstacle> {
-    let (spreader, key) = (&warranty.spreader, &*warranty.key);
-    if spreader.cluster().view().commands.named("hpttl").is_none()
-        || warranty.ask(&[b"TYPE", key]).await?.as_bytes() != Some(b"hash")
-    {
-        return Ok(());
-    }
-    let length = warranty.ask(&[b"HLEN", key]).await?.as_integer().unwrap_or(0);
-    if length as usize > spreader.settings().hot_keys.max_value / FIELD_SIZE {
-        return Err(Obstacle::TooLarge);
-    }
-    let fields: Vec<_> = warranty.ask(&[b"HKEYS", key]).await?.elements().collect();
-    if !fields.is_empty() {
-        let count = fields.len().to_string();
-        let mut question = vec![b"HPTTL", key, b"FIELDS", count.as_bytes()];
-        question.extend(fields.iter().filter_map(Reply::as_bytes));
-        warranty.ask(&question).await?.elements().for_each(|left| warranty.expires_in(&left));
-    }
-    Ok(())
 }
 
 impl Shelf {

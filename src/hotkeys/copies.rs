@@ -10,12 +10,12 @@ use futures_util::FutureExt;
 use futures_util::future::try_join;
 use tokio::task::spawn_local;
 
-use super::HotRead;
 use super::copy::{Dump, KeyCopy, TIME_TO_LIVE, is_blank_on_missing_keys, shows_a_value};
 use super::entry::{Entry, Obstacle, Status};
 use super::spreader::Home;
 use super::warranty::{Standing, Warranty};
-use crate::cluster::{Effect, Gateway, Unit};
+use super::{HotRead, questions};
+use crate::cluster::{Gateway, Unit};
 use crate::command::Command;
 use crate::resp::{Reply, Request};
 
@@ -63,23 +63,28 @@ impl Copies {
         command: &Command,
         request: Request<'_>,
     ) -> HotRead {
-        let Some(copy) = self.may_use_copies().then(|| self.next_copy()).flatten() else {
+        let choice = self.warranty().and_then(|it| Some((self.next_copy(it.is_tracked())?, it)));
+        let Some((copy, warranty)) = choice else {
             self.entry.spreader.owner_reads.inc();
             return HotRead::Owner;
         };
         let is_wary = self.wary_reads.replace(self.wary_reads.get().saturating_sub(1)) > 0;
         let needs_proof = is_wary || !is_blank_on_missing_keys(&command.name);
         let (this, gateway, unit) = (self.clone(), gateway.clone(), copy.redirect(request));
-        let original = request.raw().to_vec();
+        // Any check runs while the copy is being read.
+        let (original, is_unchanged) = (request.raw().to_vec(), warranty.confirm());
         let read = async move {
-            let spreader = &this.entry.spreader;
-            if let Some(reply) = this.read_copy(&copy, &gateway, unit, needs_proof).await {
+            let Entry { spreader, slot, .. } = &this.entry;
+            if let Some(reply) = this.read_copy(&copy, &gateway, unit, needs_proof).await
+                && is_unchanged.await
+            {
                 spreader.copy_reads.inc();
                 return reply;
             }
-            spreader.owner_reads.inc();
-            let unit = Unit { bytes: original.into(), commands: 1, effect: Effect::Read };
-            Box::pin(gateway.run(this.entry.slot, &unit)).await.unwrap_or_else(Reply::from)
+            this.tidy(Instant::now());
+            let reply = spreader.read_original(&gateway, *slot, original.into()).await;
+            spreader.note_answer(*slot);
+            reply
         };
         HotRead::Later(read.boxed_local())
     }
@@ -96,22 +101,21 @@ impl Copies {
         }
     }
 
-    /// Also starts whatever upkeep is due.
-    fn may_use_copies(self: &Rc<Self>) -> bool {
-        let (mut edition, now) = (self.edition.borrow_mut(), Instant::now());
-        let mut holds = false;
-        if let Some(Edition { warranty, .. }) = &*edition {
-            match warranty.standing(now) {
-                Standing::Holds => {
-                    holds = true;
-                    self.entry.repay();
-                }
-                Standing::InDoubt => warranty.settle_doubt(),
-                over => {
-                    self.entry.end_warranty(over, now);
-                    *edition = None;
-                }
-            }
+    /// Ends the edition if it can no longer be served.
+    fn tidy(&self, now: Instant) {
+        let edition = self.edition.borrow_mut().take_if(|edition| edition.warranty.is_over(now));
+        if let Some(edition) = edition {
+            self.entry.end_warranty(edition.warranty.standing(now), now);
+        }
+    }
+
+    /// The warranty under which the copies may be read. Also starts whatever upkeep is due.
+    fn warranty(self: &Rc<Self>) -> Option<Rc<Warranty>> {
+        let now = Instant::now();
+        self.tidy(now);
+        let edition = self.edition.borrow();
+        if edition.is_some() {
+            self.entry.repay();
         }
         if edition.as_ref().is_none_or(|edition| now >= edition.renew_at)
             && !self.is_refreshing.get()
@@ -120,14 +124,17 @@ impl Copies {
             self.is_refreshing.set(true);
             spawn_local(self.clone().refresh(warranty));
         }
-        holds
+        edition.as_ref().map(|edition| edition.warranty.clone())
     }
 
-    /// `None` is the owner's turn.
-    fn next_copy(&self) -> Option<Rc<KeyCopy>> {
+    /// `None` is the owner's turn. Each of its replies raises a doubt, so it has a turn only where
+    /// tracking makes those cheap to settle.
+    fn next_copy(&self, owner_has_a_turn: bool) -> Option<Rc<KeyCopy>> {
         let copies = self.copies.borrow();
-        let mut waiting = copies.iter().enumerate().skip(self.turn.get());
-        let next = waiting.find(|(_, copy)| copy.is_present.get());
+        let first_from =
+            |turn| copies.iter().enumerate().skip(turn).find(|(_, copy)| copy.is_present.get());
+        let next =
+            first_from(self.turn.get()).or_else(|| first_from(0).filter(|_| !owner_has_a_turn));
         self.turn.set(next.map_or(0, |(index, _)| index + 1));
         next.map(|(_, copy)| copy.clone())
     }
@@ -210,6 +217,7 @@ impl Copies {
         match dump.map(Rc::new) {
             None => entry.note(Obstacle::Missing),
             Some(dump) => {
+                warranty.covers(&dump);
                 let copies = homes.iter().map(|(node, slot)| {
                     let name = dump.name_of_copy(&entry.key, *slot);
                     let is_same = |old: &mut Rc<KeyCopy>| old.name == name;
@@ -255,14 +263,16 @@ impl Copies {
 /// `None` if the key is missing. Its size is asked first, as dumping a huge one stalls its master.
 async fn dump(warranty: &Warranty) -> Result<Option<Dump>, Obstacle> {
     let (key, limit) = (&*warranty.key, warranty.spreader.settings().hot_keys.max_value);
-    let size_question = [b"MEMORY", &b"USAGE"[..], key];
-    let ((), size) = try_join(warranty.register(), warranty.ask(&size_question)).await?;
-    let payload = match size.as_integer() {
-        None => return Ok(None),
-        Some(size) if size as usize > limit => return Err(Obstacle::TooLarge),
-        Some(_) => warranty.ask(&[b"DUMP", key]).await?,
-    };
-    // MEMORY USAGE only samples a collection.
+    match try_join(warranty.register(), questions::size(warranty)).await? {
+        ((), None) => return Ok(None),
+        ((), Some(size)) if size > limit => return Err(Obstacle::TooLarge),
+        _ => {}
+    }
+    if questions::first_field_expiry(warranty).await?.is_some() {
+        return Err(Obstacle::FieldsExpire);
+    }
+    let payload = warranty.ask(&[b"DUMP", key]).await?;
+    // The size of a collection was only an estimate.
     match payload.as_bytes() {
         Some(bytes) if bytes.len() > limit => Err(Obstacle::TooLarge),
         Some(_) => Ok(Some(Dump::new(payload))),

@@ -18,7 +18,7 @@ const LARGE_DUMP: usize = 4096;
 /// A value as DUMP gives it.
 pub struct Dump {
     payload: Reply,
-    digest: String,
+    pub digest: String,
 }
 
 impl Dump {

@@ -33,6 +33,8 @@ pub enum Obstacle {
     NoRoom,
     #[error("it does not exist, so there is nothing to copy")]
     Missing,
+    #[error("it has fields that expire, which a copy's master would do by its own clock")]
+    FieldsExpire,
     #[error("there is no other master to hold a copy")]
     NoOtherMaster,
     #[error("spreading it failed: {0}")]

@@ -12,6 +12,7 @@ mod copies;
 mod copy;
 mod entry;
 mod large_replies;
+mod questions;
 mod ranking;
 mod registry;
 mod report;
@@ -139,12 +140,18 @@ impl HotKeys {
         self.registry.writes.iter().for_each(|writes| writes.key_written(key));
     }
 
-    /// Like [`Self::key_written`], for a script, which may write keys that it did not declare.
-    pub fn script_ran(&self, slot: Slot) {
-        self.registry.writes.iter().for_each(|writes| writes.script_ran(slot));
+    /// A node has answered a request on the slot, and so may have shown a change whose
+    /// invalidation is still on its way. Called before the client is told.
+    pub fn slot_answered(&self, slot: Slot) {
+        self.roster.iter().for_each(|roster| roster.spreader.note_answer(slot));
     }
 
-    /// Like [`Self::key_written`], for a flush or a script without keys.
+    /// Like [`Self::anything_written`]: a script may write any key of its node.
+    pub fn script_ran(&self, _: Slot) {
+        self.anything_written();
+    }
+
+    /// Like [`Self::key_written`], for a flush or a script.
     pub fn anything_written(&self) {
         self.registry.writes.iter().for_each(|writes| writes.anything_written());
     }

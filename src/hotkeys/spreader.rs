@@ -1,17 +1,18 @@
 //! What all hot keys of one worker are spread with.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 use std::sync::Arc;
 
+use bytes::Bytes;
 use prometheus::local::LocalIntCounter;
 
 use super::Registry;
 use super::writes::Writes;
-use crate::cluster::{Cluster, Gateway, Node, Profile};
+use crate::cluster::{Cluster, Effect, Gateway, Node, Profile, Unit};
 use crate::config::Settings;
-use crate::keyspace::Slot;
-use crate::resp::Protocol;
+use crate::keyspace::{SLOT_COUNT, Slot};
+use crate::resp::{Protocol, Reply};
 
 /// A master that can hold copies, and the slot that they go in.
 pub type Home = (Rc<Node>, Slot);
@@ -25,6 +26,8 @@ pub struct Spreader {
     pub owner_reads: LocalIntCounter,
     pub copy_reads: LocalIntCounter,
     pub cache_reads: LocalIntCounter,
+    /// For each slot, how many replies of its owner this worker's clients have been given.
+    answers: Box<[Cell<u64>]>,
     settings: RefCell<Arc<Settings>>,
     /// With the generation of the routing table that they were found in.
     homes: RefCell<Option<(u64, Rc<[Home]>)>>,
@@ -42,6 +45,7 @@ impl Spreader {
             owner_reads: reads("owner"),
             copy_reads: reads("copy"),
             cache_reads: reads("cache"),
+            answers: (0..SLOT_COUNT).map(|_| Cell::new(0)).collect(),
             settings: RefCell::new(registry.settings()),
             homes: RefCell::default(),
         }))
@@ -58,6 +62,23 @@ impl Spreader {
     /// Takes on reloaded settings, and returns whether those for hot keys have changed.
     pub fn reload(&self) -> bool {
         self.settings.replace(self.registry.settings()).hot_keys != self.settings().hot_keys
+    }
+
+    pub fn note_answer(&self, slot: Slot) {
+        self.answers[usize::from(slot)].update(|count| count + 1);
+    }
+
+    /// Rises whenever a client may have learnt of a change in the slot that no invalidation has
+    /// reported yet: it was given a reply of the owner, or a script or flush has run.
+    pub fn doubts(&self, slot: Slot) -> u64 {
+        self.answers[usize::from(slot)].get() + self.writes.unnamed()
+    }
+
+    /// Reads the original. The caller notes the answer, unless it shows nothing new.
+    pub async fn read_original(&self, gateway: &Rc<Gateway>, slot: Slot, request: Bytes) -> Reply {
+        self.owner_reads.inc();
+        let unit = Unit { bytes: request, commands: 1, effect: Effect::Read };
+        Box::pin(gateway.run(slot, &unit)).await.unwrap_or_else(Reply::from)
     }
 
     pub fn flush_counters(&self) {

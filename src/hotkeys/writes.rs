@@ -6,8 +6,6 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
-use crate::keyspace::{SLOT_COUNT, Slot};
-
 const TALLIES: usize = 16384;
 const FILTER_BITS: u64 = 32;
 const ONE_CLAIM: u64 = 1 << FILTER_BITS;
@@ -24,7 +22,6 @@ struct Tally {
 pub struct Writes {
     hasher: ahash::RandomState,
     tallies: Box<[Tally]>,
-    scripts: Box<[AtomicU64]>,
     anywhere: AtomicU64,
 }
 
@@ -33,7 +30,6 @@ impl Writes {
         Arc::new(Self {
             hasher: ahash::RandomState::new(),
             tallies: (0..TALLIES).map(|_| Tally::default()).collect(),
-            scripts: (0..SLOT_COUNT).map(|_| AtomicU64::new(0)).collect(),
             anywhere: AtomicU64::new(0),
         })
     }
@@ -47,17 +43,13 @@ impl Writes {
         }
     }
 
-    pub fn script_ran(&self, slot: Slot) {
-        self.scripts[usize::from(slot)].fetch_add(1, SeqCst);
-    }
-
     pub fn anything_written(&self) {
         self.anywhere.fetch_add(1, SeqCst);
     }
 
-    /// Counts the commands that may have written keys of the slot without naming them.
-    pub fn unnamed(&self, slot: Slot) -> u64 {
-        self.scripts[usize::from(slot)].load(SeqCst) + self.anywhere.load(SeqCst)
+    /// Counts the commands that may have written keys without naming them.
+    pub fn unnamed(&self) -> u64 {
+        self.anywhere.load(SeqCst)
     }
 
     /// Has the key's writes counted from now on.

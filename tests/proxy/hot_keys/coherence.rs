@@ -148,28 +148,61 @@ fn a_script_or_flush_is_seen_at_once_and_spares_other_keys() {
     }
 }
 
-#[test]
-fn nothing_is_served_past_an_expiry_that_is_never_reported() {
+/// `expire` must give the value 700 ms.
+fn assert_nothing_is_served_past(write: &str, expire: &str, read: &str) {
     const LIFE: Duration = Duration::from_millis(700);
     let cluster = Cluster::start();
     let relays = DeafRelays::before(&cluster);
-    let mut cases = vec![("SET a 1", "PEXPIRE a 700", "GET a")];
-    if !cluster.client_for("a").call("HTTL a FIELDS 1 f").is_error() {
-        cases.push(("HSET a f 1 g 2", "HPEXPIRE a 700 FIELDS 1 f", "HGET a f"));
-    }
     for mode in SPREADING_MODES {
         let proxy = Proxy::with_config(&cluster, &(relays.settings() + &eager(mode)));
         let mut client = proxy.client();
-        for &(write, expire, read) in &cases {
-            client.pipeline(["DEL a", write, expire]);
-            let expiry = Instant::now() + LIFE + Duration::from_millis(2);
-            eventually("the expiry has passed", || {
-                let is_past = Instant::now() > expiry;
-                let replies = client.pipeline([read; BATCH]);
-                assert!(!is_past || replies.iter().all(Value::is_nil), "{mode}: {replies:?}");
-                is_past
+        assert!(!client.pipeline(["DEL a", write, expire]).iter().any(Value::is_error));
+        let expiry = Instant::now() + LIFE + Duration::from_millis(2);
+        eventually("the expiry has passed", || {
+            let is_past = Instant::now() > expiry;
+            let replies = client.pipeline([read; BATCH]);
+            assert!(!is_past || replies.iter().all(Value::is_nil), "{mode}: {replies:?}");
+            is_past
+        });
+    }
+}
+
+#[test]
+fn nothing_is_served_past_an_expiry_that_is_never_reported() {
+    assert_nothing_is_served_past("SET a 1", "PEXPIRE a 700", "GET a");
+}
+
+#[test]
+#[ignore = "needs Redis 8 or Valkey 9"]
+fn nothing_is_served_past_the_expiry_of_a_field_on_newer_servers() {
+    assert_nothing_is_served_past("HSET a f 1 g 2", "HPEXPIRE a 700 FIELDS 1 f", "HGET a f");
+}
+
+#[test]
+#[ignore = "needs Redis 8 or Valkey 9"]
+fn changes_after_atomic_slot_migrations_are_seen_on_newer_servers() {
+    for mode in SPREADING_MODES {
+        let cluster = Cluster::start();
+        let proxy = Proxy::launcher(&cluster).config(eager(mode)).workers(2).start();
+        let (mut writer, mut reader) = (proxy.client(), proxy.client());
+        // The first slot of a master is where its copies are.
+        for (version, slot, heir) in [(1, slot_of("a"), 0), (2, cluster.slots_of(1)[0], 2)] {
+            writer.ok(format!("SET a {version}"));
+            assert_eq!(spread(&cluster, &mut reader, "a", "GET a"), version.to_string());
+            std::thread::scope(|scope| {
+                let migration = scope.spawn(|| cluster.move_slot_atomically(slot, heir));
+                while !migration.is_finished() {
+                    let latest = writer.ok("INCR a").integer().to_string();
+                    (0..5).for_each(|_| assert_eq!(read_batch(&mut reader, "GET a"), latest));
+                }
             });
+            assert_eq!(reader.call("KEYS *").texts(), ["a"]);
         }
+        let migrate = || {
+            cluster.move_slot_atomically(slot_of("a"), 1);
+            cluster.client_for("a").ok("SET a moved");
+        };
+        expect_invalidation(&cluster, &proxy, migrate, text("moved"));
     }
 }
 

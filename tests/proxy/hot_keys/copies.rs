@@ -156,6 +156,22 @@ fn the_report_says_why_a_key_has_no_copies() {
 }
 
 #[test]
+#[ignore = "needs Redis 8 or Valkey 9"]
+fn fields_are_never_left_to_expire_by_another_clock_on_newer_servers() {
+    let (cluster, proxy, mut client) = start();
+    client.ok("HSET a f 1 g 2");
+    spread(&cluster, &mut client, "a", "HLEN a");
+    client.ok("HEXPIRE a 1000 FIELDS 1 f");
+    eventually("the hash is left alone", || {
+        assert_eq!(read_batch(&mut client, "HLEN a"), 2);
+        row(&proxy, "a")["reason"].as_str().is_some_and(|it| it.contains("fields that expire"))
+    });
+    let before = cluster.calls_on(2, "hget");
+    assert_eq!(read_batch(&mut client, "HGET a f"), "1");
+    assert_eq!(cluster.calls_on(2, "hget"), before + BATCH as u64);
+}
+
+#[test]
 fn a_frozen_master_with_a_copy_holds_no_read_up() {
     let cluster =
         Cluster::with_plan(ClusterPlan { node_timeout: 10 * PATIENCE, ..Default::default() });

@@ -1,4 +1,4 @@
-//! Relays that pass everything but the nodes' pushes, which switches invalidation off.
+//! Relays that drop or hold back the nodes' pushes, so that invalidations are missing or late.
 
 use std::io::{self, Read, Write};
 use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
@@ -18,6 +18,15 @@ pub struct DeafRelays {
 
 impl DeafRelays {
     pub fn before(cluster: &Cluster) -> Self {
+        Self::start(cluster, false)
+    }
+
+    /// Each push waits for the next reply on its connection, which is as late as it can be.
+    pub fn passing_pushes_late(cluster: &Cluster) -> Self {
+        Self::start(cluster, true)
+    }
+
+    fn start(cluster: &Cluster, keeps_pushes: bool) -> Self {
         let stopped = Arc::new(AtomicBool::new(false));
         let routes = cluster.running_nodes().into_iter().map(|node| {
             let (node, port, stopped) =
@@ -25,7 +34,7 @@ impl DeafRelays {
             let listener = TcpListener::bind(port.address()).unwrap();
             thread::spawn(move || {
                 for proxy in listener.incoming().flatten().take_while(|_| !stopped.load(SeqCst)) {
-                    thread::spawn(move || relay(&proxy, &TcpStream::connect(node)?));
+                    thread::spawn(move || relay(&proxy, &TcpStream::connect(node)?, keeps_pushes));
                 }
             });
             (node, port)
@@ -49,23 +58,26 @@ impl Drop for DeafRelays {
     }
 }
 
-fn relay(proxy: &TcpStream, node: &TcpStream) -> io::Result<()> {
+fn relay(proxy: &TcpStream, node: &TcpStream, keeps_pushes: bool) -> io::Result<()> {
     proxy.set_nodelay(true)?;
     node.set_nodelay(true)?;
     thread::scope(|scope| {
         scope.spawn(|| (io::copy(&mut &*proxy, &mut &*node), node.shutdown(Shutdown::Both)));
-        pass_replies(node, proxy).and(proxy.shutdown(Shutdown::Both))
+        pass_replies(node, proxy, keeps_pushes).and(proxy.shutdown(Shutdown::Both))
     })
 }
 
-fn pass_replies(mut node: &TcpStream, mut proxy: &TcpStream) -> io::Result<()> {
-    let (mut chunk, mut unread) = (vec![0; 64 * 1024], Vec::new());
+fn pass_replies(mut node: &TcpStream, mut proxy: &TcpStream, keeps_pushes: bool) -> io::Result<()> {
+    let (mut chunk, mut unread, mut pushes) = (vec![0; 64 * 1024], Vec::new(), Vec::new());
     while let length @ 1.. = node.read(&mut chunk)? {
         unread.extend_from_slice(&chunk[..length]);
         let (mut rest, mut replies) = (&unread[..], Vec::new());
         while let Some((frame, after)) = split_frame(rest) {
             if !frame.starts_with(b">") {
+                replies.append(&mut pushes);
                 replies.extend_from_slice(frame);
+            } else if keeps_pushes {
+                pushes.extend_from_slice(frame);
             }
             rest = after;
         }

@@ -5,6 +5,8 @@ mod coherence;
 mod copies;
 mod deaf_relay;
 mod detection;
+mod late_news;
+mod limited_nodes;
 mod random;
 
 use serde_json::Value as Json;

@@ -1,0 +1,51 @@
+//! Nodes that lack commands or memory.
+
+use super::*;
+
+#[test]
+fn keys_are_spread_and_measured_without_the_memory_command() {
+    let options = ["--rename-command", "MEMORY", ""].map(String::from).into();
+    let cluster = Cluster::with_plan(ClusterPlan { server_args: options, ..Default::default() });
+    for mode in SPREADING_MODES {
+        let settings = format!("hot_keys: {{mode: {mode}, always: ['*'], max_value: 1kb}}");
+        let proxy = Proxy::with_config(&cluster, &settings);
+        let mut client = proxy.client();
+        for (write, read) in [
+            ("SET a 1", "STRLEN a"),
+            ("HSET a f 1", "HLEN a"),
+            ("RPUSH a x", "LLEN a"),
+            ("SADD a x", "SCARD a"),
+            ("ZADD a 1 x", "ZCARD a"),
+            ("XADD a * f v", "XLEN a"),
+        ] {
+            client.pipeline(["DEL a", write]);
+            assert_eq!(spread(&cluster, &mut client, "a", read), 1, "{mode}: {read}");
+            client.pipeline([read; 300]);
+        }
+        client.ok("SETRANGE b 5000 x");
+        let dumps = cluster.calls_on(0, "dump");
+        wait_for_reason(&proxy, "b", "max_value", || drop(read_batch(&mut client, "GET b")));
+        assert_eq!(cluster.calls_on(0, "dump"), dumps);
+    }
+}
+
+#[test]
+fn reads_stay_right_while_the_other_masters_are_full() {
+    let cluster = Cluster::start();
+    let on_others = |command: &str| [0, 1].map(|node| cluster.client(node).ok(command));
+    for mode in SPREADING_MODES {
+        let proxy = Proxy::with_config(&cluster, &eager(mode));
+        let mut client = proxy.client();
+        for policy in ["allkeys-lru", "volatile-ttl", "noeviction"] {
+            client.pipeline(["DEL a", "SADD a x"]);
+            spread(&cluster, &mut client, "a", "SCARD a");
+            on_others(&format!("CONFIG SET maxmemory-policy {policy} maxmemory 1"));
+            for (read, expected) in [("SISMEMBER a x", 1), ("SISMEMBER a y", 0), ("SCARD a", 1)] {
+                assert_eq!(read_batch(&mut client, read), expected, "{mode}, {policy}: {read}");
+            }
+            client.ok("SADD a y");
+            (0..5).for_each(|_| assert_eq!(read_batch(&mut client, "SISMEMBER a y"), 1));
+            on_others("CONFIG SET maxmemory 0");
+        }
+    }
+}
