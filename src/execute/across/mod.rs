@@ -18,7 +18,7 @@ mod waiting;
 use futures_util::{Stream, StreamExt, stream};
 
 pub use moves::{cancel_moves, finish_abandoned_moves};
-pub use report::{note_emulation, refuse};
+pub use report::{note_emulation, note_refusal, refuse, remedy};
 
 use super::{Context, Interrupt};
 use crate::cluster::Unit;

@@ -96,6 +96,13 @@ pub fn refuse(context: &Context, command: &str, keys: &[&[u8]]) -> Reply {
     ))
 }
 
+/// Counts and now and then logs a refusal that is worded elsewhere.
+pub fn note_refusal(context: &Context, command: &str, why: &str) {
+    if context.services().across.report.refusals.count(command) {
+        tracing::warn!("{command} was refused: {why}");
+    }
+}
+
 /// Counts and now and then logs that `command` ran on these stored keys without being atomic.
 pub fn note_emulation(context: &Context, command: &str, keys: &[&[u8]]) {
     if context.services().across.report.emulations.count(command) {

@@ -69,10 +69,8 @@ fn writes_from_before_a_failover_are_unacknowledged() {
 }
 
 #[test]
-fn waitaof_waits_for_the_files() {
-    if Cluster::start().redis_version() < (7, 2) {
-        return;
-    }
+#[ignore = "needs Redis 8 or Valkey 9"]
+fn waitaof_waits_for_the_files_on_newer_servers() {
     let cluster = replicated_cluster(&["--appendonly", "yes", "--appendfsync", "always"]);
     let proxy = Proxy::start(&cluster);
     let mut client = proxy.client();
