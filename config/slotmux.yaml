@@ -44,6 +44,7 @@ clients:
   #   ca_file: /etc/slotmux/clients-ca.crt  # requires client certificates
   protected_mode: true      # no anonymous clients from other hosts
   allow_admin: false        # CONFIG SET and other commands that reconfigure the servers
+  deny: []                  # refused with NOPERM, such as [flushall, config set, "@admin"]
   max: 10000
   idle_timeout: 0s          # never
   buffer_limit: 64mb        # unread replies of one client; 1mb is 1048576 bytes
@@ -63,6 +64,7 @@ keyspace:
   #   - {name: bull, prefixes: ["bull:"]}
   #   - {name: celery, database: 2}
   gather_limit: 64mb        # data that one emulated command may copy between slots
+  module_commands: []       # those without keys that cover the whole cluster, such as ["ft.*"]
 
 hot_keys:
   mode: detect              # off | detect | copies | cache

@@ -10,7 +10,7 @@ use super::order::Label;
 use super::session::Replies;
 use super::worker::Snapshot;
 use crate::command::{Call, Command, Kind, Local, Wide};
-use crate::execute::{self, fan_out::Split};
+use crate::execute::{self, fan_out::Split, rights};
 use crate::keyspace::{Names, is_reserved};
 use crate::net::{LARGE, Piece};
 use crate::resp::{Reply, Request, RequestBuf};
@@ -46,7 +46,7 @@ impl Client {
         request: Request<'_>,
         lane: Lane,
     ) -> Flow {
-        let command = snapshot.view.commands.find(request);
+        let command = snapshot.allowed.find(request);
         self.last_command.set(command);
         if let Some(command) = command
             && command.is_simple()
@@ -94,11 +94,12 @@ impl Client {
         }
         let replies = self.session.borrow().replies;
         let is_silent = replies != Replies::On;
-        let Some(command) = command else {
+        let is_denied = command.is_none();
+        let Some(command) = command.or_else(|| self.worker.denied_command(request)) else {
             return self.dispatch_unknown(request, is_silent);
         };
         let label = Label { is_silent, ..Label::of(command) };
-        let flow = match self.check(command, request) {
+        let flow = match self.check(command, request, is_denied) {
             Err(error) => self.reject(label, error),
             Ok(()) => {
                 let flow = self.route(label, command, request, is_direct);
@@ -126,13 +127,19 @@ impl Client {
     }
 
     /// The server's own checks, in its order.
-    fn check(&self, command: &Command, request: Request<'_>) -> Result<(), Reply> {
+    fn check(&self, command: &Command, request: Request<'_>, is_denied: bool) -> Result<(), Reply> {
         if !command.accepts_arg_count(request.arg_count()) {
             return Err(command.arity_error());
         }
         let session = self.session.borrow();
         if !session.is_authenticated && !command.flags.no_auth {
             return Err(super::auth::NOAUTH);
+        }
+        if is_denied {
+            return Err(Reply::error(format!(
+                "NOPERM this user has no permissions to run the '{}' command (clients.deny)",
+                command.name
+            )));
         }
         let suits_subscribers = matches!(
             command.kind,
@@ -165,8 +172,9 @@ impl Client {
             return self.fan_out(label, command, request);
         }
         let call = || Call::new(command, request.to_buf());
+        let needs_approval = has_user || rights::runs_as_another(command);
         if self.is_queued(command) {
-            return match has_user {
+            return match needs_approval {
                 true => self.operation(label, call()),
                 false => self.reply_at_once(label, self.queue(call())),
             };
@@ -186,7 +194,10 @@ impl Client {
             _ => {
                 let prepared = execute::prepare(&self.context.borrow(), call());
                 match prepared {
-                    Ok(_) if has_user && command.kind == Kind::BetweenDatabases => {
+                    Ok(_) if needs_approval && command.kind == Kind::BetweenDatabases => {
+                        self.operation(label, call())
+                    }
+                    Ok(prepared) if command.flags.hides_keys && prepared.fans_out() => {
                         self.operation(label, call())
                     }
                     Ok(prepared) if prepared.spans_slots() && (has_user || !is_fan_out) => {

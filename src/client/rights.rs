@@ -9,11 +9,11 @@ use futures_util::future::join_all;
 
 use super::sweep::Reason;
 use super::{Client, Worker};
-use crate::command::Call;
+use crate::command::{Call, Command, DenyList};
 use crate::config::AuthMode;
 use crate::execute::pubsub::Family;
 use crate::execute::rights;
-use crate::resp::Reply;
+use crate::resp::{Reply, Request};
 
 /// How often the cluster is asked whether it still accepts the users that are connected.
 const VERIFICATION_PERIOD: Duration = Duration::from_secs(2);
@@ -24,7 +24,8 @@ const NAMES_PER_CHECK: usize = 1000;
 impl Client {
     /// Fails if the client's user may not run a command that no node will see as it is.
     pub(super) async fn approve(&self, call: &Call) -> Result<(), Reply> {
-        if self.session.borrow().user.is_none() || call.command.flags.no_auth {
+        let has_user = self.session.borrow().user.is_some();
+        if call.command.flags.no_auth || !has_user && !rights::runs_as_another(call.command) {
             return Ok(());
         }
         let mut context = self.context();
@@ -34,6 +35,13 @@ impl Client {
 }
 
 impl Worker {
+    /// The command that a request names, if `clients.deny` covers it.
+    pub(super) fn denied_command(&self, request: Request<'_>) -> Option<&'static Command> {
+        let snapshot = self.snapshot();
+        let denied = DenyList(&snapshot.settings.clients.deny);
+        snapshot.view.commands.find(request).filter(|command| denied.covers(command))
+    }
+
     /// A shared link stays open when its user is disabled, and a subscriber sends nothing that
     /// could fail, so the question has to be asked.
     pub(super) async fn keep_verifying_users(self: Rc<Self>) {
@@ -55,6 +63,28 @@ impl Worker {
                     client.drop_for(Reason::Revoked);
                 }
             });
+            self.check_selected_databases().await;
+        }
+    }
+
+    /// The nodes see every request in their database 0, so they cannot refuse those of another.
+    async fn check_selected_databases(&self) {
+        let selection = |client: &Client| {
+            let session = client.session.borrow();
+            Some((session.user.as_ref()?.username.clone(), session.db)).filter(|_| session.db != 0)
+        };
+        let mut selections = HashSet::new();
+        self.each_client(|client| selections.extend(selection(client)));
+        for (username, db) in selections {
+            let verdict = rights::check_databases(&self.anonymous, &username, db..db + 1).await;
+            if verdict.is_err_and(|error| error.is_error_of("NOPERM")) {
+                let lost = Some((username, db));
+                self.each_client(|client| {
+                    if selection(client) == lost {
+                        client.drop_for(Reason::Revoked)
+                    }
+                });
+            }
         }
     }
 

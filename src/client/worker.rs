@@ -18,7 +18,7 @@ use super::shared::{Clients, Errand};
 use super::slowlog::Gate;
 use super::{Client, Peer};
 use crate::cluster::View;
-use crate::command::{Command, CommandTable};
+use crate::command::{Command, CommandTable, DenyList};
 use crate::config::{ReadFrom, Settings};
 use crate::execute::{Context, Executor};
 use crate::metrics::Timing;
@@ -32,6 +32,8 @@ const DRAIN_RESERVE: Duration = Duration::from_secs(1);
 pub(super) struct Snapshot {
     pub settings: Arc<Settings>,
     pub view: Arc<View>,
+    /// The view's commands without the denied ones, which so cost the others no check.
+    pub allowed: Arc<CommandTable>,
     pub limits: Limits,
     generation: u64,
 }
@@ -42,7 +44,11 @@ impl Snapshot {
             (executor.services.settings.borrow().clone(), executor.cluster.view());
         let request_bytes = view.facts.limits.request_bytes.min(settings.clients.query_limit);
         let limits = Limits { request_bytes, ..view.facts.limits };
-        Rc::new(Self { settings, view, limits, generation: executor.cluster.generation() })
+        let allowed = match &settings.clients.deny[..] {
+            [] => view.commands.clone(),
+            rules => Arc::new(view.commands.without(DenyList(rules))),
+        };
+        Rc::new(Self { settings, view, allowed, limits, generation: executor.cluster.generation() })
     }
 }
 
@@ -171,6 +177,13 @@ impl Worker {
             .set(self.spreads_hot_keys || settings.cluster.read_from != ReadFrom::Master);
         self.executor.cluster.reactor.pacer.set_limit(settings.batch_interval);
         self.slowlog.renew(&settings.clients);
+        let denied = DenyList(&settings.clients.deny);
+        if snapshot.view.is_ready && !denied.0.is_empty() {
+            denied
+                .doubts(snapshot.view.commands.all())
+                .into_iter()
+                .for_each(|it| self.executor.services.warn_once(it));
+        }
         self.snapshot.replace(snapshot);
     }
 

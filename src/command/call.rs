@@ -1,6 +1,6 @@
 //! An owned request together with what is known about it.
 
-use super::{Command, KeyPosition};
+use super::{AcrossSlots, Command, Frame, KeyPosition};
 use crate::keyspace::{Slot, slot_of};
 use crate::resp::{Request, RequestBuf};
 
@@ -30,6 +30,18 @@ impl Call {
     /// The slot of the first key.
     pub fn slot(&self) -> Option<Slot> {
         self.keys().next().map(slot_of)
+    }
+
+    /// Whether it can be split among its keys. A condition on all of them at once rules that out.
+    pub fn fans_out(&self) -> bool {
+        let (request, Some(last)) = (self.view(), self.key_positions.last()) else { return false };
+        let is_condition = |index| request.is(index, "nx") || request.is(index, "xx");
+        match self.command.across_slots {
+            AcrossSlots::FanOut { frame: Frame::Counted, stride, .. } => {
+                !(last.index + stride..request.arg_count()).any(is_condition)
+            }
+            other => matches!(other, AcrossSlots::FanOut { .. }),
+        }
     }
 
     pub fn spans_slots(&self) -> bool {

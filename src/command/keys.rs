@@ -21,7 +21,7 @@ pub struct KeyPosition {
     pub access: KeyAccess,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum KeyLayout {
     Sole(KeyAccess),
     Specs(Vec<KeySpec>),
@@ -33,14 +33,14 @@ pub enum KeyLayout {
     Streams(KeyAccess),
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct KeySpec {
     access: KeyAccess,
     pub begin: Begin,
     pub extent: Extent,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Begin {
     Index(usize),
     /// After `word`, searched from `from`; backwards from the end if that is negative.
@@ -50,7 +50,7 @@ pub enum Begin {
     },
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Extent {
     /// Up to `last`, which counts from the end if negative. A `share` of 2 means that only the
     /// first half of the remaining arguments are keys.
@@ -136,6 +136,20 @@ impl KeyLayout {
 }
 
 impl KeySpec {
+    pub(super) fn range(access: KeyAccess, first: usize, last: i64) -> Self {
+        Self {
+            access,
+            begin: Begin::Index(first),
+            extent: Extent::Range { last, step: 1, share: 0 },
+        }
+    }
+
+    /// The keys that follow their number, which is at `index`.
+    pub(super) fn counted(access: KeyAccess, index: usize) -> Self {
+        let extent = Extent::Counted { count_at: 0, first: 1, step: 1 };
+        Self { access, begin: Begin::Index(index), extent }
+    }
+
     fn learn(spec: &Reply) -> Option<Self> {
         let flags: Vec<_> = spec.field("flags")?.elements().map(|flag| flag.text()).collect();
         let has = |wanted: &str| flags.iter().any(|flag| flag.eq_ignore_ascii_case(wanted));

@@ -4,22 +4,25 @@
 //! and future ones route correctly.
 
 mod call;
+mod deny;
 mod keys;
+mod modules;
 mod special;
 mod table;
 
 pub use call::Call;
+pub use deny::DenyList;
 pub use keys::{
     Begin, Extent, KeyAccess, KeyLayout, KeyPosition, KeySpec, SortOptions, StreamOptions,
     sort_options, stream_options,
 };
-pub use special::{AcrossSlots, Kind, Local, Merge, PubSub, Script, Wide};
+pub use special::{AcrossSlots, Frame, Kind, Local, Merge, PubSub, Script, Wide};
 pub use table::CommandTable;
 
 use crate::resp::{Reply, Request};
 
-/// A command or subcommand. Commands are learned once and never forgotten, hence `&'static`.
-#[derive(Debug)]
+/// A command or subcommand. Each definition that is learned is kept for good, hence `&'static`.
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Command {
     /// In lower case; a subcommand is `client|list`.
     pub name: String,
@@ -31,9 +34,11 @@ pub struct Command {
     /// Counts the name; negative means at least that many.
     arity: i64,
     pub keys: KeyLayout,
+    /// Its ACL categories, such as `@write`.
+    categories: Vec<String>,
 }
 
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Flags {
     /// Changes nothing, so it may be sent twice.
     pub read_only: bool,
@@ -43,11 +48,17 @@ pub struct Flags {
     pub no_auth: bool,
     /// Not allowed inside MULTI.
     pub no_multi: bool,
+    /// Not allowed inside a script.
+    pub no_script: bool,
     /// Left out of MONITOR.
     pub admin: bool,
     /// Its second argument names a subcommand.
     pub container: bool,
     pub subcommand: bool,
+    /// A node knows of its first key only, so it does not notice when another has migrated.
+    pub hides_keys: bool,
+    /// A module provides it.
+    pub module: bool,
 }
 
 impl Command {
@@ -73,9 +84,15 @@ impl Command {
         matches!(self.kind, Kind::Keyed) && self.has_sole_key()
     }
 
+    /// Whether every request is nothing but keys with their values, and can be split among them.
     #[inline]
     pub fn fans_out(&self) -> bool {
-        matches!(self.across_slots, AcrossSlots::FanOut { .. })
+        matches!(self.across_slots, AcrossSlots::FanOut { frame: Frame::Bare, .. })
+    }
+
+    /// The least number of arguments, the name included.
+    pub fn least_arg_count(&self) -> usize {
+        self.arity.unsigned_abs() as usize
     }
 
     /// Appends the places of the request's keys. A malformed key count yields none: the server

@@ -109,6 +109,10 @@ pub enum Wide {
     AdminEveryNode,
     /// Needs `clients.allow_admin`, and any master gives the answer.
     AdminAnyMaster,
+    /// LATENCY's reports.
+    Latency,
+    /// A module's command on all keys, such as a search. Only the module can make it cover all shards.
+    Module,
 }
 
 /// What is done when a command's keys are in several slots.
@@ -118,6 +122,7 @@ pub enum AcrossSlots {
     FanOut {
         merge: Merge,
         stride: usize,
+        frame: Frame,
     },
     /// XREAD and XREADGROUP: split by slot, each key with its id.
     Streams,
@@ -130,12 +135,23 @@ pub enum AcrossSlots {
     Refuse,
 }
 
+/// What a fan-out has beside its keys and their values.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Frame {
+    Bare,
+    /// A last argument that applies to all keys.
+    LastShared,
+    /// The number of keys before them, and options after them.
+    Counted,
+}
+
 /// How the replies to the parts of a fan-out become one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Merge {
     /// One element for each key, in the order asked.
     Elements,
     Sum,
+    /// Success, unless a part answers null.
     AllOk,
 }
 
@@ -184,6 +200,23 @@ pub const LOCAL: &[(&str, i64, Local)] = &[
     ("sunsubscribe", -1, Local::Subscription(PubSub::ShardUnsubscribe)),
 ];
 
+/// The ACL categories of a local command, for as long as no server has told them.
+pub fn local_categories(name: &str) -> &'static [&'static str] {
+    match name {
+        "client|list" | "client|kill" | "client|unblock" | "client|no-evict" => {
+            &["@admin", "@dangerous", "@connection"]
+        }
+        "monitor" | "role" | "slowlog|get" | "slowlog|len" | "slowlog|reset" => {
+            &["@admin", "@dangerous"]
+        }
+        "info" => &["@dangerous"],
+        "time" | "acl|whoami" => &[],
+        "multi" | "exec" | "discard" | "unwatch" => &["@transaction"],
+        _ if name.ends_with("subscribe") => &["@pubsub"],
+        _ => &["@connection"],
+    }
+}
+
 const ONE_NODE: &str = "it concerns a single node; connect to that node directly";
 const REPLICATION: &str = "replication belongs to the cluster; connect to a node directly";
 const SHARED: &str = "it would affect the other clients that share a connection to the node";
@@ -221,6 +254,9 @@ pub fn kind_of(name: &str) -> Option<Kind> {
         ("script" | "function", _) => Kind::Wide(Wide::Scripting),
         ("pubsub", _) => Kind::Wide(Wide::PubSubQuery),
         ("lastsave", _) => Kind::Wide(Wide::Minimum),
+        ("latency", "latest" | "history" | "histogram" | "doctor" | "graph") => {
+            Kind::Wide(Wide::Latency)
+        }
         ("memory", "purge") => Kind::Wide(Wide::EveryMaster),
         ("config", "rewrite" | "resetstat")
         | ("acl", "setuser" | "deluser" | "load" | "save")
@@ -231,7 +267,7 @@ pub fn kind_of(name: &str) -> Option<Kind> {
         ("acl", "log")
         | ("memory", "doctor" | "stats" | "malloc-stats")
         | ("client", "pause" | "unpause")
-        | ("latency" | "commandlog" | "hotkeys" | "debug" | "shutdown" | "pfdebug", _) => {
+        | ("commandlog" | "hotkeys" | "debug" | "shutdown" | "pfdebug", _) => {
             Kind::Refused(ONE_NODE)
         }
         ("sync" | "psync" | "replconf" | "replicaof" | "slaveof" | "failover", _) => {
@@ -246,12 +282,12 @@ pub fn kind_of(name: &str) -> Option<Kind> {
 }
 
 pub fn across_slots(name: &str) -> AcrossSlots {
+    let fan_out = |merge, stride, frame| AcrossSlots::FanOut { merge, stride, frame };
     match name {
-        "mget" => AcrossSlots::FanOut { merge: Merge::Elements, stride: 1 },
-        "mset" => AcrossSlots::FanOut { merge: Merge::AllOk, stride: 2 },
-        "del" | "unlink" | "exists" | "touch" => {
-            AcrossSlots::FanOut { merge: Merge::Sum, stride: 1 }
-        }
+        "mget" => fan_out(Merge::Elements, 1, Frame::Bare),
+        "mset" => fan_out(Merge::AllOk, 2, Frame::Bare),
+        "msetex" => fan_out(Merge::AllOk, 2, Frame::Counted),
+        "del" | "unlink" | "exists" | "touch" => fan_out(Merge::Sum, 1, Frame::Bare),
         "xread" | "xreadgroup" => AcrossSlots::Streams,
         "sinter" | "sunion" | "sdiff" | "sintercard" | "sinterstore" | "sunionstore"
         | "sdiffstore" | "zinter" | "zunion" | "zdiff" | "zintercard" | "zinterstore"
@@ -265,7 +301,7 @@ pub fn across_slots(name: &str) -> AcrossSlots {
         "lmpop" | "zmpop" | "blpop" | "brpop" | "blmpop" | "bzpopmin" | "bzpopmax" | "bzmpop" => {
             AcrossSlots::FirstOf
         }
-        _ => AcrossSlots::Refuse,
+        _ => super::modules::across_slots(name),
     }
 }
 

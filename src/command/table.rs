@@ -2,34 +2,33 @@
 
 use super::keys::KeyLayout;
 use super::special::{self, LOCAL};
-use super::{AcrossSlots, Command, Flags, Kind, Wide};
+use super::{AcrossSlots, Command, DenyList, Flags, Kind, Wide, modules};
 use crate::resp::{Reply, Request};
 
 /// Open addressing at a low load, so that a look-up is one probe.
 const BUCKETS: usize = 4096;
 const SHORTCUTS: usize = 1024;
 
-/// Looks commands up by name, in any case. It only ever grows.
+/// Looks commands up by name, in any case. A command keeps its index when it is redefined.
 #[derive(Clone)]
 pub struct CommandTable {
     buckets: Box<[Option<&'static Command>; BUCKETS]>,
     /// Short names that are all letters, packed into a word. The shorter of two keeps their place.
     shortcuts: Box<[(u64, Option<&'static Command>); SHORTCUTS]>,
     commands: Vec<&'static Command>,
+    /// Definitions that were replaced. Nodes of two versions can bring them back in turn.
+    former: Vec<&'static Command>,
+    version: usize,
 }
 
 impl Default for CommandTable {
     /// The commands that need no cluster.
     fn default() -> Self {
-        let mut table = Self {
-            buckets: Box::new([None; BUCKETS]),
-            shortcuts: Box::new([(0, None); SHORTCUTS]),
-            commands: Vec::new(),
-        };
+        let mut table = Self::empty();
         for &(name, arity, local) in LOCAL {
             if let Some((family, _)) = name.split_once('|') {
                 let flags = Flags { container: true, ..Flags::default() };
-                table.add(family, -2, Kind::Unlisted, flags, KeyLayout::none());
+                table.add(family, -2, Kind::Unlisted, flags, KeyLayout::none(), Vec::new());
             }
             let flags = Flags {
                 no_auth: matches!(name, "quit" | "reset" | "hello" | "auth"),
@@ -37,7 +36,15 @@ impl Default for CommandTable {
                     || name.starts_with("slowlog"),
                 ..Flags::default()
             };
-            table.add(name, arity, Kind::Local(local), flags, KeyLayout::none());
+            let categories = special::local_categories(name).iter().map(|it| it.to_string());
+            table.add(
+                name,
+                arity,
+                Kind::Local(local),
+                flags,
+                KeyLayout::none(),
+                categories.collect(),
+            );
         }
         table
     }
@@ -47,20 +54,70 @@ impl CommandTable {
     /// The most commands that a table holds.
     pub const CAPACITY: usize = BUCKETS / 2;
 
-    /// Adds the commands of a `COMMAND` reply that are not known yet.
+    fn empty() -> Self {
+        Self {
+            buckets: Box::new([None; BUCKETS]),
+            shortcuts: Box::new([(0, None); SHORTCUTS]),
+            commands: Vec::new(),
+            former: Vec::new(),
+            version: 0,
+        }
+    }
+
+    /// Grows whenever a command is added or redefined.
+    pub fn version(&self) -> usize {
+        self.version
+    }
+
+    /// A table for look-ups that finds none of the denied commands.
+    pub fn without(&self, denied: DenyList<'_>) -> Self {
+        let mut table = Self::empty();
+        let is_current = |command: &Command| self.named(&command.name).is_some();
+        self.commands
+            .iter()
+            .filter(|it| is_current(it) && !denied.covers(it))
+            .for_each(|it| table.enter(it));
+        table
+    }
+
+    /// Makes look-ups miss all but the local commands, until they are learned again.
+    pub fn forget(&mut self) {
+        let Self { buckets, shortcuts, .. } = Self::empty();
+        (self.buckets, self.shortcuts) = (buckets, shortcuts);
+        for local in Self::local_names() {
+            let command = self.commands.iter().find(|command| command.name == local).copied();
+            command.inspect(|command| self.enter(command));
+        }
+    }
+
+    fn local_names() -> impl Iterator<Item = &'static str> {
+        LOCAL.iter().flat_map(|(name, ..)| [*name, name.split('|').next().unwrap_or(name)])
+    }
+
+    /// Adds the commands of a `COMMAND` reply, and redefines those that it describes otherwise.
     pub fn learn(&mut self, entries: &Reply) {
         for entry in entries.elements() {
             let fields: Vec<_> = entry.elements().collect();
-            let [name, arity, flags, _, _, _, _, tips, key_specs, subcommands, ..] = &fields[..]
+            let [name, arity, flags, _, _, _, categories, tips, key_specs, subcommands, ..] =
+                &fields[..]
             else {
                 continue;
             };
             let words = |list: &Reply| list.elements().map(|word| word.text()).collect::<Vec<_>>();
             let (name, flags, tips) = (name.text().to_lowercase(), words(flags), words(tips));
             let has = |wanted: &str| flags.iter().any(|flag| flag == wanted);
-            let keys = KeyLayout::learn(&name, key_specs);
+            let hidden_keys = modules::hidden_keys(&name);
+            let hides_keys = hidden_keys.is_some();
+            let keys = match hidden_keys {
+                Some(keys) => keys,
+                None if modules::uses_index(&name) => KeyLayout::none(),
+                None => KeyLayout::learn(&name, key_specs),
+            };
             let kind = special::kind_of(&name).unwrap_or_else(|| match () {
-                () if keys.is_empty() && has("module") => kind_by_tips(&tips),
+                () if modules::uses_index(&name) => Kind::Wide(Wide::Module),
+                () if keys.is_empty() && has("module") => {
+                    modules::keyless_kind(&tips, has("readonly") || has("write"))
+                }
                 () if keys.is_empty() => Kind::Unlisted,
                 () if has("blocking") => Kind::Blocking,
                 () => Kind::Keyed,
@@ -70,11 +127,22 @@ impl CommandTable {
                 read_only,
                 pure_read: read_only && kind == Kind::Keyed && special::is_pure_read(&name, &tips),
                 no_multi: has("no_multi"),
+                no_script: has("noscript"),
                 admin: has("admin"),
                 container: subcommands.elements().next().is_some(),
+                hides_keys,
+                module: has("module"),
                 ..Flags::default()
             };
-            self.add(&name, arity.as_integer().unwrap_or(-1), kind, flags, keys);
+            let (arity, categories) = (arity.as_integer().unwrap_or(-1), words(categories));
+            match self.named(&name).filter(|_| LOCAL.iter().any(|(local, ..)| *local == name)) {
+                Some(own) => self.define(Command {
+                    categories,
+                    flags: Flags { no_script: flags.no_script, ..own.flags },
+                    ..own.clone()
+                }),
+                None => self.add(&name, arity, kind, flags, keys, categories),
+            }
             self.learn(subcommands);
         }
     }
@@ -137,22 +205,52 @@ impl CommandTable {
         bucket
     }
 
-    fn add(&mut self, name: &str, arity: i64, kind: Kind, flags: Flags, keys: KeyLayout) {
-        let bucket = self.bucket_of(name.as_bytes());
-        if self.buckets[bucket].is_some() || self.commands.len() == Self::CAPACITY {
-            return;
-        }
+    fn add(
+        &mut self,
+        name: &str,
+        arity: i64,
+        kind: Kind,
+        flags: Flags,
+        keys: KeyLayout,
+        categories: Vec<String>,
+    ) {
+        let index = self.commands.iter().position(|known| known.name == name);
+        let index = index.unwrap_or(self.commands.len());
         let across_slots =
             if keys.is_empty() { AcrossSlots::Refuse } else { special::across_slots(name) };
         let flags = Flags { subcommand: name.contains('|'), ..flags };
-        let (name, index) = (name.to_owned(), self.commands.len());
-        let command = Command { name, index, kind, across_slots, flags, arity, keys };
-        let command = &*Box::leak(Box::new(command));
+        let name = name.to_owned();
+        self.define(Command { name, index, kind, across_slots, flags, arity, keys, categories });
+    }
+
+    fn define(&mut self, command: Command) {
+        let known = self.commands.get(command.index).copied();
+        if let Some(known) = known.filter(|known| **known == command) {
+            return self.enter(known);
+        } else if command.index == Self::CAPACITY {
+            return;
+        }
+        let command = match self.former.iter().position(|former| **former == command) {
+            Some(place) => self.former.swap_remove(place),
+            None => Box::leak(Box::new(command)),
+        };
+        match known {
+            Some(_) => {
+                self.former.push(std::mem::replace(&mut self.commands[command.index], command))
+            }
+            None => self.commands.push(command),
+        }
+        self.version += 1;
+        self.enter(command);
+    }
+
+    fn enter(&mut self, command: &'static Command) {
+        let bucket = self.bucket_of(command.name.as_bytes());
         self.buckets[bucket] = Some(command);
-        self.commands.push(command);
-        let is_plain = !flags.container && command.name.bytes().all(|it| it.is_ascii_lowercase());
+        let is_plain =
+            !command.flags.container && command.name.bytes().all(|it| it.is_ascii_lowercase());
         if let Some((word, place)) = pack(command.name.as_bytes()).filter(|_| is_plain)
-            && self.shortcuts[place].1.is_none_or(|it| it.name.len() > command.name.len())
+            && self.shortcuts[place].1.is_none_or(|it| it.name.len() >= command.name.len())
         {
             self.shortcuts[place] = (word, Some(command));
         }
@@ -169,16 +267,3 @@ fn pack(name: &[u8]) -> Option<(u64, usize)> {
 
 /// Longer than any command's name; bounds the work spent on a huge one.
 const MAX_NAME: usize = 128;
-
-/// Routes a module's keyless command as its tips ask.
-fn kind_by_tips(tips: &[String]) -> Kind {
-    let tip = |name: &str| tips.iter().find_map(|tip| tip.strip_prefix(name));
-    match (tip("request_policy:"), tip("response_policy:")) {
-        (None, _) => Kind::AnyMaster,
-        (Some("all_shards"), Some("all_succeeded")) => Kind::Wide(Wide::EveryMaster),
-        (Some("all_shards"), Some("agg_sum")) => Kind::Wide(Wide::Sum),
-        (Some("all_shards"), Some("agg_min")) => Kind::Wide(Wide::Minimum),
-        (Some("all_nodes"), Some("all_succeeded")) => Kind::Wide(Wide::AdminEveryNode),
-        _ => Kind::Refused("its replies from several nodes cannot be merged"),
-    }
-}

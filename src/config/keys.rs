@@ -90,6 +90,7 @@ pub(super) static KEYS: &[Key] = &[
     key!("clients.tls", |draft, value| draft.client_tls.on = Some(value.boolean()?)),
     key!(clients.protected_mode, |value| value.boolean()?),
     key!(clients.allow_admin, |value| value.boolean()?),
+    key!(clients.deny, |value| value.command_rules()?),
     key!(clients.max, |value| value.number(1..=MOST)?),
     key!(clients.idle_timeout, |value| value.duration()?),
     key!(clients.buffer_limit, |value| value.size()?),
@@ -104,6 +105,7 @@ pub(super) static KEYS: &[Key] = &[
     key!(keyspace.databases, |value| value.number(1..=MOST as u32)?),
     key!("keyspace.pins", |draft, value| draft.set_pins(value.items())?),
     key!(keyspace.gather_limit, |value| value.size()?),
+    key!(keyspace.module_commands, |value| value.comma_separated()?.iter().map(|(_, glob)| glob.to_lowercase().into()).collect()),
 
     key!(hot_keys.mode, |value| value.choice(HOT_KEY_MODES)?),
     key!(hot_keys.threshold, |value| value.number(1..=MOST as u32)?),

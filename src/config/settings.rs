@@ -129,6 +129,8 @@ pub struct ClientSettings {
     pub tls: Option<ClientTls>,
     pub protected_mode: bool,
     pub allow_admin: bool,
+    /// Commands, subcommands and ACL categories that are refused, in lower case.
+    pub deny: Vec<String>,
     pub max: usize,
     /// Zero means never.
     pub idle_timeout: Duration,
@@ -154,6 +156,7 @@ impl Default for ClientSettings {
             tls: None,
             protected_mode: true,
             allow_admin: false,
+            deny: Vec::new(),
             max: 10_000,
             idle_timeout: Duration::ZERO,
             buffer_limit: 64 * MB,
@@ -182,6 +185,8 @@ pub struct KeyspaceSettings {
     pub names: Names,
     /// Bytes that one emulated command may copy between slots.
     pub gather_limit: usize,
+    /// Globs, in lower case, for the module commands that cover the whole cluster by themselves.
+    pub module_commands: Vec<Vec<u8>>,
 }
 
 impl Default for KeyspaceSettings {
@@ -191,6 +196,7 @@ impl Default for KeyspaceSettings {
             databases: 16,
             names: Names::default(),
             gather_limit: 64 * MB,
+            module_commands: Vec::new(),
         }
     }
 }

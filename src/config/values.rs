@@ -146,6 +146,28 @@ impl Node {
         Ok(parts)
     }
 
+    /// A subcommand may be written as in an ACL, `config|set`, or as it is sent.
+    pub fn command_rules(&self) -> Result<Vec<String>, Mistake> {
+        let rule = |(item, text): (&Node, &str)| {
+            let words: Vec<_> = text.split(['|', ' ']).filter(|word| !word.is_empty()).collect();
+            let is_name = |word: &str| {
+                word.starts_with(|it: char| it.is_ascii_alphanumeric() || it == '_')
+                    && word.chars().all(|it| it.is_ascii_alphanumeric() || "_-.:".contains(it))
+            };
+            match words[..] {
+                [name] if is_name(name.strip_prefix('@').unwrap_or(name)) => {}
+                [family, name] if is_name(family) && is_name(name) => {}
+                _ => {
+                    return Err(item.expected(
+                        "a command, a subcommand such as config|set, or a category such as @admin",
+                    ));
+                }
+            }
+            Ok(words.join("|").to_ascii_lowercase())
+        };
+        self.comma_separated()?.into_iter().map(rule).collect()
+    }
+
     pub fn listen_addresses(&self) -> Result<Vec<ListenAddress>, Mistake> {
         const EXPECTED: &str = "ip:port, localhost:port, a port or unix:/path";
         let parts = self.comma_separated()?;

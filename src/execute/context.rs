@@ -1,9 +1,10 @@
 //! What commands run with: one part for the process, one for the worker, one for the client.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
+use std::collections::HashSet;
 use std::rc::Rc;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, PoisonError};
 
 use tokio::task::spawn_local;
 
@@ -24,6 +25,7 @@ pub struct Services {
     pub pubsub: Arc<pubsub::Registry>,
     pub across: across::Shared,
     chores_are_taken: AtomicBool,
+    warnings: Mutex<HashSet<String>>,
 }
 
 impl Services {
@@ -35,9 +37,17 @@ impl Services {
             pubsub: pubsub::Registry::new(metrics),
             across: across::Shared::new(metrics),
             chores_are_taken: AtomicBool::new(false),
+            warnings: Mutex::default(),
             settings,
             discovery,
         })
+    }
+
+    /// For what is wrong with the set-up. The text must hold nothing that a client chooses.
+    pub fn warn_once(&self, text: String) {
+        if self.warnings.lock().unwrap_or_else(PoisonError::into_inner).insert(text.clone()) {
+            tracing::warn!("{text}");
+        }
     }
 }
 
@@ -50,6 +60,8 @@ pub struct Executor {
     /// Pins are not reloaded, so requests need not contend for the shared settings to read them.
     names: Names,
     settings: RefCell<Arc<Settings>>,
+    /// The nodes have refused ACL DRYRUN to the proxy's own user.
+    pub(super) lacks_dry_run: Cell<bool>,
 }
 
 impl Executor {
@@ -64,6 +76,7 @@ impl Executor {
             hub: pubsub::Hub::start(services.pubsub.clone(), cluster.clone(), live.clone()),
             names,
             settings,
+            lacks_dry_run: Cell::new(false),
             services,
             cluster,
         });

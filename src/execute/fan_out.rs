@@ -5,7 +5,7 @@ use futures_util::stream;
 
 use super::Context;
 use crate::cluster::{Failure, Unit};
-use crate::command::{AcrossSlots, Call, Command, Merge};
+use crate::command::{AcrossSlots, Call, Command, Frame, Merge};
 use crate::keyspace::{Slot, slot_of};
 use crate::resp::{Reply, Request, RequestBuf, RespWrite, split_aggregate, split_frame};
 
@@ -15,17 +15,27 @@ const CONCURRENT_PARTS: usize = 512;
 /// A request's keys, grouped into parts.
 pub struct Split {
     merge: Merge,
-    stride: usize,
+    shape: Shape,
     /// Each key's slot and its number within the request, with a part's keys side by side.
     keys: Vec<(Slot, u32)>,
     by_key: bool,
+}
+
+/// Where the keys are among a request's arguments.
+#[derive(Clone, Copy)]
+struct Shape {
+    /// 2 if the number of keys comes before them.
+    first: usize,
+    stride: usize,
+    /// How many arguments follow the last key's values. Each part repeats them.
+    shared: usize,
 }
 
 /// The keys that one request to a node carries.
 #[derive(Clone, Copy)]
 pub struct Part<'a> {
     keys: &'a [(Slot, u32)],
-    stride: usize,
+    shape: &'a Shape,
 }
 
 impl Split {
@@ -40,37 +50,44 @@ impl Split {
     }
 
     fn by_key(command: &Command, request: Request<'_>) -> Result<Self, Reply> {
-        let (merge, stride) = match command.across_slots {
-            AcrossSlots::FanOut { merge, stride }
-                if (request.arg_count() - 1).is_multiple_of(stride) =>
-            {
-                (merge, stride)
-            }
-            _ => return Err(command.arity_error()),
+        let AcrossSlots::FanOut { merge, stride, frame } = command.across_slots else {
+            return Err(command.arity_error());
         };
-        let numbers = 0..(request.arg_count() - 1) / stride;
-        let keys = numbers.map(|number| (slot_of(request.arg(1 + number * stride)), number as u32));
-        Ok(Self { merge, stride, keys: keys.collect(), by_key: true })
+        let after_name = request.arg_count() - 1;
+        let (first, count) = match frame {
+            Frame::Bare if after_name.is_multiple_of(stride) => (1, after_name / stride),
+            Frame::Bare => return Err(command.arity_error()),
+            Frame::LastShared => (1, after_name.saturating_sub(1) / stride),
+            Frame::Counted => {
+                (2, request.integer(1).unwrap_or(0).clamp(0, after_name as i64) as usize)
+            }
+        };
+        let shared = request.arg_count().checked_sub(first + count * stride);
+        let shape = Shape { first, stride, shared: shared.ok_or_else(|| command.arity_error())? };
+        let keys =
+            (0..count).map(|number| (slot_of(request.arg(first + number * stride)), number as u32));
+        Ok(Self { merge, shape, keys: keys.collect(), by_key: true })
     }
 
     /// The places of all keys among the request's arguments.
     pub fn key_indexes(&self) -> impl Iterator<Item = usize> {
-        (0..self.keys.len()).map(|number| 1 + number * self.stride)
+        (0..self.keys.len()).map(|number| self.shape.first + number * self.shape.stride)
     }
 
     pub fn parts(&self) -> impl Iterator<Item = Part<'_>> {
         let parts = self.keys.chunk_by(|left, right| !self.by_key && left.0 == right.0);
-        parts.map(|keys| Part { keys, stride: self.stride })
+        parts.map(|keys| Part { keys, shape: &self.shape })
     }
 
     /// Merges the encoded replies to the parts, given in the parts' order. An error wins.
     pub fn merge<'a>(&self, replies: impl Iterator<Item = &'a [u8]>, out: &mut Vec<u8>) {
         let mut elements =
             vec![&b""[..]; if self.merge == Merge::Elements { self.keys.len() } else { 0 }];
-        let mut sum = 0i64;
+        let (mut sum, mut verdict) = (0i64, None);
         for (part, reply) in self.parts().zip(replies) {
             let is_expected = match (self.merge, reply) {
-                (Merge::AllOk, [b'+', ..]) => true,
+                (Merge::AllOk, [b'+', ..] | b":1\r\n") => verdict.get_or_insert(reply).len() > 1,
+                (Merge::AllOk, b"$-1\r\n" | b"_\r\n") => verdict.insert(reply).len() > 1,
                 (Merge::Sum, [b':', count @ .., b'\r', b'\n']) => crate::resp::parse_integer(count)
                     .map(|it| sum = sum.saturating_add(it))
                     .is_some(),
@@ -84,7 +101,7 @@ impl Split {
             }
         }
         match self.merge {
-            Merge::AllOk => out.put_raw(Reply::OK.raw()),
+            Merge::AllOk => out.put_raw(verdict.unwrap_or(b"+OK\r\n")),
             Merge::Sum => out.put_integer(sum),
             Merge::Elements => {
                 out.put_array(elements.len());
@@ -101,16 +118,23 @@ impl Part<'_> {
 
     /// The places of its keys among the whole request's arguments.
     pub fn key_indexes(&self) -> impl ExactSizeIterator<Item = usize> {
-        self.keys.iter().map(|(_, number)| 1 + *number as usize * self.stride)
+        self.keys.iter().map(|(_, number)| self.shape.first + *number as usize * self.shape.stride)
     }
 
     /// Appends the part as a request of its own. `name` is the whole's encoded one.
     #[inline(always)]
     pub fn encode(&self, name: &[u8], whole: Request<'_>, out: &mut Vec<u8>) {
-        out.put_array(1 + self.keys.len() * self.stride);
+        let Shape { first, stride, shared } = *self.shape;
+        out.put_array(first + self.keys.len() * stride + shared);
         out.put_raw(name);
-        for first in self.key_indexes() {
-            out.put_raw(whole.encoded_args(first..first + self.stride));
+        if first > 1 {
+            out.put_bulk(itoa::Buffer::new().format(self.keys.len()));
+        }
+        for key in self.key_indexes() {
+            out.put_raw(whole.encoded_args(key..key + stride));
+        }
+        if shared > 0 {
+            out.put_raw(whole.encoded_args(whole.arg_count() - shared..whole.arg_count()));
         }
     }
 
@@ -118,6 +142,13 @@ impl Part<'_> {
         let mut bytes = Vec::new();
         self.encode(whole.view().encoded_name(), whole.view(), &mut bytes);
         Unit { bytes: bytes.into(), ..Unit::from(whole) }
+    }
+
+    /// For a command that hides keys from the node: refused whenever one of them has migrated.
+    pub fn guard(&self, whole: &Call) -> Option<Unit> {
+        let keys = self.key_indexes().map(|index| whole.view().arg(index));
+        (whole.command.flags.hides_keys && keys.len() > 1)
+            .then(|| Unit::read(&Vec::from_iter([&b"EXISTS"[..]].into_iter().chain(keys))))
     }
 
     #[inline]
@@ -152,7 +183,15 @@ fn merged(split: &Split, replies: &[Reply]) -> Reply {
 /// out: the keys go one by one instead.
 async fn run_part(context: &Context, whole: &Call, part: Part<'_>) -> Result<Reply, Failure> {
     let unit = part.to_unit(whole);
-    if let Some(reply) = context.gateway.run_unless_torn(part.slot(), &unit).await? {
+    let run = async |unit: &Unit| context.gateway.run_unless_torn(part.slot(), unit).await;
+    let reply = match part.guard(whole) {
+        // A node that is full refuses the transaction, and serves the keys one by one.
+        Some(guard) => run(&Unit::transaction([unit.clone(), guard]))
+            .await?
+            .and_then(|replies| replies.elements().next()),
+        None => run(&unit).await?,
+    };
+    if let Some(reply) = reply {
         return Ok(reply);
     }
     Ok(match RequestBuf::decode(unit.bytes) {
@@ -167,7 +206,7 @@ async fn run_by_key(context: &Context, call: &Call) -> Reply {
         Err(error) => return error,
     };
     // A key may be given twice, and then MSET's last value must win.
-    let at_once = if split.merge == Merge::AllOk { 1 } else { CONCURRENT_PARTS };
+    let at_once = if split.shape.stride > 1 { 1 } else { CONCURRENT_PARTS };
     let parts = stream::iter(split.parts()).map(async |part| {
         context.gateway.run(part.slot(), &part.to_unit(call)).await.unwrap_or_else(Reply::from)
     });

@@ -10,6 +10,7 @@ pub mod blocking;
 mod context;
 pub mod fan_out;
 mod interrupt;
+mod modules;
 pub mod names;
 pub mod pubsub;
 pub mod rights;
@@ -34,6 +35,7 @@ pub fn prepare(context: &Context, call: Call) -> Result<Call, Reply> {
     if call.keys().any(is_reserved) {
         return Err(reserved_name_error());
     }
+    modules::check(context, call.command)?;
     let call = match call.command.kind {
         Kind::Script(_) => scripts::prepare(context, call),
         _ => names::to_stored(context, call),
@@ -83,8 +85,12 @@ pub async fn run(context: &Context, call: &Call, interrupt: Option<&Interrupt>) 
         (Kind::Unlisted | Kind::Local(_), ..) => refusal(command, NO_ROUTE),
         (Kind::Wide(Wide::Scripting), ..) => scripts::administer(context, call).await,
         (Kind::Wide(Wide::PubSubQuery), ..) => pubsub::query(context, call).await,
+        (Kind::Wide(Wide::Module), ..) => modules::run(context, call).await,
         (Kind::Wide(wide), ..) => wide::run(context, wide, call).await,
-        (_, AcrossSlots::FanOut { .. }, _) => fan_out::run(context, call).await,
+        _ if call.fans_out() => fan_out::run(context, call).await,
+        (_, AcrossSlots::FanOut { .. }, _) if call.spans_slots() => {
+            across::refuse(context, &command.name, &call.keys().collect::<Vec<_>>())
+        }
         _ if call.spans_slots() => across::run(context, call, interrupt).await,
         (Kind::Script(_), ..) => scripts::run(context, call).await,
         (.., Some(interrupt)) if command.blocks(call.view()) => {

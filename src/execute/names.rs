@@ -125,6 +125,9 @@ fn decides_slot(names: &Names, db: u32, start: &[u8]) -> bool {
 pub fn to_original(command: &Command, reply: &[u8]) -> Option<Reply> {
     match (reply.first()?, command.across_slots) {
         (b'-', _) => original_error(command, reply),
+        (b'*' | b'%', _) if command.flags.module && command.name == "ts.info" => {
+            Some(Reply::build(|out| put_with_original_names(out, &Reply::from_raw(reply.to_vec()))))
+        }
         (b'*', AcrossSlots::FirstOf) => original_pop(reply),
         (b'*' | b'%', AcrossSlots::Streams) => original_streams(reply),
         _ => None,
@@ -172,6 +175,21 @@ fn stored_prefix_length(text: &[u8]) -> Option<usize> {
         _ => return None,
     };
     Some(RESERVED.len() + first.len() + 1 + second_length)
+}
+
+/// For a reply that has the names of other keys at any depth, and no values.
+fn put_with_original_names(out: &mut Vec<u8>, reply: &Reply) {
+    match (
+        split_aggregate(reply.raw()),
+        reply.as_bytes().filter(|it| is_reserved(it)).and_then(parse_stored),
+    ) {
+        (Some(elements), _) => {
+            out.put_raw(&reply.raw()[..reply.raw().len() - elements.len()]);
+            reply.elements().for_each(|element| put_with_original_names(out, &element));
+        }
+        (None, Some((_, name))) => out.put_bulk(name),
+        (None, None) => out.put_raw(reply.raw()),
+    }
 }
 
 /// The key is the first element.

@@ -28,6 +28,8 @@ pub struct Part {
     pub slot: Slot,
     pub can_wake: bool,
     pub commands: Vec<(Place, Unit)>,
+    /// Commands that come last, only to have the node look for keys.
+    pub guards: Vec<Unit>,
 }
 
 /// Where the reply to one command of a part belongs.
@@ -40,7 +42,11 @@ pub struct Place {
 
 impl Part {
     pub fn to_unit(&self) -> Unit {
-        Unit::transaction(self.commands.iter().map(|(_, unit)| unit.clone()))
+        Unit::transaction(self.units())
+    }
+
+    pub fn units(&self) -> impl Iterator<Item = Unit> {
+        self.commands.iter().map(|(_, unit)| unit).chain(&self.guards).cloned()
     }
 }
 
@@ -90,6 +96,9 @@ fn phase(context: &Context, first: usize, steps: &[Step], watched: Option<Slot>)
                 for (share, keys) in split.parts().enumerate() {
                     add(keys.slot(), share, keys.to_unit(call));
                 }
+                split
+                    .parts()
+                    .for_each(|keys| parts.of(keys.slot()).guards.extend(keys.guard(call)));
             }
             Route::Publish(slot, call) if only_slot == Some(*slot) && !has_messages_in_tail => {
                 add(*slot, 0, Unit::from(call));
@@ -135,7 +144,12 @@ impl Parts {
     fn of(&mut self, slot: Slot) -> &mut Part {
         let place = *self.places.entry(slot).or_insert(self.list.len());
         if place == self.list.len() {
-            self.list.push(Part { slot, can_wake: false, commands: Vec::new() });
+            self.list.push(Part {
+                slot,
+                can_wake: false,
+                commands: Vec::new(),
+                guards: Vec::new(),
+            });
         }
         &mut self.list[place]
     }

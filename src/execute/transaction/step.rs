@@ -39,6 +39,7 @@ impl Step {
             return Err(super::NOT_ALLOWED);
         }
         wide::check_admin(context, &call)?;
+        execute::modules::check(context, call.command)?;
         let route = match call.command.kind {
             Kind::Refused(reason) => return Err(execute::refusal(call.command, reason)),
             Kind::Unlisted => return Err(execute::refusal(call.command, execute::NO_ROUTE)),
@@ -55,7 +56,8 @@ impl Step {
                 | Wide::DbSize
                 | Wide::RandomKey
                 | Wide::FlushDb
-                | Wide::FlushAll,
+                | Wide::FlushAll
+                | Wide::Module,
             ) => Route::Barrier { touches_keys: true },
             Kind::Local(_) | Kind::Wide(_) => Route::Aside,
             _ => match execute::prepare(context, call.clone()) {
@@ -121,12 +123,19 @@ impl Route {
         Ok(match (call.command.kind, call.slot()) {
             (Kind::Publish, _) => Self::Publish(slot_of(call.view().arg(1)), call),
             (_, None) => Self::Anywhere(call),
-            (_, Some(slot)) if !call.spans_slots() => Self::Slot(slot, call),
-            _ if matches!(call.command.across_slots, AcrossSlots::FanOut { .. }) => {
+            _ if call.fans_out() && (call.spans_slots() || call.command.flags.hides_keys) => {
                 match Split::by_slot(call.command, call.view()) {
                     Ok(split) => Self::FanOut(split, call),
                     Err(error) => Self::Fails(error),
                 }
+            }
+            (_, Some(slot)) if !call.spans_slots() => Self::Slot(slot, call),
+            _ if matches!(call.command.across_slots, AcrossSlots::FanOut { .. }) => {
+                return Err(across::refuse(
+                    context,
+                    &call.command.name,
+                    &Vec::from_iter(call.keys()),
+                ));
             }
             _ => match across::refusal_of(context, &call) {
                 Some(refusal) => return Err(refusal),

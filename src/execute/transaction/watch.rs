@@ -114,7 +114,7 @@ impl Watch {
     }
 
     /// Runs the part, which is made of `calls`, if the keys have not changed. Otherwise, or if that
-    /// is in doubt, the reply is null. Past the part's replies, an array may have one more.
+    /// is in doubt, the reply is null. Past the part's replies, an array may have more.
     pub async fn exec(
         &mut self,
         context: &Context,
@@ -128,8 +128,7 @@ impl Watch {
             return aborted();
         }
         let mut lease = witness.lease;
-        let commands = part.commands.iter().map(|(_, unit)| unit.clone());
-        let unit = Unit::transaction(commands.chain(self.guard(calls)));
+        let unit = Unit::transaction(part.units().chain(self.guard(calls)));
         match lease.exchange_promptly(&unit).await {
             Outcome::Replied(reply) => {
                 // Only an EXEC that was understood has cleared the connection.

@@ -259,3 +259,26 @@ fn the_documented_rights_suffice_for_every_feature() {
         assert!(denied.is_empty(), "{denied:?}");
     }
 }
+
+#[test]
+#[ignore = "needs Valkey 9.1"]
+fn rules_about_databases_hold_on_valkey_9() {
+    let both = start("");
+    for user in ["zero db=0", "two db=0,1", "one db=1"] {
+        let command = format!("ACL SETUSER {user} on >letmein ~* &* +@all");
+        both.cluster.on_every_node(command.as_str());
+        Client::of_server(&both.oracle).ok(command);
+    }
+    let mut zero = log_in(&both, "zero");
+    zero.check_script("SET z 1 \n SELECT 0 \n MULTI \n SELECT 1 \n EXEC \n COPY z y DB 0");
+    assert_denied(&mut zero, "COPY z y DB 1 \n MOVE z 1 \n SELECT 1 \n FLUSHALL");
+    let mut two = log_in(&both, "two");
+    two.check_script("COPY z y DB 1 \n SELECT 1 \n GET y");
+    assert_denied(&mut two, "SELECT 2 \n MOVE y 2");
+
+    let refusal = log_in(&both, "one").proxied.call("SELECT 1");
+    assert!(refusal.error().contains("list that one too in each db= rule"));
+
+    both.cluster.on_every_node("ACL SETUSER two resetdbs db=0");
+    assert_eq!(two.proxied.replies_until_closed(), [] as [Value; 0]);
+}

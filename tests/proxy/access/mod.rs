@@ -3,5 +3,7 @@
 mod administration;
 mod catalogue;
 mod cluster_users;
+mod deny;
+mod modules;
 mod password;
 mod traffic;

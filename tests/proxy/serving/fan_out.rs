@@ -124,3 +124,33 @@ fn a_half_migrated_slot_is_served_without_waiting_for_the_migration() {
         pair.check_data();
     }
 }
+
+#[test]
+#[ignore = "needs MSETEX"]
+fn msetex_is_split_unless_it_has_a_condition_on_newer_servers() {
+    compare(|pair| {
+        for db in [0, 1] {
+            pair.check(format!("SELECT {db}"));
+            pair.check_script(
+                "MSETEX 2 a 1 b 2 EX 100
+                 MSETEX 4 a 3 c nx {a}2 4 a 5 EXAT 4000000000
+                 MSETEX 2 b 6 c 7 KEEPTTL
+                 MGET a b c {a}2
+                 EXPIRETIME c
+                 MSETEX 2 a 1 {a}2 2 NX
+                 MSETEX 2 a 1 {a}2 2 XX
+                 MSETEX 2 a 1 b 2 EX 0
+                 MSETEX 2 a 1 b 2 NOTHING
+                 MSETEX 3 a 1 b 2
+                 MSETEX 0 a 1
+                 MULTI
+                 MSETEX 2 a 8 b 9
+                 MGET a b
+                 EXEC",
+            );
+            assert!(pair.proxied.call("MSETEX 2 a 1 b").is_error());
+            assert!(pair.proxied.call("MSETEX 2 a 1 b 2 EX 9 NX").error().starts_with("CROSSSLOT"));
+            pair.check("MGET a b");
+        }
+    });
+}
