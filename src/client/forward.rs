@@ -86,8 +86,13 @@ impl Client {
             self.send_read(pipeline, &context.gateway, label, call.view());
             return Flow::Next;
         }
-        let link =
-            context.gateway.direct_link(label.slot).filter(|_| pipeline.unsettled.is_empty());
+        // The end of an outage could make a script's refusal look like its own error.
+        let is_risky = matches!(call.command.kind, Kind::Script(_))
+            && self.worker.snapshot().view.problem.is_some();
+        let link = context
+            .gateway
+            .direct_link(label.slot)
+            .filter(|_| pipeline.unsettled.is_empty() && !is_risky);
         let with_body = link.as_ref().and_then(|it| scripts::with_body_if_new(&context, call, it));
         self.send(
             pipeline,

@@ -2,16 +2,18 @@
 
 use std::rc::Rc;
 
+use tokio::task::spawn_local;
+
 use super::Client;
 use super::order::{Label, Progress, Ticket};
 use super::pipeline::Pipeline;
 use super::recovery::{Fate, Unsettled};
-use crate::cluster::{Delivery, Outcome, Receiver};
-use crate::command::Command;
+use crate::cluster::{Delivery, Node, Outcome, Receiver, Target};
+use crate::command::{Call, Command, Kind};
 use crate::execute::{self, scripts};
 use crate::hotkeys::LARGE_REPLY;
 use crate::net::Piece;
-use crate::resp::Reply;
+use crate::resp::{Reply, RequestBuf};
 
 impl Client {
     #[cold]
@@ -76,10 +78,9 @@ impl Client {
                 if label.is_write {
                     self.writes.note(delivery.node);
                 }
-                if lacks_script(label, reply.raw()) {
-                    Fate::LacksScript(reply)
-                } else {
-                    Fate::Ran(reply)
+                match is_in_doubt(label, reply.raw()) {
+                    true => self.begin_verifying(delivery.node, delivery.request, reply),
+                    false => Fate::Ran(reply),
                 }
             }
             Outcome::Refused(refusal) => Fate::after(&refusal),
@@ -87,16 +88,32 @@ impl Client {
         };
         self.unsettle(pipeline, ticket, delivery.request, fate, delivery.micros);
     }
+
+    fn begin_verifying(&self, node: &Rc<Node>, request: Piece<'_>, reply: Reply) -> Fate {
+        let (context, target) = (self.context(), Target { node: node.clone(), asking: false });
+        let call = RequestBuf::decode(request.to_bytes()).and_then(|request| {
+            Some(Call::new(context.cluster().view().commands.find(request.view())?, request))
+        });
+        let Some(call) = call else { return Fate::Ran(reply) };
+        Fate::InDoubt(spawn_local(
+            async move { scripts::verify(&context, &target, &call, reply).await },
+        ))
+    }
 }
 
 impl Receiver for Client {
+    fn is_script(&self, ticket: Ticket) -> bool {
+        let command = self.pipeline.borrow().order.label(ticket).command;
+        command.is_some_and(|command| matches!(command.kind, Kind::Script(_)))
+    }
+
     fn receive(self: Rc<Self>, ticket: Ticket, delivery: Delivery<'_>) {
         let pipeline = &mut *self.pipeline.borrow_mut();
         let label = pipeline.order.label(ticket);
         pipeline.in_flight -= 1;
         match delivery.outcome {
             Outcome::Replied(reply)
-                if ticket < pipeline.first_unsettled && !lacks_script(label, &reply) =>
+                if ticket < pipeline.first_unsettled && !is_in_doubt(label, &reply) =>
             {
                 if label.is_write {
                     self.writes.note(delivery.node);
@@ -110,6 +127,7 @@ impl Receiver for Client {
 }
 
 #[inline]
-fn lacks_script(label: Label, reply: &[u8]) -> bool {
-    label.needs_amending && label.command.is_some_and(|it| scripts::was_missing(it, reply))
+fn is_in_doubt(label: Label, reply: &[u8]) -> bool {
+    label.needs_amending
+        && label.command.is_some_and(|it| scripts::claims_not_to_have_run(it, reply))
 }

@@ -9,11 +9,13 @@ use std::rc::Rc;
 use bytes::Bytes;
 use futures_util::future::join_all;
 use futures_util::{StreamExt, stream};
+use tokio::task::JoinHandle;
 
 use super::Client;
 use super::order::Ticket;
 use crate::cluster::{Failure, Outcome, Pursuit, Reason, Refusal, Unit};
 use crate::command::{Call, Kind};
+use crate::execute::scripts::Finding;
 use crate::execute::{self, Context};
 use crate::keyspace::Slot;
 use crate::net::Piece;
@@ -34,6 +36,8 @@ pub enum Fate {
     TurnedAway,
     /// It did not run, and the node said so with this error.
     LacksScript(Reply),
+    /// A script's reply says that it did not run, and this task finds out.
+    InDoubt(JoinHandle<Finding>),
     /// It may have run.
     Lost,
     Ran(Reply),
@@ -110,6 +114,16 @@ impl Client {
     }
 
     async fn recover_slot(&self, context: &Context, slot: Slot, mut steps: Vec<Step>) {
+        for step in &mut steps {
+            if let Fate::InDoubt(finding) = &mut step.fate {
+                step.fate = match finding.await {
+                    Ok(Finding::Ran(reply)) => Fate::Ran(reply),
+                    Ok(Finding::Missing(reply)) => Fate::LacksScript(reply),
+                    Ok(Finding::Refused(refusal)) => Fate::after(&refusal),
+                    Err(_) => Fate::Lost,
+                };
+            }
+        }
         let (mut steps, mut pursuit) = (&mut steps[..], Pursuit::new(&context.gateway, slot));
         triage(context, steps);
         while let Some(first) = steps.first() {

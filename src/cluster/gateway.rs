@@ -53,7 +53,15 @@ impl Gateway {
     /// Runs a unit on the owner of a slot, following redirects and waiting out outages for up to
     /// `cluster.hold`. Concurrent calls may overtake one another.
     pub async fn run(self: &Rc<Self>, slot: Slot, unit: &Unit) -> Result<Reply, Failure> {
-        let mut pursuit = Pursuit::new(self, slot);
+        self.pursue(Pursuit::new(self, slot), unit).await
+    }
+
+    /// Like [`Self::run`], with a pursuit of the caller's own.
+    pub async fn pursue(
+        self: &Rc<Self>,
+        mut pursuit: Pursuit,
+        unit: &Unit,
+    ) -> Result<Reply, Failure> {
         loop {
             let target = pursuit.target().await?;
             let outcome = self.ask(&target.node, unit, target.asking).await;
@@ -83,7 +91,7 @@ impl Gateway {
     }
 
     /// The reply, or why the unit should be sent again. Fails for a write that may have run.
-    pub(super) fn judge(
+    pub fn judge(
         &self,
         node: &Rc<Node>,
         unit: &Unit,
@@ -107,7 +115,27 @@ impl Gateway {
         unit: &Unit,
         asking: bool,
     ) -> impl Future<Output = Outcome> + use<> {
-        let call = self.link(node).map(|link| link.call(unit, asking));
+        self.ask_as(node, unit, asking, false)
+    }
+
+    /// Like [`Self::ask`] for a client's script: whatever the node says arrives as a reply.
+    pub fn ask_script(
+        self: &Rc<Self>,
+        node: &Rc<Node>,
+        unit: &Unit,
+        asking: bool,
+    ) -> impl Future<Output = Outcome> + use<> {
+        self.ask_as(node, unit, asking, true)
+    }
+
+    fn ask_as(
+        self: &Rc<Self>,
+        node: &Rc<Node>,
+        unit: &Unit,
+        asking: bool,
+        is_script: bool,
+    ) -> impl Future<Output = Outcome> + use<> {
+        let call = self.link(node).map(|link| link.call(unit, asking, is_script));
         let call = call.ok_or_else(|| node.unavailable("it cannot be reached"));
         async {
             match call {

@@ -31,6 +31,9 @@ const MAX_REMEMBERED_SCRIPTS: usize = 4096;
 /// Told what became of a request. It must not send on a link from within the call.
 pub trait Receiver {
     fn receive(self: Rc<Self>, ticket: u64, delivery: Delivery<'_>);
+
+    /// Whether the request can word its own error like a refusal, which then arrives as a reply.
+    fn is_script(&self, ticket: u64) -> bool;
 }
 
 pub struct Delivery<'a> {
@@ -115,12 +118,17 @@ impl Link {
     }
 
     /// Queues a unit at once, so that calls go out in the order in which they are made.
-    pub fn call(&self, unit: &Unit, asking: bool) -> impl Future<Output = Outcome> + use<> {
+    pub(super) fn call(
+        &self,
+        unit: &Unit,
+        asking: bool,
+        is_script: bool,
+    ) -> impl Future<Output = Outcome> + use<> {
         let (sender, outcome) = oneshot::channel();
         if asking {
-            self.send(Piece::Small(ASKING), Rc::new(Caller(Cell::new(None))), 0);
+            self.send(Piece::Small(ASKING), Rc::new(Caller::default()), 0);
         }
-        let caller = Rc::new(Caller(Cell::new(Some(sender))));
+        let caller = Rc::new(Caller { sender: Cell::new(Some(sender)), is_script });
         self.enqueue(Piece::of(&unit.bytes), unit.commands - 1, caller, 0);
         async { outcome.await.unwrap_or(Outcome::Lost) }
     }
@@ -227,6 +235,9 @@ impl Link {
         let explained;
         let outcome = match queue.verdict.conclude(&reply) {
             None => Outcome::Replied(reply),
+            Some(Setback::Refused(_)) if oldest.receiver.is_script(oldest.ticket) => {
+                Outcome::Replied(reply)
+            }
             Some(Setback::Refused(reason)) => {
                 Outcome::Refused(Refusal { node: self.node.clone(), reason })
             }
@@ -328,11 +339,19 @@ struct Reader {
 }
 
 /// Wakes an async caller, if there is one.
-struct Caller(Cell<Option<oneshot::Sender<Outcome>>>);
+#[derive(Default)]
+struct Caller {
+    sender: Cell<Option<oneshot::Sender<Outcome>>>,
+    is_script: bool,
+}
 
 impl Receiver for Caller {
+    fn is_script(&self, _: u64) -> bool {
+        self.is_script
+    }
+
     fn receive(self: Rc<Self>, _: u64, delivery: Delivery<'_>) {
-        let Some(sender) = self.0.take() else { return };
+        let Some(sender) = self.sender.take() else { return };
         // A caller that has gone away has no use for the outcome.
         let _ = sender.send(match delivery.outcome {
             Outcome::Replied(reply) => Outcome::Replied(Reply::from_raw(reply.to_bytes())),

@@ -85,12 +85,21 @@ pub struct Pursuit {
     importer: Option<Rc<Node>>,
     hops: u32,
     hold: Hold,
+    /// The request may use keys that it does not name, so an importer would serve it wrongly.
+    pub needs_whole_slot: bool,
 }
 
 impl Pursuit {
     pub fn new(gateway: &Rc<Gateway>, slot: Slot) -> Self {
         let hold = Hold::new(&gateway.cluster);
-        Self { gateway: gateway.clone(), slot, importer: None, hops: 0, hold }
+        Self {
+            gateway: gateway.clone(),
+            slot,
+            importer: None,
+            hops: 0,
+            hold,
+            needs_whole_slot: false,
+        }
     }
 
     /// The node to try next, as soon as there is one that can be reached.
@@ -130,12 +139,12 @@ impl Pursuit {
                     cluster.follow_move(self.slot, &node, &owner);
                 }
             }
-            Reason::Ask(address) => {
+            Reason::Ask(address) if !self.needs_whole_slot => {
                 count("ask");
                 self.importer = self.identify(&address, &node).await?;
                 cluster.note_migration(self.slot, self.importer.as_ref());
             }
-            Reason::TryAgain => {
+            Reason::Ask(_) | Reason::TryAgain => {
                 count("tryagain");
                 cluster.note_migration(self.slot, None);
                 return self.hold.pause("its keys are in a slot that is still migrating").await;

@@ -15,6 +15,7 @@ mod layers;
 mod life_cycle;
 mod migrating;
 mod monitoring;
+mod own_errors;
 mod pubsub;
 mod released;
 mod scripts;

@@ -23,7 +23,7 @@ use memchr::memmem;
 
 pub use functions::spread_functions;
 pub use in_multi::{Bodies, fetch_bodies, missing_body};
-pub use run::{run, was_missing};
+pub use run::{Finding, claims_not_to_have_run, run, verify};
 pub use store::Store;
 pub use wrapping::is_guarded;
 

@@ -1,26 +1,37 @@
-//! Runs a script or function, and supplies what its node turns out to lack.
+//! Runs a script or function once, and supplies what its node turns out to lack.
+//!
+//! A script can return any error, also one that reads as if it had not run. So such an error is
+//! only a claim, and is believed if the node says the same to a request that can do nothing.
 
+use super::wrapping::FIRST_KEY;
 use super::{
     EVAL, EVALSHA, FCALL, NO_SCRIPT, body_of, by_digest, cache, clients_digest, fetch_bodies,
     functions, with_body,
 };
-use crate::cluster::Unit;
-use crate::command::{Call, Command};
+use crate::cluster::{Failure, Outcome, Profile, Pursuit, Reason, Refusal, Target, Unit};
+use crate::command::{Call, Command, Kind};
 use crate::execute::{Context, slot_for};
 use crate::resp::{Reply, RequestBuf};
 
-/// Whether a reply says that the node lacks the script or function, so that nothing ran and
-/// [`run`] may do better.
+const NO_FUNCTION: &[u8] = b"-ERR Function not found\r\n";
+
+/// What stands behind a script's reply.
+pub enum Finding {
+    Ran(Reply),
+    /// The node lacks the script or function, or takes no body from this user.
+    Missing(Reply),
+    Refused(Refusal),
+}
+
+/// Whether a reply reads as if its script had not run, so that it must be [`verify`]ed.
 #[inline]
-pub fn was_missing(command: &Command, reply: &[u8]) -> bool {
-    // Whole phrases, and only where a node says them: a script that did run can return any error.
-    match command.kind {
-        _ if !reply.starts_with(b"-") => false,
-        EVAL => forbids_bodies(reply),
-        EVALSHA => NO_SCRIPT.contains(&reply) || forbids_bodies(reply),
-        FCALL => reply == b"-ERR Function not found\r\n",
-        _ => false,
-    }
+pub fn claims_not_to_have_run(command: &Command, reply: &[u8]) -> bool {
+    reply.starts_with(b"-")
+        && matches!(command.kind, Kind::Script(_))
+        && (NO_SCRIPT.contains(&reply)
+            || reply == NO_FUNCTION
+            || forbids_bodies(reply)
+            || Reason::in_reply(reply).is_some())
 }
 
 /// A user may be allowed EVALSHA but not EVAL.
@@ -29,37 +40,119 @@ fn forbids_bodies(reply: &[u8]) -> bool {
     reply.starts_with(b"-NOPERM ") && endings.iter().any(|ending| reply.ends_with(ending))
 }
 
+/// Checks the reply of `target` to `call`. Call it at once, while the node's state is the same.
+pub async fn verify(context: &Context, target: &Target, call: &Call, reply: Reply) -> Finding {
+    let (kind, text, name) = (call.command.kind, &reply.raw()[..], call.view().arg(1));
+    let ask_as_proxy = async |args: &[&[u8]]| {
+        let gateway = context.cluster().gateway(&Profile::default());
+        gateway.try_ask(&target.node, &Unit::read(args)).await
+    };
+    let is_missing = if let Some(reason) = Reason::in_reply(text) {
+        if reply.is_error_of("READONLY") || reply.is_error_of("MASTERDOWN") {
+            let role = ask_as_proxy(&[b"HELLO"]).await.ok().and_then(|it| it.field("role"));
+            if role.is_none_or(|role| role.text() != "master") {
+                return Finding::Refused(Refusal { node: target.node.clone(), reason });
+            }
+        } else if names_slot_of(call, &reason, &reply)
+            && let Err(refusal) = rehearse(context, target, call).await.or_refusal(&target.node)
+            && can_follow(&reason, &refusal.reason)
+        {
+            return Finding::Refused(refusal);
+        }
+        false
+    } else if kind == EVAL && forbids_bodies(text) {
+        !matches!(rehearse(context, target, call).await, Outcome::Replied(it) if it != reply)
+    } else if kind == EVALSHA && NO_SCRIPT.contains(&text) {
+        let answer = ask_as_proxy(&[b"SCRIPT", b"EXISTS", name]).await;
+        !answer.is_ok_and(|answer| answer.raw() == "*1\r\n:1\r\n")
+    } else if kind == FCALL && text == NO_FUNCTION {
+        !ask_as_proxy(&[b"FUNCTION", b"LIST"]).await.is_ok_and(|list| lists_function(&list, name))
+    } else {
+        false
+    };
+    if is_missing { Finding::Missing(reply) } else { Finding::Ran(reply) }
+}
+
+/// The same command on the same keys, so that it needs the same rights and meets the same
+/// redirects, with an empty script or a name that none has.
+async fn rehearse(context: &Context, target: &Target, call: &Call) -> Outcome {
+    let args = call.view().args().take(FIRST_KEY + call.key_positions.len());
+    let mut args: Vec<_> = args.collect();
+    args[1] = b"";
+    context.gateway.ask(&target.node, &Unit::read(&args), target.asking).await
+}
+
+fn names_slot_of(call: &Call, claim: &Reason, reply: &Reply) -> bool {
+    let named = reply.text().split(' ').nth(1).and_then(|slot| slot.parse().ok());
+    !matches!(claim, Reason::Moved(_) | Reason::Ask(_)) || named.is_some() && named == call.slot()
+}
+
+/// Whether a node that has said `claim` can say `later` a moment after.
+fn can_follow(claim: &Reason, later: &Reason) -> bool {
+    !matches!((claim, later), (Reason::Unavailable(_), Reason::Ask(_) | Reason::TryAgain))
+}
+
+fn lists_function(libraries: &Reply, name: &[u8]) -> bool {
+    let functions = libraries.elements().filter_map(|library| library.field("functions"));
+    let mut names = functions.flat_map(|list| list.elements()).filter_map(|it| it.field("name"));
+    names.any(|listed| listed.as_bytes().is_some_and(|listed| listed.eq_ignore_ascii_case(name)))
+}
+
 /// Runs a prepared call of one slot, supplying what the node lacks.
 pub async fn run(context: &Context, call: &Call) -> Reply {
-    let slot = slot_for(context, call);
-    let send = async |request: &RequestBuf| {
-        let unit = Unit { bytes: request.raw().clone(), ..Unit::from(call) };
-        context.gateway.run(slot, &unit).await.unwrap_or_else(Reply::from)
-    };
-    let missing = send(&call.request).await;
-    if !was_missing(call.command, missing.raw()) {
-        return missing;
-    }
-    if call.command.kind == FCALL {
-        let may_have_arrived = functions::supply_slot(context, slot).await;
-        return if may_have_arrived { send(&call.request).await } else { missing };
-    }
     let (store, request) = (&context.services().scripts, call.view());
-    let digest = clients_digest(request);
-    if call.command.kind == EVALSHA {
-        fetch_bodies(context, std::iter::once(call)).await;
-        let Some(request) = with_body(context, call) else { return missing };
-        store.resends.inc();
-        let reply = send(&request).await;
-        if !forbids_bodies(reply.raw()) {
-            return reply;
+    let send = async |request: RequestBuf| {
+        let command = context.cluster().view().commands.find(request.view());
+        let call = Call::new(command.unwrap_or(call.command), request);
+        send(context, &call).await.unwrap_or_else(|failure| Ok(failure.into()))
+    };
+    // Another client may supply a script between its NOSCRIPT and the check, so none is risked.
+    fetch_bodies(context, std::iter::once(call)).await;
+    let with_body = with_body(context, call);
+    store.resends.inc_by(u64::from(with_body.is_some()));
+    let missing = match send(with_body.unwrap_or_else(|| call.request.clone())).await {
+        Ok(reply) => return reply,
+        Err(missing) => missing,
+    };
+    let again = if call.command.kind == FCALL {
+        functions::supply_slot(context, slot_for(context, call)).await.then(|| call.request.clone())
+    } else if let Some(script) = body_of(context, request) {
+        // The user may not send bodies. That of a forbidden EVAL is in the store too, and must
+        // not get to run this way.
+        if store.was_loaded(clients_digest(request)) {
+            cache::load_everywhere(&context.own_gateway(), &script.text).await;
+            Some(by_digest(call, &script))
+        } else {
+            (call.command.kind == EVALSHA).then(|| call.request.clone())
+        }
+    } else {
+        None
+    };
+    let Some(again) = again else { return missing };
+    let (Ok(reply) | Err(reply)) = send(again).await;
+    reply
+}
+
+/// The script's reply, or the error by which the node says what it lacks.
+async fn send(context: &Context, call: &Call) -> Result<Result<Reply, Reply>, Failure> {
+    let (gateway, unit) = (&context.gateway, Unit::from(call));
+    let mut pursuit = Pursuit::new(gateway, slot_for(context, call));
+    loop {
+        let target = pursuit.target().await?;
+        // An obstacle can be gone before a claim is checked, so the script waits until it is.
+        if let Err(refusal) = rehearse(context, &target, call).await.or_refusal(&target.node) {
+            pursuit.absorb(refusal).await?;
+            continue;
+        }
+        let outcome = gateway.ask_script(&target.node, &unit, target.asking).await;
+        let finding = match gateway.judge(&target.node, &unit, outcome)? {
+            Ok(reply) => verify(context, &target, call, reply).await,
+            Err(refusal) => Finding::Refused(refusal),
+        };
+        match finding {
+            Finding::Ran(reply) => return Ok(Ok(reply)),
+            Finding::Missing(reply) => return Ok(Err(reply)),
+            Finding::Refused(refusal) => pursuit.absorb(refusal).await?,
         }
     }
-    // The user may not send bodies. That of a forbidden EVAL is in the store too, and must not get
-    // to run this way.
-    let Some(script) = body_of(context, request).filter(|_| store.was_loaded(digest)) else {
-        return missing;
-    };
-    cache::load_everywhere(&context.own_gateway(), &script.text).await;
-    send(&by_digest(call, &script)).await
 }
