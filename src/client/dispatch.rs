@@ -275,6 +275,9 @@ impl Client {
 
     pub(super) fn reply_at_once(&self, label: Label, reply: Reply) -> Flow {
         self.worker.timing_of(label.command).record(0, reply.is_error());
+        if reply.is_error() {
+            self.worker.note_error(reply.raw());
+        }
         if !label.is_silent {
             self.pipeline.borrow_mut().order.append(Piece::of(reply.raw()), &self.wire);
         }

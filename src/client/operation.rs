@@ -42,6 +42,10 @@ impl Client {
         let micros = self.worker.now() - began;
         // Time spent waiting for data says nothing about the proxy or the cluster.
         self.worker.timing(command).record(if blocks { 0 } else { micros }, reply.is_error());
+        let inner = (command.kind == Kind::Local(Local::Exec)).then(|| reply.elements());
+        for error in inner.into_iter().flatten().chain([reply.clone()]).filter(Reply::is_error) {
+            self.worker.note_error(error.raw());
+        }
         if !blocks && self.worker.slowlog.admits(micros) {
             self.log_slow(command, request.view().args(), micros);
         }

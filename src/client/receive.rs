@@ -55,6 +55,9 @@ impl Client {
         pipeline.adapt_window(reply.len());
         if let Progress::Answered { has_failed } = pipeline.order.fill(ticket, reply, &self.wire) {
             worker.timing(command).record(micros, has_failed);
+            if has_failed {
+                worker.note_error(&reply);
+            }
             if worker.slowlog.admits(micros) {
                 self.log_slow_forward(request, micros);
             }

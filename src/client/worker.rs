@@ -229,6 +229,14 @@ impl Worker {
         self.timings[command.index].get_or_init(|| self.create_timing(&command.name))
     }
 
+    /// Counts an error on its way to a client, by its code.
+    #[cold]
+    pub(super) fn note_error(&self, reply: &[u8]) {
+        // The reply to a fan-out's last part may be another than the one that failed.
+        let error = if reply.starts_with(b"-") { reply } else { b"-ERR" };
+        self.clients.services.discovery.metrics.errors.note(error);
+    }
+
     /// All unknown commands share one label, which keeps the number of series bounded.
     pub(super) fn timing_of(&self, command: Option<&Command>) -> &Timing {
         match command {

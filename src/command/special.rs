@@ -109,6 +109,7 @@ pub enum Wide {
     AdminEveryNode,
     /// Needs `clients.allow_admin`, and any master gives the answer.
     AdminAnyMaster,
+    MemoryStats,
     /// LATENCY's reports.
     Latency,
     /// A module's command on all keys, such as a search. Only the module can make it cover all shards.
@@ -257,6 +258,8 @@ pub fn kind_of(name: &str) -> Option<Kind> {
         ("latency", "latest" | "history" | "histogram" | "doctor" | "graph") => {
             Kind::Wide(Wide::Latency)
         }
+        ("memory", "stats") => Kind::Wide(Wide::MemoryStats),
+        ("commandlog", "get" | "len" | "reset") => Kind::Local(Local::SlowLog),
         ("memory", "purge") => Kind::Wide(Wide::EveryMaster),
         ("config", "rewrite" | "resetstat")
         | ("acl", "setuser" | "deluser" | "load" | "save")
@@ -265,7 +268,7 @@ pub fn kind_of(name: &str) -> Option<Kind> {
         | ("save" | "bgsave" | "bgrewriteaof", _) => Kind::Wide(Wide::AdminEveryNode),
         ("acl", "list" | "users" | "getuser" | "dryrun") => Kind::Wide(Wide::AdminAnyMaster),
         ("acl", "log")
-        | ("memory", "doctor" | "stats" | "malloc-stats")
+        | ("memory", "doctor" | "malloc-stats")
         | ("client", "pause" | "unpause")
         | ("commandlog" | "hotkeys" | "debug" | "shutdown" | "pfdebug", _) => {
             Kind::Refused(ONE_NODE)
