@@ -134,7 +134,7 @@ impl Client {
     /// Brings the context and the mode in line with the session. Runs after each operation.
     fn refresh_mode(&self) {
         let (session, executor) = (self.session.borrow(), &self.worker.executor);
-        let tracking = self.is_tracking() && session.protocol == Protocol::Resp3;
+        let tracking = self.is_tracking();
         let profile = Profile { protocol: session.protocol, user: session.user.clone(), tracking };
         let mut context = self.context();
         if context.gateway.profile != profile || context.gateway.is_revoked() {

@@ -72,7 +72,7 @@ pub enum Progress {
 #[derive(Default)]
 pub struct ReplyOrder {
     places: VecDeque<(Label, Place)>,
-    oldest: Ticket,
+    pub oldest: Ticket,
     /// Where the batch ends whose replies are written together.
     batch_end: Ticket,
     /// Small replies that came early.

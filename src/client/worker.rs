@@ -58,7 +58,7 @@ pub struct Worker {
     pub(super) executor: Rc<Executor>,
     /// The context that a client starts with.
     pub(super) anonymous: Context,
-    members: RefCell<BTreeMap<u64, Rc<Client>>>,
+    pub(super) members: RefCell<BTreeMap<u64, Rc<Client>>>,
     snapshot: RefCell<Rc<Snapshot>>,
     timings: Box<[OnceCell<Arc<Timing>>]>,
     unknown_timing: OnceCell<Arc<Timing>>,

@@ -11,7 +11,7 @@ use super::{
     Refusal, Unit,
 };
 use crate::keyspace::Slot;
-use crate::resp::Reply;
+use crate::resp::{Protocol, Reply};
 
 pub struct Gateway {
     pub cluster: Rc<Cluster>,
@@ -208,21 +208,34 @@ impl Gateway {
         connection
     }
 
-    async fn prepare(&self, node: &Node, as_replica: bool) -> Result<Connection, DialError> {
+    /// RESP2 has no pushes, so a link that tracks comes with a connection for its invalidations.
+    async fn prepare(
+        &self,
+        node: &Node,
+        as_replica: bool,
+    ) -> Result<(Connection, Option<Connection>), DialError> {
         // The proxy's own user sets the connection up, so a client's needs no rights for that.
         let (dialer, own) = (self.cluster.discovery.dialer(), Profile::own(self.profile.protocol));
         let mut connection = node.connect(&dialer, &own).await?;
         if as_replica {
             DialError::check("READONLY", connection.call(&["READONLY"]).await?)?;
         }
-        if self.profile.tracking && connection.call(&["CLIENT", "TRACKING", "ON"]).await?.is_error()
-        {
-            self.tracking_refused.set(true);
+        let mut companion = None;
+        if self.profile.tracking {
+            let mut request = ["CLIENT", "TRACKING", "ON"].map(String::from).to_vec();
+            if self.profile.protocol == Protocol::Resp2 {
+                let opened = node.connect(&dialer, &Profile::own(Protocol::Resp3)).await?;
+                request.extend(["REDIRECT".into(), opened.id.unwrap_or_default().to_string()]);
+                companion = Some(opened);
+            }
+            if connection.call(&request).await?.is_error() {
+                self.tracking_refused.set(true);
+            }
         }
         if let Some(user) = &self.profile.user {
             connection.become_user(user).await?;
         }
-        Ok(connection)
+        Ok((connection, companion))
     }
 
     async fn drive(self: Rc<Self>, link: Rc<Link>, as_replica: bool) {
@@ -232,7 +245,7 @@ impl Gateway {
             connection = Box::pin(self.prepare(&link.node, as_replica)) => connection,
             () = link.closed.notified() => return,
         };
-        let connection = match connection {
+        let (connection, companion) = match connection {
             Ok(connection) => connection,
             Err(error) => {
                 match error {
@@ -247,7 +260,14 @@ impl Gateway {
         let connections = &cluster.discovery.counters.connections;
         let gauge = connections.with_label_values(&[link.node.address.to_string()]);
         gauge.inc();
-        let why = link.serve(connection, &cluster.watches).await;
+        let serving = link.serve(connection, &cluster.watches);
+        let why = match companion {
+            None => serving.await,
+            Some(companion) => tokio::select! {
+                why = serving => why,
+                why = Box::pin(pass_on_invalidations(companion, &cluster)) => why,
+            },
+        };
         gauge.dec();
         if !link.is_closed() {
             tracing::debug!("a connection to node {} ended: {why}", link.node.address);
@@ -268,6 +288,16 @@ impl Gateway {
         let open: Vec<_> = open.chain(departing.iter()).cloned().collect();
         drop((links, departing));
         open.iter().filter(|link| self.cluster.inspect_link(link)).count() > 0
+    }
+}
+
+/// Returns why the connection ended.
+async fn pass_on_invalidations(mut connection: Connection, cluster: &Cluster) -> String {
+    loop {
+        match connection.receive().await {
+            Ok(push) => cluster.watches.on_push(&push),
+            Err(error) => return error.to_string(),
+        }
     }
 }
 
