@@ -8,7 +8,7 @@ use futures_util::future::join_all;
 use serde::Serialize;
 use tokio::time::{sleep, timeout};
 
-use crate::cluster::{Connection, Dialer, Discovery, NodeInfo, info_field};
+use crate::cluster::{Connection, Discovery, NodeInfo, info_field, is_denial};
 use crate::config::LiveSettings;
 use crate::resp::Protocol;
 
@@ -56,7 +56,7 @@ impl Vitals {
 pub struct Health(RefCell<HashMap<String, Option<Vitals>>>);
 
 impl Health {
-    /// `None` if the node has not been polled, and `Some(None)` if it did not answer.
+    /// `None` if the node has not been polled or denies INFO, and `Some(None)` if it did not answer.
     pub fn of(&self, node: &NodeInfo) -> Option<Option<Vitals>> {
         let readings = self.0.borrow();
         let Some(mut vitals) = *readings.get(&node.id)? else { return Some(None) };
@@ -76,7 +76,7 @@ impl Health {
             let period = settings.borrow_and_update().cluster.health_poll;
             let topology = discovery.view().topology.clone();
             let nodes = if period.is_zero() { &[][..] } else { &topology.nodes };
-            connections = self.poll(&discovery.dialer(), nodes, connections).await;
+            connections = self.poll(discovery, nodes, connections).await;
             let pause = match nodes {
                 [] => DISCOVERY_PAUSE,
                 // Jittered, so that a fleet of proxies does not ask in step.
@@ -93,18 +93,20 @@ impl Health {
     /// Returns the connections that are worth keeping for the next poll.
     async fn poll(
         &self,
-        dialer: &Dialer,
+        discovery: &Discovery,
         nodes: &[NodeInfo],
         mut connections: HashMap<String, Connection>,
     ) -> HashMap<String, Connection> {
         let questions = nodes
             .iter()
-            .map(|node| timeout(DEADLINE, ask(dialer, node, connections.remove(&node.id))));
+            .map(|node| timeout(DEADLINE, ask(discovery, node, connections.remove(&node.id))));
         let answers = join_all(questions).await;
         let (mut readings, mut kept) = (HashMap::new(), HashMap::new());
         for (node, answer) in nodes.iter().zip(answers) {
             let (vitals, connection) = answer.ok().flatten().unzip();
-            readings.insert(node.id.clone(), vitals);
+            if !matches!(vitals, Some(None)) {
+                readings.insert(node.id.clone(), vitals.flatten());
+            }
             kept.extend(connection.map(|connection| (node.id.clone(), connection)));
         }
         self.0.replace(readings);
@@ -112,19 +114,28 @@ impl Health {
     }
 }
 
+/// `None` if the node does not answer, and no vitals if it denies INFO.
 async fn ask(
-    dialer: &Dialer,
+    discovery: &Discovery,
     node: &NodeInfo,
     mut kept: Option<Connection>,
-) -> Option<(Vitals, Connection)> {
+) -> Option<(Option<Vitals>, Connection)> {
     // A node that closes idle connections is not down.
     let mut connection = match kept.take_if(|connection| connection.is_quiet()) {
         Some(connection) => connection,
-        None => dialer.dial_member(node, Protocol::Resp2).await.ok()?.0,
+        None => {
+            if kept.is_some() {
+                discovery.relearn_from(&node.id);
+            }
+            discovery.dialer().dial_member(node, Protocol::Resp2).await.ok()?.0
+        }
     };
     let question = ["INFO", "clients", "memory", "stats", "replication", "keyspace"];
-    let info = connection.call(&question).await.ok()?.into_result().ok()?;
-    Some((Vitals::parse(&info.text()), connection))
+    let info = connection.call(&question).await.ok()?;
+    if is_denial(&info) {
+        return Some((None, connection));
+    }
+    Some((Some(Vitals::parse(&info.into_result().ok()?.text())), connection))
 }
 
 #[cfg(test)]

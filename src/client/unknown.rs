@@ -9,7 +9,7 @@ use super::Client;
 use super::dispatch::Flow;
 use super::order::Label;
 use super::sweep::Reason;
-use crate::cluster::{Hold, Pursuit, Reason as Why, Unit};
+use crate::cluster::{Hold, Pursuit, Unit};
 use crate::resp::{Reply, Request, RequestBuf};
 
 /// The server's error quotes this many bytes, so no more of a request is needed to get it.
@@ -46,22 +46,42 @@ impl Client {
         // which act on the shared connection even inside MULTI.
         let name: Vec<_> = excerpt[0].iter().map(|&it| if it == 0 { b' ' } else { it }).collect();
         excerpt[0] = &name;
+        let family = cluster.view().commands.named(&String::from_utf8_lossy(&name));
+        let words = if family.is_some_and(|it| it.flags.container) { 2 } else { 1 };
+        let full_name = excerpt[..words.min(excerpt.len())].join(&b'|');
         let mut pursuit = Pursuit::new(gateway, cluster.any_slot());
         loop {
             let node = pursuit.target().await?.node;
             if is_known() {
                 return Ok(());
             }
-            // Inside MULTI, a command that the node does know is only queued. The bad ECHO has EXEC
-            // discard it; unlike DISCARD, EXEC ends the transaction even if it is denied.
             let ask = |args: &[&[u8]]| gateway.ask(&node, &Unit::read(args), false);
+            let listing = match ask(&[b"COMMAND", b"INFO", &full_name]).await.or_refusal(&node) {
+                Ok(listing) => listing,
+                Err(refusal) => {
+                    pursuit.absorb(refusal).await?;
+                    continue;
+                }
+            };
+            match listing.elements().next().and_then(|entry| entry.elements().next()) {
+                Some(listed) if !name.contains(&b'|') => {
+                    if listed.as_bytes().is_some_and(|it| it.eq_ignore_ascii_case(&full_name)) {
+                        break;
+                    }
+                    // A node lists a renamed command under its old name, so this is never learned.
+                    return Err(unknown_error(&excerpt, words));
+                }
+                _ if listing.is_error() => return Err(unknown_error(&excerpt, words)),
+                _ => {}
+            }
+            // The node words the error. Should it have loaded the command just now, MULTI only
+            // queues it and the bad ECHO has EXEC discard it; unlike DISCARD, EXEC ends the
+            // transaction even if it is denied.
             let probe = join4(ask(&[b"MULTI"]), ask(&excerpt), ask(&[b"ECHO"]), ask(&[b"EXEC"]));
             match probe.await.1.or_refusal(&node) {
                 Ok(reply) if reply.is_error_of("ERR unknown") => return Err(reply),
-                Err(refusal) if matches!(refusal.reason, Why::Unavailable(_)) => {
-                    pursuit.absorb(refusal).await?;
-                }
-                _ => break,
+                Ok(_) => return Err(unknown_error(&excerpt, words)),
+                Err(refusal) => pursuit.absorb(refusal).await?,
             }
         }
         let mut hold = Hold::new(cluster);
@@ -71,6 +91,24 @@ impl Client {
         }
         Ok(())
     }
+}
+
+/// A server's error for a name of this many words that it does not know.
+fn unknown_error(args: &[&[u8]], words: usize) -> Reply {
+    let text = |arg: &[u8]| String::from_utf8_lossy(arg).into_owned();
+    if let (2, [family, subcommand, ..]) = (words, args) {
+        let (family, subcommand) = (text(family).to_uppercase(), text(subcommand));
+        return Reply::error(format!("ERR unknown subcommand '{subcommand}'. Try {family} HELP."));
+    }
+    let mut quoted = Vec::new();
+    for arg in &args[1..] {
+        let room = QUOTED_BYTES.saturating_sub(quoted.len());
+        if room > 0 {
+            quoted.extend([b"'", &arg[..arg.len().min(room)], b"' "].concat());
+        }
+    }
+    let (name, quoted) = (text(args[0]), text(&quoted));
+    Reply::error(format!("ERR unknown command '{name}', with args beginning with: {quoted}"))
 }
 
 /// A web page can make a browser send a request whose body would be read as commands.

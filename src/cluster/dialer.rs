@@ -6,13 +6,19 @@ use std::time::Duration;
 
 use rustls::pki_types::ServerName;
 use socket2::SockRef;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpStream, lookup_host};
+use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsConnector;
 
+use super::topology::own_id;
 use super::{Connection, NodeInfo};
 use crate::config::{Address, ClusterSettings, ConfigError};
 use crate::net::{Stream, keep_alive};
 use crate::resp::{Protocol, Reply};
+
+/// After this long without an answer to a TLS handshake, the port is tried in plain text too.
+const SUSPICIOUS_HANDSHAKE: Duration = Duration::from_millis(500);
 
 /// A cluster user's name and password.
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -55,6 +61,13 @@ pub enum DialError {
     NotACluster,
     #[error("it runs {0}; slotmux needs Redis 7.0, Valkey 7.2 or later")]
     TooOld(String),
+    #[error(
+        "that port speaks plain text, not TLS. If a node announced it, set tls-cluster to yes on \
+         the nodes, or map it to the TLS port with cluster.address_map"
+    )]
+    PlainPort,
+    #[error("that port speaks TLS, not plain text; use a rediss:// seed or set cluster.tls")]
+    TlsPort,
     #[error("another node, {0}, answers at its address")]
     Impostor(String),
     #[error("it answered {command} with: {error}")]
@@ -65,6 +78,19 @@ impl DialError {
     pub(super) fn check(command: &'static str, reply: Reply) -> Result<Reply, Self> {
         reply.into_result().map_err(|error| Self::Refused { command, error: error.text() })
     }
+}
+
+/// Whether a reply to a well-formed command says that the node never runs it for this user.
+pub fn is_denial(reply: &Reply) -> bool {
+    reply.is_error_of("NOPERM") || reply.is_error_of("ERR")
+}
+
+/// `None` for a command that is denied or renamed away. Other errors, such as BUSY, will pass.
+pub(super) fn unless_denied(
+    command: &'static str,
+    reply: Reply,
+) -> Result<Option<Reply>, DialError> {
+    if is_denial(&reply) { Ok(None) } else { DialError::check(command, reply).map(Some) }
 }
 
 /// The cluster's settings with their certificates loaded.
@@ -95,7 +121,12 @@ impl Dialer {
             hello.extend([b"AUTH", username.unwrap_or("default").as_bytes(), password]);
         }
         hello.extend([&b"SETNAME"[..], b"slotmux"]);
-        let greeting = connection.call(&hello).await?;
+        let greeting = match connection.call(&hello).await {
+            Err(_) if self.tls.is_none() && Box::pin(speaks_tls(address)).await => {
+                return Err(DialError::TlsPort);
+            }
+            greeting => greeting?,
+        };
         if greeting.is_error_of("WRONGPASS") || greeting.is_error_of("NOAUTH") {
             let code = greeting.text().split(' ').next().unwrap_or_default().to_owned();
             return Err(DialError::OwnCredentials(code));
@@ -133,30 +164,83 @@ impl Dialer {
         protocol: Protocol,
     ) -> Result<(Connection, Reply), DialError> {
         let (mut connection, greeting) = self.dial_node(&node.address, protocol).await?;
-        let id =
-            DialError::check("CLUSTER MYID", connection.call(&["CLUSTER", "MYID"]).await?)?.text();
-        if id == node.id { Ok((connection, greeting)) } else { Err(DialError::Impostor(id)) }
+        let id = connection.call(&["CLUSTER", "MYID"]).await?;
+        connection.prove_id(id, &node.id).await?;
+        Ok((connection, greeting))
     }
 
-    async fn open_stream(&self, address: &Address) -> io::Result<Stream> {
-        let mut candidates: Vec<_> =
-            lookup_host((address.host.as_str(), address.port)).await?.collect();
-        // A seed's name may stand for many nodes, and the first may be the one that hangs.
-        fastrand::shuffle(&mut candidates);
-        let socket = TcpStream::connect(&candidates[..]).await?;
-        // Otherwise the kernel goes on delivering the requests of a connection that was given up.
-        SockRef::from(&socket).set_linger(Some(Duration::ZERO))?;
-        keep_alive((&socket).into())?;
+    async fn open_stream(&self, address: &Address) -> Result<Stream, DialError> {
+        let socket = open_socket(address).await?;
         let (Some(config), Some(tls)) = (&self.tls, &self.settings.tls) else {
             return Ok(Stream::Tcp(socket));
         };
         let name = tls.server_name.as_ref().unwrap_or(&address.host).clone();
         let name = ServerName::try_from(name).map_err(io::Error::other)?;
-        Ok(Stream::other(TlsConnector::from(config.clone()).connect(name, socket).await?))
+        // A plain port takes the handshake for a command, and mostly waits for the end of its line.
+        let is_plain = async {
+            sleep(SUSPICIOUS_HANDSHAKE).await;
+            speaks_plain_text(address).await
+        };
+        let stream = tokio::select! {
+            stream = Box::pin(TlsConnector::from(config.clone()).connect(name, socket)) => stream,
+            true = Box::pin(is_plain) => return Err(DialError::PlainPort),
+        };
+        match stream {
+            Err(error) if matches!(tls_error(&error), Some(rustls::Error::InvalidMessage(_))) => {
+                let is_plain = Box::pin(speaks_plain_text(address)).await;
+                Err(if is_plain { DialError::PlainPort } else { error.into() })
+            }
+            stream => Ok(Stream::other(stream?)),
+        }
     }
 }
 
+async fn open_socket(address: &Address) -> io::Result<TcpStream> {
+    let mut candidates: Vec<_> =
+        lookup_host((address.host.as_str(), address.port)).await?.collect();
+    // A seed's name may stand for many nodes, and the first may be the one that hangs.
+    fastrand::shuffle(&mut candidates);
+    let socket = TcpStream::connect(&candidates[..]).await?;
+    // Otherwise the kernel goes on delivering the requests of a connection that was given up.
+    SockRef::from(&socket).set_linger(Some(Duration::ZERO))?;
+    keep_alive((&socket).into())?;
+    Ok(socket)
+}
+
+/// Only explains a failure. No password is sent.
+async fn speaks_plain_text(address: &Address) -> bool {
+    let Ok(socket) = open_socket(address).await else { return false };
+    Connection::new(Stream::Tcp(socket)).call(&["PING"]).await.is_ok()
+}
+
+/// Only explains a failure. A TLS port answers an empty ClientHello with an alert.
+async fn speaks_tls(address: &Address) -> bool {
+    const EMPTY_HELLO: [u8; 9] = [22, 3, 1, 0, 4, 1, 0, 0, 0];
+    const ALERT: u8 = 21;
+    let first_byte = async {
+        let mut socket = open_socket(address).await?;
+        socket.write_all(&EMPTY_HELLO).await?;
+        socket.read_u8().await
+    };
+    matches!(timeout(SUSPICIOUS_HANDSHAKE, first_byte).await, Ok(Ok(ALERT)))
+}
+
+fn tls_error(error: &io::Error) -> Option<&rustls::Error> {
+    error.get_ref()?.downcast_ref()
+}
+
 impl Connection {
+    /// Checks the node's answer to CLUSTER MYID. Where that is denied, CLUSTER NODES tells too.
+    pub(super) async fn prove_id(&mut self, answer: Reply, id: &str) -> Result<(), DialError> {
+        let found = match unless_denied("CLUSTER MYID", answer)? {
+            Some(found) => found.text(),
+            None => {
+                own_id(&DialError::check("CLUSTER NODES", self.call(&["CLUSTER", "NODES"]).await?)?)
+            }
+        };
+        if found == id { Ok(()) } else { Err(DialError::Impostor(found)) }
+    }
+
     /// Goes on as another user.
     pub async fn become_user(&mut self, user: &Credentials) -> Result<(), DialError> {
         let reply = self.call(&[&b"AUTH"[..], &user.username, &user.password]).await?;

@@ -1,6 +1,6 @@
 //! What the whole process knows about the cluster.
 
-use std::collections::VecDeque;
+use std::collections::{HashSet, VecDeque};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, SystemTime};
@@ -25,14 +25,14 @@ pub struct View {
     pub facts: Arc<ServerFacts>,
     /// Why the last refresh failed, or why the cluster cannot serve.
     pub problem: Option<String>,
-    /// The cluster has been seen whole, and has not been out of reach for `cluster.hold` since.
+    /// The cluster has been seen whole, and has not been unable to serve for `cluster.hold` since.
     pub is_ready: bool,
 }
 
 /// A node raises a smaller `maxmemory-clients` to this.
 const LEAST_CLIENT_MEMORY: usize = 128 << 10;
 
-/// Settings and properties of the nodes. They are read again with every refresh.
+/// Settings and properties of the masters. They are read again with every routine refresh.
 #[derive(Clone)]
 pub struct ServerFacts {
     /// A reply to HELLO, in RESP2.
@@ -89,6 +89,30 @@ impl ServerFacts {
             number("cluster-node-timeout").map(|it| Duration::from_millis(it as u64));
         Self { greeting, limits, node_timeout, client_memory, max_memory }
     }
+
+    /// Orders servers by version, and then by their number of modules.
+    pub(super) fn rank(&self) -> (Vec<u32>, usize) {
+        let field = |name| self.greeting.field(name);
+        let version = field("version").map(|version| version.text()).unwrap_or_default();
+        let modules = field("modules").map_or(0, |modules| modules.elements().count());
+        (version.split('.').flat_map(str::parse).collect(), modules)
+    }
+
+    /// Keeps its own greeting, and takes whichever limits are safe on both servers.
+    pub(super) fn tighten(self, other: Self) -> Self {
+        let least = |ours: Option<usize>, theirs| ours.into_iter().chain(theirs).min();
+        Self {
+            greeting: self.greeting,
+            limits: Limits {
+                argument_bytes: self.limits.argument_bytes.min(other.limits.argument_bytes),
+                request_bytes: self.limits.request_bytes.min(other.limits.request_bytes),
+                ..self.limits
+            },
+            node_timeout: self.node_timeout.max(other.node_timeout),
+            client_memory: least(self.client_memory, other.client_memory),
+            max_memory: least(self.max_memory, other.max_memory),
+        }
+    }
 }
 
 /// Zero stands for no limit.
@@ -110,8 +134,20 @@ pub struct Discovery {
 pub(super) struct Demand {
     pub soon: AtomicBool,
     pub urgent: AtomicBool,
-    pub commands: AtomicBool,
+    /// The ids of the nodes that may have changed. `None` stands for all.
+    doubts: Mutex<HashSet<Option<String>>>,
     pub changed: Notify,
+}
+
+impl Demand {
+    pub fn take_doubts(&self) -> HashSet<Option<String>> {
+        std::mem::take(&mut self.doubts.lock().unwrap_or_else(PoisonError::into_inner))
+    }
+
+    fn doubt(&self, id: Option<String>) {
+        self.doubts.lock().unwrap_or_else(PoisonError::into_inner).insert(id);
+        self.changed.notify_one();
+    }
 }
 
 pub(super) struct Counters {
@@ -183,6 +219,7 @@ impl Discovery {
     pub fn reconfigure(&self, dialer: Dialer) {
         self.dialer.store(Arc::new(dialer));
         self.refresh_soon();
+        self.relearn_commands();
     }
 
     pub fn view(&self) -> Arc<View> {
@@ -199,10 +236,14 @@ impl Discovery {
         self.ask(&self.demand.urgent);
     }
 
-    /// A node knows a command that the table lacks.
+    /// The commands or limits of any node may have changed.
     pub fn relearn_commands(&self) {
-        self.demand.commands.store(true, Relaxed);
-        self.refresh_urgently();
+        self.demand.doubt(None);
+    }
+
+    /// A node has hung up or restarted, so it may be another version when it answers again.
+    pub fn relearn_from(&self, id: &str) {
+        self.demand.doubt(Some(id.into()));
     }
 
     fn ask(&self, flag: &AtomicBool) {

@@ -96,6 +96,7 @@ impl Cluster {
         node.down.replace(Some((Instant::now(), why.into())));
         node.reprieved.set(None);
         self.discovery.refresh_urgently();
+        self.discovery.relearn_from(&node.id);
         spawn_local(self.clone().probe(node.clone()));
     }
 

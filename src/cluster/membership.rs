@@ -62,9 +62,7 @@ impl Cluster {
             nodes.push(None);
             nodes.len() - 1
         });
-        let timing = self.discovery.metrics.nodes.create(info.address.to_string());
-        let max_leases = self.discovery.dialer().settings.max_leases;
-        let node = Node::new(info, index, max_leases, timing, self.last_term.clone());
+        let node = Node::new(info, index, &self.discovery, self.last_term.clone());
         // A failure that predates the node's discovery is news to this thread all the same.
         node.info.borrow_mut().failed = false;
         nodes[index].insert(Rc::new(node)).clone()

@@ -5,11 +5,13 @@
 //! protocol version. [`Gateway::run`] is the primitive that slower features are built on, and
 //! [`Pursuit`] is the one place that decides what a redirect leads to.
 
+mod builtin_commands;
 mod connection;
 mod dialer;
 mod discovery;
 mod gateway;
 mod health;
+mod learner;
 mod lease;
 mod link;
 mod masters;
@@ -20,13 +22,14 @@ mod pool;
 mod pursuit;
 mod refresher;
 mod replicas;
+mod report;
 mod routes;
 mod topology;
 mod unit;
 mod watches;
 
 pub use connection::Connection;
-pub use dialer::{Credentials, DialError, Dialer, Profile, info_field};
+pub use dialer::{Credentials, DialError, Dialer, Profile, info_field, is_denial};
 pub use discovery::{Discovery, ServerFacts, View};
 pub use gateway::Gateway;
 pub use lease::Lease;
@@ -36,6 +39,7 @@ pub use node::Node;
 pub use outcome::{Failure, Outcome, Reason, Refusal};
 pub use pursuit::{Hold, Pursuit, Target};
 pub use refresher::Refresher;
+pub use replicas::ReplicaRead;
 pub use routes::Cluster;
 pub use topology::{NodeInfo, SlotRange, Topology};
 pub use unit::{Effect, Unit};

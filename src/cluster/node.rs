@@ -3,13 +3,20 @@
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 use std::sync::Arc;
+use std::time::Duration;
 
 use tokio::sync::Semaphore;
-use tokio::time::{Instant, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
-use super::{Connection, DialError, Dialer, NodeInfo, Profile, Reason, Refusal, info_field};
+use super::{
+    Connection, DialError, Dialer, Discovery, NodeInfo, Profile, Reason, Refusal, info_field,
+};
 use crate::config::Address;
 use crate::metrics::Timing;
+
+/// How long a node gets to drop an abandoned link that the proxy may not kill.
+const ABANDONED_LINK_WAIT: Duration = Duration::from_secs(1);
+const ABANDONED_LINK_POLL: Duration = Duration::from_millis(20);
 
 /// A node that changes its address becomes a new `Node`.
 pub struct Node {
@@ -31,7 +38,12 @@ pub struct Node {
     pub(super) abandoned: RefCell<Vec<i64>>,
     /// Who shares its reads: replicas that are in sync, and `None` for the node itself.
     pub(super) readers: RefCell<Vec<Option<Rc<Node>>>>,
+    /// When the wait for the abandoned links ends, once it has begun.
+    abandoned_until: Cell<Option<Instant>>,
     run_id: RefCell<String>,
+    /// The id of the latest connection to it.
+    last_client_id: Cell<Option<i64>>,
+    discovery: Arc<Discovery>,
     pub(super) leases: Arc<Semaphore>,
     pub(super) timing: Arc<Timing>,
 }
@@ -40,10 +52,11 @@ impl Node {
     pub(super) fn new(
         info: &NodeInfo,
         index: usize,
-        max_leases: usize,
-        timing: Arc<Timing>,
+        discovery: &Arc<Discovery>,
         last_term: Rc<Cell<u32>>,
     ) -> Self {
+        let timing = discovery.metrics.nodes.create(info.address.to_string());
+        let max_leases = discovery.dialer().settings.max_leases;
         Self {
             id: info.id.clone(),
             address: info.address.clone(),
@@ -56,7 +69,10 @@ impl Node {
             reprieved: Cell::new(None),
             abandoned: RefCell::default(),
             readers: RefCell::default(),
+            abandoned_until: Cell::new(None),
             run_id: RefCell::default(),
+            last_client_id: Cell::new(None),
+            discovery: discovery.clone(),
             leases: Arc::new(Semaphore::new(max_leases.min(Semaphore::MAX_PERMITS))),
             timing,
         }
@@ -110,7 +126,7 @@ impl Node {
         self.down.borrow().is_some()
     }
 
-    /// Changes when the server restarts. Empty until it has been connected to.
+    /// Changes when the server restarts. Empty until it has been connected to, or if INFO is denied.
     pub fn run_id(&self) -> String {
         self.run_id.borrow().clone()
     }
@@ -132,14 +148,23 @@ impl Node {
         profile: &Profile,
     ) -> Result<Connection, DialError> {
         let handshake = async {
+            let earlier_id = self.last_client_id.get();
             let (mut connection, _) = dialer.dial_node(&self.address, profile.protocol).await?;
             let [id, info] =
                 connection.call_all([&["CLUSTER", "MYID"], &["INFO", "server"]]).await?;
-            let id = DialError::check("CLUSTER MYID", id)?.text();
-            if id != self.id {
-                return Err(DialError::Impostor(id));
+            connection.prove_id(id, &self.id).await?;
+            self.last_client_id.set(connection.id);
+            let has_restarted = match info_field(&info.text(), "run_id") {
+                Some(run_id) => {
+                    let before = self.run_id.replace(run_id.into());
+                    !before.is_empty() && before != run_id
+                }
+                // A server numbers its connections from its start.
+                None => connection.id.is_some() && connection.id <= earlier_id,
+            };
+            if has_restarted {
+                self.note_restart();
             }
-            self.note_run_id(info_field(&info.text(), "run_id").unwrap_or_default());
             self.kill_abandoned(&mut connection).await?;
             if let Some(user) = &profile.user {
                 connection.become_user(user).await?;
@@ -149,11 +174,8 @@ impl Node {
         timeout(dialer.settings.timeout, handshake).await?
     }
 
-    fn note_run_id(&self, run_id: &str) {
-        let before = self.run_id.replace(run_id.into());
-        if before.is_empty() || before == run_id {
-            return;
-        }
+    fn note_restart(&self) {
+        self.discovery.relearn_from(&self.id);
         // A restarted server gives the same client ids to others, and may have lost writes.
         self.abandoned.take();
         if self.is_master() {
@@ -162,13 +184,41 @@ impl Node {
     }
 
     /// Writes that are still on their way over an abandoned link must not run after the ones that
-    /// their clients send next. A refusal is ignored: the user may lack the right to CLIENT KILL.
+    /// their clients send next.
     async fn kill_abandoned(&self, connection: &mut Connection) -> std::io::Result<()> {
         let abandoned = self.abandoned.borrow().clone();
-        for id in &abandoned {
-            connection.call(&["CLIENT", "KILL", "ID", &id.to_string()]).await?;
+        for id in abandoned.iter().map(i64::to_string) {
+            if connection.call(&["CLIENT", "KILL", "ID", &id]).await?.is_error() {
+                self.wait_until_dropped(&id, connection).await?;
+            }
         }
         self.abandoned.borrow_mut().retain(|id| !abandoned.contains(id));
+        self.abandoned_until.set(None);
+        Ok(())
+    }
+
+    /// A link is closed with a reset, upon which the node drops it. The wait is short, as a reset
+    /// that the network has lost would keep the node out of use for minutes.
+    async fn wait_until_dropped(
+        &self,
+        id: &str,
+        connection: &mut Connection,
+    ) -> std::io::Result<()> {
+        let end = self.abandoned_until.get().unwrap_or(Instant::now() + ABANDONED_LINK_WAIT);
+        self.abandoned_until.set(Some(end));
+        while Instant::now() < end {
+            let listing = connection.call(&["CLIENT", "LIST", "ID", id]).await?;
+            if listing.is_error() {
+                tokio::time::sleep_until(end).await;
+            } else if listing.text().is_empty() {
+                return Ok(());
+            }
+            sleep(ABANDONED_LINK_POLL).await;
+        }
+        tracing::warn!(
+            "node {} refuses CLIENT KILL, so a write of unknown outcome may still run there",
+            self.address
+        );
         Ok(())
     }
 }

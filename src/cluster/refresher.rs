@@ -1,6 +1,6 @@
 //! Keeps the process's view of the cluster current, one refresh at a time.
 
-use std::collections::HashSet;
+use std::collections::{HashSet, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -9,11 +9,11 @@ use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
-use super::topology::NodeLine;
-use super::{Connection, DialError, Dialer, Discovery, ServerFacts, Topology, View};
+use super::learner::Learner;
+use super::report::{Report, hold_vote};
+use super::{Dialer, Discovery, NodeInfo, Topology, View};
 use crate::config::Address;
 use crate::keyspace::SLOT_COUNT;
-use crate::resp::Protocol;
 
 /// How long one node may take to answer.
 const DEADLINE: Duration = Duration::from_secs(3);
@@ -25,12 +25,22 @@ const URGENT_PAUSE: Duration = Duration::from_millis(60);
 const RELAXED_PAUSE: Duration = Duration::from_millis(500);
 /// The least time that every known node must be gone before another cluster is believed.
 const MIN_MOURNING: Duration = Duration::from_secs(10);
+/// How much longer than a doubted report the votes on it may take.
+const VOTING_TIME: Duration = Duration::from_millis(300);
+const FORGOTTEN_OWNERS_KEPT: usize = 256;
 
 pub struct Refresher {
     discovery: Arc<Discovery>,
+    learner: Learner,
     /// Addresses that were asked and gave no usable answer. They are asked last.
     unhelpful: HashSet<Address>,
-    last_adopted: Instant,
+    /// The ids of the owners that the cluster has dropped. Some node may not have been told.
+    forgotten: VecDeque<String>,
+    /// Why the last refresh failed.
+    failure: Option<String>,
+    /// Since when no request could be served.
+    unable_since: Option<Instant>,
+    last_routine: Instant,
     last_heard_from_known_node: Instant,
 }
 
@@ -40,11 +50,10 @@ struct Source {
     id: Option<String>,
 }
 
-struct Report {
-    reporter_id: String,
-    topology: Topology,
-    facts: ServerFacts,
-    connection: Connection,
+enum Objection {
+    Final(&'static str),
+    /// The masters may overrule it.
+    Outdated,
 }
 
 impl Refresher {
@@ -52,19 +61,20 @@ impl Refresher {
         let now = Instant::now();
         Self {
             discovery,
+            learner: Learner::default(),
             unhelpful: HashSet::new(),
-            last_adopted: now,
+            forgotten: VecDeque::new(),
+            failure: None,
+            unable_since: None,
+            last_routine: now,
             last_heard_from_known_node: now,
         }
     }
 
     pub async fn run(mut self) {
         loop {
-            let before = self.discovery.view();
             self.refresh().await;
-            let view = self.discovery.view();
-            self.log_changes(&before, &view);
-            self.wait_until_due(view.problem.is_some()).await;
+            self.wait_until_due().await;
         }
     }
 
@@ -73,73 +83,86 @@ impl Refresher {
         self.discovery.demand.soon.store(false, Relaxed);
         self.discovery.demand.urgent.store(false, Relaxed);
         let (dialer, mut view) = (self.discovery.dialer(), View::clone(&self.discovery.view()));
-        let result = self.update(&dialer, &mut view).await;
-        let label = if result.is_ok() { "ok" } else { "failed" };
+        let report = self.find_report(&dialer, &view.topology).await;
+        let label = if report.is_ok() { "ok" } else { "failed" };
         self.discovery.counters.refreshes.with_label_values(&[label]).inc();
-        match result {
-            Ok(()) => {
-                self.last_adopted = Instant::now();
-                view.problem = trouble_in(&view.topology);
-                view.is_ready |= view.problem.is_none();
-            }
-            Err(problem) => {
-                view.problem = Some(problem);
-                view.is_ready &= self.last_adopted.elapsed() < dialer.settings.hold;
-            }
+        self.failure = report.map(|report| self.adopt(report.topology, &mut view)).err();
+        if self.failure.is_none() && view.facts.greeting.field("version").is_none() {
+            self.learner.start(&dialer).await;
         }
-        self.discovery.view.send_replace(Arc::new(view));
+        // The shortest pause before a routine refresh is half the period.
+        if self.last_routine.elapsed() >= dialer.settings.refresh / 2 {
+            self.last_routine = Instant::now();
+            self.learner.doubt_some();
+        }
+        self.publish(view);
     }
 
-    async fn update(&mut self, dialer: &Dialer, view: &mut View) -> Result<(), String> {
-        let mut report = self.find_report(dialer, &view.topology).await?;
-        let has_newcomer =
-            report.topology.nodes.iter().any(|it| view.topology.node(&it.id).is_none());
-        if self.discovery.demand.commands.swap(false, Relaxed) || has_newcomer {
-            let learned = async { timeout(DEADLINE, learn(&mut report, view)).await? }.await;
-            if let Err(error) = learned {
-                self.discovery.demand.commands.store(true, Relaxed);
-                return Err(format!("cannot learn the cluster's commands: {error}"));
-            }
+    fn adopt(&mut self, topology: Topology, view: &mut View) {
+        if *view.topology != topology {
+            let dropped = view.topology.owners().filter(|it| topology.node(&it.id).is_none());
+            self.forgotten.extend(dropped.map(|owner| owner.id.clone()));
+            self.forgotten.retain(|id| topology.owners().all(|owner| owner.id != *id));
+            self.forgotten.drain(..self.forgotten.len().saturating_sub(FORGOTTEN_OWNERS_KEPT));
+            view.topology = Arc::new(topology);
         }
-        view.facts = Arc::new(report.facts);
-        if *view.topology != report.topology {
-            view.topology = Arc::new(report.topology);
-        }
-        Ok(())
+        self.learner.follow(&view.topology);
+    }
+
+    fn publish(&mut self, mut view: View) {
+        self.learner.teach(&mut view);
+        let obstacle = self.failure.clone().or_else(|| self.learner.obstacle());
+        let can_serve = obstacle.is_none() && view.topology.is_up;
+        view.problem = obstacle.or_else(|| trouble_in(&view.topology));
+        self.unable_since = (!can_serve).then(|| self.unable_since.unwrap_or_else(Instant::now));
+        let hold = self.discovery.dialer().settings.hold;
+        view.is_ready = view.problem.is_none()
+            || view.is_ready && self.unable_since.is_none_or(|since| since.elapsed() < hold);
+        let view = Arc::new(view);
+        let before = self.discovery.view.send_replace(view.clone());
+        self.log_changes(&before, &view);
     }
 
     /// Returns the first believable report, or what went wrong with the first source to fail.
     async fn find_report(&mut self, dialer: &Dialer, known: &Topology) -> Result<Report, String> {
         let mut sources = self.sources(dialer, known).into_iter().peekable();
-        let (mut asked, mut problem) = (FuturesUnordered::new(), None);
+        let (mut asked, mut problem, mut has_voted) = (FuturesUnordered::new(), None, false);
         loop {
             if let Some(source) = sources.next() {
                 self.unhelpful.insert(source.address.clone());
                 asked.push(async move {
-                    let report = async { timeout(DEADLINE, query(dialer, &source)).await? }.await;
-                    (source, report)
+                    let began = Instant::now();
+                    let report = Report::ask(dialer, &source.address, source.id.as_deref());
+                    let report = async { timeout(DEADLINE, report).await? }.await;
+                    (source.address, report, began.elapsed())
                 });
             }
             let answer = tokio::select! {
                 answer = asked.next() => answer,
                 () = sleep(HEAD_START), if sources.peek().is_some() => continue,
             };
-            let Some((source, report)) = answer else {
+            let Some((address, report, took)) = answer else {
                 return Err(problem.unwrap_or_else(|| "no seed is set; use --seed".into()));
             };
-            let report = report.map_err(|error| error.to_string());
-            match report.and_then(|report| self.judge(report, known, dialer)) {
-                Ok(report) => {
-                    self.unhelpful.remove(&source.address);
+            let reason = match report.map(|it| (self.objection(&it, known, dialer), it)) {
+                Err(error) => error.to_string(),
+                Ok((None, report)) => {
+                    self.unhelpful.remove(&address);
                     return Ok(report);
                 }
-                Err(reason) => {
-                    let address = source.address;
-                    problem.get_or_insert(format!(
-                        "cannot reach the cluster through {address}: {reason}"
-                    ));
+                Ok((Some(Objection::Final(reason)), _)) => reason.into(),
+                Ok((Some(Objection::Outdated), report)) => {
+                    if !std::mem::replace(&mut has_voted, true)
+                        && let Some(report) =
+                            hold_vote(dialer, known, &report.topology, took + VOTING_TIME).await
+                    {
+                        self.unhelpful.remove(&address);
+                        return Ok(report);
+                    }
+                    "its view of the cluster is outdated".into()
                 }
-            }
+            };
+            problem.get_or_insert(format!("cannot reach the cluster through {address}: {reason}"));
         }
     }
 
@@ -158,32 +181,36 @@ impl Refresher {
         nodes.chain(seeds).collect()
     }
 
-    fn judge(
+    fn objection(
         &mut self,
-        report: Report,
+        report: &Report,
         known: &Topology,
         dialer: &Dialer,
-    ) -> Result<Report, String> {
+    ) -> Option<Objection> {
         let topology = &report.topology;
         if known.node(&report.reporter_id).is_some() && !topology.ranges.is_empty() {
             self.last_heard_from_known_node = Instant::now();
         }
-        // A cluster that was rebuilt or restored behind the seeds is followed in the end.
-        let patience = dialer.settings.hold.max(MIN_MOURNING);
-        let gave_up = |since: Instant| topology.is_up && since.elapsed() > patience;
-        let objection = if known.ranges.is_empty() {
-            None
-        } else if !topology.shares_a_node_with(known) {
-            Some("it belongs to another cluster")
-                .filter(|_| !gave_up(self.last_heard_from_known_node))
-        } else if topology.is_minority() {
-            Some("it cannot reach a majority of the masters")
-        } else if topology.is_older_than(known) && !gave_up(self.last_adopted) {
-            Some("its view of the cluster is outdated")
-        } else {
-            None
-        };
-        objection.map_or(Ok(report), |objection| Err(objection.into()))
+        if known.ranges.is_empty() {
+            return None;
+        }
+        if !topology.shares_a_node_with(known) {
+            // A cluster that was rebuilt behind the seeds is followed in the end.
+            let patience = dialer.settings.hold.max(MIN_MOURNING);
+            let is_heir = topology.has_taken_the_place_of(known)
+                || self.last_heard_from_known_node.elapsed() > patience;
+            let objection = Objection::Final("it belongs to another cluster");
+            return (!is_heir || !topology.is_up).then_some(objection);
+        }
+        if topology.is_minority() {
+            return Some(Objection::Final("it cannot reach a majority of the masters"));
+        }
+        let is_forgotten = |owner: &NodeInfo| self.forgotten.contains(&owner.id);
+        // A node that was reset keeps its id, and may have been put to other use.
+        let missing = known.owners().filter(|it| topology.node(&it.id).is_none()).count();
+        let has_split_off = missing * 2 >= known.owners().count();
+        (topology.is_older_than(known) || topology.owners().any(is_forgotten) || has_split_off)
+            .then_some(Objection::Outdated)
     }
 
     fn log_changes(&self, before: &View, view: &View) {
@@ -212,49 +239,34 @@ impl Refresher {
         self.discovery.record_event(event);
     }
 
-    /// Every pause is jittered, so that a fleet of proxies does not ask in step.
-    async fn wait_until_due(&self, in_trouble: bool) {
+    /// Learns from the masters meanwhile. Every pause is jittered, so that a fleet of proxies does
+    /// not ask in step.
+    async fn wait_until_due(&mut self) {
         let jittered = |pause: Duration| pause.mul_f64(0.5 + fastrand::f64());
-        let (demand, last) = (&self.discovery.demand, Instant::now());
-        let period = self.discovery.dialer().settings.refresh;
-        let mut due = last + jittered(if in_trouble { RELAXED_PAUSE.min(period) } else { period });
+        let (discovery, last) = (self.discovery.clone(), Instant::now());
+        let demand = &discovery.demand;
+        let mut due = last + jittered(discovery.dialer().settings.refresh);
+        let (urgent, relaxed) = (jittered(URGENT_PAUSE), jittered(RELAXED_PAUSE));
         loop {
             if demand.urgent.load(Relaxed) {
-                due = due.min(last + jittered(URGENT_PAUSE));
-            } else if demand.soon.load(Relaxed) {
-                due = due.min(Instant::now() + jittered(RELAXED_PAUSE));
+                due = due.min(last + urgent);
+            } else if demand.soon.load(Relaxed) || discovery.view().problem.is_some() {
+                due = due.min(Instant::now() + relaxed);
             }
+            demand.take_doubts().iter().for_each(|id| self.learner.doubt(id.as_deref()));
+            let dialer = discovery.dialer();
             tokio::select! {
+                biased;
+                is_news = self.learner.next_answer(&dialer) => {
+                    if is_news {
+                        self.publish(View::clone(&discovery.view()));
+                    }
+                }
                 () = sleep_until(due) => return,
                 () = demand.changed.notified() => {}
             }
         }
     }
-}
-
-async fn query(dialer: &Dialer, source: &Source) -> Result<Report, DialError> {
-    let (mut connection, greeting) = dialer.dial_node(&source.address, Protocol::Resp2).await?;
-    let questions: [&[_]; 4] =
-        [&["CLUSTER", "INFO"], &["CLUSTER", "NODES"], &["CLUSTER", "SLOTS"], ServerFacts::QUESTION];
-    let [info, nodes, slots, config] = connection.call_all(questions).await?;
-    let facts = ServerFacts::read(greeting, &config);
-    let info = DialError::check("CLUSTER INFO", info)?;
-    let nodes = DialError::check("CLUSTER NODES", nodes)?;
-    let slots = DialError::check("CLUSTER SLOTS", slots)?;
-    let text = nodes.text();
-    let myself = NodeLine::parse_all(&text).find(|line| line.has("myself"));
-    let reporter_id = myself.map(|line| line.id.to_owned()).unwrap_or_default();
-    if source.id.as_ref().is_some_and(|id| *id != reporter_id) {
-        return Err(DialError::Impostor(reporter_id));
-    }
-    let topology = Topology::parse([&info, &nodes, &slots], &source.address, &dialer.settings);
-    Ok(Report { reporter_id, topology, facts, connection })
-}
-
-async fn learn(report: &mut Report, view: &mut View) -> Result<(), DialError> {
-    let commands = report.connection.call(&["COMMAND"]).await?;
-    Arc::make_mut(&mut view.commands).learn(&DialError::check("COMMAND", commands)?);
-    Ok(())
 }
 
 fn trouble_in(topology: &Topology) -> Option<String> {

@@ -122,6 +122,13 @@ impl<'a> NodeLine<'a> {
     }
 }
 
+/// The id of the node that gave this answer to CLUSTER NODES.
+pub(super) fn own_id(nodes: &Reply) -> String {
+    let text = nodes.text();
+    let myself = NodeLine::parse_all(&text).find(|line| line.has("myself"));
+    myself.map(|line| line.id.to_owned()).unwrap_or_default()
+}
+
 /// The cluster's `cluster-preferred-endpoint-type`.
 #[derive(Clone, Copy)]
 enum Endpoint {
@@ -146,7 +153,8 @@ impl Endpoint {
 }
 
 impl Topology {
-    /// Reads what `reporter` answered to CLUSTER INFO, NODES and SLOTS.
+    /// Reads what `reporter` answered to CLUSTER INFO, NODES and SLOTS. The first and the last
+    /// may be empty.
     pub fn parse(
         [info, nodes, slots]: [&Reply; 3],
         reporter: &Address,
@@ -165,12 +173,14 @@ impl Topology {
         let epoch = info_field(&info, "cluster_current_epoch").and_then(|it| it.parse().ok());
         let preferred = Endpoint::shown_by(slots, &lines).unwrap_or(Endpoint::Ip);
         let describe = |line: &NodeLine| line.describe(preferred, reporter, settings);
-        Self {
-            nodes: lines.iter().map(describe).collect(),
-            ranges,
-            is_up: info_field(&info, "cluster_state") == Some("ok"),
-            epoch: epoch.unwrap_or(0),
-        }
+        let epoch = epoch.or_else(|| lines.iter().map(|line| line.epoch).max()).unwrap_or(0);
+        let mut topology =
+            Self { nodes: lines.iter().map(describe).collect(), ranges, is_up: false, epoch };
+        topology.is_up = match info_field(&info, "cluster_state") {
+            Some(state) => state == "ok",
+            None => !topology.is_minority() && topology.owners().all(|owner| !owner.failed),
+        };
+        topology
     }
 
     pub fn node(&self, id: &str) -> Option<&NodeInfo> {
@@ -199,21 +209,39 @@ impl Topology {
         reachable * 2 <= self.owners().count()
     }
 
+    /// Whether its nodes have the addresses of all the owners in `known`, which are several.
+    /// Chance gives an address to a stranger, but not all of them to one cluster.
+    pub fn has_taken_the_place_of(&self, known: &Self) -> bool {
+        let is_taken = |old: &NodeInfo| self.nodes.iter().any(|new| new.address == old.address);
+        known.owners().count() > 1 && known.owners().all(is_taken)
+    }
+
+    pub fn has_the_owners_of(&self, other: &Self) -> bool {
+        self.slots_moved_since(other) == 0
+    }
+
     /// A voter learns the epoch of an election before its result, so the epoch alone does not
     /// tell. A view is also older if it leaves a slot with a node that a later claim has beaten.
     pub fn is_older_than(&self, known: &Self) -> bool {
+        self.epoch < known.epoch || !self.overlooked_claimants(known).is_empty()
+    }
+
+    /// The owners in `known` of whose claims this view has not heard.
+    pub fn overlooked_claimants<'a>(&self, known: &'a Self) -> Vec<&'a NodeInfo> {
         let has_not_heard_of = |owner: &NodeInfo| match self.node(&owner.id) {
             Some(node) => node.epoch < owner.epoch,
             None => !owner.failed && !owner.suspected,
         };
-        let is_beaten = |owners| match owners {
-            (Some::<&NodeInfo>(ours), Some::<&NodeInfo>(theirs)) => {
-                ours.epoch < theirs.epoch && ours.id != theirs.id && has_not_heard_of(theirs)
-            }
-            _ => false,
-        };
-        self.epoch < known.epoch
-            || self.slot_owners().into_iter().zip(known.slot_owners()).any(is_beaten)
+        let owners = self.slot_owners().into_iter().zip(known.slot_owners());
+        let claimants = owners.filter_map(|(ours, theirs)| {
+            let (ours, theirs) = ours.zip(theirs)?;
+            let is_beaten = ours.epoch < theirs.epoch && ours.id != theirs.id;
+            (is_beaten && has_not_heard_of(theirs)).then_some(theirs)
+        });
+        let mut claimants: Vec<_> = claimants.collect();
+        claimants.sort_by_key(|owner| &owner.id);
+        claimants.dedup_by_key(|owner| &owner.id);
+        claimants
     }
 
     /// What differs from `old` in a few words, or `None` if routing is the same.
@@ -235,14 +263,17 @@ impl Topology {
         }
         let gone = old.nodes.iter().filter(|node| self.node(&node.id).is_none());
         changes.extend(gone.map(|node| format!("{} left", node.address)));
-        let owners = self.slot_owners().into_iter().zip(old.slot_owners());
-        let moved = owners.filter(|(now, was)| now.map(|it| &it.id) != was.map(|it| &it.id));
-        match moved.count() {
+        match self.slots_moved_since(old) {
             0 => {}
             1 => changes.push("1 slot changed owner".into()),
             moved => changes.push(format!("{moved} slots changed owner")),
         }
         (!changes.is_empty()).then(|| changes.join(", "))
+    }
+
+    fn slots_moved_since(&self, old: &Self) -> usize {
+        let owners = self.slot_owners().into_iter().zip(old.slot_owners());
+        owners.filter(|(now, was)| now.map(|it| &it.id) != was.map(|it| &it.id)).count()
     }
 
     fn slot_owners(&self) -> Vec<Option<&NodeInfo>> {

@@ -1,7 +1,5 @@
 //! Nodes are known by their ids, however they are named and wherever they turn up.
 
-use std::net::TcpListener;
-
 use super::*;
 
 fn cluster_with(server_args: &str) -> Cluster {
@@ -54,10 +52,8 @@ fn redirects_without_a_host_are_followed() {
 }
 
 #[test]
+#[ignore = "needs an IPv6 loopback"]
 fn ipv6_addresses_are_followed() {
-    if TcpListener::bind("[::1]:0").is_err() {
-        return eprintln!("skipped: this machine has no IPv6 loopback");
-    }
     let cluster = cluster_with("--bind 127.0.0.1 ::1 --cluster-announce-ip ::1");
     wait_until_all_announce(&cluster, " ::1:");
     assert_followed(&cluster, &format!("::1:{}", cluster.address(0).port()), "");

@@ -126,11 +126,10 @@ fn adding_and_removing_a_shard_costs_no_error() {
 }
 
 #[test]
-fn atomic_slot_migration_costs_no_error() {
+#[ignore = "needs Redis 8 or Valkey 9"]
+fn atomic_slot_migration_costs_no_error_on_newer_servers() {
     let cluster = Cluster::start();
-    if !cluster.migrates_atomically() {
-        return eprintln!("skipped: this server migrates slots key by key only");
-    }
+    assert!(cluster.migrates_atomically(), "this server migrates slots key by key only");
     let proxy = Proxy::with_config(&cluster, NO_ROUTINE_REFRESH);
     assert_costs_no_error(&proxy, || {
         for target in [0, 1, 2, 0, 2] {

@@ -7,6 +7,7 @@ mod fuzz;
 mod outages;
 #[cfg(target_os = "linux")]
 mod overload;
+mod repairs;
 mod replica_reads;
 mod topology;
 mod whole_keyspace;

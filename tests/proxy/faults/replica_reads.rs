@@ -100,14 +100,58 @@ fn reads_and_writes_follow_a_failover() {
 }
 
 #[test]
-fn a_master_that_migrates_keys_serves_its_own_reads() {
+fn a_key_that_has_migrated_is_never_reported_missing() {
+    let cluster = Cluster::with_plan(ClusterPlan { replicas_per_master: 1, ..Default::default() });
+    let proxy = Proxy::with_config(&cluster, "cluster: {read_from: replica}");
+    let mut client = proxy.client();
+    client.pipeline(["SET a 1", "SET {a}stays 2", "HSET {a}hash f v", "SADD {a}set m"]);
+    cluster.wait_until_replicated(2);
+    wait_until_read_from(&cluster, &proxy, 5);
+    let reads = [
+        "GET a",
+        "MGET {a}stays a",
+        "EXISTS {a}stays a",
+        "TTL a",
+        "TYPE a",
+        "GETRANGE a 0 5",
+        "HGETALL {a}hash",
+        "HMGET {a}hash f",
+        "SISMEMBER {a}set m",
+        "GET {a}never",
+    ];
+    let expected = client.pipeline(reads);
+    // Each proxy learns of the migration from its first read, so each read gets a proxy.
+    let proxies = reads.map(|_| Proxy::with_config(&cluster, "cluster: {read_from: replica}"));
+    proxies.iter().for_each(|proxy| wait_until_read_from(&cluster, proxy, 5));
+    cluster.begin_migration(slot_of("a"), 0).migrate_keys(["a", "{a}hash", "{a}set"]);
+    cluster.wait_until_replicated(2);
+    let found: Vec<_> =
+        proxies.iter().zip(reads).map(|(it, read)| it.client().call(read)).collect();
+    assert_eq!(found, expected);
+}
+
+#[test]
+#[ignore = "needs Redis 8 or Valkey 9"]
+fn no_key_is_missing_during_an_atomic_migration_on_newer_servers() {
     let cluster = Cluster::with_plan(ClusterPlan { replicas_per_master: 1, ..Default::default() });
     let proxy = Proxy::with_config(&cluster, "cluster: {read_from: replica}");
     let mut client = proxy.client();
     client.ok("SET a 1");
     cluster.wait_until_replicated(2);
     wait_until_read_from(&cluster, &proxy, 5);
-    cluster.begin_migration(slot_of("a"), 0).migrate_keys(["a"]);
-    cluster.wait_until_replicated(2);
-    eventually("the key is found on the importing master", || client.call("GET a") == "1");
+    thread::scope(|scope| {
+        let mover = scope.spawn(|| [0, 1].map(|to| cluster.move_slot_atomically(slot_of("a"), to)));
+        while !mover.is_finished() {
+            assert_eq!(client.pipeline(["GET a"; 10]), ["1"; 10]);
+            thread::sleep(Duration::from_millis(1));
+        }
+    });
+}
+
+#[test]
+fn a_replica_is_used_where_info_is_denied() {
+    let (_, cluster) = start("replica", &[]);
+    cluster.on_every_node("ACL SETUSER proxy on >secret ~* &* +@all -info");
+    let settings = "cluster: {read_from: replica, username: proxy, password: secret}";
+    wait_until_read_from(&cluster, &Proxy::with_config(&cluster, settings), 1);
 }

@@ -3,7 +3,7 @@
 use super::*;
 
 /// The exit code and the lines of errors and warnings.
-fn check(cluster: &Cluster, yaml: &str) -> (i32, Vec<String>) {
+pub fn check(cluster: &Cluster, yaml: &str) -> (i32, Vec<String>) {
     // Few clients, so that the machine's limit on open files earns no warning.
     let launcher = Launcher::new().args(["check"]).env("SLOTMUX_CLIENTS_MAX", "10");
     let run = launcher.seed(cluster.address(0)).config(yaml).run();

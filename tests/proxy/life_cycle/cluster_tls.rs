@@ -141,3 +141,40 @@ fn rotated_files_are_used_for_the_next_connections() {
     assert_eq!(client.call("MGET a b").texts(), ["1", "2"]);
     logged(&proxy, "loaded the new certificates of cluster.tls");
 }
+
+#[test]
+fn a_port_of_the_wrong_kind_is_named_as_the_cause() {
+    let (secure, plain) = (TlsCluster::start(&format!("DNS:{NAME}")), Cluster::start());
+    let check = || Launcher::new().args(["check"]);
+    let line = complaint_of_check(check().seed(secure.address(0)));
+    assert!(line.contains("speaks TLS, not plain text; use a rediss:// seed"), "{line}");
+    let settings = format!("cluster: {{tls: {{{}}}}}", secure.keys_for(&secure.identity));
+    let line = complaint_of_check(check().seed(plain.address(0)).config(settings));
+    assert!(line.contains("speaks plain text, not TLS"), "{line}");
+}
+
+/// Redis 7.0 does so by itself. Later servers tell a TLS client their TLS port, unless told not to.
+#[test]
+fn a_node_that_announces_its_plain_port_is_named_as_the_cause() {
+    let (authority, tls_port) = (Authority::new(), Port::reserve().unwrap());
+    let identity = authority.issue_for("IP:127.0.0.1");
+    let server_args = format!(
+        "--tls-port {} --tls-auth-clients no --tls-cert-file {} --tls-key-file {}",
+        tls_port.number(),
+        identity.cert_file.display(),
+        identity.key_file.display()
+    );
+    let server_args = server_args.split(' ').map(String::from).collect();
+    let cluster = Cluster::with_plan(ClusterPlan { masters: 1, server_args, ..Default::default() });
+    if cluster.redis_version() > (7, 0) {
+        let plain = cluster.address(0).port();
+        cluster.on_every_node(format!("CONFIG SET cluster-announce-tls-port {plain}"));
+    }
+    let settings = format!("cluster: {{tls: {{ca_file: {:?}}}}}", authority.ca_file());
+    let seeded = |launcher: Launcher| launcher.seed(tls_port.address()).config(&settings);
+    let line = complaint_of_check(seeded(Launcher::new().args(["check"])));
+    assert!(line.contains("set tls-cluster to yes"), "{line}");
+    let proxy = seeded(Launcher::new()).spawn();
+    logged(&proxy, "set tls-cluster to yes");
+    assert_eq!(proxy.http_get("/readyz").status, 503);
+}

@@ -8,11 +8,13 @@ mod cluster_credentials;
 mod cluster_tls;
 mod command_line;
 mod deploy;
+mod hardened;
 mod log;
 mod old_servers;
 mod reload;
 mod stopping;
 mod unix_socket;
+mod upgrades;
 
 use std::fs;
 use std::net::SocketAddr;

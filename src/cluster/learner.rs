@@ -1,0 +1,232 @@
+//! Follows the masters' versions, commands and limits, which change without the topology.
+//!
+//! Each master is asked in a task of its own, so that one that hangs delays no refresh.
+
+use std::collections::{BTreeMap, HashSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::task::JoinSet;
+use tokio::time::{Instant, sleep_until, timeout, timeout_at};
+
+use super::dialer::unless_denied;
+use super::{DialError, Dialer, NodeInfo, ServerFacts, Topology, View, builtin_commands};
+use crate::resp::{Protocol, Reply};
+
+const DEADLINE: Duration = Duration::from_secs(3);
+/// The least time between two questions to one master.
+const PAUSE: Duration = Duration::from_millis(250);
+/// How long the start waits for the other masters once one has answered.
+const STRAGGLER_WAIT: Duration = Duration::from_millis(250);
+/// The masters that a routine refresh asks. If one has changed, all are asked.
+const ROUTINE_SAMPLE: usize = 4;
+
+/// The commands that a master knows.
+struct Catalog {
+    /// Equal on two masters that know the same commands.
+    build: [Option<Reply>; 4],
+    /// `None` if it does not tell.
+    commands: Option<Reply>,
+}
+
+struct Lesson {
+    facts: ServerFacts,
+    config: Reply,
+    catalog: Arc<Catalog>,
+}
+
+struct Master {
+    info: NodeInfo,
+    owns_slots: bool,
+    lesson: Option<Lesson>,
+    /// Why the last question failed.
+    error: Option<String>,
+    last_asked: Option<Instant>,
+    is_due: bool,
+    is_being_asked: bool,
+}
+
+#[derive(Default)]
+pub(super) struct Learner {
+    masters: BTreeMap<String, Master>,
+    questions: JoinSet<(String, Result<Lesson, DialError>)>,
+    /// What the command table was last taught, in order.
+    taught: Vec<Arc<Catalog>>,
+}
+
+impl Learner {
+    /// Takes on new masters and drops the former ones.
+    pub fn follow(&mut self, topology: &Topology) {
+        let owners: HashSet<_> = topology.owners().map(|owner| &owner.id).collect();
+        let mut before = std::mem::take(&mut self.masters);
+        let masters = topology.nodes.iter().filter(|node| node.master_id.is_none());
+        for info in masters.filter(|node| !node.failed || owners.contains(&node.id)) {
+            let mut master = before.remove(&info.id).unwrap_or_else(|| Master {
+                info: info.clone(),
+                owns_slots: false,
+                lesson: None,
+                error: None,
+                last_asked: None,
+                is_due: true,
+                is_being_asked: false,
+            });
+            (master.info, master.owns_slots) = (info.clone(), owners.contains(&info.id));
+            self.masters.insert(info.id.clone(), master);
+        }
+    }
+
+    /// Has a master asked again, or all of them.
+    pub fn doubt(&mut self, id: Option<&str>) {
+        let masters = self.masters.values_mut();
+        masters.filter(|it| id.is_none_or(|id| id == it.info.id)).for_each(|it| it.is_due = true);
+    }
+
+    /// Has the masters asked again that have been left alone for longest.
+    pub fn doubt_some(&mut self) {
+        let mut masters: Vec<_> = self.masters.values_mut().collect();
+        fastrand::shuffle(&mut masters);
+        masters.sort_by_key(|master| master.last_asked);
+        masters.into_iter().take(ROUTINE_SAMPLE).for_each(|master| master.is_due = true);
+    }
+
+    /// Waits for the first lessons.
+    pub async fn start(&mut self, dialer: &Arc<Dialer>) {
+        let mut end = Instant::now() + DEADLINE * 2;
+        while self.masters.values().any(|it| it.lesson.is_none() && it.error.is_none()) {
+            if timeout_at(end, self.next_answer(dialer)).await.is_err() {
+                return;
+            }
+            if self.masters.values().any(|master| master.lesson.is_some()) {
+                end = end.min(Instant::now() + STRAGGLER_WAIT);
+            }
+        }
+    }
+
+    /// Asks the masters that are due, and waits until one has answered or failed. Returns whether
+    /// that was news. Cancelling it loses nothing.
+    pub async fn next_answer(&mut self, dialer: &Arc<Dialer>) -> bool {
+        loop {
+            let next = self.ask_those_due(dialer);
+            tokio::select! {
+                Some(Ok((id, answer))) = self.questions.join_next() => return self.note(&id, answer),
+                () = sleep_until(next.unwrap_or_else(Instant::now)), if next.is_some() => {}
+                else => std::future::pending().await,
+            }
+        }
+    }
+
+    /// Returns when the next master may be asked that has to wait for now.
+    fn ask_those_due(&mut self, dialer: &Arc<Dialer>) -> Option<Instant> {
+        let (now, catalogs) = (Instant::now(), Arc::new(self.catalogs()));
+        let mut waiting = Vec::new();
+        let mut due: Vec<_> = self.masters.values_mut().filter(|master| master.is_due).collect();
+        fastrand::shuffle(&mut due);
+        for master in due.into_iter().filter(|master| !master.is_being_asked) {
+            let allowed = master.last_asked.map_or(now, |last| last + PAUSE);
+            if allowed > now {
+                waiting.push(allowed);
+                continue;
+            }
+            (master.is_due, master.is_being_asked, master.last_asked) = (false, true, Some(now));
+            let (dialer, info, catalogs) = (dialer.clone(), master.info.clone(), catalogs.clone());
+            self.questions.spawn(async move {
+                let lesson = async { timeout(DEADLINE, ask(&dialer, &info, &catalogs)).await? };
+                let lesson = lesson.await;
+                (info.id, lesson)
+            });
+        }
+        waiting.into_iter().min()
+    }
+
+    fn note(&mut self, id: &str, answer: Result<Lesson, DialError>) -> bool {
+        let was_blocked = self.obstacle().is_some();
+        let Some(master) = self.masters.get_mut(id) else { return false };
+        master.is_being_asked = false;
+        master.error = answer.as_ref().err().map(DialError::to_string);
+        let Ok(lesson) = answer else {
+            master.is_due = true;
+            return was_blocked != self.obstacle().is_some();
+        };
+        let differs =
+            |old: &Lesson| old.config != lesson.config || old.catalog.build != lesson.catalog.build;
+        let has_changed = master.lesson.as_ref().map(differs);
+        master.lesson = Some(lesson);
+        if has_changed == Some(true) {
+            self.doubt(None);
+        }
+        has_changed != Some(false) || was_blocked
+    }
+
+    /// Why no master with slots can be used, if none can.
+    pub fn obstacle(&self) -> Option<String> {
+        let mut owners = self.masters.values().filter(|master| master.owns_slots);
+        if owners.clone().any(|owner| owner.lesson.is_some() && owner.error.is_none()) {
+            return None;
+        }
+        let (address, error) =
+            owners.find_map(|it| Some((&it.info.address, it.error.as_ref()?)))?;
+        Some(format!("no master can be used, such as the one at {address}: {error}"))
+    }
+
+    /// From the oldest version to the newest.
+    fn lessons(&self) -> Vec<&Lesson> {
+        let mut lessons: Vec<_> = self.masters.values().flat_map(|it| &it.lesson).collect();
+        lessons.sort_by_cached_key(|lesson| lesson.facts.rank());
+        lessons
+    }
+
+    /// One for each build, from the oldest version to the newest.
+    fn catalogs(&self) -> Vec<Arc<Catalog>> {
+        let mut catalogs = Vec::<Arc<Catalog>>::new();
+        for Lesson { catalog, .. } in self.lessons() {
+            if !catalogs.iter().any(|known| known.build == catalog.build) {
+                catalogs.push(catalog.clone());
+            }
+        }
+        catalogs
+    }
+
+    /// Where masters differ, the oldest version and the tightest limits hold, as clients choose
+    /// their commands by them. The newest syntax is let through: an older master refuses it itself.
+    pub fn teach(&mut self, view: &mut View) {
+        let facts = self.lessons().into_iter().map(|lesson| lesson.facts.clone());
+        let Some(facts) = facts.reduce(ServerFacts::tighten) else { return };
+        view.facts = Arc::new(facts);
+        let catalogs = self.catalogs();
+        if catalogs.iter().map(|it| &it.build).eq(self.taught.iter().map(|it| &it.build)) {
+            return;
+        }
+        let mut replies: Vec<_> = catalogs.iter().flat_map(|it| it.commands.clone()).collect();
+        if replies.is_empty() {
+            replies.push(builtin_commands::reply());
+        }
+        let table = Arc::make_mut(&mut view.commands);
+        replies.iter().for_each(|reply| table.learn(reply));
+        self.taught = catalogs;
+    }
+}
+
+async fn ask(
+    dialer: &Dialer,
+    master: &NodeInfo,
+    catalogs: &[Arc<Catalog>],
+) -> Result<Lesson, DialError> {
+    let (mut connection, greeting) = dialer.dial_member(master, Protocol::Resp2).await?;
+    let [config, count] =
+        connection.call_all([ServerFacts::QUESTION, &["COMMAND", "COUNT"]]).await?;
+    let config = unless_denied("CONFIG GET", config)?.unwrap_or(Reply::array(&[]));
+    let [server, version, modules] = ["server", "version", "modules"].map(|it| greeting.field(it));
+    let build = [server, version, modules, unless_denied("COMMAND COUNT", count)?];
+    let catalog = match catalogs.iter().find(|catalog| catalog.build == build) {
+        Some(catalog) => catalog.clone(),
+        None => {
+            let mut commands = unless_denied("COMMAND", connection.call(&["COMMAND"]).await?)?;
+            if commands.is_none() {
+                let same = connection.call(&["COMMAND", "INFO"]).await?;
+                commands = unless_denied("COMMAND INFO", same)?;
+            }
+            Arc::new(Catalog { build, commands })
+        }
+    };
+    Ok(Lesson { facts: ServerFacts::read(greeting, &config), config, catalog })
+}
