@@ -14,7 +14,7 @@ use tokio::runtime::{Builder, LocalOptions};
 use tokio::time::timeout;
 
 use super::migrate::own_gateway;
-use super::{Outcome, load_settings};
+use super::{Outcome, denials, load_settings};
 use crate::cluster::{DialError, Dialer, Discovery, NodeInfo, Refresher, View};
 use crate::config::{Flags, ListenAddress, ReadFrom, Settings};
 use crate::migrate;
@@ -40,6 +40,7 @@ async fn check_all(settings: &Settings, report: &mut Report) {
     let view = discovery.view();
     every_node(&discovery.dialer(), &view, report).await;
     if !report.has_errors {
+        denied_commands(&discovery.dialer(), &view, report).await;
         stored_keys(settings, discovery, report).await;
     }
     hold_outlasts_failover(settings, &view, report);
@@ -123,9 +124,31 @@ async fn version_of(dialer: &Dialer, node: &NodeInfo) -> Result<String, DialErro
     Ok(format!("{} {}", field("server"), field("version")))
 }
 
+async fn denied_commands(dialer: &Dialer, view: &View, report: &Report) {
+    let ask = async |master: &NodeInfo| {
+        let (mut connection, _) = dialer.dial_member(master, Protocol::Resp2).await?;
+        denials::denied_commands(&mut connection, &view.commands).await
+    };
+    let answers = stream::iter(view.topology.owners())
+        .map(|master| async { timeout(NODE_DEADLINE, ask(master)).await? });
+    let answers: Vec<_> = answers.buffered(NODES_AT_ONCE).collect().await;
+    match answers.into_iter().collect::<Result<Option<Vec<_>>, _>>().map(|it| Some(it?.concat())) {
+        Ok(Some(denied)) if denied.is_empty() => report.ok("the nodes allow what the proxy uses"),
+        Ok(Some(denied)) => denials::explain(&denied).for_each(|cost| report.warning(cost)),
+        Ok(None) => report.warning(
+            "the nodes refuse MULTI: transactions and commands across slots fail, and other \
+             refused commands cannot be looked for",
+        ),
+        Err(error) => report.warning(format_args!("cannot look for refused commands: {error}")),
+    }
+}
+
 async fn stored_keys(settings: &Settings, discovery: Arc<Discovery>, report: &mut Report) {
+    migrate::native_databases(&discovery).await.into_iter().for_each(|keys| report.error(keys));
     match migrate::problems(&own_gateway(discovery), &settings.keyspace).await {
-        Ok(problems) if problems.is_empty() => report.ok("no hidden keys were found"),
+        Ok(problems) if problems.is_empty() && !report.has_errors => {
+            report.ok("no hidden keys were found")
+        }
         Ok(problems) => problems.into_iter().for_each(|problem| report.error(problem)),
         Err(error) => report.warning(format_args!("cannot look for hidden keys: {error}")),
     }
@@ -134,7 +157,8 @@ async fn stored_keys(settings: &Settings, discovery: Arc<Discovery>, report: &mu
 fn hold_outlasts_failover(settings: &Settings, view: &View, report: &Report) {
     let Some(node_timeout) = view.facts.node_timeout else {
         return report.warning(
-            "cluster.hold was not compared with cluster-node-timeout: the nodes refuse CONFIG GET",
+            "cluster.hold was not compared with cluster-node-timeout, and the nodes' limits are \
+             taken to be the default ones: the nodes refuse CONFIG GET",
         );
     };
     // Peers may ping a dead master half a timeout late, wait a whole one for its answer, and then

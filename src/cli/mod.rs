@@ -2,6 +2,7 @@
 
 mod check;
 mod demo;
+mod denials;
 mod migrate;
 
 use std::error::Error;

@@ -69,7 +69,7 @@ pub async fn import(
 }
 
 /// Reads the lines of INFO such as `db2:keys=10,expires=0`.
-fn database_sizes(info: &str) -> Vec<(u32, u64)> {
+pub(super) fn database_sizes(info: &str) -> Vec<(u32, u64)> {
     let sizes = info.lines().filter_map(|line| {
         let (db, counts) = line.strip_prefix("db")?.split_once(":keys=")?;
         Some((db.parse().ok()?, counts.split(',').next()?.parse().ok()?))
@@ -94,9 +94,12 @@ impl Standalone {
         let dial = async { timeout(patience, dialer.dial(&address, Protocol::Resp2)).await? };
         let problem = match dial.await {
             Ok((_, greeting))
-                if greeting.field("mode").is_some_and(|it| it.text() == "cluster") =>
+                if greeting.field("mode").is_some_and(|it| it.text() == "cluster")
+                    && (options.databases.is_empty() || options.databases.contains(&0)) =>
             {
-                "it is a cluster node; expected a standalone server".into()
+                "it is a cluster node; expected a standalone server, or --database with a number \
+                 other than 0"
+                    .into()
             }
             Ok((connection, _)) => return Ok(Self(connection)),
             Err(DialError::OwnCredentials(code)) => format!("it wants other credentials ({code})"),

@@ -6,12 +6,14 @@
 
 mod hidden;
 mod import;
+mod native;
 mod peers;
 mod remap;
 mod report;
 mod transfer;
 
 pub use import::{ImportOptions, import};
+pub use native::native_databases;
 pub use peers::watch_other_proxies;
 pub use remap::{RemapOptions, problems, remap};
 pub use report::Report;

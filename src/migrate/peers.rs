@@ -22,7 +22,8 @@ const LONGEST_PERIOD: Duration = Duration::from_secs(10);
 const STARTUP_PAUSE: Duration = Duration::from_millis(50);
 const DEADLINE: Duration = Duration::from_secs(5);
 
-/// Keeps this proxy's settings listed, and reports others in the log and the metrics.
+/// Keeps this proxy's settings listed, and reports others in the log and the metrics. Also
+/// warns, once, of keys that no settings can show.
 pub async fn watch_other_proxies(discovery: Arc<Discovery>, keyspace: KeyspaceSettings) {
     let own = describe(&keyspace);
     let differing = discovery.metrics.gauge(
@@ -32,6 +33,10 @@ pub async fn watch_other_proxies(discovery: Arc<Discovery>, keyspace: KeyspaceSe
     while !discovery.view().is_ready {
         sleep(STARTUP_PAUSE).await;
     }
+    let searcher = discovery.clone();
+    tokio::task::spawn_local(async move {
+        super::native_databases(&searcher).await.inspect(|problem| tracing::warn!("{problem}"))
+    });
     let mut known = Vec::new();
     loop {
         let period = discovery.dialer().settings.refresh;

@@ -7,7 +7,7 @@ use futures_util::future::try_join_all;
 use super::hidden::Search;
 use super::report::{Fate, Key, Report, keys, progress_bar};
 use super::transfer::{Source, Transfer};
-use super::{Error, peers};
+use super::{Error, native_databases, peers};
 use crate::cluster::{Gateway, Unit};
 use crate::config::KeyspaceSettings;
 use crate::keyspace::slot_of;
@@ -53,6 +53,7 @@ pub async fn remap(
         progress.set_position(search.scanned.min(search.total));
     }
     search.confirm().await?;
+    transfer.report.out_of_reach = native_databases(&gateway.cluster.discovery).await;
     Ok(transfer.report)
 }
 

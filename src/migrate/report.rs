@@ -80,11 +80,13 @@ struct Tally {
 pub struct Report {
     is_dry_run: bool,
     fates: BTreeMap<Fate, Tally>,
+    /// Tells of keys that the run could not even list.
+    pub(super) out_of_reach: Option<String>,
 }
 
 impl Report {
     pub(super) fn new(is_dry_run: bool) -> Self {
-        Self { is_dry_run, fates: BTreeMap::new() }
+        Self { is_dry_run, fates: BTreeMap::new(), out_of_reach: None }
     }
 
     pub(super) fn record(&mut self, key: &Key, fate: Fate) {
@@ -97,14 +99,15 @@ impl Report {
 
     /// Whether no key was left behind.
     pub fn is_clean(&self) -> bool {
-        !self.fates.keys().any(|fate| fate.is_problem())
+        self.out_of_reach.is_none() && !self.fates.keys().any(|fate| fate.is_problem())
     }
 }
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.out_of_reach.iter().try_for_each(|keys| writeln!(f, "Left, as {keys}."))?;
         if self.fates.is_empty() {
-            return writeln!(f, "Nothing to do.");
+            return if self.is_clean() { writeln!(f, "Nothing to do.") } else { Ok(()) };
         }
         for (fate, Tally { count, examples }) in &self.fates {
             writeln!(f, "{}: {}", fate.describe(), keys(*count))?;

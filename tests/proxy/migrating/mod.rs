@@ -1,6 +1,7 @@
 //! `slotmux remap`, `slotmux import`, and proxies whose `keyspace` settings differ.
 
 mod import;
+mod native_databases;
 mod other_proxies;
 mod remap;
 

@@ -1,0 +1,94 @@
+//! The commands that the proxy uses on its own account, and what it costs if the nodes deny one.
+
+use crate::cluster::{Connection, DialError, is_denial};
+use crate::command::CommandTable;
+use crate::resp::Reply;
+
+/// Stands for every argument, so that a command would do no harm even if it ran.
+const DUMMY: &str = "__slotmux:check";
+
+/// Commands that are missed together, and the cost. `CONFIG GET` has a finding of its own.
+const COSTS: &[(&[&str], &str)] = &[
+    (&["cluster|myid"], "each new connection reads CLUSTER NODES to learn who answered"),
+    (&["cluster|info"], "whether the cluster is up is judged from CLUSTER NODES"),
+    (&["cluster|slots"], "nodes are reached at their IP addresses, never by their host names"),
+    (
+        &["command"],
+        "unless COMMAND INFO is allowed, the proxy uses its built-in list of commands, and those \
+         of other modules are unknown",
+    ),
+    (
+        &["info"],
+        "INFO fails for clients, the status page lacks the nodes' figures, and a SCAN can miss \
+         keys if a master restarts during it",
+    ),
+    (
+        &["client|kill"],
+        "after a broken connection a node is left alone for up to a second, and a write of unknown \
+         outcome that is delayed for longer can overtake later ones",
+    ),
+    (&["asking"], "keys that have moved cannot be used until their slot's migration ends"),
+    (&["readonly"], "replicas cannot serve reads; leave cluster.read_from at master"),
+    (&["client|tracking"], "hot keys are not cached or copied, and clients cannot use tracking"),
+    (&["client|unblock"], "a blocked command is ended by closing its node connection"),
+    (&["acl|dryrun"], "clients.auth: cluster cannot check the commands that the proxy emulates"),
+    (
+        &["time", "zadd", "zrange", "zremrangebyscore", "pexpireat"],
+        "proxies with other keyspace settings go unnoticed",
+    ),
+    (&["scan"], "SCAN fails, as do `slotmux remap` and whatever lists one database's keys"),
+    (&["keys"], "KEYS fails"),
+    (&["dbsize"], "DBSIZE and `slotmux remap` fail"),
+    (&["randomkey"], "RANDOMKEY fails"),
+    (&["cluster|getkeysinslot"], "the proxy finds its own keys by slower means"),
+    (&["memory|usage"], "the size of a value is not known before it is copied between slots"),
+    (
+        &["eval", "dump", "restore"],
+        "commands across slots such as SINTER and RENAME fail, as do `slotmux import` and `remap`",
+    ),
+    (&["subscribe", "psubscribe", "ssubscribe"], "clients cannot subscribe in that way"),
+    (&["wait"], "WAIT fails"),
+    (
+        &["function|list", "function|dump", "function|restore"],
+        "function libraries are not copied to new masters",
+    ),
+];
+
+/// The commands that a node denies or lacks, or `None` if it cannot be asked without running them.
+/// Each is queued in a transaction that is never executed.
+pub async fn denied_commands(
+    connection: &mut Connection,
+    commands: &CommandTable,
+) -> Result<Option<Vec<&'static str>>, DialError> {
+    if connection.call(&["MULTI"]).await? != Reply::OK {
+        return Ok(None);
+    }
+    let mut denied = Vec::new();
+    for name in COSTS.iter().flat_map(|(names, _)| *names) {
+        let mut args: Vec<_> = name.split('|').collect();
+        // A node counts the arguments before it looks at the user's rights.
+        let count = commands.named(name).and_then(|command| {
+            (args.len()..args.len() + 8).find(|count| command.accepts_arg_count(*count))
+        });
+        args.resize(count.unwrap_or(args.len()), DUMMY);
+        let reply = connection.call(&args).await?;
+        if !reply.is_error() && reply.text() != "QUEUED" {
+            return Ok(None);
+        }
+        // These are about the dummy or the transaction, not the command.
+        let others = ["to access", "wrong number", "inside a transaction"];
+        if is_denial(&reply) && !others.iter().any(|other| reply.text().contains(other)) {
+            denied.push(*name);
+        }
+    }
+    Ok(Some(denied))
+}
+
+/// One line for each cost that these denials have.
+pub fn explain(denied: &[&str]) -> impl Iterator<Item = String> {
+    COSTS.iter().filter_map(|(names, cost)| {
+        let names = names.iter().filter(|name| denied.contains(name));
+        let names: Vec<_> = names.map(|name| name.replace('|', " ").to_uppercase()).collect();
+        (!names.is_empty()).then(|| format!("the nodes refuse {}: {cost}", names.join(", ")))
+    })
+}
