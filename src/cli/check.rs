@@ -16,6 +16,7 @@ use tokio::time::timeout;
 use super::migrate::own_gateway;
 use super::{Outcome, denials, load_settings};
 use crate::cluster::{DialError, Dialer, Discovery, NodeInfo, Refresher, View};
+use crate::command::DenyList;
 use crate::config::{Flags, ListenAddress, ReadFrom, Settings};
 use crate::migrate;
 use crate::resp::Protocol;
@@ -45,6 +46,8 @@ async fn check_all(settings: &Settings, report: &mut Report) {
     }
     hold_outlasts_failover(settings, &view, report);
     replicas_to_read_from(settings, &view, report);
+    let doubts = DenyList(&settings.clients.deny).doubts(view.commands.all());
+    doubts.iter().for_each(|doubt| report.warning(doubt));
     exposure(settings, report);
     descriptor_limit(settings, report);
 }

@@ -19,8 +19,8 @@ const COSTS: &[(&[&str], &str)] = &[
     ),
     (
         &["info"],
-        "INFO fails for clients, the status page lacks the nodes' figures, and a SCAN can miss \
-         keys if a master restarts during it",
+        "INFO fails for clients, the status page lacks the nodes' figures, some subscribers are \
+         disconnected in a reshard, and a SCAN can miss keys if a master restarts during it",
     ),
     (
         &["client|kill"],
@@ -29,9 +29,17 @@ const COSTS: &[(&[&str], &str)] = &[
     ),
     (&["asking"], "keys that have moved cannot be used until their slot's migration ends"),
     (&["readonly"], "replicas cannot serve reads; leave cluster.read_from at master"),
-    (&["client|tracking"], "hot keys are not cached or copied, and clients cannot use tracking"),
-    (&["client|unblock"], "a blocked command is ended by closing its node connection"),
-    (&["acl|dryrun"], "clients.auth: cluster cannot check the commands that the proxy emulates"),
+    (
+        &["client|tracking"],
+        "hot keys are not cached or copied, clients cannot use tracking, and commands that block \
+         across slots poll every 100 ms",
+    ),
+    (
+        &["client|unblock"],
+        "a blocked command follows its slot only when a migration has ended, and an element that \
+         is popped just as its client leaves is not put back",
+    ),
+    (&["acl|dryrun"], "clients.auth: cluster cannot be used"),
     (
         &["time", "zadd", "zrange", "zremrangebyscore", "pexpireat"],
         "proxies with other keyspace settings go unnoticed",
@@ -41,13 +49,19 @@ const COSTS: &[(&[&str], &str)] = &[
     (&["dbsize"], "DBSIZE and `slotmux remap` fail"),
     (&["randomkey"], "RANDOMKEY fails"),
     (&["cluster|getkeysinslot"], "the proxy finds its own keys by slower means"),
-    (&["memory|usage"], "the size of a value is not known before it is copied between slots"),
+    (&["memory|usage"], "a script estimates the sizes of values that are copied between slots"),
     (
-        &["eval", "dump", "restore"],
+        &["eval", "dump", "restore", "type"],
         "commands across slots such as SINTER and RENAME fail, as do `slotmux import` and `remap`",
     ),
+    (
+        &["watch"],
+        "a command across slots that is held up cannot always see that its destination was written",
+    ),
+    (&["xinfo|stream"], "a blocking XREAD finds the end of a stream with XREVRANGE"),
     (&["subscribe", "psubscribe", "ssubscribe"], "clients cannot subscribe in that way"),
     (&["wait"], "WAIT fails"),
+    (&["script|exists"], "a script that itself returns the exact NOSCRIPT error runs twice"),
     (
         &["function|list", "function|dump", "function|restore"],
         "function libraries are not copied to new masters",

@@ -201,6 +201,7 @@ impl Learner {
             replies.push(builtin_commands::reply());
         }
         let table = Arc::make_mut(&mut view.commands);
+        table.forget();
         replies.iter().for_each(|reply| table.learn(reply));
         self.taught = catalogs;
     }

@@ -89,6 +89,10 @@ impl Receiver for ReplicaRead {
         }
         self.receiver.clone().receive(ticket, delivery);
     }
+
+    fn is_script(&self, _: u64) -> bool {
+        false
+    }
 }
 
 fn has_null(reply: &Piece<'_>) -> bool {
