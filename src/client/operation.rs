@@ -6,7 +6,7 @@ use super::order::Label;
 use super::session::Replies;
 use super::{Client, Life};
 use crate::command::{Call, Kind, Local};
-use crate::execute::{self, Cause, Interrupt};
+use crate::execute::{self, Cause, Interrupt, scripts};
 use crate::net::Piece;
 use crate::resp::Reply;
 
@@ -24,7 +24,11 @@ impl Client {
         let interrupt = blocks.then(|| self.block());
         let request = call.request.clone();
 
-        let reply = match self.approve(&call).await {
+        let approval = self.approve(&call).await;
+        if approval.is_ok() && scripts::is_unfamiliar(&self.context(), command, call.view()) {
+            Box::pin(scripts::look_up(&self.context(), &call)).await;
+        }
+        let reply = match approval {
             Err(error) => self.abort_transaction(Some(command), error),
             Ok(()) if is_queued => self.queue(call),
             Ok(()) => self.perform(call, interrupt.as_deref()).await,

@@ -6,7 +6,7 @@ use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use tokio::time::timeout;
 
-use super::store::{LONGEST_SCRIPT, parse_digest};
+use super::store::{Digest, LONGEST_SCRIPT, hex, parse_digest};
 use super::{STRAGGLER_WAIT, shared};
 use crate::cluster::{Effect, Gateway, Outcome, Unit};
 use crate::command::Call;
@@ -24,10 +24,11 @@ pub async fn load(context: &Context, text: &[u8]) -> Result<Reply, Reply> {
     let digest = load_everywhere(&context.gateway, text).await.into_result()?;
     let store = &context.services().scripts;
     let script = store.add_loaded(text);
-    if needs_prelude {
-        let wrapped = store.wrapped(&script, &context.cluster().view().commands);
+    let commands = &context.cluster().view().commands;
+    if needs_prelude || script.profile(commands).needs_prelude {
+        let wrapped = store.wrapped(&script, commands);
         let loading = load_everywhere(&context.gateway, &wrapped.text);
-        tokio::join!(loading, shared::save(context, &script));
+        tokio::join!(loading, shared::save(context, shared::Origin::Loaded, &script));
     }
     Ok(digest)
 }
@@ -40,6 +41,11 @@ pub async fn load_everywhere(gateway: &Rc<Gateway>, text: &[u8]) -> Reply {
 
 pub async fn exists(context: &Context, call: &Call) -> Result<Reply, Reply> {
     let (store, digests) = (&context.services().scripts, call.view().args().skip(2));
+    // The nodes are asked in any case, as they may deny the command.
+    let unit = Unit { effect: Effect::Read, ..Unit::from(call) };
+    let (replies, ()) =
+        tokio::join!(ask_masters(&context.gateway, &unit), shared::heed_flush(context));
+    let replies = replies?;
     let digests: Vec<_> = digests.map(parse_digest).collect();
     let mut found: Vec<_> =
         digests.iter().map(|it| it.is_some_and(|digest| store.get(digest).is_some())).collect();
@@ -50,10 +56,8 @@ pub async fn exists(context: &Context, call: &Call) -> Result<Reply, Reply> {
                 None => false,
             };
         }
-    } else if found.contains(&false) {
+    } else {
         // Without its body, a script is sure to run only if every master has it.
-        let unit = Unit { effect: Effect::Read, ..Unit::from(call) };
-        let replies = ask_masters(&context.gateway, &unit).await?;
         let mut answers: Vec<_> = replies.iter().map(Reply::elements).collect();
         for found in &mut found {
             let answers = answers.iter_mut().map(|it| it.next().and_then(|it| it.as_integer()));
@@ -68,16 +72,28 @@ pub async fn flush(context: &Context, call: &Call) -> Result<Reply, Reply> {
     for (_, reply) in context.gateway.on_masters(&unit).await? {
         reply.into_result()?;
     }
-    shared::clear(context).await;
-    context.services().scripts.clear();
+    shared::flush(context).await;
     Ok(Reply::OK)
 }
 
 pub async fn show(context: &Context, call: &Call) -> Result<Reply, Reply> {
-    match parse_digest(call.view().arg(2)).and_then(|it| context.services().scripts.get(it)) {
-        Some(script) => Ok(Reply::bulk(&script.text)),
-        None => Ok(ask_masters(&context.gateway, &Unit::from(call)).await?.swap_remove(0)),
+    shared::heed_flush(context).await;
+    let script = parse_digest(call.view().arg(2)).and_then(|it| context.services().scripts.get(it));
+    match (ask_masters(&context.gateway, &Unit::from(call)).await, script) {
+        (Err(error), Some(script)) if error.is_error_of("NOSCRIPT") => {
+            Ok(Reply::bulk(&script.text))
+        }
+        (replies, _) => Ok(replies?.swap_remove(0)),
     }
+}
+
+/// Adds a script to the store if the nodes can show it, as Valkey's can.
+pub async fn fetch_from_nodes(context: &Context, wanted: Digest) -> Option<()> {
+    context.cluster().view().commands.named("script|show")?;
+    let unit = Unit::read(&[b"SCRIPT", &b"SHOW"[..], &hex(&wanted)]);
+    let reply = ask_masters(&context.own_gateway(), &unit).await.ok()?.swap_remove(0);
+    context.services().scripts.add_evaluated(reply.as_bytes()?);
+    Some(())
 }
 
 fn needs_prelude(context: &Context) -> bool {

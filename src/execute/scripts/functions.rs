@@ -26,6 +26,12 @@ pub async fn read(context: &Context, call: &Call) -> Result<Reply, Reply> {
 /// FUNCTION LOAD, RESTORE, DELETE and FLUSH. One master decides, which settles a race between
 /// clients, and then all are told in a form that can be repeated.
 pub async fn change(context: &Context, call: &Call) -> Result<Reply, Reply> {
+    let result = change_masters(context, call).await;
+    context.services().scripts.libraries.expire().await;
+    result
+}
+
+async fn change_masters(context: &Context, call: &Call) -> Result<Reply, Reply> {
     // Nothing changes unless every master is there. One that has just joined must get the earlier
     // libraries now, since it would not count as new afterwards.
     let masters = context.cluster().survey().await?.masters;
@@ -55,17 +61,17 @@ pub async fn change(context: &Context, call: &Call) -> Result<Reply, Reply> {
 }
 
 /// Brings loaded functions to masters that join. Runs for the life of the process.
-pub async fn spread_functions(context: Context) {
+pub async fn spread(context: &Context) {
     let (cluster, mut served) = (context.cluster(), Vec::new());
     let spell = |master: &Rc<Node>| (master.term(), master.run_id());
     loop {
         let mut masters = cluster.masters();
         served.retain(|known| masters.iter().any(|master| spell(master) == *known));
         masters.retain(|master| !served.contains(&spell(master)) && !master.is_down());
-        let results = join_all(masters.iter().map(|master| supply(&context, master))).await;
+        let results = join_all(masters.iter().map(|master| supply(context, master))).await;
         for (master, result) in masters.iter().zip(&results) {
             match result {
-                Err(error) if !error.is_error_of("NOPERM") => {
+                Err(error) if !is_denied(error) => {
                     tracing::debug!("no functions copied to {}: {}", master.address, error.text());
                 }
                 _ => served.push(spell(master)),
@@ -77,6 +83,11 @@ pub async fn spread_functions(context: Context) {
             cluster.changed().await;
         }
     }
+}
+
+/// Whether the nodes do not let the proxy run the command, or do not have it.
+pub fn is_denied(error: &Reply) -> bool {
+    error.is_error_of("NOPERM") || error.is_error_of("ERR unknown ")
 }
 
 /// Returns whether a master that serves the slot has any library afterwards.

@@ -8,9 +8,9 @@ use super::store::Digest;
 use super::wrapping::{FIRST_KEY, marked_digest};
 use super::{EVALSHA, body_of, by_digest, shared, with_body};
 use crate::command::Call;
-use crate::execute::Context;
+use crate::execute::{Context, rights};
 use crate::keyspace::Slot;
-use crate::resp::RequestBuf;
+use crate::resp::{Reply, RequestBuf};
 
 /// A node keeps the 500 scripts that EVAL has used last, so one that ran this recently is there.
 const SURE_TO_BE_CACHED: usize = 400;
@@ -25,6 +25,22 @@ pub fn missing_body(context: &Context, call: &Call) -> Option<Digest> {
 pub async fn fetch_bodies(context: &Context, calls: impl Iterator<Item = &Call>) {
     let digests: HashSet<_> = calls.filter_map(|call| missing_body(context, call)).collect();
     join_all(digests.into_iter().map(|digest| shared::fetch(context, digest))).await;
+}
+
+/// Fails if the proxy's own user may not run an EVALSHA among these, which nodes will see as EVAL.
+/// Other users' commands are approved as they are queued.
+pub async fn approve_digests(
+    context: &Context,
+    calls: impl Iterator<Item = &Call>,
+) -> Result<(), Reply> {
+    let calls =
+        calls.filter(|it| it.command.kind == EVALSHA && context.gateway.profile.user.is_none());
+    let commands: HashMap<_, _> = calls.map(|call| (call.command.index, call.command)).collect();
+    for command in commands.into_values() {
+        let call = Call::new(command, RequestBuf::new(&[&command.name[..], "", "0"]));
+        rights::approve(context, &call).await?;
+    }
+    Ok(())
 }
 
 /// Sends each script's body once in the real transaction of each slot, and then its digest.

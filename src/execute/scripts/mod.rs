@@ -1,18 +1,23 @@
 //! Scripts and functions.
 //!
 //! Nodes keep their own script caches, so the [`Store`] remembers bodies for those that lack one.
-//! Where keys are not stored under their own names, a script runs behind a prelude that maps the
-//! names it uses: see `prelude.lua` and [`wrapping`].
+//! Each body is read once, for its [`profile`], and a call that cannot give the right result is
+//! refused by its [`verdict`]. Where keys are not stored under their own names, or the text does not
+//! settle what a script calls, it runs behind a prelude: see `prelude.lua` and [`wrapping`].
 
 mod cache;
 mod functions;
 mod in_multi;
 mod kill;
+mod libraries;
+mod lua;
 mod prelude;
+mod profile;
+mod refusals;
 mod run;
 mod shared;
 mod store;
-mod tail_calls;
+mod verdict;
 mod wrapping;
 
 use std::sync::Arc;
@@ -21,18 +26,21 @@ use std::time::Duration;
 use bytes::Bytes;
 use memchr::memmem;
 
-pub use functions::spread_functions;
-pub use in_multi::{Bodies, fetch_bodies, missing_body};
-pub use run::{Finding, claims_not_to_have_run, run, verify};
+pub use in_multi::{Bodies, approve_digests, fetch_bodies, missing_body};
+pub use run::{Finding, claims_not_to_have_run, pursuit, run, verify};
 pub use store::Store;
 pub use wrapping::is_guarded;
 
+use self::lua::{Code, split_shebang};
+use self::profile::{Profile, ProfileCell};
 use self::store::{Digest, Script, hex, parse_digest};
+use self::verdict::Run;
 use self::wrapping::{FIRST_KEY, marked_digest};
 use super::names::{stored_args, without_stored_prefixes};
 use super::{Context, refusal};
-use crate::cluster::Link;
-use crate::command::{self, Call, Kind};
+use crate::cluster::{Link, Unit};
+use crate::command::{self, Call, Command, Kind, Wide};
+use crate::keyspace::is_reserved;
 use crate::resp::{Reply, Request, RequestBuf};
 
 /// How long a node is waited for when a command can do without its answer.
@@ -53,32 +61,100 @@ pub fn prepare(context: &Context, call: Call) -> Result<Call, Reply> {
     if request.integer(FIRST_KEY - 1) != Some(call.key_positions.len() as i64) {
         return Ok(call);
     }
-    let evaluated = (call.command.kind == EVAL).then(|| store.add_evaluated(request.arg(1)));
-    let (names, db) = (context.names(), context.db);
-    if names.is_identity(db) {
+    if call.command.kind == FCALL {
+        return libraries::check(context, &call).map(|()| call);
+    }
+    let (names, db, commands) = (context.names(), context.db, &context.cluster().view().commands);
+    let is_plain = names.is_identity(db);
+    let script = match parse_digest(request.arg(1)) {
+        _ if call.command.kind == EVAL => store.add_evaluated(request.arg(1)),
+        Some(digest) => match store.get(digest) {
+            Some(script) => script,
+            None if is_plain => return Ok(call),
+            None => {
+                let home = Run::new(context, &call, &Profile::default()).home;
+                return Ok(wrapping::wrap(names, db, &call, &home, digest, None));
+            }
+        },
+        None => {
+            return Ok(Call::new(call.command, RequestBuf::new(&stored_args(names, db, &call))));
+        }
+    };
+    let profile = script.profile(commands);
+    let may_reach_own_keys = || profile.has_undeclared_keys && request.args().any(is_reserved);
+    if is_plain && !profile.needs_prelude && !may_reach_own_keys() {
         return Ok(call);
     }
+    let run = Run::new(context, &call, &profile);
+    run.check_script().map_err(|objection| objection.refuse(context, &call))?;
+    let wrapped = store.wrapped(&script, commands);
+    if is_plain && call.command.kind == EVAL && script.is_yet_to_be_shared() {
+        // The nodes will know it by another digest, so only this tells the other proxies of it.
+        let (context, script) = (context.clone(), script.clone());
+        tokio::task::spawn_local(async move {
+            shared::save(&context, shared::Origin::Evaluated, &script).await
+        });
+    }
+    let name = hex(&wrapped.digest);
+    let sent = if call.command.kind == EVAL { &wrapped.text[..] } else { &name };
+    Ok(wrapping::wrap(names, db, &call, &run.home, script.digest, Some(sent)))
+}
+
+/// Whether [`look_up`] must come before [`prepare`], or before a command is queued.
+pub fn is_unfamiliar(context: &Context, command: &Command, request: Request<'_>) -> bool {
+    let store = &context.services().scripts;
+    match command.kind {
+        EVALSHA => parse_digest(request.arg(1)).is_some_and(|digest| {
+            store.get(digest).is_none()
+                && !(context.names().is_identity(context.db) && store.is_foreign(digest))
+        }),
+        FCALL => context.db == 0 && !store.libraries.is_up_to_date(request.arg(1)),
+        Kind::Wide(Wide::Scripting) => command.name == "script|load",
+        _ => false,
+    }
+}
+
+/// Finds the code of an unfamiliar call, which may have been loaded by another way.
+pub async fn look_up(context: &Context, call: &Call) {
+    let (store, request) = (&context.services().scripts, call.view());
     if call.command.kind == FCALL {
-        let is_plain = |key| names.pin_of(db, key).is_none();
-        if db == 0 && !call.key_positions.is_empty() && call.keys().all(is_plain) {
-            return Ok(call);
+        store.libraries.refresh(context, request.arg(1)).await;
+    } else if call.command.kind != EVALSHA {
+        // The rest of a transaction is prepared before its SCRIPT LOAD has run.
+        let (text, commands) = (request.arg(2), &context.cluster().view().commands);
+        let code = || Code::read(split_shebang(text).1);
+        if ProfileCell::default().get(commands, code).needs_prelude {
+            store.add_evaluated(text);
         }
-        return Err(refusal(
-            call.command,
-            "a function cannot be given the names that a numbered database or keyspace.pins \
-             store keys under; use EVAL, or declare only unpinned keys of database 0",
-        ));
+    } else if let Some(digest) = digest_of(call)
+        && shared::fetch(context, digest).await.is_none()
+        && context.names().is_identity(context.db)
+        && cache::fetch_from_nodes(context, digest).await.is_none()
+    {
+        store.set_foreign(digest, true);
     }
-    let commands = &context.cluster().view().commands;
-    if let Some(script) = evaluated {
-        let wrapped = store.wrapped(&script, commands);
-        return Ok(wrapping::wrap(names, db, &call, script.digest, Some(&wrapped.text)));
+}
+
+/// Whether a prepared call may use keys that it does not declare. A node that is importing their
+/// slot would take those that it does not have yet for missing.
+pub fn needs_whole_slot(context: &Context, call: &Call) -> bool {
+    matches!(call.command.kind, Kind::Script(_))
+        && !call.key_positions.is_empty()
+        && profile_of(context, call).is_none_or(|profile| profile.has_undeclared_keys)
+}
+
+/// Of the code that a prepared call runs, if that is known.
+fn profile_of(context: &Context, call: &Call) -> Option<Arc<Profile>> {
+    let (store, commands) = (&context.services().scripts, &context.cluster().view().commands);
+    match call.command.kind {
+        FCALL => store.libraries.profile(call.view().arg(1), commands),
+        _ => Some(store.get(clients_digest(call.view()))?.profile(commands)),
     }
-    let Some(digest) = parse_digest(request.arg(1)) else {
-        return Ok(Call::new(call.command, RequestBuf::new(&stored_args(names, db, &call))));
-    };
-    let wrapped = store.get(digest).map(|script| hex(&store.wrapped(&script, commands).digest));
-    Ok(wrapping::wrap(names, db, &call, digest, wrapped.as_ref().map(|hex| &hex[..])))
+}
+
+/// The background work of one process.
+pub async fn spread_functions(context: Context) {
+    tokio::join!(functions::spread(&context), shared::keep_heeding_flushes(&context));
 }
 
 /// A prepared call as its client wrote it, but for the names of its keys, if it has the prelude.
@@ -99,13 +175,24 @@ fn digest_of(call: &Call) -> Option<Digest> {
     (call.command.kind == EVALSHA).then(|| parse_digest(call.view().arg(1)))?
 }
 
-/// [`with_body`], if the link has not carried the script since the last SCRIPT FLUSH. Sending it
-/// unasked spares a NOSCRIPT, which the client's later requests could overtake.
-pub fn with_body_if_new(context: &Context, call: &Call, link: &Link) -> Option<RequestBuf> {
-    let (store, mut digest) = (&context.services().scripts, digest_of(call)?);
-    store.get(marked_digest(call.view()).unwrap_or(digest))?;
+/// Loads the script of a prepared EVALSHA if the link has not carried it since the last SCRIPT
+/// FLUSH. That spares a NOSCRIPT, which later requests could overtake. Returns whether it did; the
+/// node may deny it.
+pub fn send_body_ahead(context: &Context, call: &Call, link: &Link) -> bool {
+    let store = &context.services().scripts;
+    let Some(mut digest) = digest_of(call) else { return false };
+    if store.get(marked_digest(call.view()).unwrap_or(digest)).is_none() {
+        return false;
+    }
     digest.iter_mut().zip(store.flushes().to_le_bytes()).for_each(|(byte, salt)| *byte ^= salt);
-    link.meets_script(digest).then(|| with_body(context, call))?
+    let script = link.meets_script(digest).then(|| body_of(context, call.view())).flatten();
+    let load = |script: Arc<Script>| Unit::read(&[b"SCRIPT", &b"LOAD"[..], &script.text]);
+    script.map(|script| drop(context.gateway.ask(&link.node, &load(script), false))).is_some()
+}
+
+pub fn with_body_if_new(context: &Context, call: &Call, link: &Link) -> Option<RequestBuf> {
+    send_body_ahead(context, call, link);
+    None
 }
 
 /// A prepared EVALSHA as an EVAL, if the body is known. For a node that may lack it.
@@ -154,13 +241,19 @@ fn amend_error(context: &Context, request: &[u8], error: &[u8]) -> Option<Reply>
     let request = request.view();
     if NO_SCRIPT.contains(&error) {
         context.services().scripts.unknown.inc();
+        // The client will load it next, perhaps through another proxy.
+        context.services().scripts.set_foreign(clients_digest(request), false);
     }
     let has = |phrase: &str| memmem::find(error, phrase.as_bytes()).is_some();
     if ["Error compiling script", " shebang", "find scripting engine"].into_iter().any(has) {
         context.services().scripts.forget_evaluated(clients_digest(request));
     }
-    let own = hex(&marked_digest(request)?);
-    let mut error = without_stored_prefixes(error).unwrap_or_else(|| error.to_vec());
+    let explained = refusals::explain(context, request, error);
+    let Some(own) = marked_digest(request).as_ref().map(hex) else {
+        return explained.map(Reply::from_raw);
+    };
+    let mut error =
+        explained.or_else(|| without_stored_prefixes(error)).unwrap_or_else(|| error.to_vec());
     const BEFORE_DIGEST: &[u8] = b" script: ";
     if let Some(start) = memmem::rfind(&error, BEFORE_DIGEST).map(|at| at + BEFORE_DIGEST.len())
         && let Some(digest) = error.get_mut(start..start + own.len())

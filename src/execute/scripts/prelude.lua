@@ -1,15 +1,17 @@
--- Runs before a script whose keys are not stored under their own names. The script gets its own
--- KEYS and ARGV back, and a `redis` that maps the names in each call and in its reply.
+-- Runs before a script whose keys are not stored under their own names, or that could get a wrong
+-- answer from one shard. The script gets its own KEYS and ARGV back, and a `redis` that maps the
+-- names in each call and in its reply. What it refuses ends the script, even in a protected call.
 --
--- prelude.rs drops these comments, joins the lines and fills in LAYOUTS. wrapping.rs describes
--- the arguments that follow the script's own.
-local redis, server = redis
+-- prelude.rs drops these comments, joins the lines and fills in LAYOUTS and GLOBALS. wrapping.rs
+-- describes the arguments that follow the script's own, and refusals.rs completes the errors.
+local redis, __slotmux = redis
 do
   local real, KEYS, ARGV, type, select = redis, KEYS, ARGV, type, select
   local sub, find, match, lower = string.sub, string.find, string.match, string.lower
   local tail = #ARGV
   local own, declared, slot, plain = ARGV[tail - 4] + 0, ARGV[tail - 3] + 0, ARGV[tail - 2], ARGV[tail - 1]
-  local pins = {unpack(ARGV, own + 1, tail - 5)}
+  local db, pins = ARGV[tail - 5], {unpack(ARGV, own + 1, tail - 6)}
+  local is_plain = db == '0' and #pins == 0
   local stored, layouts, problem = {}, {}
 
   local function original(name)
@@ -27,6 +29,12 @@ do
     problem = problem or {err = 'ERR slotmux: ' .. why}
   end
 
+  local function has_one_shard()
+    local info = real.pcall('cluster', 'info')
+    info = type(info) == 'string' and info or info.verbatim_string and info.verbatim_string.string
+    return find(info or '', 'cluster_size:1%s')
+  end
+
   -- The stored form of a key. With `start` it is a pattern, and `start` matches its literal part.
   local function store(key, start)
     local name = type(key) == 'number' and string.format('%.17g', key) or key
@@ -34,19 +42,20 @@ do
     if find(name, '__slotmux:', 1, true) then
       return refuse("key names that contain '__slotmux:' are reserved")
     end
+    if is_plain and not start then return name end
     local text, prefix = start and match(name, start) or name
     for i = 1, #pins, 2 do
       local pinned = pins[i]
       if sub(text, 1, #pinned) == pinned then
         prefix = pins[i + 1] ~= '' and pins[i + 1]
         break
-      elseif start and sub(pinned, 1, #text) == text then
+      elseif start and text ~= name and sub(pinned, 1, #text) == text then
         prefix = false
       end
     end
     if prefix == nil then
       -- CRC-16/XMODEM of the hash tag. Only a tag settles the slot of a pattern.
-      local hashed, crc = match(text, '^[^{]*{([^}]+)}') or not start and text, 0
+      local hashed, crc = match(text, '^[^{]*{([^}]+)}') or text == name and text, 0
       local xor = bit.bxor
       for i = 1, hashed and #hashed or 0 do
         local x = xor((crc - crc % 256) / 256, string.byte(hashed, i))
@@ -56,7 +65,8 @@ do
       prefix = hashed and crc % 16384 == slot + 0 and plain
     end
     if not prefix then
-      return refuse("the script used '" .. sub(name, 1, 128) .. "', which is outside the slot of its KEYS; cover all of its keys with one entry of keyspace.pins")
+      if is_plain and has_one_shard() then return name end
+      return refuse("the script used '" .. sub(name, 1, 128) .. "', which is outside the slot of its KEYS")
     end
     if not start then stored[key] = prefix .. name end
     return prefix .. name
@@ -66,6 +76,13 @@ do
   local function layout_of(c)
     LAYOUTS
     return false
+  end
+
+  -- Whether an error says that the node does not have all the keys of a command.
+  local function is_elsewhere(reply)
+    local err = type(reply) == 'table' and reply.err
+    return err and (find(err, '^ERR .* a non local key') or find(err, "^ERR .*hash to the same slot")
+      or find(err, '^ERR .* during rehashing of the slot'))
   end
 
   local function call_by_layout(target, layout, name, ...)
@@ -79,7 +96,7 @@ do
     end
     local glob = '^[^*?[\\]*'
     if layout.family then layout = layout_of(lower(name) .. '|' .. (word(1) or '')) or {} end
-    local kind = layout.kind
+    local kind, pattern = layout.kind
 
     for _, spec in ipairs(layout) do
       local first = spec.at
@@ -100,7 +117,7 @@ do
     end
 
     local i = kind == 'streams' and 1 or kind == 'radius' and 5 or 2
-    while kind and i < count do
+    while kind and kind ~= 'info' and i < count do
       local option = word(i)
       if kind == 'streams' then
         if option == 'streams' then
@@ -111,27 +128,41 @@ do
       elseif kind == 'scan' then
         i = i + 1
         if option == 'match' then
-          layout, args[i] = {}, store(given[i], glob)
+          pattern = i
         end
       elseif kind == 'copy' then
-        if option == 'db' and i > 2 then kind = 'refused' end
+        if option == 'db' and i > 2 then
+          i = i + 1
+          if tostring(given[i]) == db then args[i] = 0 else kind = 'refused' end
+        end
       elseif option == 'store' or option == 'storedist' then
         i = i + 1
         map(i, i, 1)
-      elseif option == 'by' or option == 'get' then
+      elseif (option == 'by' or option == 'get') and kind == 'sort' then
         i = i + 1
         if find(word(i) or '', '*', 1, true) or option == 'get' and given[i] ~= '#' then
-          map(i, i, 1, '^[^*]*')
+          map(i, i, 1, not is_plain and '^[^*]*')
         end
       end
       i = i + 1
     end
-    if kind == 'keys' then
-      map(1, 1, 1, glob)
-    elseif layout.kind == 'scan' and count > 0 then
-      args[count + 1], args[count + 2], count = 'match', store('*', glob), count + 2
-    elseif kind == 'refused' then
-      refuse("a script cannot call '" .. lower(name) .. "' in a numbered database or one with keyspace.pins, as it would act on a whole shard")
+    if kind == 'scan' and not pattern and count > 0 then
+      args[count + 1], given[count + 2], pattern, count = 'match', '*', count + 2, count + 2
+    end
+    pattern = kind == 'keys' and count == 1 and 1 or pattern
+    if pattern then
+      map(pattern, pattern, 1, glob)
+      -- A slot that is migrating is split between two nodes, and refuses two missing keys.
+      local probe = type(args[pattern]) == 'string' and match(args[pattern], '^[^{]*{[^}*?]+}')
+      if probe and is_elsewhere(real.pcall('exists', args[pattern] .. '__slotmux:1', args[pattern] .. '__slotmux:2')) then
+        refuse('the script listed keys while their slot was migrating; try again')
+      end
+    elseif kind == 'cluster' then
+      return {err = 'ERR This instance has cluster support disabled'}
+    elseif kind == 'select' and tostring(given[1]) == db then
+      args[1] = 0
+    elseif kind == 'refused' or kind == 'select' or kind == 'info' and word(1) == 'keyspace' then
+      refuse("a script cannot call '" .. lower(name) .. "'")
     end
 
     local reply = problem or target(name, unpack(args, 1, count))
@@ -146,7 +177,15 @@ do
       for _, stream in ipairs(reply) do stream[1] = original(stream[1]) end
     elseif kind == 'keys' or kind == 'scan' then
       local keys = kind == 'scan' and reply[2] or reply
-      for i = 1, #keys do keys[i] = original(keys[i]) end
+      local shown = 0
+      for i = 1, #keys do
+        local key = is_plain and keys[i] or original(keys[i])
+        keys[i] = nil
+        if not find(key, '__slotmux:', 1, true) then
+          shown = shown + 1
+          keys[shown] = key
+        end
+      end
     end
     return reply
   end
@@ -159,7 +198,6 @@ do
       layout = layout_of(lower(name))
       layouts[name] = layout
     end
-    problem = nil
     if layout or not key then
       reply = call_by_layout(target, layout or {}, ...)
     else
@@ -167,22 +205,37 @@ do
       reply = problem or target(name, key, select(3, ...))
     end
     if type(reply) ~= 'table' or not reply.err then return reply end
+    if is_elsewhere(reply) then problem = reply end
     reply.err = reply.err:gsub('__slotmux:{.-}:%d+:', ''):gsub('__slotmux:%d+:{....}', '')
     return reply
   end
 
-  redis = setmetatable({
-    pcall = function(...) return call(real.pcall, ...) end,
-    acl_check_cmd = function(...) return call(real.acl_check_cmd, ...) == true end,
+  -- The server's error handler notes this line in the error; the script's own takes its place.
+  local function raise(reply)
+    local line = match(select(2, pcall(error, '', 4)) .. select(2, pcall(error, '', 5)), ':(%d+):')
+    error(setmetatable(reply, {__newindex = function(_, field, value)
+      rawset(reply, field, field == 'line' and line or value)
+    end}))
+  end
+
+  local api = {
     call = function(...)
       local reply = call(real.pcall, ...)
-      if type(reply) ~= 'table' or not reply.err then return reply end
-      -- The server's error handler notes this line in the error; the caller's takes its place.
-      local line = match(select(2, pcall(error, '', 3)) .. select(2, pcall(error, '', 4)), ':(%d+):')
-      error(setmetatable(reply, {__newindex = function(_, field, value)
-        rawset(reply, field, field == 'line' and line or value)
-      end}))
+      if type(reply) == 'table' and reply.err then raise(reply) end
+      return reply
     end,
-  }, {__index = real})
-  server = redis
+    pcall = function(...)
+      local reply = call(real.pcall, ...)
+      if problem then raise(problem) end
+      return reply
+    end,
+    acl_check_cmd = function(...)
+      local verdict = call(real.acl_check_cmd, ...)
+      problem = nil
+      if type(verdict) == 'table' then return real.acl_check_cmd(...) end
+      return verdict
+    end,
+  }
+  redis = setmetatable(api, {__index = real})
+  GLOBALS
 end;

@@ -2,38 +2,74 @@
 
 use std::collections::BTreeMap;
 
-use memchr::{memchr, memmem};
+use super::lua::{Code, split_shebang};
+use super::profile::Reach;
+use crate::command::{AcrossSlots, Begin, Command, CommandTable, Extent, KeyLayout, KeySpec, Kind};
 
-use super::tail_calls;
-use crate::command::{
-    AcrossSlots, Begin, Command, CommandTable, Extent, KeyLayout, KeySpec, Kind, Local, Wide,
-};
+/// The globals that `globals.lua` replaces. A script needs that only if it can catch a refusal or
+/// reach `redis` by another way than its name.
+const REPLACED: [&str; 15] = [
+    "redis",
+    "server",
+    "_G",
+    "pcall",
+    "xpcall",
+    "coroutine",
+    "load",
+    "loadstring",
+    "getfenv",
+    "rawget",
+    "rawset",
+    "next",
+    "pairs",
+    "getmetatable",
+    "setmetatable",
+];
 
 pub struct Prelude {
-    /// Stands for the version of the command table, which only ever grows.
-    pub command_count: usize,
+    /// That of the command table.
+    pub version: usize,
     line: String,
+    line_with_globals: String,
 }
 
 impl Prelude {
     pub fn new(commands: &CommandTable) -> Self {
         let line = one_line(include_str!("prelude.lua")).replace("LAYOUTS", &layouts(commands));
-        Self { command_count: commands.all().len(), line }
+        Self {
+            version: commands.version(),
+            line_with_globals: line.replace("GLOBALS", &one_line(include_str!("globals.lua"))),
+            line: line.replace("GLOBALS", ""),
+        }
     }
 
     pub fn wrap(&self, body: &[u8]) -> Vec<u8> {
-        let shebang_length = match body {
-            [b'#', b'!', ..] => memchr(b'\n', body).map(|end| end + 1),
-            _ => Some(0),
-        };
+        let (shebang, text) = split_shebang(body);
         // The server rejects a shebang that no line follows.
-        let Some(shebang_length) = shebang_length else { return body.to_vec() };
-        let (shebang, code) = body.split_at(shebang_length);
-        let mut wrapped = [shebang, self.line.as_bytes()].concat();
-        if ["_G", "loadstring"].iter().any(|name| memmem::find(code, name.as_bytes()).is_some()) {
-            wrapped.extend(one_line(include_str!("globals.lua")).as_bytes());
+        if !shebang.is_empty() && !shebang.ends_with(b"\n") {
+            return body.to_vec();
         }
-        tail_calls::append_without(code, &mut wrapped);
+        let Some(code) = Code::read(text) else {
+            // The server will say what is wrong. Should it disagree, no name leads past the prelude.
+            let hidden = format!("local {};", REPLACED[1..].join(","));
+            return [shebang, self.line.as_bytes(), hidden.as_bytes(), text].concat();
+        };
+        // Lua forgets a function that ends by calling another, and with it the line of an error.
+        let mut insertions: Vec<_> = code.tail_calls().map(|at| (at, " nil or")).collect();
+        let needs_globals =
+            code.has_hidden_calls || code.globals().any(|(name, _)| REPLACED[1..6].contains(&name));
+        if needs_globals {
+            let replaced = code.globals().filter(|(name, _)| REPLACED.contains(name));
+            insertions.extend(replaced.map(|(_, at)| (at, "__slotmux.")));
+        }
+        insertions.sort_unstable();
+        let line = if needs_globals { &self.line_with_globals } else { &self.line };
+        let (mut wrapped, mut copied) = ([shebang, line.as_bytes()].concat(), 0);
+        for (at, insertion) in insertions.into_iter().chain([(text.len(), "")]) {
+            wrapped.extend_from_slice(&text[copied..at]);
+            wrapped.extend_from_slice(insertion.as_bytes());
+            copied = at;
+        }
         wrapped
     }
 }
@@ -74,19 +110,21 @@ fn layouts(commands: &CommandTable) -> String {
 
 fn layout(command: &Command, commands: &CommandTable) -> Option<String> {
     let kind = |kind| format!("kind='{kind}'");
-    let has_keyed_subcommand = || {
+    let has_listed_subcommand = || {
         let family = format!("{}|", command.name);
-        commands.all().iter().any(|it| it.name.starts_with(&family) && !it.keys.is_empty())
+        let mut members = commands.all().iter().filter(|it| it.name.starts_with(&family));
+        members.any(|it| layout(it, commands).is_some())
     };
-    let fields = match (command.kind, &command.keys) {
+    let fields = match (Reach::of(command), &command.keys) {
+        (Reach::Cluster, _) if command.flags.subcommand => return None,
+        (Reach::Cluster, _) => kind("cluster"),
+        _ if command.flags.container && has_listed_subcommand() => "family=true".into(),
+        (Reach::Keys, _) => kind("keys"),
+        (Reach::Scan, _) => kind("scan"),
+        (Reach::Select, _) => kind("select"),
+        (Reach::Info, _) => kind("info"),
+        (Reach::Shard, _) => kind("refused"),
         (_, keys) if command.flags.subcommand && keys.is_empty() => return None,
-        _ if command.flags.container && has_keyed_subcommand() => "family=true".into(),
-        (Kind::Wide(Wide::Keys), _) => kind("keys"),
-        (Kind::Wide(Wide::Scan), _) => kind("scan"),
-        (Kind::Wide(Wide::DbSize | Wide::RandomKey | Wide::FlushDb | Wide::FlushAll), _)
-        | (Kind::Local(Local::Select | Local::ClusterDisabled), _)
-        | (Kind::BetweenDatabases, KeyLayout::Sole(_)) => kind("refused"),
-        _ if matches!(&*command.name, "swapdb" | "migrate") => kind("refused"),
         (_, KeyLayout::Sole(_)) => return None,
         (_, KeyLayout::Sort) => format!("{{at=1,last=0}},{}", kind("sort")),
         (_, KeyLayout::Radius) => format!("{{at=1,last=0}},{}", kind("radius")),
@@ -138,7 +176,16 @@ mod tests {
         let wrapped = String::from_utf8(prelude.wrap(b"#!lua\nreturn _G.x\n")).unwrap();
         let lines: Vec<_> = wrapped.lines().collect();
         assert_eq!((lines.len(), lines[0]), (2, "#!lua"));
-        assert!(lines[1].starts_with("local redis") && lines[1].ends_with("end;return _G.x"));
+        assert!(lines[1].starts_with("local redis"));
+        assert!(lines[1].ends_with("end;return __slotmux._G.x"));
+    }
+
+    #[test]
+    fn only_globals_and_tail_calls_are_changed() {
+        let prelude = Prelude::new(&CommandTable::default());
+        let before = "local load, s = {pcall = 'pcall'}, server --[[_G]] return s.call(load.pcall)";
+        let after = before.replace("server", "__slotmux.server").replace("return", "return nil or");
+        assert!(prelude.wrap(before.as_bytes()).ends_with(after.as_bytes()));
     }
 
     #[test]

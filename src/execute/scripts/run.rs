@@ -3,14 +3,17 @@
 //! A script can return any error, also one that reads as if it had not run. So such an error is
 //! only a claim, and is believed if the node says the same to a request that can do nothing.
 
+use std::rc::Rc;
+
 use super::wrapping::FIRST_KEY;
 use super::{
     EVAL, EVALSHA, FCALL, NO_SCRIPT, body_of, by_digest, cache, clients_digest, fetch_bodies,
-    functions, with_body,
+    functions, needs_whole_slot, shared, with_body,
 };
-use crate::cluster::{Failure, Outcome, Profile, Pursuit, Reason, Refusal, Target, Unit};
+use crate::cluster::{Failure, Gateway, Outcome, Profile, Pursuit, Reason, Refusal, Target, Unit};
 use crate::command::{Call, Command, Kind};
 use crate::execute::{Context, slot_for};
+use crate::keyspace::{Slot, own_key};
 use crate::resp::{Reply, RequestBuf};
 
 const NO_FUNCTION: &[u8] = b"-ERR Function not found\r\n";
@@ -103,9 +106,12 @@ pub async fn run(context: &Context, call: &Call) -> Reply {
     let (store, request) = (&context.services().scripts, call.view());
     let send = async |request: RequestBuf| {
         let command = context.cluster().view().commands.find(request.view());
-        let call = Call::new(command.unwrap_or(call.command), request);
-        send(context, &call).await.unwrap_or_else(|failure| Ok(failure.into()))
+        let sent = Call::new(command.unwrap_or(call.command), request);
+        send(context, call, &sent).await.unwrap_or_else(|failure| Ok(failure.into()))
     };
+    if call.command.kind == EVALSHA {
+        shared::heed_flush(context).await;
+    }
     // Another client may supply a script between its NOSCRIPT and the check, so none is risked.
     fetch_bodies(context, std::iter::once(call)).await;
     let with_body = with_body(context, call);
@@ -133,16 +139,48 @@ pub async fn run(context: &Context, call: &Call) -> Reply {
     reply
 }
 
-/// The script's reply, or the error by which the node says what it lacks.
-async fn send(context: &Context, call: &Call) -> Result<Result<Reply, Reply>, Failure> {
+/// The way to a slot. If all of it is needed, this waits for a migration that is known of.
+pub async fn pursuit(
+    context: &Context,
+    slot: Slot,
+    needs_whole_slot: bool,
+) -> Result<Pursuit, Failure> {
+    let by = |gateway: &Rc<Gateway>| {
+        let mut pursuit = Pursuit::new(gateway, slot);
+        pursuit.needs_whole_slot = needs_whole_slot;
+        pursuit
+    };
+    if needs_whole_slot && context.cluster().is_migrating(slot) {
+        // The source serves the keys that it still has, but not one that never exists.
+        let (gateway, missing) = (context.own_gateway(), own_key(slot, "scripts", b"missing"));
+        gateway.pursue(by(&gateway), &Unit::read(&[&b"EXISTS"[..], &missing])).await?;
+    }
+    Ok(by(&context.gateway))
+}
+
+/// The reply to `call`, which stands for `original`, or the error by which the node says what it
+/// lacks.
+async fn send(
+    context: &Context,
+    original: &Call,
+    call: &Call,
+) -> Result<Result<Reply, Reply>, Failure> {
     let (gateway, unit) = (&context.gateway, Unit::from(call));
-    let mut pursuit = Pursuit::new(gateway, slot_for(context, call));
+    let slot = slot_for(context, call);
+    let mut pursuit = pursuit(context, slot, needs_whole_slot(context, original)).await?;
     loop {
         let target = pursuit.target().await?;
         // An obstacle can be gone before a claim is checked, so the script waits until it is.
-        if let Err(refusal) = rehearse(context, &target, call).await.or_refusal(&target.node) {
-            pursuit.absorb(refusal).await?;
-            continue;
+        match rehearse(context, &target, original).await.or_refusal(&target.node) {
+            Err(refusal) => {
+                pursuit.absorb(refusal).await?;
+                continue;
+            }
+            // An EVAL must not stand in for an EVALSHA that is denied.
+            Ok(reply) if original.command.kind == EVALSHA && reply.is_error_of("NOPERM") => {
+                return Ok(Ok(reply));
+            }
+            Ok(_) => {}
         }
         let outcome = gateway.ask_script(&target.node, &unit, target.asking).await;
         let finding = match gateway.judge(&target.node, &unit, outcome)? {

@@ -1,12 +1,13 @@
 //! Loaded scripts, kept in the cluster for the other proxies.
 //!
 //! A node cannot give a body back, and no proxy can put the prelude before a script without it.
-//! So a script that is loaded where it needs the prelude also goes into one hash. If that fails,
-//! another proxy answers NOSCRIPT, as a restarted server would.
+//! So a script that needs the prelude also goes into a hash. The hash holds the time of the last
+//! SCRIPT FLUSH too, by which the other proxies forget their bodies.
 
 use std::sync::Arc;
+use std::time::Duration;
 
-use super::store::{Digest, Script, digest, hex};
+use super::store::{Digest, Script, digest, hex, now};
 use crate::cluster::{Profile, Unit};
 use crate::execute::Context;
 use crate::keyspace::{Slot, own_key};
@@ -15,6 +16,8 @@ use crate::resp::Reply;
 /// It is the first slot of whichever master owns it, where DBSIZE knows to look for own keys.
 const SLOT: Slot = 0;
 const LONGEST_SCRIPT: usize = 256 << 10;
+const FLUSHED_AT: &[u8] = b"flushed";
+const FLUSH_CHECK_PERIOD: Duration = Duration::from_secs(1);
 
 /// Keeps at most 1,024 scripts, for 30 days after the last one was loaded.
 const SAVE: &[u8] = b"\
@@ -24,26 +27,75 @@ const SAVE: &[u8] = b"\
     redis.call('hset', KEYS[1], ARGV[1], ARGV[2]) \
     return redis.call('expire', KEYS[1], 30 * 86400)";
 
-pub async fn save(context: &Context, script: &Script) {
+/// Each has a hash of its own. The body of an EVAL is kept before any node has accepted it, so it
+/// must neither push out a loaded script nor pass for one.
+#[derive(Clone, Copy)]
+pub enum Origin {
+    Loaded,
+    Evaluated,
+}
+
+impl Origin {
+    fn key(self) -> Vec<u8> {
+        match self {
+            Self::Loaded => own_key(SLOT, "scripts", b""),
+            Self::Evaluated => own_key(SLOT, "scripts", b"evaluated"),
+        }
+    }
+}
+
+pub async fn save(context: &Context, origin: Origin, script: &Script) {
     if script.text.len() <= LONGEST_SCRIPT {
-        let (key, field) = (key(), hex(&script.digest));
-        attempt(context, Unit::write(&[b"EVAL", SAVE, b"1", &key, &field, &script.text])).await;
+        set(context, origin, &hex(&script.digest), &script.text).await;
     }
 }
 
 /// Also adds the script to this proxy's store.
 pub async fn fetch(context: &Context, wanted: Digest) -> Option<Arc<Script>> {
-    let reply = attempt(context, Unit::read(&[&b"HGET"[..], &key(), &hex(&wanted)])).await?;
-    let text = reply.as_bytes().filter(|text| digest(text) == wanted)?;
-    Some(context.services().scripts.add_loaded(text))
+    let body = async |origin| {
+        let text = get(context, origin, &hex(&wanted)).await?.to_bytes();
+        text.filter(|text| digest(text) == wanted)
+    };
+    let store = &context.services().scripts;
+    match tokio::join!(body(Origin::Loaded), body(Origin::Evaluated)) {
+        (Some(text), _) => Some(store.add_loaded(&text)),
+        (None, text) => Some(store.add_evaluated(&text?)),
+    }
 }
 
-pub async fn clear(context: &Context) {
-    attempt(context, Unit::write(&[&b"UNLINK"[..], &key()])).await;
+/// Makes all proxies forget the scripts that they have seen so far.
+pub async fn flush(context: &Context) {
+    let (time, keys) = (now(), [Origin::Loaded, Origin::Evaluated].map(Origin::key));
+    attempt(context, Unit::write(&[&b"UNLINK"[..], &keys[0], &keys[1]])).await;
+    set(context, Origin::Loaded, FLUSHED_AT, time.to_string().as_bytes()).await;
+    context.services().scripts.flush(time);
 }
 
-fn key() -> Vec<u8> {
-    own_key(SLOT, "scripts", b"")
+/// Forgets the scripts that were flushed through another proxy.
+pub async fn heed_flush(context: &Context) {
+    let store = &context.services().scripts;
+    if !store.is_empty()
+        && let Some(reply) = get(context, Origin::Loaded, FLUSHED_AT).await
+        && let Ok(time) = reply.text().parse()
+    {
+        store.flush(time);
+    }
+}
+
+/// For the bodies that are sent to nodes unasked. Runs for the life of the process.
+pub async fn keep_heeding_flushes(context: &Context) {
+    loop {
+        tokio::time::sleep(FLUSH_CHECK_PERIOD).await;
+        heed_flush(context).await;
+    }
+}
+
+async fn get(context: &Context, origin: Origin, field: &[u8]) -> Option<Reply> {
+    attempt(context, Unit::read(&[b"HGET", &origin.key()[..], field])).await
+}
+
+async fn set(context: &Context, origin: Origin, field: &[u8], value: &[u8]) {
+    attempt(context, Unit::write(&[b"EVAL", SAVE, b"1", &origin.key(), field, value])).await;
 }
 
 /// Does not wait for a master that is known to be down.

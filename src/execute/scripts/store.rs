@@ -1,14 +1,18 @@
 //! The script bodies that this proxy has seen, within a budget of bytes.
 
 use std::collections::VecDeque;
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard};
+use std::time::{Duration, Instant, SystemTime};
 
 use ahash::AHashMap;
 use arc_swap::ArcSwapOption;
 use prometheus::{IntCounter, IntGauge};
 
+use super::libraries::Libraries;
+use super::lua::{Code, split_shebang};
 use super::prelude::Prelude;
+use super::profile::{Profile, ProfileCell};
 use crate::command::CommandTable;
 use crate::metrics::Metrics;
 
@@ -18,6 +22,15 @@ const BUDGET: usize = 32 << 20;
 pub const LONGEST_SCRIPT: usize = BUDGET / 4;
 /// Roughly what an entry takes beside its text.
 const ENTRY_SIZE: usize = 256;
+
+/// How long, and for how many scripts, it is remembered that their bodies could not be found.
+const FOREIGN_FOR: Duration = Duration::from_secs(10);
+const MOST_FOREIGN: usize = 1 << 16;
+
+/// Microseconds by the wall clock, which other proxies have too.
+pub fn now() -> u64 {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as u64
+}
 
 /// The SHA-1 of a script.
 pub type Digest = [u8; 20];
@@ -46,11 +59,31 @@ pub struct Script {
     pub digest: Digest,
     pub text: Vec<u8>,
     was_used: AtomicBool,
+    /// When a client last sent its body.
+    sent_at: AtomicU64,
+    was_shared: AtomicBool,
+    profile: ProfileCell,
 }
 
 impl Script {
     fn new(digest: Digest, text: Vec<u8>) -> Arc<Self> {
-        Arc::new(Self { digest, text, was_used: AtomicBool::new(false) })
+        Arc::new(Self {
+            digest,
+            text,
+            was_used: AtomicBool::new(false),
+            sent_at: now().into(),
+            was_shared: AtomicBool::new(false),
+            profile: ProfileCell::default(),
+        })
+    }
+
+    /// True only once.
+    pub fn is_yet_to_be_shared(&self) -> bool {
+        !self.was_shared.swap(true, Relaxed)
+    }
+
+    pub fn profile(&self, commands: &CommandTable) -> Arc<Profile> {
+        self.profile.get(commands, || Code::read(split_shebang(&self.text).1))
     }
 }
 
@@ -107,6 +140,8 @@ impl Shelf {
 struct Shelves {
     loaded: Shelf,
     others: Shelf,
+    /// Scripts that only the nodes may have, with the time of the search for their bodies.
+    foreign: AHashMap<Digest, Instant>,
 }
 
 /// Script bodies, shared by the workers.
@@ -114,6 +149,9 @@ pub struct Store {
     shelves: RwLock<Shelves>,
     prelude: ArcSwapOption<Prelude>,
     flushes: AtomicU32,
+    /// The time of the last SCRIPT FLUSH that was heeded.
+    flushed_at: AtomicU64,
+    pub(super) libraries: Libraries,
     size: IntGauge,
     pub(super) resends: IntCounter,
     pub(super) unknown: IntCounter,
@@ -126,6 +164,8 @@ impl Store {
             shelves: RwLock::default(),
             prelude: ArcSwapOption::empty(),
             flushes: AtomicU32::new(0),
+            flushed_at: AtomicU64::new(0),
+            libraries: Libraries::default(),
             size: metrics.gauge(
                 "script_store_bytes",
                 "Memory taken by the script bodies that are kept for nodes that lack them.",
@@ -156,23 +196,49 @@ impl Store {
     }
 
     pub(super) fn add_loaded(&self, text: &[u8]) -> Arc<Script> {
-        let script = Script::new(digest(text), text.to_vec());
+        let digest = digest(text);
+        let script = self.get_again(digest).unwrap_or_else(|| Script::new(digest, text.to_vec()));
         self.change(|shelves| shelves.loaded.insert((script.digest, None), &script));
         script
     }
 
     pub(super) fn add_evaluated(&self, text: &[u8]) -> Arc<Script> {
         let digest = digest(text);
-        self.get(digest).unwrap_or_else(|| {
+        self.get_again(digest).unwrap_or_else(|| {
             let script = Script::new(digest, text.to_vec());
             self.change(|shelves| shelves.others.insert((digest, None), &script));
             script
         })
     }
 
+    fn get_again(&self, digest: Digest) -> Option<Arc<Script>> {
+        self.get(digest).inspect(|script| script.sent_at.store(now(), Relaxed))
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        let shelves = self.read();
+        shelves.loaded.scripts.is_empty() && shelves.others.scripts.is_empty()
+    }
+
+    pub(super) fn is_foreign(&self, digest: Digest) -> bool {
+        self.read().foreign.get(&digest).is_some_and(|since| since.elapsed() < FOREIGN_FOR)
+    }
+
+    pub(super) fn set_foreign(&self, digest: Digest, is_foreign: bool) {
+        self.change(|Shelves { foreign, .. }| {
+            if foreign.len() >= MOST_FOREIGN {
+                foreign.clear();
+            }
+            match is_foreign {
+                true => foreign.insert(digest, Instant::now()),
+                false => foreign.remove(&digest),
+            };
+        });
+    }
+
     /// The script with the prelude before it.
     pub(super) fn wrapped(&self, script: &Script, commands: &CommandTable) -> Arc<Script> {
-        let key = (script.digest, Some(commands.all().len()));
+        let key = (script.digest, Some(commands.version()));
         let known = self.read().others.get(&key);
         known.unwrap_or_else(|| {
             let text = self.prelude(commands).wrap(&script.text);
@@ -187,8 +253,18 @@ impl Store {
         self.change(|shelves| shelves.others.remove(&(digest, None)));
     }
 
-    pub(super) fn clear(&self) {
-        self.change(|shelves| *shelves = Shelves::default());
+    /// Forgets the scripts that were sent before a SCRIPT FLUSH, through whichever proxy.
+    pub(super) fn flush(&self, time: u64) {
+        if self.flushed_at.swap(time, Relaxed) == time {
+            return;
+        }
+        self.change(|shelves| {
+            let Shelves { loaded, others, .. } = std::mem::take(shelves);
+            for (old, new) in [(loaded, &mut shelves.loaded), (others, &mut shelves.others)] {
+                let later = old.scripts.iter().filter(|(_, it)| it.sent_at.load(Relaxed) > time);
+                later.for_each(|(key, script)| new.insert(*key, script));
+            }
+        });
         self.flushes.fetch_add(1, Relaxed);
     }
 
@@ -197,7 +273,7 @@ impl Store {
     }
 
     fn prelude(&self, commands: &CommandTable) -> Arc<Prelude> {
-        let known = self.prelude.load_full().filter(|it| it.command_count == commands.all().len());
+        let known = self.prelude.load_full().filter(|it| it.version == commands.version());
         known.unwrap_or_else(|| {
             let prelude = Arc::new(Prelude::new(commands));
             self.prelude.store(Some(prelude.clone()));

@@ -7,7 +7,7 @@
 //! ```text
 //! EVALSHA <wrapped> <count> <stored key>... [<guard> <guard>] <argument>...
 //!         (<pinned prefix> <its stored prefix; empty if in another slot>)...
-//!         <argument count> <key count> <slot> <stored prefix of unpinned keys> <mark>
+//!         <database> <argument count> <key count> <slot> <stored prefix of unpinned keys> <mark>
 //! ```
 //!
 //! The mark names the client's own digest, so a prepared call needs no other record.
@@ -15,6 +15,7 @@
 use std::borrow::Cow;
 
 use super::store::{Digest, hex, parse_digest};
+use super::verdict::Home;
 use crate::command::Call;
 use crate::execute::names::{Args, stored_args};
 use crate::keyspace::{Names, Pin, RESERVED, Slot, slot_of, tag_for_slot};
@@ -28,7 +29,14 @@ pub const FIRST_KEY: usize = 3;
 const GUARD_SUFFIXES: [&[u8]; 2] = [b":__slotmux:1", b":__slotmux:2"];
 
 /// `script` is the wrapped text or its digest. Without one, the node will answer NOSCRIPT.
-pub fn wrap(names: &Names, db: u32, call: &Call, own: Digest, script: Option<&[u8]>) -> Call {
+pub fn wrap(
+    names: &Names,
+    db: u32,
+    call: &Call,
+    home: &Home,
+    own: Digest,
+    script: Option<&[u8]>,
+) -> Call {
     let pins = || names.pins().iter().filter(|pin| pin.database == db);
     let mark = [RESERVED, &hex(&own)].concat();
     let mut args = stored_args(names, db, call);
@@ -37,34 +45,20 @@ pub fn wrap(names: &Names, db: u32, call: &Call, own: Digest, script: Option<&[u
     let key_count = call.key_positions.len();
     let after_keys = FIRST_KEY + key_count;
     let argument_count = args.len() - after_keys;
-    let guarded = match call.keys().position(|key| names.pin_of(db, key).is_some()) {
-        Some(place) => Some(args[FIRST_KEY + place].to_vec()),
-        None if key_count == 0 => keyless_home(names, db, call.view()),
-        None => None,
-    };
-    let keys = &args[FIRST_KEY..after_keys];
-    let slot = keys.first().map(|key| &key[..]).or(guarded.as_deref()).map(slot_of);
-    if let Some(name) = guarded
+    let (keys, slot) = (&args[FIRST_KEY..after_keys], home.slot);
+    if let Some(name) = &home.guarded
         && keys.iter().all(|key| Some(slot_of(key)) == slot)
     {
-        let guards = GUARD_SUFFIXES.map(|suffix| [&name, suffix].concat().into());
+        let guards = GUARD_SUFFIXES.map(|suffix| [name, suffix].concat().into());
         args.splice(after_keys..after_keys, guards);
         args[2] = number(key_count + GUARD_SUFFIXES.len());
     }
 
     pins().for_each(|pin| describe(pin, slot, &mut args));
     let plain_prefix = slot.map(|slot| plain_prefix(db, slot)).unwrap_or_default();
-    args.extend([number(argument_count), number(key_count), number(slot.map_or(-1, i32::from))]);
-    args.extend([plain_prefix.into(), mark[..].into()]);
+    args.extend([number(db), number(argument_count), number(key_count)]);
+    args.extend([number(slot.map_or(-1, i32::from)), plain_prefix.into(), mark[..].into()]);
     Call::new(call.command, RequestBuf::new(&args))
-}
-
-/// A script without keys runs in the pin that one of its arguments names, or else in the first of
-/// its database. Returns a stored name there.
-fn keyless_home(names: &Names, db: u32, request: Request<'_>) -> Option<Vec<u8>> {
-    let named = request.args().skip(FIRST_KEY).find_map(|argument| names.pin_of(db, argument));
-    let pin = named.or_else(|| names.pins().iter().find(|pin| pin.database == db))?;
-    Some([pin.stored_prefix(), pin.prefixes.first().cloned().unwrap_or_default()].concat())
 }
 
 fn describe<'a>(pin: &'a Pin, slot: Option<Slot>, args: &mut Args<'a>) {
@@ -104,5 +98,9 @@ pub fn without_additions(request: Request<'_>) -> Option<Vec<&[u8]>> {
 }
 
 pub fn is_guarded(call: &Call) -> bool {
-    call.keys().last().is_some_and(|key| key.ends_with(GUARD_SUFFIXES[1]))
+    call.keys().last().is_some_and(is_guard)
+}
+
+pub fn is_guard(key: &[u8]) -> bool {
+    GUARD_SUFFIXES.iter().any(|suffix| key.ends_with(suffix))
 }

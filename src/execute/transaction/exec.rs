@@ -19,6 +19,10 @@ const CONCURRENT_PARTS: usize = 1024;
 pub async fn run(host: &impl Host, steps: &[Step], watch: &mut Watch) -> Reply {
     let context = host.context();
     scripts::fetch_bodies(&context, steps.iter().filter_map(Step::prepared)).await;
+    let calls = steps.iter().filter_map(Step::prepared);
+    if let Err(denial) = scripts::approve_digests(&context, calls).await {
+        return Reply::aborted(denial.text());
+    }
     let phases = plan::phases(&context, steps, watch.slot());
     if let Err(refusal) = check_atomicity(&context, steps, &phases, watch) {
         return refusal;
@@ -59,7 +63,10 @@ async fn run_parts(
     if results.has_failure() {
         return;
     }
-    let run = async |part: &Part| context.gateway.run(part.slot, &part.to_unit()).await;
+    let run = async |part: &Part| {
+        let pursuit = scripts::pursuit(context, part.slot, part.needs_whole_slot).await?;
+        context.gateway.pursue(pursuit, &part.to_unit()).await
+    };
     let parts: Vec<_> = parts.collect();
     if let [part] = parts[..] {
         return results.record_part(part, run(part).await);

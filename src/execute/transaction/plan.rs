@@ -27,6 +27,8 @@ pub struct Phase {
 pub struct Part {
     pub slot: Slot,
     pub can_wake: bool,
+    /// It has a script that may use undeclared keys.
+    pub needs_whole_slot: bool,
     pub commands: Vec<(Place, Unit)>,
     /// Commands that come last, only to have the node look for keys.
     pub guards: Vec<Unit>,
@@ -84,6 +86,8 @@ fn phase(context: &Context, first: usize, steps: &[Step], watched: Option<Slot>)
         let mut add = |slot, share, unit| {
             let part = parts.of(slot);
             part.can_wake |= step.can_wake();
+            part.needs_whole_slot |=
+                step.prepared().is_some_and(|it| scripts::needs_whole_slot(context, it));
             part.commands.push((Place { step: number, share }, unit));
         };
         match &step.route {
@@ -147,6 +151,7 @@ impl Parts {
             self.list.push(Part {
                 slot,
                 can_wake: false,
+                needs_whole_slot: false,
                 commands: Vec::new(),
                 guards: Vec::new(),
             });

@@ -9,8 +9,8 @@ use super::ENTRY_OVERHEAD;
 use super::plan::Part;
 use crate::cluster::{Effect, Failure, Lease, Outcome, Profile, Pursuit, Refusal, Unit};
 use crate::command::{Call, Kind};
-use crate::execute::Context;
 use crate::execute::blocking::end_refused_lease;
+use crate::execute::{Context, scripts};
 use crate::keyspace::{Slot, slot_of};
 use crate::resp::Reply;
 
@@ -125,6 +125,11 @@ impl Watch {
         track_reads(context, calls.clone()).await;
         let Some(mut witness) = self.witness.take() else { return aborted() };
         if !witness.can_vouch(&context.gateway.profile) {
+            return aborted();
+        }
+        if part.needs_whole_slot && context.cluster().is_migrating(part.slot) {
+            // The client's next attempt is made once the script can reach all of its keys.
+            scripts::pursuit(context, part.slot, true).await?;
             return aborted();
         }
         let mut lease = witness.lease;

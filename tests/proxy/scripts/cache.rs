@@ -194,3 +194,21 @@ fn a_forgotten_script_does_not_run_after_a_later_write_in_its_slot() {
     assert!(replies[0].error().starts_with("NOSCRIPT"), "{replies:?}");
     assert_eq!(client.call("GET a"), "2");
 }
+
+#[test]
+fn a_flush_through_one_proxy_holds_for_another() {
+    let cluster = Cluster::start();
+    let [first, second] = [(); 2].map(|()| Proxy::start(&cluster));
+    for database in [0, 1] {
+        let mut client = client_in(&second, database);
+        client.ok(load(INCREMENT));
+        assert_eq!(client.call(evalsha(INCREMENT, "1 a")), 1);
+        first.client().ok("SCRIPT FLUSH");
+        client.ok(load(READ));
+        assert!(client.call(evalsha(INCREMENT, "1 a")).error().starts_with("NOSCRIPT"));
+        let exists = Command::new("SCRIPT EXISTS").args([INCREMENT, READ].map(digest));
+        assert_eq!(client.call(exists).items(), [0, 1]);
+        assert_eq!(client.call(evalsha(READ, "1 a")), "1");
+        assert_eq!(client.call("DBSIZE"), 1);
+    }
+}

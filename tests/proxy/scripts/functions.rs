@@ -100,3 +100,47 @@ fn fcall_is_refused_where_its_keys_have_other_names() {
     }
     assert_eq!(proxy.client().call("FCALL add 1 a"), 1);
 }
+
+const TOOLS: &str = "#!lua name=tools
+    local helpers = {}
+    function helpers.wipe() return redis.call('FLUSHDB') end
+    local function find(keys, args)
+        redis.call('incr', keys[1])
+        return redis.call('keys', args[1] .. '*')
+    end
+    redis.register_function('wipe', function(keys) redis.call('incr', keys[1]) helpers.wipe() end)
+    redis.register_function{function_name = 'find', callback = find}
+    redis.register_function('any', function(keys, args) return redis.call(unpack(args)) end)
+    redis.register_function('read', function(keys, args) return redis.call('get', args[1]) end)
+    redis.register_function('field', function(keys) return redis.call('hset', keys[1], 'keys', 1) end)";
+
+#[test]
+fn a_function_that_would_see_one_shard_is_refused() {
+    let cluster = Cluster::start();
+    let [first, second] = [(); 2].map(|()| Proxy::with_config(&cluster, PINS));
+    first.client().ok(["FUNCTION", "LOAD", TOOLS]);
+    let mut client = second.client();
+    for call in [
+        "wipe 1 a",
+        "FIND 1 a page:",
+        "find 1 a {b}",
+        "any 1 a dbsize",
+        "any 1 a SCAN 0",
+        "read 1 a job:{a}",
+        "read 1 a __slotmux:1:{a}",
+    ] {
+        let reply = client.call(format!("FCALL {call}"));
+        assert!(reply.error().starts_with("ERR slotmux: "), "{call}: {reply:?}");
+    }
+    assert_eq!(client.call("DBSIZE"), 0);
+    assert_eq!(second.metric("slotmux_cross_slot_refusals_total", &[("command", "fcall")]), 7.0);
+    assert_eq!(client.call("FCALL find 1 {a}1 {a}").texts(), ["{a}1"]);
+    assert_eq!(client.call("FCALL any 1 a GET {a}1"), "1");
+    assert_eq!(client.call("FCALL read 1 a {a}1"), "1");
+    assert_eq!(client.call("FCALL field 1 b"), 1);
+
+    let replaced = TOOLS.replace("redis.call('get', args[1])", "redis.call('dbsize')");
+    first.client().ok(["FUNCTION", "LOAD", "REPLACE", &replaced]);
+    assert!(first.client().call("FCALL read 1 a {a}1").is_error());
+    eventually("the other proxy has read it", || client.call("FCALL read 1 a {a}1").is_error());
+}

@@ -137,6 +137,7 @@ fn errors_name_the_scripts_own_line_and_digest() {
                 "redis.call('get', KEYS[1])",
                 "return redis.call('get', KEYS[1])",
                 "local rcall = redis.call\nlocal function f()\nrcall('get', 'a')\nend\nf()",
+                "local rcall = redis.call\nreturn rcall('get', KEYS[1])",
                 "return redis.pcall('get', KEYS[1])",
                 "return {pcall(redis.call, 'get', KEYS[1])}",
                 "redis.call('xpending', KEYS[1] .. '{a}', 'nobody')",
@@ -187,12 +188,30 @@ fn shebangs_and_odd_bodies() {
 }
 
 #[test]
-fn the_server_alias_is_mapped_too() {
+fn a_script_without_keys_runs_in_the_pin_that_it_uses() {
+    let pins =
+        "keyspace: {pins: [{name: one, prefixes: ['one:']}, {name: two, prefixes: ['two:']}]}";
+    Differential::with_config(pins).compare(|pair| {
+        for name in ["one", "two"] {
+            pair.check(eval(&format!("return redis.call('incr', '{name}:' .. #ARGV)"), "0 one:x"));
+            pair.check(eval("return redis.call('incr', ARGV[1] .. ':x')", &format!("0 {name}")));
+            let by_table = format!("for _, k in ipairs{{'{name}:y'}} do redis.call('incr', k) end");
+            pair.check(eval(&by_table, "0"));
+        }
+    });
+}
+
+#[test]
+fn a_key_that_is_sure_to_be_out_of_reach_stops_a_script_before_it_writes() {
     let cluster = Cluster::start();
     let proxy = Proxy::with_config(&cluster, PINS);
-    let mut client = client_in(&proxy, PINNED);
-    client.ok(eval("return server.call('set', 'built', 1)", "0"));
-    assert_eq!(client.call("GET built"), "1");
+    let script = "redis.call('incr', KEYS[1]) return redis.pcall('get', ARGV[1] .. 1)";
+    for (database, rest) in [(PARTLY_PINNED, "1 a job:"), (NUMBERED, "1 a other:")] {
+        let mut client = client_in(&proxy, database);
+        let reply = client.call(eval(script, rest));
+        assert!(reply.error().contains("put {name: "), "{reply:?}");
+        assert_eq!(client.call("EXISTS a"), 0);
+    }
 }
 
 #[test]

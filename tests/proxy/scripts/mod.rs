@@ -3,8 +3,10 @@
 mod busy;
 mod cache;
 mod functions;
+mod globals;
 mod mapped;
 mod migration;
+mod one_shard;
 mod users;
 
 use crate::support::Command;

@@ -1,0 +1,20 @@
+//! Reads Lua 5.1 without running it, to learn which commands a script or function can call.
+//!
+//! [`tokens`] and [`syntax`] turn the text into a list of expressions. [`meaning`] works out what
+//! can be known of their values, and [`reach`] which of them belong to one function of a library.
+
+mod meaning;
+mod reach;
+mod syntax;
+mod tokens;
+
+pub use meaning::{Argument, Code, Condition, List, Part, Site, Text};
+
+/// A script's first line, if that is a shebang, and the rest.
+pub fn split_shebang(body: &[u8]) -> (&[u8], &[u8]) {
+    let length = match body {
+        [b'#', b'!', ..] => memchr::memchr(b'\n', body).map_or(body.len(), |end| end + 1),
+        _ => 0,
+    };
+    body.split_at(length)
+}

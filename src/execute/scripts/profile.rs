@@ -1,0 +1,182 @@
+//! What a script or function can do that matters in a cluster, as far as its text tells.
+
+use std::sync::Arc;
+
+use arc_swap::ArcSwapOption;
+
+use super::lua::{Argument, Code, List, Part, Site};
+use crate::command::{Call, Command, CommandTable, KeyLayout, Kind, Local, Wide};
+use crate::keyspace::is_reserved;
+use crate::resp::RequestBuf;
+
+/// These bound the size of a profile, and the work for each call.
+const MOST_SITES: usize = 64;
+const MOST_LITERALS: usize = 256;
+const LONGEST_LITERAL: usize = 64;
+
+/// What a command acts on when a script calls it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Reach {
+    /// The keys that it names, if any.
+    Named,
+    Keys,
+    Scan,
+    Select,
+    Copy,
+    Info,
+    /// A standalone server refuses it.
+    Cluster,
+    /// A whole shard, with every database in it.
+    Shard,
+}
+
+impl Reach {
+    pub fn of(command: &Command) -> Self {
+        match command.kind {
+            Kind::Local(Local::ClusterDisabled) => Self::Cluster,
+            _ if command.flags.no_script => Self::Named,
+            Kind::Wide(Wide::Keys) => Self::Keys,
+            Kind::Wide(Wide::Scan) => Self::Scan,
+            Kind::Local(Local::Select) => Self::Select,
+            Kind::Local(Local::Info) => Self::Info,
+            Kind::BetweenDatabases if !command.has_sole_key() => Self::Copy,
+            Kind::BetweenDatabases | Kind::Wide(_) | Kind::Refused(_) => Self::Shard,
+            _ => Self::Named,
+        }
+    }
+}
+
+#[derive(Default)]
+pub struct Profile {
+    version: usize,
+    /// It could get a wrong answer even where keys are stored under their own names.
+    pub needs_prelude: bool,
+    pub has_undeclared_keys: bool,
+    /// It may call commands at other places than its sites.
+    pub has_hidden_calls: bool,
+    /// The sites that can be refused. Those that may go beyond their keys come first.
+    pub sites: Vec<Site>,
+    /// The starts of its strings, which its undeclared keys may be made of.
+    pub literals: Vec<Vec<u8>>,
+}
+
+/// Holds a profile for as long as the commands stay the same.
+#[derive(Default)]
+pub struct ProfileCell(ArcSwapOption<Profile>);
+
+impl ProfileCell {
+    pub fn get<'a>(
+        &self,
+        commands: &CommandTable,
+        read: impl FnOnce() -> Option<Code<'a>>,
+    ) -> Arc<Profile> {
+        let version = commands.version();
+        self.0.load_full().filter(|it| it.version == version).unwrap_or_else(|| {
+            // What is not Lua is either rejected, or run by an engine that the prelude is no use to.
+            let unread = || Profile { has_undeclared_keys: true, ..Profile::default() };
+            let profile = read().map_or_else(unread, |code| Profile::new(&code, commands));
+            let profile = Arc::new(Profile { version, ..profile });
+            self.0.store(Some(profile.clone()));
+            profile
+        })
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Risk {
+    WholeShard,
+    UnknownCommand,
+    UndeclaredKey,
+    None,
+}
+
+impl Profile {
+    fn new(code: &Code<'_>, commands: &CommandTable) -> Self {
+        let writes = |arguments: &[Argument]| {
+            sample(arguments, commands).is_none_or(|call| {
+                !call.command.flags.read_only && !matches!(call.command.kind, Kind::Local(_))
+            })
+        };
+        let sites = code.sites(writes).into_iter().map(|it| (risk(&it.arguments, commands), it));
+        let mut sites: Vec<_> = sites.filter(|(risk, _)| *risk != Risk::None).collect();
+        sites.sort_by_key(|(risk, site)| (*risk, !site.is_sure));
+        let has = |wanted| sites.iter().any(|(risk, _)| *risk == wanted);
+        let has_unknown_commands = code.has_hidden_calls || has(Risk::UnknownCommand);
+        let has_undeclared_keys = has_unknown_commands || !sites.is_empty();
+
+        let mut literals: Vec<Vec<u8>> = Vec::new();
+        for literal in code.literals().filter(|_| has_undeclared_keys) {
+            let start = &literal[..literal.len().min(LONGEST_LITERAL)];
+            if literals.len() < MOST_LITERALS && literals.iter().all(|known| known != start) {
+                literals.push(start.into());
+            }
+        }
+        let spells_own_key =
+            |site: &Site| site.arguments.iter().any(|argument| is_reserved(&stand_in(argument)));
+        Self {
+            version: 0,
+            needs_prelude: has_unknown_commands
+                || has(Risk::WholeShard)
+                || has_undeclared_keys && (code.catches_errors || code.literals().any(is_reserved))
+                || sites.iter().any(|(_, site)| spells_own_key(site)),
+            has_undeclared_keys,
+            has_hidden_calls: code.has_hidden_calls,
+            sites: sites.into_iter().map(|(_, site)| site).take(MOST_SITES).collect(),
+            literals,
+        }
+    }
+}
+
+const UNKNOWN: u8 = 0xff;
+
+/// An argument with a mark in place of all that is not written out.
+fn stand_in(argument: &Argument) -> Vec<u8> {
+    let Argument::One(text) = argument else { return vec![UNKNOWN] };
+    let bytes = text.iter().flat_map(|part| match part {
+        Part::Literal(literal) => &literal[..],
+        _ => &[UNKNOWN],
+    });
+    bytes.copied().collect()
+}
+
+/// A call like those that a site makes, if the text names its command.
+fn sample(arguments: &[Argument], commands: &CommandTable) -> Option<Call> {
+    arguments.first()?;
+    let request = RequestBuf::new(&arguments.iter().map(stand_in).collect::<Vec<_>>());
+    Some(Call::new(commands.find(request.view())?, request))
+}
+
+fn risk(arguments: &[Argument], commands: &CommandTable) -> Risk {
+    let is_vague = |argument: &Argument| stand_in(argument).contains(&UNKNOWN);
+    let Some(call) = sample(arguments, commands) else {
+        let is_unknown = arguments.iter().take(2).any(is_vague);
+        return if is_unknown { Risk::UnknownCommand } else { Risk::None };
+    };
+    let is_declared = |argument: &Argument| match argument {
+        Argument::One(text) => matches!(text[..], [Part::Item(List::Keys, _)]),
+        Argument::Rest(list, _) => *list == List::Keys,
+        Argument::Unknown => false,
+    };
+    let may_be = |word: &str, from| {
+        let mut places = from..arguments.len();
+        places.any(|place| call.view().is(place, word) || is_vague(&arguments[place]))
+    };
+    let are_keys_declared = || {
+        let keys = &call.key_positions;
+        !keys.is_empty() && keys.iter().all(|key| is_declared(&arguments[key.index]))
+    };
+    let is_open = |it: &Argument| !matches!(it, Argument::One(_)) && !is_declared(it);
+    match (Reach::of(call.command), &call.command.keys) {
+        (Reach::Copy, _) if may_be("db", 3) => Risk::WholeShard,
+        (Reach::Copy, _) if arguments.iter().any(is_open) => Risk::WholeShard,
+        (Reach::Info, _) if may_be("keyspace", 1) => Risk::WholeShard,
+        (Reach::Keys | Reach::Scan | Reach::Select | Reach::Cluster | Reach::Shard, _) => {
+            Risk::WholeShard
+        }
+        (_, keys) if keys.is_empty() => Risk::None,
+        (_, KeyLayout::Sole(_)) if are_keys_declared() => Risk::None,
+        (_, KeyLayout::Sort) if may_be("by", 2) || may_be("get", 2) => Risk::UndeclaredKey,
+        _ if are_keys_declared() && !arguments.iter().any(is_open) => Risk::None,
+        _ => Risk::UndeclaredKey,
+    }
+}

@@ -1,0 +1,110 @@
+//! Words, counts and logs the refusals of scripts, whether the proxy, the prelude or a node made them.
+
+use memchr::memmem;
+
+use super::verdict::{Run, literal_start};
+use super::{FCALL, profile_of, without_prelude, wrapping};
+use crate::command::Call;
+use crate::execute::{Context, across};
+use crate::resp::{Reply, Request};
+
+/// As the prelude words them too.
+const START: &str = "ERR slotmux: ";
+const CANNOT_CALL: &str = "a script cannot call '";
+const USED: &str = "the script used '";
+const OUTSIDE: &str = "', which is outside the slot of its KEYS";
+const RESERVED: &str = "key names that contain '__slotmux:' are reserved";
+
+const SHOWN_BYTES: usize = 128;
+
+pub enum Objection {
+    /// It would see one shard, or other databases.
+    Command(String),
+    /// A key or a pattern.
+    Outside(Vec<u8>),
+    Reserved,
+    /// A function's key or pattern.
+    Pinned(Vec<u8>),
+    UnknownPattern,
+}
+
+impl Objection {
+    /// The error for a client's call that is not sent.
+    pub fn refuse(&self, context: &Context, call: &Call) -> Reply {
+        let keys: Vec<_> = call.keys().map(|key| context.names().stored(context.db, key)).collect();
+        let keys: Vec<_> = keys.iter().map(|key| &key[..]).collect();
+        Reply::error(format!("{START}{}", self.report(context, call, &keys)))
+    }
+
+    /// `keys` are the stored names of the declared keys.
+    fn report(&self, context: &Context, call: &Call, keys: &[&[u8]]) -> String {
+        let shown = |name: &[u8]| name[..name.len().min(SHOWN_BYTES)].escape_ascii().to_string();
+        let why = match self {
+            Self::Command(name) => format!(
+                "{CANNOT_CALL}{}', as it would act on one shard, or on other databases; no pin \
+                 changes that, so send it as a command of its own",
+                shown(name.as_bytes())
+            ),
+            Self::Outside(name) => {
+                let stored = context.names().stored(context.db, literal_start(name));
+                let remedy = across::remedy(context, &[keys, &[&stored[..]]].concat());
+                let by_eval = if call.command.kind == FCALL { " and use EVAL" } else { "" };
+                format!("{USED}{}{OUTSIDE}; {remedy}{by_eval}", shown(name))
+            }
+            Self::Reserved => RESERVED.into(),
+            Self::Pinned(name) => format!(
+                "the function may use '{}', and a function cannot be given the names that \
+                 keyspace.pins stores keys under; use EVAL",
+                shown(name)
+            ),
+            Self::UnknownPattern => "a function can call KEYS or SCAN only with a pattern that \
+                begins with the hash tag of its declared keys, and is made of its keys, its \
+                arguments and fixed text; use EVAL"
+                .into(),
+        };
+        across::note_refusal(context, &call.command.name, &why);
+        why
+    }
+}
+
+/// An error of a prepared request with advice added, if it stopped a script for leaving its slot.
+pub fn explain(context: &Context, request: Request<'_>, error: &[u8]) -> Option<Vec<u8>> {
+    let command = context.cluster().view().commands.find(request)?;
+    let call = Call::new(command, request.to_buf());
+    let end = memmem::rfind(error, b" script: ").unwrap_or(error.len() - 2);
+    let (text, place) = error.split_at(end);
+    let why = if let Some(own) = text[1..].strip_prefix(START.as_bytes()) {
+        let inside = |start: &str, end: &str| {
+            own.strip_prefix(start.as_bytes())?.strip_suffix(end.as_bytes())
+        };
+        let objection = match (inside(CANNOT_CALL, "'"), inside(USED, OUTSIDE)) {
+            (Some(name), _) => Objection::Command(String::from_utf8_lossy(name).into()),
+            (_, Some(name)) => Objection::Outside(name.into()),
+            _ => (own == RESERVED.as_bytes()).then_some(Objection::Reserved)?,
+        };
+        let keys: Vec<_> = call.keys().filter(|key| !wrapping::is_guard(key)).collect();
+        format!("{START}{}", objection.report(context, &call, &keys))
+    } else {
+        let text = str::from_utf8(&text[1..]).ok()?;
+        text.starts_with("ERR Script attempted to access a non local key").then_some(())?;
+        let why = format!(
+            "a key that the script does not declare is on another node, or its slot is migrating; {}",
+            remedy_for_undeclared(context, &call).unwrap_or_else(|| {
+                "give its keys one hash tag, or cover them with one entry of keyspace.pins".into()
+            })
+        );
+        across::note_refusal(context, &command.name, &why);
+        format!("{text}. slotmux: {why}")
+    };
+    Some([b"-", why.as_bytes(), place].concat())
+}
+
+/// The node does not say which key it lacks, but the text of the script may.
+fn remedy_for_undeclared(context: &Context, call: &Call) -> Option<String> {
+    context.names().is_identity(context.db).then_some(())?;
+    let profile = profile_of(context, call)?;
+    let call = without_prelude(context, call).unwrap_or_else(|| call.clone());
+    let run = Run::new(context, &call, &profile);
+    let keys: Vec<_> = call.keys().chain([run.stray_key()?]).collect();
+    Some(across::remedy(context, &keys))
+}

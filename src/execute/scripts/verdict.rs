@@ -1,0 +1,325 @@
+//! Decides from a call's arguments where a script runs, and whether it is refused before it does.
+
+use super::lua::{Argument, Condition, List, Part, Site, Text};
+use super::profile::{Profile, Reach};
+use super::refusals::Objection;
+use super::wrapping::FIRST_KEY;
+use crate::command::{Call, CommandTable};
+use crate::execute::Context;
+use crate::keyspace::{Slot, is_reserved, slot_of};
+use crate::resp::RequestBuf;
+
+/// No more of a name is looked at, and no more of a command's arguments.
+const LONGEST_VALUE: usize = 1024;
+const MOST_ARGUMENTS: usize = 64;
+
+/// Where a script runs.
+#[derive(Default)]
+pub struct Home {
+    pub slot: Option<Slot>,
+    /// A stored name there, if the script needs all of the slot to be on one node.
+    pub guarded: Option<Vec<u8>>,
+}
+
+/// What a string begins with.
+#[derive(Default)]
+struct Value {
+    start: Vec<u8>,
+    is_whole: bool,
+}
+
+/// What a site does in one run.
+enum Act {
+    Unknown,
+    Uses(Vec<Value>),
+    Lists(Value),
+    Forbidden(&'static str),
+    /// Forbidden unless an argument that is not known yet names the script's own database.
+    Doubtful(&'static str),
+}
+
+/// A client's call of a script or function.
+pub struct Run<'a> {
+    context: &'a Context,
+    call: &'a Call,
+    profile: &'a Profile,
+    /// Of the sites that it may reach, each with whether it is sure to.
+    acts: Vec<(Act, &'a Site, bool)>,
+    pub home: Home,
+}
+
+impl<'a> Run<'a> {
+    pub fn new(context: &'a Context, call: &'a Call, profile: &'a Profile) -> Self {
+        let mut run = Self { context, call, profile, acts: Vec::new(), home: Home::default() };
+        let commands = &context.cluster().view().commands;
+        for site in &profile.sites {
+            let truths = || site.conditions.iter().map(|condition| run.truth(condition));
+            if truths().all(|truth| truth != Some(false)) {
+                let is_sure = site.is_sure && truths().all(|truth| truth.is_some());
+                run.acts.push((run.act(site, commands), site, is_sure));
+            }
+        }
+        run.home = run.find_home();
+        run
+    }
+
+    /// The prelude stops whatever else goes wrong. That is as good if nothing is written before,
+    /// and better if the script may never get there.
+    pub fn check_script(&self) -> Result<(), Objection> {
+        let is_plain = self.context.names().is_identity(self.context.db);
+        let has_one_shard = || self.context.cluster().masters().len() == 1;
+        for (act, site, is_sure) in &self.acts {
+            match act {
+                Act::Uses(_) if *is_sure => self.check(act)?,
+                Act::Lists(_) if is_plain && has_one_shard() => {}
+                Act::Lists(_) | Act::Forbidden(_) if *is_sure || site.follows_write => {
+                    self.check(act)?;
+                }
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    /// Nothing watches a function as it runs, so what is in doubt is refused.
+    pub fn check_function(&self) -> Result<(), Objection> {
+        let names = self.context.names();
+        let mut has_unknown_commands = self.profile.has_hidden_calls;
+        let mut has_unknown_keys = has_unknown_commands;
+        for (act, ..) in &self.acts {
+            self.check(act)?;
+            match act {
+                Act::Unknown => (has_unknown_commands, has_unknown_keys) = (true, true),
+                Act::Doubtful(name) => return Err(Objection::Command(name.to_string())),
+                Act::Lists(pattern)
+                    if self.call.slot().is_none() || self.slot_of(pattern).is_none() =>
+                {
+                    return Err(Objection::UnknownPattern);
+                }
+                Act::Lists(pattern) if names.pin_of(0, &pattern.start).is_some() => {
+                    return Err(Objection::Pinned(pattern.start.clone()));
+                }
+                Act::Uses(keys) => {
+                    has_unknown_keys |= keys.iter().any(|key| key.start.is_empty());
+                    if let Some(key) = keys.iter().find(|key| names.pin_of(0, &key.start).is_some())
+                    {
+                        return Err(Objection::Pinned(key.start.clone()));
+                    }
+                }
+                _ => {}
+            }
+        }
+        let commands = &self.context.cluster().view().commands;
+        for word in self.words().filter(|_| has_unknown_keys) {
+            let command = str::from_utf8(word).ok().and_then(|word| commands.named(word));
+            let is_wide = |it| matches!(Reach::of(it), Reach::Keys | Reach::Scan | Reach::Shard);
+            if let Some(command) = command.filter(|it| has_unknown_commands && is_wide(it)) {
+                return Err(Objection::Command(command.name.clone()));
+            } else if is_reserved(word) {
+                return Err(Objection::Reserved);
+            } else if names.pin_of(0, word).is_some() {
+                return Err(Objection::Pinned(word.into()));
+            }
+        }
+        Ok(())
+    }
+
+    /// The first key of another slot that it may use, as far as its name is known.
+    pub fn stray_key(&self) -> Option<&[u8]> {
+        let is_stray = |name: &&[u8]| !name.is_empty() && Some(slot_of(name)) != self.home.slot;
+        self.used_keys().find(is_stray)
+    }
+
+    fn used_keys(&self) -> impl Iterator<Item = &[u8]> {
+        let keys = self.acts.iter().flat_map(|(act, ..)| match act {
+            Act::Uses(keys) => &keys[..],
+            _ => &[],
+        });
+        keys.map(|key| &key.start[..])
+    }
+
+    fn check(&self, act: &Act) -> Result<(), Objection> {
+        let (names, db) = (self.context.names(), self.context.db);
+        match act {
+            Act::Forbidden(name) => Err(Objection::Command(name.to_string())),
+            Act::Lists(pattern) if is_reserved(&pattern.start) => Err(Objection::Reserved),
+            Act::Lists(pattern) => {
+                let is_settled = pattern.is_whole || literal_start(&pattern.start) != pattern.start;
+                match self.slot_of(pattern) {
+                    Some(slot) if Some(slot) == self.home.slot => Ok(()),
+                    None if !is_settled => Ok(()),
+                    _ => Err(Objection::Outside(pattern.start.clone())),
+                }
+            }
+            Act::Uses(keys) => keys.iter().try_for_each(|key| {
+                let is_placed = key.is_whole || names.pin_of(db, &key.start).is_some();
+                let is_outside = || Some(slot_of(&names.stored(db, &key.start))) != self.home.slot;
+                // A function's keys are not mapped, so it can use those of any slot on its node.
+                let is_mapped = !names.is_identity(db) && self.call.command.kind != super::FCALL;
+                match () {
+                    () if is_reserved(&key.start) => Err(Objection::Reserved),
+                    () if is_mapped && is_placed && is_outside() => {
+                        Err(Objection::Outside(key.start.clone()))
+                    }
+                    () => Ok(()),
+                }
+            }),
+            Act::Unknown | Act::Doubtful(_) => Ok(()),
+        }
+    }
+
+    /// A script without keys runs where its first pinned key or its first pattern is, or else in
+    /// the pin that an argument or one of its strings belongs to, or else in its database's only pin.
+    fn find_home(&self) -> Home {
+        let (names, db) = (self.context.names(), self.context.db);
+        let is_pinned = |name: &&[u8]| names.pin_of(db, name).is_some();
+        let stored = |name: &[u8]| names.stored(db, name).into_owned();
+        // Its start leads to the slot, also with more after it.
+        let pattern = self.acts.iter().find_map(|(act, ..)| match act {
+            Act::Lists(pattern) if self.slot_of(pattern).is_some() => {
+                Some(literal_start(&pattern.start)).filter(|it| is_pinned(it) || has_tag(it))
+            }
+            _ => None,
+        });
+        if let Some(first) = self.call.keys().next() {
+            let slot = Some(slot_of(&names.stored(db, first)));
+            let guarded = self.call.keys().find(is_pinned).or(pattern).map(stored);
+            return Home { slot, guarded: guarded.filter(|name| Some(slot_of(name)) == slot) };
+        }
+        let pin = self.used_keys().find(is_pinned);
+        let mut pins = names.pins().iter().filter(|pin| pin.database == db);
+        let guarded = match (pin, pattern) {
+            (None, Some(pattern)) => Some(stored(pattern)),
+            _ => (pin.into_iter().chain(self.words()).find_map(|word| names.pin_of(db, word)))
+                .or(pins.next().filter(|_| pins.next().is_none()))
+                .map(|pin| stored(pin.prefixes.first().map_or(&[], |prefix| prefix))),
+        };
+        Home { slot: guarded.as_deref().map(slot_of), guarded }
+    }
+
+    /// The arguments and the strings of the code.
+    fn words(&self) -> impl Iterator<Item = &[u8]> {
+        let arguments = self.call.view().args().skip(FIRST_KEY + self.call.key_positions.len());
+        arguments.chain(self.profile.literals.iter().map(|literal| &literal[..]))
+    }
+
+    /// The slot of all keys that match a pattern, if they have one.
+    fn slot_of(&self, pattern: &Value) -> Option<Slot> {
+        let (names, db, start) =
+            (self.context.names(), self.context.db, literal_start(&pattern.start));
+        let pins = names.pins().iter().filter(|pin| pin.database == db);
+        let is_partly_pinned = pins.flat_map(|pin| &pin.prefixes).any(|it| it.starts_with(start));
+        let is_confined = pattern.is_whole && start == pattern.start
+            || names.pin_of(db, start).is_some()
+            || has_tag(start) && !is_partly_pinned;
+        is_confined.then(|| slot_of(&names.stored(db, start)))
+    }
+
+    fn act(&self, site: &Site, commands: &CommandTable) -> Act {
+        let (mut values, mut is_open) = (Vec::new(), false);
+        for argument in &site.arguments {
+            match argument {
+                Argument::One(text) => values.push(self.value(text)),
+                Argument::Rest(list, from) => {
+                    let numbers = (*from..).map_while(|it| self.item(*list, it).map(|_| it));
+                    let texts = numbers.map(|number| vec![Part::Item(*list, Some(number))]);
+                    values.extend(texts.take(MOST_ARGUMENTS).map(|text| self.value(&text)));
+                }
+                Argument::Unknown => is_open = true,
+            }
+        }
+        is_open |= values.len() >= MOST_ARGUMENTS;
+        if !values.first().is_some_and(|name| name.is_whole) {
+            return Act::Unknown;
+        }
+        let request = RequestBuf::new(&values.iter().map(|it| &it.start).collect::<Vec<_>>());
+        let Some(command) = commands.find(request.view()) else {
+            let is_sure = !is_open && values.iter().take(2).all(|value| value.is_whole);
+            return if is_sure { Act::Uses(Vec::new()) } else { Act::Unknown };
+        };
+        if !is_open && !command.accepts_arg_count(values.len()) {
+            return Act::Uses(Vec::new());
+        }
+        let is = |place: usize, word| values[place].is_whole && request.view().is(place, word);
+        let is_vague = |from| is_open || values.iter().skip(from).any(|value| !value.is_whole);
+        let name = &command.name[..];
+        let other_database = |place: usize| match values.get(place).filter(|it| it.is_whole) {
+            Some(db) if db.start == self.context.db.to_string().as_bytes() => None,
+            Some(_) => Some(Act::Forbidden(name)),
+            None => Some(Act::Doubtful(name)),
+        };
+        let act = match Reach::of(command) {
+            Reach::Shard => Some(Act::Forbidden(name)),
+            Reach::Info if values.len() > 1 && is(1, "keyspace") => Some(Act::Forbidden(name)),
+            Reach::Cluster => Some(Act::Doubtful(name)),
+            Reach::Select => other_database(1),
+            Reach::Copy => {
+                (3..values.len()).find(|it| is(*it, "db")).and_then(|it| other_database(it + 1))
+            }
+            Reach::Keys => return Act::Lists(values.into_iter().nth(1).unwrap_or_default()),
+            Reach::Scan => {
+                let options = || (2..values.len()).step_by(2);
+                let place =
+                    options().rfind(|place| is(*place, "match") && place + 1 < values.len());
+                return Act::Lists(match place {
+                    Some(place) => values.swap_remove(place + 1),
+                    None if is_open || options().any(|it| !values[it].is_whole) => Value::default(),
+                    None => Value { start: b"*".into(), is_whole: true },
+                });
+            }
+            Reach::Named | Reach::Info => None,
+        };
+        // Where the keys are can depend on any argument.
+        let may_have_more = !command.has_sole_key() && !command.keys.is_empty() && is_vague(1)
+            || values.len() == 1 && is_open;
+        act.unwrap_or_else(|| {
+            let positions = Call::new(command, request).key_positions;
+            let keys = positions.iter().map(|key| std::mem::take(&mut values[key.index]));
+            Act::Uses(keys.chain(may_have_more.then(Value::default)).collect())
+        })
+    }
+
+    fn truth(&self, (left, right, are_equal): &Condition) -> Option<bool> {
+        let known = |text: &Text| match (&text[..], self.value(text)) {
+            ([Part::Item(list, Some(number))], _) if self.item(*list, *number).is_none() => {
+                Some(None)
+            }
+            (_, value) => value.is_whole.then_some(Some(value.start)),
+        };
+        Some((known(left)? == known(right)?) == *are_equal)
+    }
+
+    fn value(&self, text: &Text) -> Value {
+        let mut start = Vec::new();
+        for part in text {
+            let bytes = match part {
+                Part::Literal(literal) => Some(&literal[..]),
+                Part::Item(list, Some(number)) => self.item(*list, *number),
+                Part::Item(_, None) | Part::Unknown => None,
+            };
+            let room = LONGEST_VALUE - start.len();
+            start.extend(bytes.unwrap_or_default().iter().take(room));
+            if bytes.is_none_or(|bytes| bytes.len() > room) {
+                return Value { start, is_whole: false };
+            }
+        }
+        Value { start, is_whole: true }
+    }
+
+    fn item(&self, list: List, number: u32) -> Option<&'a [u8]> {
+        let (index, keys) = ((number as usize).checked_sub(1)?, self.call.key_positions.len());
+        match list {
+            List::Keys => self.call.view().get(FIRST_KEY + index).filter(|_| index < keys),
+            List::Arguments => self.call.view().get(FIRST_KEY + keys + index),
+        }
+    }
+}
+
+pub fn literal_start(pattern: &[u8]) -> &[u8] {
+    pattern.split(|byte| b"*?[\\".contains(byte)).next().unwrap_or_default()
+}
+
+fn has_tag(name: &[u8]) -> bool {
+    let inside = name.splitn(2, |byte| *byte == b'{').nth(1).unwrap_or_default();
+    inside.iter().position(|byte| *byte == b'}').is_some_and(|length| length > 0)
+}
