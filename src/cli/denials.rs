@@ -44,11 +44,15 @@ const COSTS: &[(&[&str], &str)] = &[
         &["time", "zadd", "zrange", "zremrangebyscore", "pexpireat"],
         "proxies with other keyspace settings go unnoticed",
     ),
-    (&["scan"], "SCAN fails, as do `slotmux remap` and whatever lists one database's keys"),
+    (
+        &["scan"],
+        "SCAN and `slotmux remap` fail, and DBSIZE and FLUSHDB list keys with CLUSTER GETKEYSINSLOT",
+    ),
     (&["keys"], "KEYS fails"),
     (&["dbsize"], "DBSIZE and `slotmux remap` fail"),
-    (&["randomkey"], "RANDOMKEY fails"),
-    (&["cluster|getkeysinslot"], "the proxy finds its own keys by slower means"),
+    (&["randomkey"], "RANDOMKEY fails, and DBSIZE is slow above two million keys"),
+    (&["unlink"], "FLUSHDB fails, unless keyspace.databases is 1"),
+    (&["cluster|getkeysinslot"], "DBSIZE can be slower, and so is SCAN while slots move"),
     (&["memory|usage"], "a script estimates the sizes of values that are copied between slots"),
     (
         &["eval", "dump", "restore", "type"],
@@ -90,7 +94,7 @@ pub async fn denied_commands(
             return Ok(None);
         }
         // These are about the dummy or the transaction, not the command.
-        let others = ["to access", "wrong number", "inside a transaction"];
+        let others = ["to access", "wrong number", "inside a transaction", "inside MULTI"];
         if is_denial(&reply) && !others.iter().any(|other| reply.text().contains(other)) {
             denied.push(*name);
         }

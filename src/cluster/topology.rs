@@ -47,7 +47,7 @@ pub(super) struct NodeLine<'a> {
     address: &'a str,
     flags: &'a str,
     master_id: &'a str,
-    epoch: u64,
+    pub epoch: u64,
     /// Ranges, and on the reporting node's own line also marks such as `[42->-id]`.
     pub slots: &'a str,
 }
@@ -73,7 +73,7 @@ impl<'a> NodeLine<'a> {
         self.flags.split(',').any(|present| present == flag)
     }
 
-    fn ranges(&self) -> impl Iterator<Item = RangeInclusive<Slot>> {
+    pub fn ranges(&self) -> impl Iterator<Item = RangeInclusive<Slot>> {
         self.slots.split(' ').filter_map(|range| {
             let (first, last) = range.split_once('-').unwrap_or((range, range));
             let (first, last): (Slot, Slot) = (first.parse().ok()?, last.parse().ok()?);
