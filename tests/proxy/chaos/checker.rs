@@ -17,6 +17,12 @@ pub enum Violation {
     Leaked,
     /// An acknowledged write is gone, and no crash of its master explains that.
     Lost,
+    /// A move landed on top of a write that was acknowledged after its client had been answered.
+    Overwritten,
+    /// A subscriber missed a message, and was not disconnected.
+    Missed,
+    /// A subscriber got a message twice.
+    Repeated,
     /// A read missed a write that had been acknowledged.
     Stale,
     /// A write ran although the client was told that it had not.
@@ -33,20 +39,30 @@ pub struct Checker<'a> {
     pub findings: Vec<(Violation, String)>,
     /// Acknowledged writes that went down with a master before they had reached its replica.
     pub lost_in_replication: usize,
+    /// Messages that a subscriber missed as a node went down.
+    pub missed_in_crashes: usize,
 }
 
 impl<'a> Checker<'a> {
     pub fn check(history: &'a History) -> Self {
         let by_id = history.operations.iter().map(|operation| (operation.id, operation)).collect();
-        let mut checker = Self { history, by_id, findings: Vec::new(), lost_in_replication: 0 };
+        let mut checker = Self {
+            history,
+            by_id,
+            findings: Vec::new(),
+            lost_in_replication: 0,
+            missed_in_crashes: 0,
+        };
         let mut by_key = BTreeMap::<&str, Vec<_>>::new();
         let mut by_family = BTreeMap::<&str, Vec<_>>::new();
         for operation in &history.operations {
             checker.check_fate(operation);
-            if operation.action.is_on_a_family() {
+            if operation.action == Action::Overwrite {
+                checker.check_overwrite(operation);
+            } else if operation.action.is_on_a_family() {
                 let family = operation.keys[0].rsplit_once(':').unwrap().0;
                 by_family.entry(family).or_default().push(operation);
-            } else {
+            } else if !matches!(operation.action, Action::Prepare | Action::Announce) {
                 operation
                     .keys
                     .iter()
@@ -76,6 +92,7 @@ impl<'a> Checker<'a> {
                 checker.check_queues(family, &operations);
             }
         }
+        history.subscriptions.iter().for_each(|it| checker.check_subscription(it));
         checker
     }
 
@@ -85,9 +102,10 @@ impl<'a> Checker<'a> {
 
     /// The operation that wrote a token which was found in `key`, or in the family of that name.
     pub fn writer_of(&mut self, token: &str, key: &str) -> Option<&'a Operation> {
+        use Action::*;
         let wrote_it = |writer: &&Operation| {
             let is_source = |own: &String| own.starts_with(key) && writer.id.token(own) == token;
-            matches!(writer.action, Action::Append | Action::Set | Action::Enqueue | Action::Place)
+            matches!(writer.action, Append | Set | Enqueue | Place | Announce)
                 && writer.keys.iter().any(is_source)
         };
         let writer =
@@ -135,7 +153,9 @@ fn fits(reply: &Value, operation: &Operation) -> bool {
         _ => false,
     };
     match operation.action {
-        Action::Set => *reply == "OK",
+        Action::Set | Action::Overwrite => *reply == "OK",
+        Action::Prepare => *reply == "OK" || is_no_such_key(reply),
+        Action::Announce => *reply == "OK" || is_number(reply),
         Action::Read => each(&is_token),
         Action::Append | Action::Increment | Action::Enqueue => each(&is_number),
         Action::Move => is_token(reply),

@@ -5,13 +5,17 @@ use std::fmt;
 use std::ops::RangeInclusive;
 use std::time::{Instant, SystemTime};
 
+use super::listeners::Kind;
 use crate::support::*;
 
 #[derive(Clone, Default)]
 pub struct History {
     /// Each client's operations are in the order in which it sent them.
     pub operations: Vec<Operation>,
+    pub subscriptions: Vec<Subscription>,
     pub disruptions: Vec<Disruption>,
+    /// When nodes were killed or frozen.
+    pub crashes: Vec<RangeInclusive<Instant>>,
     pub exposures: Vec<Exposure>,
     /// The tokens in each key or on each shelf, read from the nodes at the end.
     pub remains: BTreeMap<String, Vec<String>>,
@@ -54,12 +58,19 @@ pub enum Action {
     Carry(Id),
     /// Overwrites the first set with the union of the others.
     Store,
+    /// Sets a new key, or renames it, for an `Overwrite` to follow.
+    Prepare,
+    /// Writes a token to the source or destination of a RENAME. Nothing writes that key again.
+    Overwrite,
+    /// Sends a token to a channel, or sets a key of its name, which only this client does there.
+    Announce,
 }
 
 impl Action {
     /// Whether its keys are checked together, not one by one.
     pub fn is_on_a_family(self) -> bool {
-        !matches!(self, Self::Append | Self::Set | Self::Read | Self::Increment)
+        use Action::*;
+        matches!(self, Enqueue | Dequeue | Move | Place | Carry(_) | Store)
     }
 }
 
@@ -123,6 +134,25 @@ impl fmt::Debug for Operation {
         let Self { id, connection, action, keys, time, fate } = self;
         let (sent, taken) = (as_logged(*time.start()), *time.end() - *time.start());
         write!(f, "{id:?}/{connection} {action:?} {keys:?} at {sent} +{taken:.0?}: {fate:?}")
+    }
+}
+
+/// One connection of a subscriber.
+#[derive(Clone)]
+pub struct Subscription {
+    pub kind: Kind,
+    pub topics: Vec<String>,
+    /// From the last confirmation on.
+    pub time: RangeInclusive<Instant>,
+    pub was_closed: bool,
+    pub tokens: Vec<String>,
+}
+
+impl fmt::Debug for Subscription {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (from, to) = (as_logged(*self.time.start()), as_logged(*self.time.end()));
+        let end = if self.was_closed { "closed" } else { "still open" };
+        write!(f, "{:?} from {from}, {end} at {to}", self.kind)
     }
 }
 

@@ -80,6 +80,19 @@ impl<'a> Checker<'a> {
         }
     }
 
+    /// The write stays, whatever became of the move before it.
+    pub fn check_overwrite(&mut self, write: &Operation) {
+        let key = &write.keys[0];
+        match self.history.remains_of(key) {
+            [token] if *token == write.id.token(key) => {}
+            _ if write.answer().is_none() => {}
+            [other] if !self.history.is_exposed(write, key) => {
+                self.report(Violation::Overwritten, (write, "gave way to", other));
+            }
+            _ => self.note_missing(write, key),
+        }
+    }
+
     /// Each increment counts once, so no two get the same number.
     pub fn check_counter(&mut self, key: &str, operations: &[&'a Operation]) {
         let (mut taken, mut latest) = (HashMap::new(), HashMap::new());

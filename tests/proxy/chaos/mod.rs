@@ -9,6 +9,8 @@ mod checker;
 mod clients;
 mod history;
 mod invariants;
+mod listeners;
+mod messages;
 mod nemesis;
 mod planted;
 mod round;
@@ -20,7 +22,8 @@ use std::env;
 use std::time::{Duration, Instant};
 
 use checker::Checker;
-use history::Fate;
+use history::{Action, Fate};
+use listeners::NOTIFICATIONS;
 use nemesis::EVENTS;
 use round::{Arena, Round};
 
@@ -35,7 +38,8 @@ fn promises_hold_under_chaos() {
     let seed = setting("SLOTMUX_CHAOS_SEED").unwrap_or(1);
     let duration = Duration::from_secs(setting("SLOTMUX_CHAOS_SECONDS").unwrap_or(0));
     let coverage = if seed % 2 == 1 { "yes" } else { "no" };
-    let cluster = Cluster::with_plan(replicated(&["--cluster-require-full-coverage", coverage]));
+    let options = [["--cluster-require-full-coverage", coverage], NOTIFICATIONS].concat();
+    let cluster = Cluster::with_plan(replicated(&options));
     let (mut arena, mut rng) = (Arena::new(cluster), fastrand::Rng::with_seed(seed));
     let (start, mut totals) = (Instant::now(), BTreeMap::new());
     while totals.is_empty() || start.elapsed() < duration {
@@ -66,6 +70,17 @@ fn add_up(round: &Round, checker: &Checker, totals: &mut BTreeMap<&str, usize>) 
     add("events", EVENTS.len());
     add("unplanned failovers", round.unplanned_failovers);
     add("lost in replication", checker.lost_in_replication);
+    add("atomic migrations", round.atomic_migrations);
+    add("messages missed in crashes", checker.missed_in_crashes);
+    for subscription in &round.history.subscriptions {
+        add("messages heard", subscription.tokens.len());
+        add("subscribers disconnected", usize::from(subscription.was_closed));
+    }
+    for pair in round.history.operations.windows(2) {
+        let is_after_doubt = pair[0].keys.len() == 2 && pair[0].answer().is_none();
+        let is_overwrite = pair[1].action == Action::Overwrite && pair[1].answer().is_some();
+        add("overwrites after a failed move", usize::from(is_after_doubt && is_overwrite));
+    }
     for operation in &round.history.operations {
         let fate = match operation.fate {
             Fate::Answered(_) => "answered",

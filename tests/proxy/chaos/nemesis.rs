@@ -16,6 +16,8 @@ pub enum Event {
     FreezeMaster,
     CutOffMaster,
     DropConnections,
+    /// A live node closes the connections that carry subscriptions, as at its output limit.
+    DropSubscribers,
     KillProxy,
     RestartReplica,
     Failover,
@@ -26,11 +28,12 @@ pub enum Event {
 
 use Event::*;
 
-pub const EVENTS: [Event; 11] = [
+pub const EVENTS: [Event; 12] = [
     KillMaster,
     FreezeMaster,
     CutOffMaster,
     DropConnections,
+    DropSubscribers,
     KillProxy,
     RestartReplica,
     Failover,
@@ -48,6 +51,8 @@ pub struct Nemesis<'a> {
     pub rng: Rng,
     /// The slots that the clients use.
     pub busy_slots: Vec<u16>,
+    pub moved_slots: usize,
+    pub moved_atomically: usize,
 }
 
 impl Nemesis<'_> {
@@ -66,8 +71,21 @@ impl Nemesis<'_> {
             DropConnections => {
                 self.stage.hurried(|| self.cluster.client(master).ok("CLIENT KILL TYPE normal"));
             }
+            DropSubscribers => self.stage.hurried(|| {
+                let mut nodes = self.cluster.running_nodes();
+                nodes.retain(|node| *node == master || self.rng.bool());
+                // A gap is short, so it takes several for a message to fall into one.
+                for &node in nodes.iter().cycle().take(30) {
+                    self.cluster.client(node).ok("CLIENT KILL TYPE pubsub");
+                    thread::sleep(Duration::from_millis(10));
+                }
+            }),
             KillProxy => self.stage.replace_proxy(self.cluster, self.rng.usize(..2)),
-            RestartReplica => self.cluster.server(replica).restart().unwrap(),
+            RestartReplica => {
+                let killed = Instant::now();
+                self.cluster.server(replica).restart().unwrap();
+                self.history.crashes.push(killed..=Instant::now());
+            }
             Failover => {
                 self.stage.hurried(|| self.cluster.failover(replica));
                 demoted = Some(master);
@@ -79,6 +97,7 @@ impl Nemesis<'_> {
         let (time, after) = (start..=Instant::now(), self.cluster.masters());
         let went_to_plan = before.iter().all(|it| after.contains(it) || demoted == Some(*it));
         if !went_to_plan {
+            self.history.crashes.push(time.clone());
             self.history
                 .exposures
                 .push(Exposure { time: time.clone(), slots: (0..16384).collect() });
@@ -110,6 +129,9 @@ impl Nemesis<'_> {
             }
             replicated
         });
+        if event != CutOffMaster {
+            self.history.crashes.push(replicated..=Instant::now());
+        }
         let is_master = |node| cluster.client(node).ok("ROLE").items()[0] == "master";
         if event == CutOffMaster {
             eventually("the master knows that it is cut off", || !is_up(cluster, master));
@@ -141,7 +163,9 @@ impl Nemesis<'_> {
         if cluster.slots_of(owner).len() == 1 {
             return;
         }
-        if self.rng.bool() && cluster.migrates_atomically() {
+        self.moved_slots += 1;
+        if self.moved_slots.is_multiple_of(2) && cluster.migrates_atomically() {
+            self.moved_atomically += 1;
             return self.stage.hurried(|| cluster.move_slot_atomically(slot, to));
         }
         self.stage.hurried(|| {
@@ -171,7 +195,9 @@ impl Nemesis<'_> {
         self.stage.hurried(|| self.cluster.move_slots(slots, heir));
         // A node that is shut down at once may take a request with it that it would have refused.
         thread::sleep(Duration::from_secs(1));
+        let killed = Instant::now();
         self.cluster.remove_shard(leaver, heir);
+        self.history.crashes.push(killed..=Instant::now());
         Some(leaver)
     }
 }

@@ -4,19 +4,27 @@ use std::sync::LazyLock;
 use std::time::Duration;
 
 use super::checker::{Checker, Violation};
-use super::history::{Action, Exposure, Fate, History, Id, Operation};
+use super::history::{Action, Exposure, Fate, History, Id, Operation, Subscription};
+use super::listeners::{KINDS, Kind, NOTIFICATIONS};
+use super::messages::{CRASH_MARGIN, TOLD_WITHIN};
 use super::round::Arena;
 use crate::support::*;
 
 /// Long enough to hold a few answered operations of every kind, however busy the machine is.
 static CALM: LazyLock<History> = LazyLock::new(|| {
-    let mut arena = Arena::new(Cluster::start());
+    let server_args = NOTIFICATIONS.map(String::from).into();
+    let mut arena =
+        Arena::new(Cluster::with_plan(ClusterPlan { server_args, ..Default::default() }));
     let has_every_kind = |history: &History| {
         let kinds = [is_append, is_transaction, is_increment, is_pop, is_read_of_a_log, is_set];
         let count =
             |kind: fn(&Operation) -> bool| history.operations.iter().filter(|it| kind(it)).count();
         kinds.into_iter().all(|kind| count(kind) >= 20)
-            && [is_smove, is_rename, is_store].into_iter().all(|kind| count(kind) >= 5)
+            && [is_smove, is_rename, is_store, is_overwrite]
+                .into_iter()
+                .all(|kind| count(kind) >= 5)
+            && history.subscriptions.len() == 2 * KINDS.len()
+            && history.subscriptions.iter().all(|it| it.tokens.len() >= 20)
             && history.remains.iter().any(|(key, it)| key.starts_with("ring") && !it.is_empty())
     };
     let mut rounds =
@@ -60,6 +68,14 @@ fn is_rename(operation: &Operation) -> bool {
 
 fn is_store(operation: &Operation) -> bool {
     operation.action == Action::Store && operation.answer().is_some_and(|it| *it != 0)
+}
+
+fn is_overwrite(operation: &Operation) -> bool {
+    operation.action == Action::Overwrite
+}
+
+fn subscription(history: &mut History, kind: Kind) -> &mut Subscription {
+    history.subscriptions.iter_mut().find(|it| it.kind == kind).unwrap()
 }
 
 fn first(history: &mut History, kind: fn(&Operation) -> bool) -> &mut Operation {
@@ -211,5 +227,55 @@ fn only_a_crash_of_its_own_master_at_its_own_time_excuses_a_lost_write() {
         let checker = Checker::check(&history);
         let expected = if is_excused { (0, 1) } else { (1, 0) };
         assert_eq!((checker.findings.len(), checker.lost_in_replication), expected);
+    }
+}
+
+#[test]
+fn a_move_that_lands_on_a_later_write_is_caught_even_if_it_failed() {
+    for fate in [Fate::Answered(Value::Simple("OK".into())), Fate::Disconnected] {
+        assert_caught(Violation::Overwritten, |history| {
+            let at = history.operations.iter().position(is_overwrite).unwrap();
+            let [set, rename, _] = &mut history.operations[at - 2..=at] else { unreachable!() };
+            rename.fate = fate;
+            let moved = set.id.token(&set.keys[0]);
+            *remains(history, is_overwrite) = vec![moved];
+        });
+    }
+    assert_caught(Violation::Lost, |it| remains(it, is_overwrite).clear());
+}
+
+#[test]
+fn what_a_subscriber_misses_or_hears_amiss_is_caught() {
+    for kind in KINDS {
+        assert_caught(Violation::Missed, |it| drop(subscription(it, kind).tokens.pop()));
+        assert_caught(Violation::Missed, |it| subscription(it, kind).tokens.truncate(10));
+        assert_caught(Violation::Repeated, |it| {
+            subscription(it, kind).tokens.extend_from_within(..1)
+        });
+        assert_caught(Violation::Foreign, |it| subscription(it, kind).tokens.push("stray".into()));
+    }
+    for kind in [Kind::Channels, Kind::Pattern, Kind::ShardChannels] {
+        assert_caught(Violation::Reordered, |it| subscription(it, kind).tokens.reverse());
+    }
+    assert_caught(Violation::Unprovoked, |it| subscription(it, Kind::Pattern).was_closed = true);
+}
+
+#[test]
+fn only_a_timely_disconnection_or_a_crash_at_its_time_excuses_a_missed_message() {
+    let mut history = CALM.clone();
+    let token = subscription(&mut history, Kind::ShardChannels).tokens.pop().unwrap();
+    let sent = history.operations.iter().find(|it| Some(it.id) == Id::in_token(&token));
+    let sent = *sent.unwrap().time.end();
+    for (closed, crash, is_excused) in [
+        (Some(sent + TOLD_WITHIN / 2), None, true),
+        (Some(sent + TOLD_WITHIN * 2), None, false),
+        (None, Some(sent), true),
+        (None, Some(sent + CRASH_MARGIN * 2), false),
+    ] {
+        let subscription = subscription(&mut history, Kind::ShardChannels);
+        subscription.was_closed = closed.is_some();
+        subscription.time = *subscription.time.start()..=closed.unwrap_or(sent);
+        history.crashes = Vec::from_iter(crash.map(|moment| moment..=moment));
+        assert_eq!(Checker::check(&history).findings.is_empty(), is_excused);
     }
 }

@@ -7,16 +7,18 @@ use std::{panic, thread};
 
 use fastrand::Rng;
 
-use super::checker::{Checker, Violation};
 use super::clients::Stage;
-use super::history::{History, as_logged};
+use super::history::{Action, History, as_logged};
+use super::listeners::KINDS;
 use super::nemesis::{Event, Nemesis};
-use super::workloads::{CAST, Keys, MOVING, SHELF_PREFIX, on_shelf};
+use super::workloads::{CAST, Keys, SHELF_PREFIX, on_shelf};
 use crate::faults::Bus;
 use crate::support::*;
 
 /// A move that a killed proxy left unfinished is finished by another within a minute.
 const RESCUE_TIME: Duration = Duration::from_secs(75);
+/// A subscriber that has not heard the end after this long has gone deaf.
+const FAREWELL_TIME: Duration = Duration::from_secs(20);
 /// How much of each node's log is shown after a failure.
 const LOG_LINES: usize = 40;
 
@@ -29,6 +31,7 @@ pub struct Arena {
 pub struct Round {
     pub history: History,
     pub unplanned_failovers: usize,
+    pub atomic_migrations: usize,
 }
 
 impl Drop for Arena {
@@ -54,15 +57,29 @@ impl Arena {
         let (mut history, mut unplanned_failovers) = (History::default(), 0);
         stage.dead_proxies.lock().unwrap().clear();
         stage.is_over.store(false, Relaxed);
-        thread::scope(|scope| {
+        let atomic_migrations = thread::scope(|scope| {
             let clients = (0..CAST.len()).map(|client| {
                 let rng = rng.fork();
                 scope.spawn(move || stage.play(client, keys, rng))
             });
             let clients: Vec<_> = clients.collect();
+            let listeners = KINDS.iter().flat_map(|&kind| [(kind, 0), (kind, 1)]);
+            let listeners = listeners.map(|(kind, place)| {
+                let rng = rng.fork();
+                scope.spawn(move || stage.listen(kind, place, keys, rng))
+            });
+            let listeners: Vec<_> = listeners.collect();
             let busy_slots = keys.all().iter().map(slot_of).collect();
-            let mut nemesis =
-                Nemesis { cluster, bus, stage, history: &mut history, rng, busy_slots };
+            let mut nemesis = Nemesis {
+                cluster,
+                bus,
+                stage,
+                history: &mut history,
+                rng,
+                busy_slots,
+                moved_slots: 0,
+                moved_atomically: 0,
+            };
             // The scope waits for the clients, so they must be stopped whatever happens.
             let outcome = panic::catch_unwind(panic::AssertUnwindSafe(|| {
                 stage.hurried(|| thread::sleep(interval));
@@ -74,38 +91,58 @@ impl Arena {
             }));
             stage.is_over.store(true, Relaxed);
             outcome.unwrap_or_else(|panic| panic::resume_unwind(panic));
+            let atomic_migrations = nemesis.moved_atomically;
             history.operations = clients.into_iter().flat_map(|it| it.join().unwrap()).collect();
+            let deadline = Instant::now() + FAREWELL_TIME;
+            while !listeners.iter().all(|it| it.is_finished()) && Instant::now() < deadline {
+                stage.bid_farewell(keys);
+                thread::sleep(Duration::from_millis(100));
+            }
+            history.subscriptions =
+                listeners.into_iter().flat_map(|it| it.join().unwrap()).collect();
+            atomic_migrations
         });
-        self.read_back(&mut history, &keys.all());
-        let shelves = history.remains.iter().filter(|(key, _)| key.starts_with(SHELF_PREFIX));
-        let shelved = shelves.flat_map(|(key, tokens)| tokens.iter().map(|it| on_shelf(key, it)));
-        let clean_up = Command::new("DEL").args(keys.all()).args(shelved);
-        self.stage.proxies.read().unwrap()[0].client().ok(clean_up);
-        Round { history, unplanned_failovers }
+        self.let_rescuers_finish();
+        history.remains = self.contents(&keys.all());
+        self.read_back_overwritten(&mut history);
+        let mut client = self.stage.proxies.read().unwrap()[0].client();
+        let names = client.ok(format!("KEYS *:{seed}:*")).texts();
+        client.ok(Command::new("DEL").args(names));
+        Round { history, unplanned_failovers, atomic_migrations }
     }
 
-    fn read_back(&self, history: &mut History, keys: &[String]) {
+    /// Returns when no move is left that could still land.
+    fn let_rescuers_finish(&self) {
         let deadline = Instant::now() + RESCUE_TIME;
-        let owners: Vec<_> = keys.iter().map(|key| self.cluster.owner_of_key(key)).collect();
         loop {
-            history.remains = self.contents(keys, &owners);
-            // A move that is finished between two of the reads looks lost or doubled too.
-            let may_heal = |(violation, evidence): &(Violation, String)| {
-                matches!(violation, Violation::Lost | Violation::Doubled)
-                    && MOVING.iter().any(|family| evidence.contains(family))
-            };
-            if !Checker::check(history).findings.iter().any(may_heal) || Instant::now() > deadline {
+            let ledgers_on = |node| self.cluster.client(node).ok("KEYS __slotmux:moves*").texts();
+            let ledgers: Vec<_> = self.cluster.masters().into_iter().flat_map(ledgers_on).collect();
+            if ledgers.is_empty() {
                 return;
             }
+            assert!(Instant::now() < deadline, "moves were never finished: {ledgers:?}");
             // A proxy that starts looks for unfinished moves at once.
             self.stage.replace_proxy(&self.cluster, 1);
-            thread::sleep(Duration::from_secs(1));
+            thread::sleep(Duration::from_secs(2));
         }
     }
 
-    fn contents(&self, keys: &[String], owners: &[usize]) -> BTreeMap<String, Vec<String>> {
-        let read = |key: &String, owner| {
-            let mut node = self.cluster.client(owner);
+    fn read_back_overwritten(&self, history: &mut History) {
+        let mut by_slot = BTreeMap::<u16, Vec<&String>>::new();
+        for write in history.operations.iter().filter(|it| it.action == Action::Overwrite) {
+            by_slot.entry(slot_of(&write.keys[0])).or_default().push(&write.keys[0]);
+        }
+        for keys in by_slot.into_values() {
+            let values = self.cluster.client_for(keys[0]).ok(Command::new("MGET").args(&keys));
+            for (key, value) in keys.into_iter().zip(values.items()).filter(|it| !it.1.is_nil()) {
+                history.remains.insert(key.clone(), vec![value.text()]);
+            }
+        }
+    }
+
+    fn contents(&self, keys: &[String]) -> BTreeMap<String, Vec<String>> {
+        let read = |key: &String| {
+            let mut node = self.cluster.client_for(key);
             if key.starts_with(SHELF_PREFIX) {
                 let names = node.ok(["KEYS", &on_shelf(key, "*")]).texts();
                 let values = node.pipeline(names.iter().map(|name| ["GET", name]));
@@ -117,6 +154,6 @@ impl Arena {
                 _ => node.ok(["LRANGE", key, "0", "-1"]).texts(),
             }
         };
-        keys.iter().zip(owners).map(|(key, owner)| (key.clone(), read(key, *owner))).collect()
+        keys.iter().map(|key| (key.clone(), read(key))).collect()
     }
 }

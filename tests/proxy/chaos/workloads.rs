@@ -19,12 +19,16 @@ pub enum Workload {
     SetMover,
     Renamer,
     Gatherer,
+    Overwriter,
+    Publisher,
+    ShardPublisher,
+    Notifier,
 }
 
 use Workload::*;
 
 /// One client each.
-pub const CAST: [Workload; 19] = [
+pub const CAST: [Workload; 25] = [
     Appends,
     Appends,
     Appends,
@@ -44,14 +48,18 @@ pub const CAST: [Workload; 19] = [
     SetMover,
     Renamer,
     Gatherer,
+    Overwriter,
+    Overwriter,
+    Overwriter,
+    Publisher,
+    ShardPublisher,
+    Notifier,
 ];
 
 pub const HOT_PREFIX: &str = "hot:";
 /// A shelf is not a key but a hash tag. Each token on it is a key of its own, so that RENAME moves
 /// it between shelves as SMOVE does between sets, and overwrites no other.
 pub const SHELF_PREFIX: &str = "shelf:";
-/// The families between whose keys tokens move, and may be on their way when a round ends.
-pub const MOVING: [&str; 3] = ["ring:", "set:", SHELF_PREFIX];
 
 pub fn on_shelf(shelf: &str, token: &str) -> String {
     format!("{{{shelf}}}{token}")
@@ -93,6 +101,10 @@ impl Keys {
             SetMover => self.family("set", 4),
             Renamer => self.family("shelf", 4),
             Gatherer => self.family("union", 4),
+            Overwriter => self.family("desk", 3),
+            Publisher => self.family("channel", 3),
+            ShardPublisher => self.family("shard", 3),
+            Notifier => self.family("event", 3),
         }
     }
 
@@ -108,7 +120,8 @@ impl Workload {
             Appends => 24,
             Counters | FanOuts | HotReader => 8,
             Transactions | HotWriter | Producer | Consumer => 3,
-            Mover => 1,
+            Publisher | ShardPublisher | Notifier => 3,
+            Mover | Overwriter => 1,
             SetMover | Renamer | Gatherer => 2,
         }
     }
@@ -152,6 +165,10 @@ impl Workload {
             (HotWriter, 0) => plan(Action::Set, one, format!("SET {first} {}", id.token(first))),
             (HotWriter | HotReader, _) => plan(Action::Read, one, format!("GET {first}")),
             (SetMover | Renamer, _) => self.plan_journey(id, in_order, two),
+            (Overwriter, _) => plan_overwrite(id, in_order),
+            (Publisher | ShardPublisher | Notifier, _) => {
+                plan(Action::Announce, one, self.announcement(first, &id.token(first)))
+            }
             (Gatherer, ..6) => {
                 let source = &in_order[rng.usize(1..in_order.len())];
                 let command = format!("SADD {source} {}", id.token(source));
@@ -160,6 +177,15 @@ impl Workload {
             (Gatherer, _) => {
                 plan(Action::Store, in_order, format!("SUNIONSTORE {}", in_order.join(" ")))
             }
+        }
+    }
+
+    /// The command by which a workload has subscribers hear a token.
+    pub fn announcement(self, topic: &str, token: &str) -> String {
+        match self {
+            Publisher => format!("PUBLISH {topic} {token}"),
+            ShardPublisher => format!("SPUBLISH {topic} {token}"),
+            _ => format!("SET {} 1", on_shelf(topic, token)),
         }
     }
 
@@ -183,5 +209,27 @@ impl Workload {
             _ => format!("SMOVE {} {token}", keys.join(" ")),
         };
         Plan { action, keys, commands: vec![command.into()] }
+    }
+}
+
+/// A new key is renamed across slots, half of the time over another. Whatever the reply, both
+/// names are then written for the last time, so that a move which lands late shows at the end.
+fn plan_overwrite(id: Id, tags: &[String]) -> Plan {
+    let (pair, step) = (id.1 / 9 * 2 + id.1 % 9 / 5, id.1 % 9 % 5);
+    let name = |end: usize| on_shelf(&tags[(pair + end) % tags.len()], &format!("{}.{pair}", id.0));
+    let (source, destination) = (name(0), name(1));
+    let set = |action, key: String| {
+        let command = format!("SET {key} {}", id.token(&key)).into();
+        Plan { action, keys: vec![key], commands: vec![command] }
+    };
+    match step + pair % 2 {
+        0 => set(Action::Prepare, destination),
+        1 => set(Action::Prepare, source),
+        2 => {
+            let commands = vec![format!("RENAME {source} {destination}").into()];
+            Plan { action: Action::Prepare, keys: vec![source, destination], commands }
+        }
+        3 => set(Action::Overwrite, destination),
+        _ => set(Action::Overwrite, source),
     }
 }

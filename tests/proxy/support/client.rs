@@ -153,10 +153,11 @@ impl Client {
     /// messages are plain arrays.
     #[track_caller]
     pub fn push(&mut self) -> Value {
-        match self.pushes.pop_front() {
-            Some(push) => push,
-            None => Value::read(&mut self.stream).expect("a push"),
-        }
+        self.try_push().expect("a push")
+    }
+
+    pub fn try_push(&mut self) -> io::Result<Value> {
+        self.pushes.pop_front().map_or_else(|| Value::read(&mut self.stream), Ok)
     }
 
     /// The pushes that arrived before the latest reply.

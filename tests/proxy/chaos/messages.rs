@@ -1,0 +1,66 @@
+//! What must hold for subscribers: each message once and in order, or else a disconnection.
+
+use std::collections::{HashMap, HashSet};
+use std::time::Duration;
+
+use super::checker::{Checker, Violation};
+use super::history::{Action, Disruption, Operation, Subscription};
+use super::listeners::Kind;
+
+/// How long the proxy may take to disconnect a subscriber that has missed a message.
+pub const TOLD_WITHIN: Duration = Duration::from_secs(10);
+/// A node that crashes takes with it the messages of about this long before and after.
+pub const CRASH_MARGIN: Duration = Duration::from_secs(1);
+
+impl<'a> Checker<'a> {
+    pub fn check_subscription(&mut self, subscription: &Subscription) {
+        let (history, end) = (self.history, *subscription.time.end());
+        // A key's events are in order, but each of these keys has only one.
+        let is_ordered = !matches!(subscription.kind, Kind::KeyEvents | Kind::KeyspacePattern);
+        let (mut heard, mut latest) = (HashSet::new(), HashMap::<&str, &Operation>::new());
+        for token in &subscription.tokens {
+            let topic = subscription.topics.iter().find(|topic| token.ends_with(*topic));
+            let topic = topic.unwrap_or(&subscription.topics[0]);
+            let Some(sent) = self.writer_of(token, topic) else { continue };
+            if !heard.insert(sent.id) {
+                self.report(Violation::Repeated, (subscription, sent));
+            } else if let Some(later) = latest.get(topic.as_str()).filter(|it| it.id > sent.id) {
+                // A master that thaws still publishes what it had been sent.
+                if is_ordered && !sent.is_in_doubt() && !history.is_exposed(sent, topic) {
+                    self.report(Violation::Reordered, (subscription, sent, "came after", later));
+                }
+            } else {
+                latest.insert(topic, sent);
+            }
+        }
+
+        let is_due = |sent: &&Operation| {
+            sent.action == Action::Announce
+                && subscription.topics.contains(&sent.keys[0])
+                && sent.answer().is_some()
+                && sent.time.start() > subscription.time.start()
+                && !(subscription.was_closed && *sent.time.end() + TOLD_WITHIN > end)
+        };
+        let missed = history.operations.iter().filter(is_due).filter(|it| !heard.contains(&it.id));
+        let (excused, missed): (Vec<_>, Vec<_>) = missed.partition(|sent| {
+            let mut crashes = history.crashes.iter();
+            crashes
+                .any(|it| sent.overlaps(&(*it.start() - CRASH_MARGIN..=*it.end() + CRASH_MARGIN)))
+                || history.is_exposed(sent, &sent.keys[0])
+        });
+        self.missed_in_crashes += excused.len();
+        if let Some(first) = missed.first() {
+            self.report(Violation::Missed, (subscription, "missed", missed.len(), "from", first));
+        }
+
+        // A shard channel cannot always follow its slot without a gap.
+        let explains =
+            |it: &Disruption| (*it.time.start()..*it.time.end() + TOLD_WITHIN).contains(&end);
+        if subscription.was_closed
+            && subscription.kind != Kind::ShardChannels
+            && !history.disruptions.iter().any(explains)
+        {
+            self.report(Violation::Unprovoked, subscription);
+        }
+    }
+}
