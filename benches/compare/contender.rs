@@ -3,6 +3,7 @@
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Write};
 use std::net::{SocketAddr, TcpStream};
+use std::path::Path;
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
@@ -23,6 +24,8 @@ pub struct Contender {
     /// For slotmux. More than one gets both cores.
     pub workers: usize,
     pub serves_tls: bool,
+    /// A program and its arguments, under which the proxy runs.
+    wrapper: Vec<String>,
 }
 
 #[derive(Clone, Copy)]
@@ -61,6 +64,16 @@ impl Contender {
         Ok(Self { args: words.map(String::from).collect(), ..Self::plain(name, kind, program) })
     }
 
+    pub fn is_slotmux(&self) -> bool {
+        matches!(self.kind, Kind::Slotmux)
+    }
+
+    /// The same proxy, which writes its count of instructions to `profile` when it stops.
+    pub fn under_callgrind(&self, profile: &Path) -> Self {
+        let output = format!("--callgrind-out-file={}", profile.display());
+        Self { wrapper: vec!["valgrind".into(), "--tool=callgrind".into(), output], ..self.clone() }
+    }
+
     /// Returns once the proxy has served a write.
     pub fn start(&self, testbed: &Testbed) -> Result<Running> {
         let directory = TempDir::with_prefix("slotmux-bench-")?;
@@ -68,7 +81,8 @@ impl Contender {
         let (address, seed) = (listen.address(), testbed.cluster.addresses()[0]);
         let (config, log) = (directory.path().join("config"), directory.path().join("log"));
 
-        let mut command = testbed.cores.for_proxy(&self.program, self.workers);
+        let mut command = testbed.cores.for_proxy(self.workers);
+        command.args(&self.wrapper).arg(&self.program);
         match self.kind {
             Kind::Slotmux => {
                 command.args(["--listen", &address.to_string(), "--seed", &seed.to_string()]);
@@ -116,6 +130,7 @@ impl Contender {
             args: Vec::new(),
             workers: 1,
             serves_tls: false,
+            wrapper: Vec::new(),
         }
     }
 }
@@ -135,6 +150,19 @@ impl Running {
 
     pub fn address(&self) -> SocketAddr {
         self.listen.address()
+    }
+
+    /// Asks the proxy to stop, and waits until it has.
+    pub fn stop(self) -> Result<()> {
+        self.process.signal(libc::SIGTERM)?;
+        let deadline = Instant::now() + PATIENCE;
+        while self.process.exit_status()?.is_none() {
+            if Instant::now() > deadline {
+                return Err(format!("{} did not stop", self.name).into());
+            }
+            thread::sleep(Duration::from_millis(20));
+        }
+        Ok(())
     }
 
     /// Sets the keys on a new connection, which is returned.

@@ -1,6 +1,5 @@
 //! Cores, CPU time and memory, from `/proc` and `taskset`.
 
-use std::ffi::OsStr;
 use std::fs;
 use std::process::{self, Command};
 use std::time::Duration;
@@ -37,11 +36,12 @@ impl Cores {
         Ok(Self { proxy, rest })
     }
 
-    pub fn for_proxy(self, program: impl AsRef<OsStr>, workers: usize) -> Command {
+    /// Takes the program to run as its further arguments.
+    pub fn for_proxy(self, workers: usize) -> Command {
         let Self { proxy, rest } = self;
         let cores = if workers == 1 { proxy.to_string() } else { format!("{proxy},{rest}") };
         let mut command = Command::new("taskset");
-        command.args(["-c", &cores]).arg(program);
+        command.args(["-c", &cores]);
         command
     }
 }

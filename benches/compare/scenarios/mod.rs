@@ -3,6 +3,7 @@
 mod failover;
 mod growth;
 mod hot_keys;
+mod instructions;
 mod memory;
 mod paced;
 pub mod speed;
@@ -23,4 +24,5 @@ pub const ALL: &[Scenario] = &[
     Scenario { name: "hot-keys", run: hot_keys::run },
     Scenario { name: "growth", run: growth::run },
     Scenario { name: "failover", run: failover::run },
+    Scenario { name: "instructions", run: instructions::run },
 ];
