@@ -30,6 +30,11 @@ impl Connection {
         self.stream.flush().await
     }
 
+    /// Tells the server that no more requests will come. Replies on their way can still be read.
+    pub async fn stop_sending(&mut self) -> io::Result<()> {
+        self.stream.shutdown().await
+    }
+
     /// The next reply or push. Cancelling it loses nothing.
     pub async fn receive(&mut self) -> io::Result<Reply> {
         loop {

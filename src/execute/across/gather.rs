@@ -7,10 +7,13 @@ use std::collections::HashMap;
 use std::pin::pin;
 
 use futures_util::TryStreamExt;
+use futures_util::future::join;
+use tokio::time::Instant;
 
+use super::guard::{Allowance, DESTINATION_CHANGED, Guard, Guarded};
 use super::parcel::{Parcel, check_size, size_of_key};
 use super::{concurrently, scratch_key};
-use crate::cluster::Unit;
+use crate::cluster::{Effect, Failure, Unit};
 use crate::command::{Call, KeyAccess};
 use crate::execute::{Context, rights};
 use crate::keyspace::{Slot, slot_of};
@@ -28,12 +31,24 @@ struct StandIn {
     parcel: Parcel,
 }
 
+/// Where the command runs, and what keeps it from overwriting a later write there.
+struct Home {
+    slot: Slot,
+    guard: Option<Guard>,
+    allowance: Allowance,
+}
+
 pub async fn run(context: &Context, call: &Call) -> Result<Reply, Reply> {
-    let destination = destination_slot(call);
-    let mut operands = measure(context, call, destination).await?;
-    let home = destination.unwrap_or_else(|| cheapest_home(context, call, &operands));
+    let (destination, began) = (destination_of(call), Instant::now());
+    let mut operands = measure(context, call, destination.map(slot_of)).await?;
+    let home = destination.map_or_else(|| cheapest_home(context, call, &operands), slot_of);
     operands.retain(|operand| slot_of(operand.key) != home);
-    let parcels = fetch(context, call, &operands).await?;
+    let bytes = operands.iter().map(|operand| operand.size).sum();
+    check_size(context, &call.keys().collect::<Vec<_>>(), bytes)?;
+    let allowance = Allowance::start(began.elapsed(), bytes);
+    let guard = async { Guard::set(context, &context.gateway, destination?).await };
+    let (guard, parcels) = join(guard, fetch(context, call, &operands)).await;
+    let parcels = parcels?;
 
     let (mut args, mut names): (Vec<_>, _) = (call.view().args().collect(), HashMap::new());
     for key in call.keys().filter(|key| slot_of(key) != home) {
@@ -46,14 +61,15 @@ pub async fn run(context: &Context, call: &Call) -> Result<Reply, Reply> {
     let command = Unit::new(Unit::from(call).effect, &args);
     let stand_ins =
         parcels.into_iter().map(|(key, parcel)| StandIn { name: names[key].clone(), parcel });
+    let home = Home { slot: home, guard, allowance };
     compute(context, call, home, command, &stand_ins.collect::<Vec<_>>()).await
 }
 
 /// Of several destinations of GEORADIUS, the server heeds the last.
-fn destination_slot(call: &Call) -> Option<Slot> {
+fn destination_of(call: &Call) -> Option<&[u8]> {
     let written = call.key_positions.iter().filter(|key| key.access != KeyAccess::Read);
     let index = written.map(|key| key.index).max().filter(|_| !call.command.flags.read_only)?;
-    Some(slot_of(call.view().arg(index)))
+    Some(call.view().arg(index))
 }
 
 /// The operands outside the destination's slot, each once.
@@ -93,7 +109,6 @@ async fn fetch<'a>(
     operands: &[Operand<'a>],
 ) -> Result<Vec<(&'a [u8], Parcel)>, Reply> {
     let keys: Vec<_> = call.keys().collect();
-    check_size(context, &keys, operands.iter().map(|operand| operand.size).sum())?;
     let mut dumps = pin!(concurrently(operands.iter().map(async |Operand { key, .. }| {
         let parcel = match takes_whole_key(call) {
             true => Parcel::copy_of(&context.gateway, key).await?,
@@ -120,15 +135,10 @@ fn takes_whole_key(call: &Call) -> bool {
 async fn compute(
     context: &Context,
     call: &Call,
-    home: Slot,
+    home: Home,
     command: Unit,
     stand_ins: &[StandIn],
 ) -> Result<Reply, Reply> {
-    if stand_ins.is_empty() {
-        return context.gateway.try_run(home, &command).await;
-    }
-    // A node that denies MULTI runs the commands behind it one by one.
-    rights::check(context, &[b"MULTI"]).await?;
     // A transaction goes on after a failed RESTORE, and the command would take the operand for
     // empty. So each name first holds a hash, on which the command fails. COPY would accept the
     // hash, but does nothing without its source.
@@ -140,16 +150,13 @@ async fn compute(
         steps.push(Unit::write(&restore));
     }
     let (preparations, effect) = (steps.len(), command.effect);
-    let names = stand_ins.iter().map(|stand_in| stand_in.name.as_slice());
-    steps.extend([
-        command,
-        Unit::write(&[&b"UNLINK"[..]].into_iter().chain(names).collect::<Vec<_>>()),
-    ]);
+    steps.push(command);
+    if !stand_ins.is_empty() {
+        let names = stand_ins.iter().map(|stand_in| stand_in.name.as_slice());
+        steps.push(Unit::write(&[&b"UNLINK"[..]].into_iter().chain(names).collect::<Vec<_>>()));
+    }
 
-    let replies = context.gateway.run(home, &Unit { effect, ..Unit::transaction(steps) }).await?;
-    // The client has sent no transaction, so it gets the bare cause.
-    let bare = |error: Reply| error.text().strip_prefix(ABORTED).map_or(error, Reply::error);
-    let mut replies = replies.into_result().map_err(bare)?.elements();
+    let mut replies = home.run(context, steps, effect).await?.elements();
     if let Some(error) = replies.by_ref().take(preparations).find(Reply::is_error) {
         return Err(Reply::error(format!(
             "ERR slotmux: the command did not run: one node could not load an operand that \
@@ -158,4 +165,36 @@ async fn compute(
         )));
     }
     replies.next().ok_or_else(|| Reply::error("ERR slotmux: a node's reply to EXEC was too short"))
+}
+
+impl Home {
+    /// The replies of the steps, as EXEC gives them.
+    async fn run(
+        self,
+        context: &Context,
+        steps: Vec<Unit>,
+        effect: Effect,
+    ) -> Result<Reply, Reply> {
+        if let Some(guard) = self.guard {
+            match guard.commit(&steps).await {
+                Guarded::Ran(replies) => return Ok(replies),
+                Guarded::Lost => {
+                    return Err(context.cluster().count(Failure::OutcomeUnknown).into());
+                }
+                Guarded::Changed if self.allowance.is_spent() => {
+                    return Err(Reply::error(DESTINATION_CHANGED));
+                }
+                Guarded::Changed | Guarded::Refused => {}
+            }
+        }
+        if let [command] = &steps[..] {
+            return Ok(Reply::array(&[context.gateway.run(self.slot, command).await?]));
+        }
+        // A node that denies MULTI runs the commands behind it one by one.
+        rights::check(context, &[b"MULTI"]).await?;
+        let transaction = Unit { effect, ..Unit::transaction(steps) };
+        // The client has sent no transaction, so it gets the bare cause.
+        let bare = |error: Reply| error.text().strip_prefix(ABORTED).map_or(error, Reply::error);
+        context.gateway.run(self.slot, &transaction).await?.into_result().map_err(bare)
+    }
 }

@@ -11,7 +11,7 @@ use tokio::sync::Notify;
 pub struct Want {
     pub key: Vec<u8>,
     pub kind: Collection,
-    /// For a stream: the consumer group, or the id after which entries are wanted.
+    /// For a stream: the consumer group and its CLAIM, or the id after which entries are wanted.
     pub detail: Vec<u8>,
 }
 
@@ -21,6 +21,8 @@ pub enum Collection {
     SortedSet,
     Stream,
     GroupStream,
+    /// Read for a group, with CLAIM.
+    ClaimedStream,
 }
 
 /// A waiter's number, which is its place in every line that it joins, and the way to wake it.

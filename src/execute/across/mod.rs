@@ -8,6 +8,7 @@
 mod advice;
 mod first_of;
 mod gather;
+mod guard;
 mod lines;
 mod moves;
 mod parcel;
@@ -15,7 +16,11 @@ mod report;
 mod streams;
 mod waiting;
 
+use std::hash::{BuildHasher, RandomState};
+use std::sync::Arc;
+
 use futures_util::{Stream, StreamExt, stream};
+use tokio::sync::Semaphore;
 
 pub use moves::{cancel_moves, finish_abandoned_moves};
 pub use report::{note_emulation, note_refusal, refuse, remedy};
@@ -30,16 +35,23 @@ use crate::resp::Reply;
 
 /// The requests of one command that are in flight at a time.
 const CONCURRENT_REQUESTS: usize = 512;
+/// How long a value that no key would take is kept: a week.
+pub const STRANDED_SECONDS: u32 = 604_800;
 
 /// Shared by the workers.
 pub struct Shared {
     report: report::Report,
     lines: lines::Lines,
+    guards: Arc<Semaphore>,
 }
 
 impl Shared {
     pub fn new(metrics: &Metrics) -> Self {
-        Self { report: report::Report::new(metrics), lines: lines::Lines::default() }
+        Self {
+            report: report::Report::new(metrics),
+            lines: lines::Lines::default(),
+            guards: Arc::new(Semaphore::new(guard::MAX_GUARDS)),
+        }
     }
 }
 
@@ -82,6 +94,18 @@ pub fn refusal_of(context: &Context, call: &Call) -> Option<Reply> {
 /// A key that lives no longer than one command. One ACL pattern covers them all.
 fn scratch_key(slot: Slot, name: &str) -> Vec<u8> {
     own_key(slot, "across", name.as_bytes())
+}
+
+/// A new key for a value that could not be put back. Counted.
+pub fn stranded_key(context: &Context, slot: Slot) -> Vec<u8> {
+    context.services().across.report.stranded_moves.inc();
+    scratch_key(slot, &format!("stranded:{}", unique_id()))
+}
+
+/// 128 bits from the hasher's keys, which the operating system seeds.
+fn unique_id() -> String {
+    let random = RandomState::new();
+    format!("{:016x}{:016x}", random.hash_one(0), random.hash_one(1))
 }
 
 /// Runs `command key args` as the proxy's own user. It may be sent twice.

@@ -4,7 +4,6 @@ use std::rc::Rc;
 
 use bytes::Bytes;
 
-use super::ask_as_proxy;
 use super::report::remedy;
 use crate::cluster::{Gateway, Unit};
 use crate::execute::Context;
@@ -13,6 +12,15 @@ use crate::resp::Reply;
 
 const DUMP_WITH_EXPIRY: &str = "#!lua flags=no-writes\n\
     return {redis.call('DUMP', KEYS[1]), redis.call('PEXPIRETIME', KEYS[1])}";
+
+/// A key that looks small enough to copy is measured exactly, as a sample may mislead.
+const MEASURE: &str = concat!(
+    include_str!("estimate.lua"),
+    "local size = estimate(KEYS[1])\n\
+     if size and size > tonumber(ARGV[1]) then return size end\n\
+     local dump = redis.call('DUMP', KEYS[1])\n\
+     return dump and #dump"
+);
 
 pub struct Parcel {
     /// As DUMP gives it.
@@ -45,24 +53,36 @@ impl Parcel {
 /// The server's estimate of a key's size, which is quick where a DUMP may not be. `None` if the
 /// key is missing.
 pub async fn size_of_key(context: &Context, key: &[u8]) -> Result<Option<usize>, Reply> {
-    let size = ask_as_proxy(context, &["MEMORY", "USAGE"], key, &[]).await?;
+    let (gateway, slot) = (context.own_gateway(), slot_of(key));
+    let mut size = gateway.run(slot, &Unit::read(&[&b"MEMORY"[..], b"USAGE", key])).await?;
+    // Managed services remove or deny MEMORY.
+    if size.is_error() {
+        let limit = copy_limit(context).1.to_string();
+        let unit = Unit::read(&[b"EVAL", MEASURE.as_bytes(), b"1", key, limit.as_bytes()]);
+        size = gateway.try_run(slot, &unit).await?;
+    }
     Ok(size.as_integer().and_then(|size| size.try_into().ok()))
+}
+
+/// The most bytes that one command may copy, and the setting that says so.
+pub fn copy_limit(context: &Context) -> (&'static str, usize) {
+    let gather_limit = context.settings().keyspace.gather_limit;
+    // A node closes the connection on a longer argument.
+    match context.cluster().view().facts.limits.argument_bytes {
+        longest if longest < gather_limit => ("the cluster's proto-max-bulk-len", longest),
+        _ => ("keyspace.gather_limit", gather_limit),
+    }
 }
 
 /// Fails if a command on these stored keys may not copy so many bytes.
 pub fn check_size(context: &Context, keys: &[&[u8]], bytes: usize) -> Result<(), Reply> {
-    // A node closes the connection on a longer argument.
-    let longest_argument = context.cluster().view().facts.limits.argument_bytes;
-    let limits = [
-        ("keyspace.gather_limit", context.settings().keyspace.gather_limit),
-        ("the cluster's proto-max-bulk-len", longest_argument),
-    ];
-    match limits.into_iter().find(|(_, limit)| bytes > *limit) {
-        None => Ok(()),
-        Some((setting, limit)) => Err(Reply::error(format!(
-            "ERR slotmux: the command would copy {bytes} bytes between slots, and {setting} is \
-             {limit}; raise it, or {}",
-            remedy(context, keys)
-        ))),
+    let (setting, limit) = copy_limit(context);
+    if bytes <= limit {
+        return Ok(());
     }
+    Err(Reply::error(format!(
+        "ERR slotmux: the command would copy {bytes} bytes between slots, and {setting} is \
+         {limit}; raise it, or {}",
+        remedy(context, keys)
+    )))
 }

@@ -54,7 +54,7 @@ impl Report {
             ),
             stranded_moves: metrics.counter(
                 "cross_slot_stranded_moves_total",
-                "Moves between slots whose value neither key would take. The log says where it is.",
+                "Moved or popped values that no key would take. The log says where they are.",
             ),
         }
     }

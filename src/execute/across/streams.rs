@@ -7,7 +7,7 @@ use futures_util::{StreamExt, TryStreamExt};
 use super::concurrently;
 use super::lines::{Collection, Want};
 use super::waiting::{Stock, Waiter};
-use crate::cluster::{Effect, Unit};
+use crate::cluster::{Effect, Failure, Unit};
 use crate::command::{Call, stream_options};
 use crate::execute::blocking::{Timeout, resolve_last_ids};
 use crate::execute::{Context, Interrupt};
@@ -23,6 +23,8 @@ struct Read<'a> {
     /// The arguments up to STREAMS, without BLOCK.
     head: Vec<&'a [u8]>,
     group: Option<&'a [u8]>,
+    /// The value of CLAIM, with which a pending entry falls due by the mere passing of time.
+    claim: Option<&'a [u8]>,
     sources: Vec<Source<'a>>,
 }
 
@@ -53,8 +55,12 @@ pub async fn run(
     }
     let wants = read.sources.iter().map(|source| Want {
         key: source.key.into(),
-        kind: if read.group.is_some() { Collection::GroupStream } else { Collection::Stream },
-        detail: read.group.unwrap_or(source.id).into(),
+        kind: match (read.group, read.claim) {
+            (None, _) => Collection::Stream,
+            (Some(_), None) => Collection::GroupStream,
+            (Some(_), Some(_)) => Collection::ClaimedStream,
+        },
+        detail: [read.claim.unwrap_or_default(), b" ", read.group.unwrap_or(source.id)].concat(),
     });
     let waiter = Waiter::new(context, wants.collect(), patience);
     let reply = waiter.serve(async || read.attempt(&waiter).await).await?;
@@ -64,7 +70,7 @@ pub async fn run(
 impl<'a> Read<'a> {
     fn parse(context: &'a Context, call: &'a Call) -> Self {
         let (request, keys) = (call.view(), stream_options(call.view()).keys);
-        let (mut head, mut group, mut index) = (vec![request.arg(0)], None, 1);
+        let (mut head, mut group, mut claim, mut index) = (vec![request.arg(0)], None, None, 1);
         while index < keys.start {
             let length = match () {
                 () if request.is(index, "group") => 3,
@@ -73,6 +79,9 @@ impl<'a> Read<'a> {
             };
             if request.is(index, "group") {
                 group = Some(request.arg(index + 1));
+            }
+            if request.is(index, "claim") {
+                claim = Some(request.arg(index + 1));
             }
             if !request.is(index, "block") {
                 head.extend((index..index + length).map(|index| request.arg(index)));
@@ -84,7 +93,14 @@ impl<'a> Read<'a> {
             key: request.arg(key),
             id: request.arg(key + keys.len()),
         });
-        Self { context, effect: Unit::from(call).effect, head, group, sources: sources.collect() }
+        Self {
+            context,
+            effect: Unit::from(call).effect,
+            head,
+            group,
+            claim,
+            sources: sources.collect(),
+        }
     }
 
     /// Fails with the error of the first stream that has one, and delivers nothing to a consumer.
@@ -121,7 +137,13 @@ impl<'a> Read<'a> {
         yields.sort_by_key(|(source, _)| source.number);
         let found = yields.iter().filter_map(|(source, it)| Some((source.key, it.as_ref().ok()?)));
         let found: Vec<_> = found.collect();
-        match yields.iter().find_map(|(_, it)| it.as_ref().err()) {
+        let mut errors = yields.iter().filter_map(|(_, it)| it.as_ref().err());
+        // A node that was lost may have handed out entries, and the consumer must learn that.
+        let unknown = Reply::from(Failure::OutcomeUnknown);
+        if errors.clone().any(|error| *error == unknown) {
+            return Err(unknown);
+        }
+        match errors.next() {
             // Entries that a group has handed out must reach the consumer. The error can wait.
             Some(error) if self.effect == Effect::Read || found.is_empty() => {
                 if !error.is_error_of("ERR slotmux: ") {

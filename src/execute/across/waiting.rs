@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use futures_util::TryStreamExt;
 use tokio::sync::Notify;
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use super::concurrently;
 use super::lines::{Collection, Lines, Turn, Want};
@@ -24,7 +24,9 @@ use crate::keyspace::slot_of;
 use crate::resp::{Protocol, Reply};
 
 const POLL_PERIOD: Duration = Duration::from_secs(5);
-/// For a cluster that refuses CLIENT TRACKING.
+/// XGROUP DESTROY and XGROUP SETID are not reported as changes of their stream.
+const GROUP_POLL_PERIOD: Duration = Duration::from_millis(500);
+/// For a cluster that refuses CLIENT TRACKING, and for entries that fall due with no change.
 const UNTRACKED_POLL_PERIOD: Duration = Duration::from_millis(100);
 /// For a waiter whose element has arrived, in case someone else takes it before its turn.
 const EAGER_POLL_PERIOD: Duration = Duration::from_millis(20);
@@ -120,7 +122,7 @@ impl<'a> Waiter<'a> {
         let command = match want.kind {
             Collection::List => "LLEN",
             Collection::SortedSet => "ZCARD",
-            Collection::Stream | Collection::GroupStream => "XLEN",
+            Collection::Stream | Collection::GroupStream | Collection::ClaimedStream => "XLEN",
         };
         let unit = Unit::read(&[command.as_bytes(), &want.key]);
         let length = gateway.run(slot_of(&want.key), &unit).await?;
@@ -138,7 +140,7 @@ impl<'a> Waiter<'a> {
         let has_some = match want.kind {
             // Only the read itself can tell.
             Collection::Stream => return Stock::Something,
-            Collection::GroupStream => is_its_turn,
+            Collection::GroupStream | Collection::ClaimedStream => is_its_turn,
             _ if self.patience.is_none() => length > 0,
             _ => self.lines().reaches(&self.turn, want, length),
         };
@@ -168,8 +170,18 @@ impl<'a> Waiter<'a> {
         if !self.wants.iter().any(|want| self.is_first_for(want)) {
             return pending().await;
         }
-        let is_untracked = self.tracking_gateway().tracking_refused();
-        sleep(if is_untracked { UNTRACKED_POLL_PERIOD } else { POLL_PERIOD }).await;
+        let period = match self.wants[0].kind {
+            _ if self.tracking_gateway().tracking_refused() => UNTRACKED_POLL_PERIOD,
+            Collection::ClaimedStream => UNTRACKED_POLL_PERIOD,
+            Collection::GroupStream => GROUP_POLL_PERIOD,
+            _ => POLL_PERIOD,
+        };
+        // One poll comes shortly before the timeout, so that a short wait misses nothing either.
+        let last_poll = self.patience.and_then(|(timeout, _)| timeout.deadline);
+        let last_poll = last_poll.and_then(|deadline| deadline.checked_sub(EAGER_POLL_PERIOD));
+        let now = Instant::now();
+        let last_poll = last_poll.filter(|last| *last > now && period < POLL_PERIOD);
+        sleep_until(last_poll.map_or(now + period, |last| last.min(now + period))).await;
     }
 
     /// However short its timeout, a command gets one whole attempt.

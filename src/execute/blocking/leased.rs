@@ -1,6 +1,6 @@
 //! A wait on a leased connection, and how it is cut short.
 
-use std::pin::pin;
+use std::cell::Cell;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -8,6 +8,7 @@ use tokio::time::{sleep, timeout};
 
 use crate::cluster::{Lease, Node, Outcome, Reason, Refusal, Unit};
 use crate::execute::Context;
+use crate::resp::Reply;
 
 /// CLIENT UNBLOCK can overtake the command that it is meant for, so it is repeated.
 const UNBLOCK_PERIOD: Duration = Duration::from_millis(20);
@@ -24,28 +25,46 @@ pub struct Waited {
 /// Closing the connection would cancel the wait too, but would lose a reply that is on its way.
 pub async fn wait_on(
     context: &Context,
-    mut lease: Lease,
+    lease: Lease,
     unit: &Unit,
     enough: impl Future<Output = ()>,
 ) -> Waited {
+    wait_until(context, lease, unit, enough, async {}).await
+}
+
+/// Like [`wait_on`]. On a node that denies CLIENT UNBLOCK, the wait goes on until `over` completes.
+pub async fn wait_until(
+    context: &Context,
+    mut lease: Lease,
+    unit: &Unit,
+    enough: impl Future<Output = ()>,
+    over: impl Future<Output = ()>,
+) -> Waited {
     let (node, id) = (lease.node.clone(), lease.connection.id);
-    let outcome = {
-        let mut exchange = pin!(lease.exchange(unit));
-        tokio::select! {
-            biased;
-            outcome = &mut exchange => outcome,
-            () = enough => {
-                let patience = context.settings().cluster.timeout;
-                let outcome = tokio::select! {
-                    biased;
-                    outcome = exchange => outcome,
-                    _ = timeout(patience, keep_unblocking(context, &node, id)) => Outcome::Lost,
-                };
-                // The connection is not reused, as a late CLIENT UNBLOCK would hit its next user.
-                return Waited { outcome, was_cut_short: true };
-            }
+    let (patience, was_cut_short) = (context.settings().cluster.timeout, Cell::new(false));
+    // Returns whether the node is still listening, but cannot be told to stop.
+    let cut_short = async {
+        enough.await;
+        was_cut_short.set(true);
+        let is_denied = timeout(patience, keep_unblocking(context, &node, id)).await.is_ok();
+        if is_denied {
+            over.await;
         }
+        is_denied
     };
+    let outcome = tokio::select! {
+        biased;
+        outcome = lease.exchange(unit) => Some(outcome),
+        is_denied = cut_short => (!is_denied).then_some(Outcome::Lost),
+    };
+    let outcome = match outcome {
+        Some(outcome) => outcome,
+        None => timeout(patience, hang_up(&mut lease)).await.unwrap_or(Outcome::Lost),
+    };
+    // The connection is not reused, as a late CLIENT UNBLOCK would hit its next user.
+    if was_cut_short.get() {
+        return Waited { outcome, was_cut_short: true };
+    }
     match &outcome {
         Outcome::Replied(_) => lease.release(),
         Outcome::Refused(refusal) => end_refused_lease(lease, refusal),
@@ -58,6 +77,21 @@ pub async fn wait_on(
 pub fn end_refused_lease(lease: Lease, refusal: &Refusal) {
     if !matches!(refusal.reason, Reason::Unavailable(_)) {
         lease.release();
+    }
+}
+
+/// Ends the wait by closing one direction, so that a reply that is on its way still arrives.
+async fn hang_up(lease: &mut Lease) -> Outcome {
+    if lease.connection.stop_sending().await.is_err() {
+        return Outcome::Lost;
+    }
+    loop {
+        match lease.connection.receive().await {
+            // That is the reply to ASKING.
+            Ok(reply) if reply == Reply::OK => {}
+            Ok(reply) if !reply.is_error() => return Outcome::Replied(reply),
+            _ => return Outcome::Lost,
+        }
     }
 }
 

@@ -8,6 +8,7 @@ mod put_back;
 mod streams;
 mod timeout;
 
+use std::mem::replace;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -18,6 +19,9 @@ pub(super) use leased::{end_refused_lease, wait_on};
 pub use put_back::put_back;
 pub use streams::resolve_last_ids;
 pub use timeout::Timeout;
+
+use leased::wait_until;
+use streams::NO_LAST_ID;
 
 use super::{Cause, Context, Interrupt};
 use crate::cluster::{Failure, Lease, Node, Outcome, Pursuit, Refusal, Unit};
@@ -34,18 +38,20 @@ pub(super) const GRACE: Duration = Duration::from_secs(1);
 pub async fn run(context: &Context, call: &Call, interrupt: &Interrupt) -> Reply {
     // A bad timeout is left to the server, which knows which of several errors to report.
     let timeout = Timeout::start(call).ok().flatten();
-    let call = match resolve_last_ids(context, call).await {
-        Ok(call) => call,
+    let (call, can_resend) = match resolve_last_ids(context, call).await {
+        Ok(call) => (call, true),
+        Err(error) if error == NO_LAST_ID => (call.clone(), false),
         Err(error) => return error,
     };
     let slot = super::slot_for(context, &call);
     let pursuit = Pursuit::new(&context.gateway, slot);
-    let mut waiter = Waiter { context, call: &call, slot, timeout, interrupt, pursuit, lost: None };
+    let mut waiter =
+        Waiter { context, call: &call, slot, timeout, interrupt, pursuit, can_resend, lost: None };
     let reply = match waiter.run().await {
         Ok(Some(reply)) => reply,
+        _ if waiter.lost.is_some() => context.cluster().count(Failure::OutcomeUnknown).into(),
         Ok(None) if interrupt.cause() == Some(Cause::Error) => Interrupt::UNBLOCKED,
         Ok(None) => Timeout::reply(context.protocol()),
-        Err(_) if waiter.lost.is_some() => context.cluster().count(Failure::OutcomeUnknown).into(),
         Err(failure) => failure.into(),
     };
     if interrupt.cause() == Some(Cause::ClientLeft) {
@@ -61,6 +67,8 @@ struct Waiter<'a> {
     timeout: Option<Timeout>,
     interrupt: &'a Interrupt,
     pursuit: Pursuit,
+    /// False for an XREAD whose `$` only the node can look up.
+    can_resend: bool,
     /// The node, with its run id, whose connection ended while it may have been popping.
     lost: Option<(Rc<Node>, String)>,
 }
@@ -68,6 +76,7 @@ struct Waiter<'a> {
 impl Waiter<'_> {
     /// `None` if it was interrupted or overdue before it got anything.
     async fn run(&mut self) -> Result<Option<Reply>, Failure> {
+        let mut was_sent = false;
         loop {
             let interrupt = self.interrupt;
             let lease = tokio::select! {
@@ -75,12 +84,17 @@ impl Waiter<'_> {
                 _ = interrupt.raised() => return Ok(None),
                 lease = self.next_lease() => lease?,
             };
+            if replace(&mut was_sent, true) && !self.can_resend {
+                return Ok(Some(NO_LAST_ID));
+            }
             let (node, run_id, asking) = (lease.node.clone(), lease.node.run_id(), lease.asking);
             let mut unit = Unit::from(self.call);
             if let Some(timeout) = self.timeout {
                 unit.bytes = timeout.remaining_request(self.call).raw().clone();
             }
-            let waited = wait_on(self.context, lease, &unit, self.enough(&node, asking)).await;
+            let (context, timeout) = (self.context, self.timeout);
+            let (enough, over) = (self.enough(&node, asking), is_over(interrupt, timeout));
+            let waited = wait_until(context, lease, &unit, enough, over).await;
             let refusal = match waited.outcome {
                 Outcome::Replied(reply) if waited.was_cut_short && reply.is_null() => {
                     if self.timeout.is_some_and(|timeout| timeout.has_run_out()) {
@@ -134,6 +148,7 @@ impl Waiter<'_> {
             let is_owner = cluster.owner(slot).is_none_or(|owner| owner.id == node.id);
             !asking && (!is_owner || can_go_ahead && cluster.is_migrating(slot))
         };
+        let over = is_over(self.interrupt, self.timeout);
         let rerouted = async {
             sleep(ROUTE_CHECK_PERIOD).await;
             // The node has accepted the command, so the next outage gets `cluster.hold` in full.
@@ -142,10 +157,8 @@ impl Waiter<'_> {
                 sleep(ROUTE_CHECK_PERIOD).await;
             }
         };
-        let overdue = OptionFuture::from(self.timeout.as_ref().map(|it| it.overdue_by(GRACE)));
         tokio::select! {
-            _ = self.interrupt.raised() => {}
-            Some(()) = overdue => {}
+            () = over => {}
             () = rerouted => {}
         }
     }
@@ -169,5 +182,14 @@ impl Waiter<'_> {
     /// Changes nothing, and is redirected whenever the call would be.
     fn probe(&self) -> Unit {
         Unit::read(&[&b"EXISTS"[..]].into_iter().chain(self.call.keys()).collect::<Vec<_>>())
+    }
+}
+
+/// Completes when the client is owed an answer, or has left.
+async fn is_over(interrupt: &Interrupt, timeout: Option<Timeout>) {
+    let overdue = OptionFuture::from(timeout.as_ref().map(|it| it.overdue_by(GRACE)));
+    tokio::select! {
+        _ = interrupt.raised() => {}
+        Some(()) = overdue => {}
     }
 }

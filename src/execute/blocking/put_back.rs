@@ -3,6 +3,7 @@
 use crate::cluster::Unit;
 use crate::command::Call;
 use crate::execute::Context;
+use crate::execute::across::{self, STRANDED_SECONDS};
 use crate::keyspace::{quoted, slot_of};
 use crate::resp::Reply;
 
@@ -23,17 +24,30 @@ const ADD_BACK: &str = "#!lua flags=allow-oom\n\
 /// or not, whose reply names the key, or a move within one slot. Anything else is left as it is:
 /// entries read for a consumer group stay pending, so they are not lost.
 pub async fn put_back(context: &Context, call: &Call, reply: &Reply) {
-    let Some(args) = undoing(call, reply) else { return };
-    let key = &args[3];
+    let Some(mut args) = undoing(call, reply) else { return };
+    let (key, gateway) = (args[3].clone(), context.own_gateway());
     // The client's user may be allowed to pop only.
-    if let Err(error) = context.own_gateway().try_run(slot_of(key), &Unit::write(&args)).await {
-        tracing::warn!(
-            "what {} took from {} for a client that had left was not put back: {}",
-            call.command.name,
-            quoted(key),
+    let Err(error) = gateway.try_run(slot_of(&key), &Unit::write(&args)).await else { return };
+    let what = format!("what {} took from {}", call.command.name, quoted(&key));
+    // A move's element is safe in its destination.
+    if args[1] == MOVE_BACK.as_bytes() {
+        return tracing::warn!(
+            "{what} for a client that had left was not moved back: {}",
             error.text()
         );
     }
+    // The key's own slot may be what is wrong, so any will do.
+    let slot = context.cluster().any_slot();
+    let stranded = across::stranded_key(context, slot);
+    args[1] = format!("{ADD_BACK} redis.call('EXPIRE', KEYS[1], {STRANDED_SECONDS})").into();
+    args[3] = stranded.clone();
+    let fate = match gateway.try_run(slot, &Unit::write(&args)).await {
+        Ok(_) => {
+            format!("it is kept for a week under the key {} on the cluster", quoted(&stranded))
+        }
+        Err(error) => format!("nor could it be kept: {}", error.text()),
+    };
+    tracing::error!("{what} for a client that had left was not put back: {}; {fate}", error.text());
 }
 
 /// An EVAL whose first key is the one that was taken from.

@@ -2,11 +2,16 @@
 
 use futures_util::future::try_join_all;
 
-use crate::cluster::{Failure, Unit};
+use crate::cluster::Unit;
 use crate::command::{Call, stream_options};
 use crate::execute::Context;
 use crate::keyspace::slot_of;
 use crate::resp::{Reply, RequestBuf};
+
+pub const NO_LAST_ID: Reply = Reply::fixed(
+    b"-ERR slotmux: XREAD with $ could miss entries, as the cluster denies both XINFO and \
+      XREVRANGE; allow one of them, or give an id\r\n",
+);
 
 /// Replaces each `$` of an XREAD by its stream's last id, so that no entry slips in between two
 /// attempts. The streams may be in any slots. `+` stays: the server, too, looks it up afresh
@@ -27,13 +32,25 @@ pub async fn resolve_last_ids(context: &Context, call: &Call) -> Result<Call, Re
     Ok(Call { request: RequestBuf::new(&args), ..call.clone() })
 }
 
-async fn last_id(context: &Context, key: &[u8]) -> Result<String, Failure> {
+async fn last_id(context: &Context, key: &[u8]) -> Result<String, Reply> {
     let question = Unit::read(&[&b"XINFO"[..], b"STREAM", key]);
     let info = context.own_gateway().run(slot_of(key), &question).await?;
-    Ok(match info.field("last-generated-id") {
-        Some(id) => id.text(),
-        None if info.is_error_of("ERR no such key") => "0-0".into(),
-        // The read itself will report what is wrong with the key.
-        None => "$".into(),
-    })
+    match info.field("last-generated-id") {
+        Some(id) => return Ok(id.text()),
+        // The read itself will report a wrong type.
+        None if info.is_error_of("ERR no such key") || info.is_error_of("WRONGTYPE") => {
+            return Ok("0-0".into());
+        }
+        None => {}
+    }
+    // No entry lies between the last one and the last id, so either will do.
+    let question = Unit::read(&[&b"XREVRANGE"[..], key, b"+", b"-", b"COUNT", b"1"]);
+    for gateway in [&context.own_gateway(), &context.gateway] {
+        let entries = gateway.run(slot_of(key), &question).await?;
+        if !entries.is_error() || entries.is_error_of("WRONGTYPE") {
+            let id = entries.elements().next().and_then(|entry| entry.elements().next());
+            return Ok(id.map_or("0-0".into(), |id| id.text()));
+        }
+    }
+    Err(NO_LAST_ID)
 }

@@ -39,6 +39,11 @@ struct State {
 impl Gated {
     /// Its own rescuer sees nothing, and a value that contains `fragile` fails to be restored.
     pub fn start(cluster: &Cluster) -> Self {
+        Self::launch(cluster, Proxy::launcher(cluster), "")
+    }
+
+    /// With more `settings` for its `cluster` section.
+    pub fn launch(cluster: &Cluster, launcher: Launcher, settings: &str) -> Self {
         let (gate, mut ports, mut map) = (Arc::<Gate>::default(), Vec::new(), Vec::new());
         for node in cluster.running_nodes() {
             let (port, target, gate) =
@@ -54,8 +59,9 @@ impl Gated {
                 }
             });
         }
-        let yaml = format!("cluster: {{timeout: 2m, address_map: {{{}}}}}", map.join(", "));
-        Self { proxy: Proxy::with_config(cluster, &yaml), gate, ports }
+        let map = map.join(", ");
+        let yaml = format!("cluster: {{timeout: 2m, address_map: {{{map}}}, {settings}}}");
+        Self { proxy: launcher.config(yaml).start(), gate, ports }
     }
 
     /// Starts a move, and returns once exactly `steps` of its steps have run.
@@ -130,7 +136,8 @@ impl Gate {
             if !is_answered {
                 return Ok(());
             }
-            client.write_all(&reply?)?;
+            // What a dead proxy had sent behind this request still arrives.
+            let _ = client.write_all(&reply?);
         }
     }
 

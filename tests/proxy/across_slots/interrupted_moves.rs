@@ -1,7 +1,7 @@
 //! Moves that another proxy finishes.
 
 use super::gate::{DELIVER, Gated, STEPS, TAKE};
-use super::{ledgers, scratch_keys};
+use super::{rescue, scratch_keys};
 use crate::support::*;
 
 /// How to fill the source `S`, the move to `D`, how to read either, and what the two hold before
@@ -48,13 +48,6 @@ impl<'a> Case<'a> {
 
 fn spell(template: &str, step: usize) -> String {
     template.replace(" S", &format!(" {{a}}{step}")).replace(" D", &format!(" {{b}}{step}"))
-}
-
-/// Starts a proxy, and waits until it has dealt with every intent.
-fn rescue(cluster: &Cluster) -> Proxy {
-    let proxy = Proxy::start(cluster);
-    eventually("the ledgers are empty", || ledgers(cluster).is_empty());
-    proxy
 }
 
 #[track_caller]
@@ -172,14 +165,14 @@ fn a_move_in_the_documented_format_is_finished_and_one_of_another_version_is_lef
     let cluster = Cluster::start();
     let ledger = String::from_utf8(slotmux::keyspace::own_key(15360, "moves", b"")).unwrap();
     let mut node = cluster.client_for("a");
-    for version in ["1", "2"] {
-        let id = version.repeat(32);
-        let intent = Command::new(version).args(["LMOVE", "a", "b", "LEFT", "LEFT"]).encode();
+    for start in ["1", "2 none", "3 none"] {
+        let (version, id) = (&start[..1], start[..1].repeat(32));
+        let intent = Command::from(format!("{start} LMOVE a b LEFT LEFT")).encode();
         node.ok(Command::from(["HSET", &ledger, &id]).arg(intent));
         node.ok(format!("RPUSH __slotmux:across:{{0ays}}staged:{id} version{version}"));
     }
     let rescuer = Proxy::start(&cluster);
-    rescuer.wait_for_metric("slotmux_cross_slot_rescued_moves_total", &[], 1);
-    assert_eq!(rescuer.client().call("LRANGE b 0 -1").texts(), ["version1"]);
-    assert_eq!(node.call(["HKEYS", &ledger]).texts(), ["2".repeat(32)]);
+    rescuer.wait_for_metric("slotmux_cross_slot_rescued_moves_total", &[], 2);
+    assert_eq!(rescuer.client().call("SORT b ALPHA").texts(), ["version1", "version2"]);
+    assert_eq!(node.call(["HKEYS", &ledger]).texts(), ["3".repeat(32)]);
 }

@@ -3,7 +3,9 @@
 mod blocking;
 mod gate;
 mod gather;
+mod hardened;
 mod interrupted_moves;
+mod late_moves;
 mod moves;
 mod random;
 mod refusals;
@@ -23,6 +25,13 @@ fn scratch_keys(cluster: &Cluster) -> Vec<String> {
 
 fn ledgers(cluster: &Cluster) -> Vec<String> {
     stored_keys(cluster, "__slotmux:moves:*")
+}
+
+/// Starts a proxy, and waits until it has dealt with every intent.
+fn rescue(cluster: &Cluster) -> Proxy {
+    let proxy = Proxy::start(cluster);
+    eventually("the ledgers are empty", || ledgers(cluster).is_empty());
+    proxy
 }
 
 /// A reply does not wait for a move's clearing up when that is slow.

@@ -37,9 +37,11 @@ fn a_destination_that_changes_in_mid_move_sends_the_value_back() {
         ("RPUSH a 1 2 3", "LMOVE a b LEFT RIGHT", "LRANGE a 0 -1"),
         ("RPUSH a 1 2 3", "BRPOPLPUSH a b 0", "LRANGE a 0 -1"),
         ("SADD a 1", "SMOVE a b 1", "SMEMBERS a"),
+        ("SADD a 1", "SMOVE a b 1", "EXPIRETIME a"),
+        ("RPUSH a 1", "LMOVE a b LEFT RIGHT", "EXPIRETIME a"),
         ("SET a 1 EXAT 4000000000", "RENAMENX a b", "EXPIRETIME a"),
     ] {
-        other.pipeline(["DEL a b", fill]);
+        other.pipeline(["DEL a b", fill, "EXPIREAT a 4000000000"]);
         let before = other.call(read);
         let mut mover = gated.run_up_to(DELIVER, command);
         assert_ne!(other.call(read), before);
@@ -63,11 +65,24 @@ fn a_value_that_neither_key_will_take_is_kept_aside() {
         cluster.client_for(key).ok(["SET", key, "text"]);
     }
     gated.open();
-    assert!(mover.reply().error().starts_with("WRONGTYPE"));
+    assert!(mover.reply().error().contains("stranded"));
     let [key] = &stored_keys(&cluster, "*stranded*")[..] else { panic!("one stranded key") };
     assert_eq!(cluster.client_for(key).call(["LPOP", key]), "precious");
     eventually("the log names the key", || gated.proxy.log().contains(key));
     gated.proxy.wait_for_metric("slotmux_cross_slot_stranded_moves_total", &[], 1);
+    assert_nothing_is_left(&cluster);
+}
+
+#[test]
+fn a_value_that_is_evicted_in_mid_move_is_reported() {
+    let cluster = Cluster::start();
+    let gated = Gated::start(&cluster);
+    cluster.client_for("a").ok("SET a value");
+    let mut mover = gated.run_up_to(DELIVER, "RENAMENX a b");
+    cluster.client_for("a").ok(["DEL", &stored_keys(&cluster, "*staged*")[0]]);
+    cluster.client_for("b").ok("SET b taken");
+    gated.open();
+    assert!(mover.reply().error().contains("lost"));
     assert_nothing_is_left(&cluster);
 }
 
@@ -84,7 +99,12 @@ fn a_value_that_cannot_be_carried_stays_in_its_source() {
     let limited = Proxy::with_config(&cluster, "keyspace: {gather_limit: 1kb}");
     let large: Vec<_> = (0..5000).map(|_| fastrand::u8(..)).collect();
     client.ok(Command::new("RPUSH c").arg(&large));
-    assert!(limited.client().call("RPOPLPUSH c d").error().contains("keyspace.gather_limit"));
+    client.ok("EXPIREAT c 4000000000");
+    for length in 1..=2 {
+        assert!(limited.client().call("RPOPLPUSH c d").error().contains("keyspace.gather_limit"));
+        assert_eq!(client.pipeline(["LLEN c", "EXPIRETIME c"]), [length, 4_000_000_000]);
+        client.ok("LPUSH c small");
+    }
     assert_eq!(client.call("RPOPLPUSH c d").bytes(), large);
     assert_nothing_is_left(&cluster);
 }
@@ -129,7 +149,7 @@ fn a_flush_cancels_moves_in_progress() {
 fn a_missing_right_at_any_step_loses_nothing() {
     let cluster = Cluster::start();
     let proxy = Proxy::with_config(&cluster, "clients: {auth: cluster}");
-    let lacks = "eval del dump pexpiretime hmget unlink persist hset restore".split(' ');
+    let lacks = "eval del dump pexpiretime persist hset restore".split(' ');
     let rules = lacks.map(|command| format!("~* +@all -{command}"));
     let others = ["~a ~b +@all".into(), "~a ~b ~__slotmux:across:* +@all".into()];
     for (number, rules) in rules.chain(others).enumerate() {

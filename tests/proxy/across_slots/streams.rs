@@ -72,3 +72,50 @@ fn streams_that_a_migration_has_torn_apart_are_read_at_once() {
     both.cluster.begin_migration(slot_of("a"), 1).migrate_keys(["{a}2"]);
     pair.check("XREAD STREAMS {a}2 b {a}1 {a}3 0 0 0 0");
 }
+
+#[test]
+#[ignore = "needs Redis 8.4 or later"]
+fn pending_entries_are_claimed_when_they_fall_due_on_redis_8() {
+    let cluster = Cluster::start();
+    let proxy = Proxy::start(&cluster);
+    let mut client = proxy.client();
+    client.pipeline(["XGROUP CREATE a g $ MKSTREAM", "XGROUP CREATE b g $ MKSTREAM"]);
+    client.pipeline(["XADD b 1-1 f v", "XREADGROUP GROUP g slow STREAMS b >"]);
+    // Neither of those ahead of it has any use for the entry.
+    let _plain = blocked(&proxy, 1, "XREADGROUP GROUP g plain BLOCK 0 STREAMS a b > >");
+    let _patient = blocked(&proxy, 2, "XREADGROUP GROUP g p CLAIM 900000 BLOCK 0 STREAMS a b > >");
+    client.ok("XCLAIM b g slow 0 1-1");
+    let reply = client.ok("XREADGROUP GROUP g c CLAIM 300 BLOCK 3000 STREAMS a b > >");
+    assert_eq!(reply.items()[0].items()[1].items()[0].items()[0], "1-1");
+}
+
+#[test]
+fn a_waiting_consumer_learns_of_changes_to_its_group() {
+    let cluster = Cluster::start();
+    let proxy = Proxy::start(&cluster);
+    let mut client = proxy.client();
+    client.pipeline(["XADD b 1-1 f v", "XGROUP CREATE a g $ MKSTREAM", "XGROUP CREATE b g $"]);
+    let read = "XREADGROUP GROUP g me BLOCK 4000 STREAMS a b > >";
+    for (change, is_error) in [("XGROUP SETID b g 0", false), ("XGROUP DESTROY b g", true)] {
+        let reads = cluster.calls_on(0, "xreadgroup");
+        let mut consumer = blocked(&proxy, 1, read);
+        eventually("it is waiting", || cluster.calls_on(0, "xreadgroup") >= reads + 3);
+        client.ok(change);
+        let reply = consumer.reply();
+        assert!(!reply.is_nil() && reply.is_error() == is_error, "{change}: {reply:?}");
+    }
+}
+
+#[test]
+fn a_consumer_is_told_when_a_node_may_have_handed_out_entries() {
+    let cluster = Cluster::start();
+    let relay = cluster.put_behind_relay(2);
+    let proxy = Proxy::start(&cluster);
+    let mut client = proxy.client();
+    for key in ["a", "b"] {
+        client.pipeline([format!("XADD {key} 1-1 f v"), format!("XGROUP CREATE {key} g 0")]);
+    }
+    relay.drop_reply_to("\r\n>\r\n");
+    let reply = client.call("XREADGROUP GROUP g me NOACK STREAMS a b > >");
+    assert!(reply.error().contains("outcome is unknown"), "{reply:?}");
+}

@@ -1,5 +1,9 @@
 //! A client that leaves takes nothing with it.
 
+use std::io::{self, Read, Write};
+use std::net::{TcpListener, TcpStream};
+use std::thread;
+
 use super::*;
 
 #[test]
@@ -95,4 +99,80 @@ fn a_blocked_client_that_sends_more_than_the_query_limit_is_dropped_and_pops_not
         assert_eq!(client.call("LPOP a 5").texts(), ["z"], "{wait}");
         assert_eq!(client.call("EXISTS c"), 0, "what it sent behind {wait} has run");
     }
+}
+
+#[test]
+fn what_cannot_be_put_back_is_kept_aside() {
+    let cluster = Cluster::start();
+    let relay = cluster.put_behind_relay(2);
+    let proxy = Proxy::start(&cluster);
+    let mut waiter = proxy.client();
+    waiter.send("BLPOP a 0");
+    wait_until_blocked(&cluster, 2, 1);
+    relay.stall_if(|traffic| traffic.contains("precious"));
+    cluster.client(2).pipeline(["RPUSH a precious", "SET a text"]);
+    drop(waiter);
+    eventually("the proxy cancels the wait", || cluster.calls_on(2, "client|unblock") > 0);
+    relay.resume();
+    eventually("the log names a key", || proxy.log().contains("stranded:"));
+    let keys = (0..3).flat_map(|node| cluster.client(node).ok("KEYS *stranded*").texts());
+    let [key] = &keys.collect::<Vec<_>>()[..] else { panic!("one stranded key") };
+    assert_eq!(cluster.client_for(key).call(["LPOP", key]), "precious");
+}
+
+#[test]
+fn without_client_unblock_a_wait_still_follows_its_slot_and_ends_with_its_client() {
+    let cluster = Cluster::start();
+    cluster.on_every_node("ACL SETUSER default -client|unblock");
+    let proxy = Proxy::start(&cluster);
+    let (mut waiter, mut other) = (proxy.client(), proxy.client());
+    let denials = || proxy.log().matches("refused CLIENT UNBLOCK").count();
+    waiter.send("BLPOP a 0");
+    wait_until_blocked(&cluster, 2, 1);
+    let migration = cluster.begin_migration(slot_of("a"), 0);
+    other.ok("RPUSH a x");
+    eventually("the proxy tries to end the wait", || denials() == 1);
+    migration.finish();
+    assert_eq!(waiter.reply().texts(), ["a", "x"]);
+
+    waiter.send("BLPOP b 0");
+    wait_until_blocked(&cluster, 0, 1);
+    drop(waiter);
+    wait_until_blocked(&cluster, 0, 0);
+}
+
+#[test]
+fn without_client_unblock_a_reply_on_its_way_is_still_put_back() {
+    let cluster = Cluster::start();
+    cluster.on_every_node("ACL SETUSER default -client|unblock");
+    let (listener, node) = (TcpListener::bind("127.0.0.1:0").unwrap(), cluster.address(2));
+    let yaml =
+        format!("cluster: {{address_map: {{'{node}': '{}'}}}}", listener.local_addr().unwrap());
+    thread::spawn(move || {
+        for proxy in listener.incoming().flatten() {
+            thread::spawn(move || relay_with_a_late_reply(&proxy, &TcpStream::connect(node)?));
+        }
+    });
+    let proxy = Proxy::with_config(&cluster, &yaml);
+    let mut waiter = proxy.client();
+    waiter.send("BLPOP a 0");
+    wait_until_blocked(&cluster, 2, 1);
+    let mut node = cluster.client(2);
+    node.ok("RPUSH a precious");
+    drop(waiter);
+    eventually("the element is back", || node.call("LLEN a") == 1);
+}
+
+/// A reply that contains `precious` arrives only when the proxy has stopped sending.
+fn relay_with_a_late_reply(mut proxy: &TcpStream, mut node: &TcpStream) -> io::Result<()> {
+    let (mut from, mut to) = (proxy.try_clone()?, node.try_clone()?);
+    let mut requests = Some(thread::spawn(move || io::copy(&mut from, &mut to)));
+    let mut buffer = [0; 65536];
+    while let length @ 1.. = node.read(&mut buffer)? {
+        if memchr::memmem::find(&buffer[..length], b"precious").is_some() {
+            requests.take().map(thread::JoinHandle::join);
+        }
+        proxy.write_all(&buffer[..length])?;
+    }
+    Ok(())
 }

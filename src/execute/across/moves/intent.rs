@@ -1,8 +1,8 @@
 //! What a move is to do, and how that is recorded in the cluster.
 //!
-//! This is a storage format, version 1, as proxies of different releases finish each other's
-//! moves. An intent is a RESP array of bulk strings: `1`, then the move as one of these commands,
-//! on stored names.
+//! This is a storage format, as proxies of different releases finish each other's moves. An intent
+//! is a RESP array of bulk strings: the version `2`, the destination's [`Mark`], then the move as
+//! one of these commands, on stored names. Version `1` has no mark, and is only read.
 //!
 //! ```text
 //! LMOVE source destination LEFT|RIGHT LEFT|RIGHT
@@ -13,16 +13,17 @@
 
 use bytes::Bytes;
 
+use super::mark::Mark;
 use crate::command::Call;
 use crate::resp::{Reply, RequestBuf};
-
-const VERSION: &[u8] = b"1";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Intent {
     pub source: Vec<u8>,
     pub destination: Vec<u8>,
     pub action: Action,
+    /// What the destination held before the move, if that is known.
+    pub mark: Option<Mark>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -46,12 +47,20 @@ impl Intent {
     /// `None` for another version, which is left to the proxies that know it.
     pub fn decode(encoded: Bytes) -> Option<Self> {
         let record = RequestBuf::decode(encoded)?;
-        Self::parse(record.view().args().collect::<Vec<_>>().strip_prefix(&[VERSION])?)
+        match &record.view().args().collect::<Vec<_>>()[..] {
+            [b"1", command @ ..] => Self::parse(command),
+            [b"2", mark, command @ ..] => {
+                let mark = Some(Mark(str::from_utf8(mark).ok()?.into()));
+                Some(Self { mark, ..Self::parse(command)? })
+            }
+            _ => None,
+        }
     }
 
     pub fn encode(&self) -> Bytes {
         let command = self.action.command();
-        let args = [&[VERSION, command[0], &self.source, &self.destination], &command[1..]];
+        let mark = self.mark.as_ref().map_or("none", |mark| &mark.0).as_bytes();
+        let args = [&[b"2", mark, command[0], &self.source, &self.destination], &command[1..]];
         RequestBuf::new(&args.concat()).raw().clone()
     }
 
@@ -74,7 +83,12 @@ impl Intent {
             (b"RENAMENX", []) => Action::Key { replaces: false },
             _ => return None,
         };
-        Some(Self { source: source.to_vec(), destination: destination.to_vec(), action })
+        Some(Self {
+            source: source.to_vec(),
+            destination: destination.to_vec(),
+            action,
+            mark: None,
+        })
     }
 }
 
@@ -87,6 +101,14 @@ impl Action {
             Self::Key { replaces: true } => vec![b"RENAME"],
             Self::Key { replaces: false } => vec![b"RENAMENX"],
         }
+    }
+
+    pub fn takes_whole_key(&self) -> bool {
+        matches!(self, Self::Key { .. })
+    }
+
+    pub fn replaces(&self) -> bool {
+        matches!(self, Self::Key { replaces: true })
     }
 
     /// What returns a staged value to its source, and overwrites nothing.
@@ -105,12 +127,16 @@ mod tests {
 
     #[test]
     fn the_format_is_fixed() {
-        let intent = Intent::parse(&[b"brpoplpush", b"a", b"b", b"0"]).unwrap();
-        let encoded = "*6\r\n$1\r\n1\r\n$5\r\nLMOVE\r\n$1\r\na\r\n$1\r\nb\r\n\
-                       $5\r\nRIGHT\r\n$4\r\nLEFT\r\n";
+        let old = Intent::parse(&[b"brpoplpush", b"a", b"b", b"0"]).unwrap();
+        let command = "$5\r\nLMOVE\r\n$1\r\na\r\n$1\r\nb\r\n$5\r\nRIGHT\r\n$4\r\nLEFT\r\n";
+        let decode = |encoded: &str| Intent::decode(encoded.to_string().into());
+        assert_eq!(decode(&format!("*6\r\n$1\r\n1\r\n{command}")).as_ref(), Some(&old));
+
+        let intent = Intent { mark: Some(Mark("list".into())), ..old };
+        let encoded = format!("*7\r\n$1\r\n2\r\n$4\r\nlist\r\n{command}");
         assert_eq!(intent.encode(), encoded);
-        assert_eq!(Intent::decode(encoded.into()), Some(intent));
-        assert_eq!(Intent::decode(encoded.replacen("\r\n1\r\n", "\r\n2\r\n", 1).into()), None);
-        assert_eq!(Intent::decode(encoded[..20].into()), None);
+        assert_eq!(decode(&encoded), Some(intent));
+        assert_eq!(decode(&encoded.replacen("\r\n2\r\n", "\r\n3\r\n", 1)), None);
+        assert_eq!(decode(&encoded[..20]), None);
     }
 }

@@ -18,21 +18,28 @@
 //! withdraws the permit, so that nothing is taken once the intent is gone. It reads the ticket's
 //! token before the staging key, and delivers only while the ticket has that token and no reply.
 //! A ticket outlives its staging key, and no token is used twice, so there is one delivery.
+//!
+//! Only the mover's delivery overwrites, and only under a guard or before the ticket expires, which
+//! without a guard is soon. Every other delivery is late, and is judged by the destination's mark.
+//! While the mover still has its permit no rescuer has seen the value, so it may call the move off.
 
 mod intent;
 mod ledger;
+mod mark;
+mod mover;
 mod rescue;
 mod steps;
 
 use std::time::Duration;
 
-use futures_util::future::{join, try_join3};
+use futures_util::future::try_join3;
 use tokio::task::spawn_local;
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 
 pub use rescue::{cancel_moves, finish_abandoned_moves};
 
 use super::ask_as_proxy;
+use super::guard::{Allowance, DESTINATION_CHANGED};
 use super::lines::{Collection, Want};
 use super::parcel::{check_size, size_of_key};
 use super::waiting::{Stock, Waiter};
@@ -41,10 +48,12 @@ use crate::execute::blocking::Timeout;
 use crate::execute::{Context, Interrupt};
 use crate::resp::Reply;
 use intent::{Action, Intent};
-use steps::{Ending, Move, Taken, Ticket};
+use mark::Mark;
+use mover::Mover;
+use steps::Move;
 
-/// How often a move starts over because it was so slow that its permit or ticket lapsed.
-const ATTEMPTS: usize = 3;
+/// How often a move starts over because it was held up.
+const ATTEMPTS: usize = 4;
 /// How long a reply waits for the clearing up after its move, which then goes on without it.
 const CLEARING_PATIENCE: Duration = Duration::from_secs(2);
 
@@ -70,21 +79,25 @@ pub async fn run(
 }
 
 async fn attempt(context: &Context, intent: &Intent) -> Result<Reply, Reply> {
-    for _ in 0..ATTEMPTS {
-        if let Some(reply) = foregone_reply(context, intent).await? {
+    let mut first_mark = None;
+    for number in 0..ATTEMPTS {
+        let began = Instant::now();
+        let keys = Keys::inspect(context, intent).await?;
+        if let Some(reply) = keys.foregone_reply(context, intent) {
             return Ok(reply);
         }
-        let this_move = Move::begin(context, intent);
-        let (reply, ending) = carry_out(context, &this_move).await?;
-        // What was refused is back in its source before the client hears of it.
-        if ending == Ending::Refused {
-            this_move.settle(ending).await.map_err(unfinished)?;
+        let round_trip = began.elapsed();
+        let mark = keys.destination.in_detail(context, intent).await?;
+        if *first_mark.get_or_insert(mark.clone()) != mark && intent.action.replaces() {
+            return Err(Reply::error(DESTINATION_CHANGED));
         }
+        let allowance = Allowance::start(round_trip, keys.size);
+        let steps = Move::begin(context, Intent { mark: Some(mark), ..intent.clone() });
+        let mover = Mover { context, steps: &steps, allowance, may_start_over: number == 0 };
+        let (reply, ending) = mover.carry_out().await?;
         let clearing = spawn_local(async move {
-            if ending != Ending::Refused {
-                this_move.settle(ending).await?;
-            }
-            this_move.close().await
+            steps.settle(ending).await?;
+            steps.close().await
         });
         // Whatever fails here is left to a rescuer.
         let _ = timeout(CLEARING_PATIENCE, clearing).await;
@@ -95,71 +108,48 @@ async fn attempt(context: &Context, intent: &Intent) -> Result<Reply, Reply> {
     Err(Reply::error("ERR slotmux: the command did not run: the cluster is too slow for a move"))
 }
 
-/// The reply, if the keys as they are now mean that nothing is to be taken.
-async fn foregone_reply(context: &Context, intent: &Intent) -> Result<Option<Reply>, Reply> {
-    let type_of = async |key: &[u8]| {
-        let name = ask_as_proxy(context, &["TYPE"], key, &[]).await;
-        Ok::<_, Reply>(Some(name?.text()).filter(|name| name != "none"))
-    };
-    let size = async {
-        match intent.action {
-            Action::Key { .. } => size_of_key(context, &intent.source).await,
-            _ => Ok(None),
-        }
-    };
-    let (source, destination, size) =
-        try_join3(type_of(&intent.source), type_of(&intent.destination), size).await?;
-    let wrong_type = |wanted: &str| {
-        let is_wrong = [&source, &destination].into_iter().flatten().any(|name| name != wanted);
-        is_wrong.then(|| {
-            Reply::error("WRONGTYPE Operation against a key holding the wrong kind of value")
-        })
-    };
-    Ok(match (&intent.action, &source) {
-        (Action::Element { .. }, None) => Some(Reply::null(context.protocol())),
-        (Action::Member(_), None) => Some(Reply::integer(0)),
-        (Action::Key { .. }, None) => Some(Reply::error("ERR no such key")),
-        (Action::Element { .. }, _) => wrong_type("list"),
-        (Action::Member(_), _) => wrong_type("set"),
-        (Action::Key { replaces: false }, _) if destination.is_some() => Some(Reply::integer(0)),
-        (Action::Key { .. }, _) => check_size(context, &intent.keys(), size.unwrap_or(0)).err(),
-    })
+/// The two keys before a move.
+struct Keys {
+    source_type: Option<String>,
+    /// Of a source that moves whole.
+    size: usize,
+    destination: Mark,
 }
 
-/// Steps 1 to 4. Without a reply the move should start over; with `Err` it is left to a rescuer.
-async fn carry_out(context: &Context, this_move: &Move) -> Result<(Option<Reply>, Ending), Reply> {
-    let untaken = |reply| Ok((reply, Ending::Untaken));
-    let recovered = async |otherwise: Reply| {
-        let verdict = this_move.recover().await.map_err(unfinished)?;
-        let ending = Ending::of(verdict.as_ref());
-        Ok((Some(verdict.unwrap_or(otherwise)), ending))
-    };
-    this_move.permit().await?;
-    let token = match join(this_move.record(), this_move.open_ticket()).await {
-        (Ok(()), Ok(Ticket::Open(token))) => token,
-        (Ok(()), Ok(Ticket::Answered(_))) => return untaken(None),
-        (Err(error), _) | (_, Err(error)) => return untaken(Some(error)),
-    };
-    let parcel = match this_move.take(&context.gateway).await {
-        Taken::Staged(parcel) => parcel,
-        Taken::Nothing(reply) => return untaken(Some(reply)),
-        Taken::NoPermit => return untaken(None),
-        Taken::InDoubt(error) => return recovered(error).await,
-    };
-    match this_move.deliver(&context.gateway, &token, &parcel).await.map_err(unfinished)? {
-        Ok(Some(verdict)) => Ok((Some(verdict.clone()), Ending::of(Some(&verdict)))),
-        // The ticket has lapsed, or the node stopped the script, as it does for want of a right.
-        Ok(None) | Err(_) => recovered(Reply::error(OVERTAKEN)).await,
+impl Keys {
+    async fn inspect(context: &Context, intent: &Intent) -> Result<Self, Reply> {
+        let source_type = ask_as_proxy(context, &["TYPE"], &intent.source, &[]);
+        let size = async {
+            match intent.action.takes_whole_key() {
+                true => size_of_key(context, &intent.source).await,
+                false => Ok(None),
+            }
+        };
+        let (source_type, destination, size) =
+            try_join3(source_type, Mark::of_type(context, intent), size).await?;
+        let source_type = Some(source_type.text()).filter(|name| name != "none");
+        Ok(Self { source_type, size: size.unwrap_or(0), destination })
     }
-}
 
-const OVERTAKEN: &str = "ERR slotmux: a flush or another proxy ended the move between slots while \
-                         it was held up; its outcome is unknown";
-
-fn unfinished(cause: impl Into<Reply>) -> Reply {
-    Reply::error(format!(
-        "ERR slotmux: the move between slots was interrupted and its outcome is unknown; nothing \
-         is lost, as a proxy will finish it once the cluster allows. The cause: {}",
-        cause.into().text()
-    ))
+    /// The reply, if nothing is to be taken.
+    fn foregone_reply(&self, context: &Context, intent: &Intent) -> Option<Reply> {
+        let (source, destination) = (self.source_type.as_deref(), self.destination.type_name());
+        let wrong_type = |wanted: &str| {
+            let is_wrong = [source, destination].into_iter().flatten().any(|name| name != wanted);
+            is_wrong.then(|| {
+                Reply::error("WRONGTYPE Operation against a key holding the wrong kind of value")
+            })
+        };
+        match (&intent.action, source) {
+            (Action::Element { .. }, None) => Some(Reply::null(context.protocol())),
+            (Action::Member(_), None) => Some(Reply::integer(0)),
+            (Action::Key { .. }, None) => Some(Reply::error("ERR no such key")),
+            (Action::Element { .. }, _) => wrong_type("list"),
+            (Action::Member(_), _) => wrong_type("set"),
+            (Action::Key { replaces: false }, _) if destination.is_some() => {
+                Some(Reply::integer(0))
+            }
+            (Action::Key { .. }, _) => check_size(context, &intent.keys(), self.size).err(),
+        }
+    }
 }

@@ -7,7 +7,8 @@ use futures_util::{StreamExt, TryStreamExt};
 use tokio::time::sleep;
 
 use super::ledger::Ledger;
-use super::steps::{Ending, Move};
+use super::mark::{HELD_UP, OVERWRITTEN};
+use super::steps::{Ending, Manner, Move};
 use crate::execute::Context;
 use crate::execute::across::concurrently;
 use crate::keyspace::parse_stored;
@@ -76,8 +77,12 @@ pub async fn cancel_moves(context: &Context, db: Option<u32>) -> Result<(), Repl
 /// Returns whether something had been taken, and no one else was quicker.
 async fn finish(context: &Context, found: Move) -> Result<bool, Reply> {
     let outcome = async {
-        let ending = Ending::of(found.recover().await?.as_ref());
-        found.settle(ending).await?;
+        let verdict = found.recover().await?;
+        let ending = Ending::of(verdict.as_ref());
+        match verdict.filter(|_| ending == Ending::Refused) {
+            Some(refusal) => drop(found.put_back(manner_after(&refusal)).await?),
+            None => found.settle(ending).await?,
+        }
         match ending {
             Ending::Untaken => found.close().await.map(|_| false),
             Ending::Delivered | Ending::Refused => found.close_with_receipt().await,
@@ -89,4 +94,13 @@ async fn finish(context: &Context, found: Move) -> Result<bool, Reply> {
         found.intent.keys().into_iter().for_each(|key| hot_keys.key_written(key));
     }
     outcome
+}
+
+fn manner_after(refusal: &Reply) -> Manner {
+    match refusal {
+        _ if refusal.is_error_of(OVERWRITTEN) => Manner::Strand,
+        // Both lists of a healthy queue are often empty, and its element must not be set aside.
+        _ if refusal.is_error_of(HELD_UP) => Manner::Return,
+        _ => Manner::Late,
+    }
 }

@@ -3,25 +3,27 @@
 //! The scripts that touch several keys name one that does not exist, so a slot that is migrating
 //! refuses them before they start.
 
-use std::hash::{BuildHasher, RandomState};
 use std::rc::Rc;
+use std::time::Duration;
 
 use bytes::Bytes;
 
 use super::ATTEMPTS;
-use super::intent::Intent;
+use super::intent::{Action, Intent};
 use super::ledger::Ledger;
+use super::mark::{Mark, OVERWRITTEN};
 use crate::cluster::{Effect, Failure, Gateway, Unit};
 use crate::execute::Context;
-use crate::execute::across::parcel::{Parcel, check_size};
-use crate::execute::across::{ask_as_proxy, scratch_key};
+use crate::execute::across::parcel::{Parcel, check_size, copy_limit};
+use crate::execute::across::{STRANDED_SECONDS, ask_as_proxy, scratch_key, unique_id};
 use crate::keyspace::{quoted, slot_of};
 use crate::resp::Reply;
 
 /// The milliseconds for which a permit, an open ticket and a rescuer's receipt last.
 const LIFETIME: &[u8] = b"30000";
-/// The seconds for which a value that no key would take is kept: a week.
-const STRANDED_LIFETIME: &[u8] = b"604800";
+/// The fields of a ticket for the tokens of the mover and of rescuers.
+const MOVER: &[u8] = b"token";
+const RESCUER: &[u8] = b"late";
 
 pub struct Move {
     context: Context,
@@ -52,6 +54,33 @@ pub enum Ending {
     Refused,
 }
 
+/// How a staged value is put back. In every manner, one that its source refuses is stranded.
+#[derive(Clone, Copy)]
+pub enum Manner {
+    Return,
+    /// Not into a source that has gone since the taking.
+    Late,
+    /// Like `Late`, and only while the mover has its permit. Otherwise the value stays staged.
+    Withdraw,
+    Strand,
+}
+
+pub enum Fate {
+    Back,
+    Staged,
+    /// The error says where the value is, or that it is lost.
+    Astray(Reply),
+}
+
+impl Fate {
+    pub fn error(self) -> Option<Reply> {
+        match self {
+            Self::Astray(error) => Some(error),
+            Self::Back | Self::Staged => None,
+        }
+    }
+}
+
 impl Ending {
     /// From the reply on the ticket. RENAMENX refuses with a zero.
     pub fn of(verdict: Option<&Reply>) -> Self {
@@ -64,8 +93,8 @@ impl Ending {
 }
 
 impl Move {
-    pub fn begin(context: &Context, intent: &Intent) -> Self {
-        Self::resume(context, Ledger::near(context.cluster(), intent), unique_id(), intent.clone())
+    pub fn begin(context: &Context, intent: Intent) -> Self {
+        Self::resume(context, Ledger::near(context.cluster(), &intent), unique_id(), intent)
     }
 
     pub fn resume(context: &Context, ledger: Ledger, id: String, intent: Intent) -> Self {
@@ -80,20 +109,34 @@ impl Move {
         self.ledger.record(&self.context, &self.id, &self.intent).await
     }
 
-    /// Fails on a full node, so that a move does not begin. One that has begun may always end.
-    pub async fn open_ticket(&self) -> Result<Ticket, Reply> {
-        self.claim_by(include_str!("claim.lua")).await
+    /// Fails on a full node and waits for a migration, so that a move does not begin that could
+    /// not end. The mover's token is void after `lifetime`, if that is given.
+    pub async fn open_ticket(&self, lifetime: Option<Duration>) -> Result<Ticket, Reply> {
+        let keys = [&self.at_destination("ticket")[..], &self.at_destination("copy")];
+        self.claim_by(include_str!("claim.lua"), &keys, MOVER, lifetime).await
+    }
+
+    pub async fn shorten_ticket(&self, lifetime: Duration) -> Result<(), Reply> {
+        self.claim(MOVER, Some(lifetime)).await.map(drop)
     }
 
     /// Reads the ticket, and opens it if there is none.
-    async fn claim(&self) -> Result<Ticket, Reply> {
-        self.claim_by(concat!("#!lua flags=allow-oom\n", include_str!("claim.lua"))).await
+    async fn claim(&self, field: &[u8], lifetime: Option<Duration>) -> Result<Ticket, Reply> {
+        let body = concat!("#!lua flags=allow-oom\n", include_str!("claim.lua"));
+        self.claim_by(body, &[&self.at_destination("ticket")], field, lifetime).await
     }
 
-    async fn claim_by(&self, body: &str) -> Result<Ticket, Reply> {
-        let (ticket, token) = (self.at_destination("ticket"), unique_id());
-        let unit = script(body, &[&ticket], &[token.as_bytes(), LIFETIME]);
-        let reply = self.context.own_gateway().try_run(slot_of(&ticket), &unit).await?;
+    async fn claim_by(
+        &self,
+        body: &str,
+        keys: &[&[u8]],
+        field: &[u8],
+        lifetime: Option<Duration>,
+    ) -> Result<Ticket, Reply> {
+        let millis = lifetime.map(|lifetime| lifetime.as_millis().to_string());
+        let lifetime = millis.as_ref().map_or(LIFETIME, String::as_bytes);
+        let unit = script(body, keys, &[field, unique_id().as_bytes(), lifetime]);
+        let reply = self.context.own_gateway().try_run(slot_of(keys[0]), &unit).await?;
         let mut fields = reply.elements();
         let token = fields.next().and_then(|token| token.to_bytes()).unwrap_or_default();
         Ok(fields.next().map_or(Ticket::Open(token), Ticket::Answered))
@@ -101,8 +144,10 @@ impl Move {
 
     pub async fn take(&self, gateway: &Rc<Gateway>) -> Taken {
         let Intent { source, action, .. } = &self.intent;
-        let keys = [&self.at_source("permit")[..], source, &self.at_source("staged")];
-        let unit = script(include_str!("take.lua"), &keys, &action.command());
+        let [permit, staged, origin] = self.notes_at_source();
+        let limit = copy_limit(&self.context).1.to_string();
+        let args = [&[limit.as_bytes()], &action.command()[..]].concat();
+        let unit = script(include_str!("take.lua"), &[&permit, source, &staged, &origin], &args);
         let reply =
             match gateway.run(slot_of(source), &Unit { effect: Effect::Write, ..unit }).await {
                 Ok(reply) if reply.is_error() => return Taken::InDoubt(reply),
@@ -113,83 +158,144 @@ impl Move {
         let mut replies = reply.elements();
         match (replies.next(), Parcel::from_replies(replies)) {
             (_, Some(parcel)) => Taken::Staged(parcel),
-            (Some(reply), None) => Taken::Nothing(reply),
             (None, None) => Taken::NoPermit,
+            // For an element, a number is the size of one that is too large.
+            (Some(reply), None) => match (action, reply.as_integer()) {
+                (Action::Element { .. }, Some(size)) => {
+                    self.excess(size as usize).map_or(Taken::NoPermit, Taken::Nothing)
+                }
+                _ => Taken::Nothing(reply),
+            },
         }
     }
 
-    /// The reply on the ticket afterwards, or `None` if the token is no longer the ticket's. The
-    /// inner error is the node's, about the script.
-    pub async fn deliver(
+    /// Withdraws the permit, and then reads the staged value. If there is none, none will come.
+    pub async fn staged_for_good(&self) -> Result<Option<Parcel>, Reply> {
+        self.call("DEL", &self.at_source("permit"), &[]).await?;
+        Parcel::copy_of(&self.context.own_gateway(), &self.at_source("staged")).await
+    }
+
+    /// The mover's delivery. Its reply holds the one on the ticket, or nothing if the token is void.
+    pub fn delivery(&self, token: &[u8], parcel: &Parcel) -> Unit {
+        let refusal = self.excess(parcel.payload.len());
+        self.delivery_by([MOVER, token], parcel, refusal, &self.intent.action, "")
+    }
+
+    async fn late_delivery(&self, token: &[u8], parcel: &Parcel) -> Result<Unit, Reply> {
+        let Intent { action, mark, .. } = &self.intent;
+        let now = Mark::of_type(&self.context, &self.intent).await?;
+        let now = now.in_detail(&self.context, &self.intent).await?;
+        let objection = now.objection(mark.as_ref(), action).map(Reply::error);
+        let refusal = objection.or_else(|| self.excess(parcel.payload.len()));
+        let gentle = if action.takes_whole_key() { &action.undoing() } else { action };
+        Ok(self.delivery_by([RESCUER, token], parcel, refusal, gentle, OVERWRITTEN))
+    }
+
+    fn delivery_by(
         &self,
-        gateway: &Rc<Gateway>,
-        token: &[u8],
+        [field, token]: [&[u8]; 2],
         parcel: &Parcel,
-    ) -> Result<Result<Option<Reply>, Reply>, Failure> {
-        let Intent { destination, action, .. } = &self.intent;
-        let excess = check_size(&self.context, &self.intent.keys(), parcel.payload.len()).err();
-        let (payload, refusal) = match &excess {
+        refusal: Option<Reply>,
+        action: &Action,
+        instead_of_zero: &str,
+    ) -> Unit {
+        let (payload, refusal) = match &refusal {
             None => (&parcel.payload[..], NOT_LOADED.as_bytes()),
             Some(error) => (&b""[..], error.as_bytes().unwrap_or_default()),
         };
-        let keys = [&self.at_destination("ticket")[..], &self.at_destination("copy"), destination];
-        let args = [&[token, refusal, parcel.expiry.as_bytes(), payload], &action.command()[..]];
-        let unit = script(include_str!("deliver.lua"), &keys, &args.concat());
-        let reply = gateway.run(slot_of(destination), &unit).await?;
         self.context.services().across.report.copied_bytes.inc_by(payload.len() as u64);
-        Ok(reply.into_result().map(|reply| reply.elements().next()))
+        let (ticket, copy) = (self.at_destination("ticket"), self.at_destination("copy"));
+        // RENAMENX may stand in for RENAME, whose client expects another reply.
+        let stands_in: &[u8] = if *action == self.intent.action { b"" } else { b"OK" };
+        let (zero, expiry) = (instead_of_zero.as_bytes(), parcel.expiry.as_bytes());
+        let args = [field, token, refusal, zero, expiry, payload, stands_in];
+        let args = [&args, &action.command()[..]].concat();
+        script(include_str!("deliver.lua"), &[&ticket, &copy, &self.intent.destination], &args)
     }
 
-    /// Goes on from any state up to the delivery, and returns the reply on the ticket. `None` if
-    /// nothing is staged, and nothing will be.
+    /// With `Effect::Write` a lost connection is a failure, so the caller knows of it.
+    pub async fn send_delivery(&self, delivery: &Unit, effect: Effect) -> Result<Reply, Failure> {
+        let (slot, unit) = (slot_of(&self.intent.destination), Unit { effect, ..delivery.clone() });
+        self.context.own_gateway().run(slot, &unit).await
+    }
+
+    /// Goes on from any state up to a late delivery, and returns the reply on the ticket. `None`
+    /// if nothing is staged, and nothing will be.
     pub async fn recover(&self) -> Result<Option<Reply>, Reply> {
-        let gateway = self.context.own_gateway();
         for _ in 0..ATTEMPTS {
-            let token = match self.claim().await? {
+            let token = match self.claim(RESCUER, None).await? {
                 Ticket::Open(token) => token,
                 Ticket::Answered(verdict) => return Ok(Some(verdict)),
             };
-            self.call("DEL", &self.at_source("permit"), &[]).await?;
-            let Some(parcel) = Parcel::copy_of(&gateway, &self.at_source("staged")).await? else {
+            let Some(parcel) = self.staged_for_good().await? else {
                 // Someone else may have finished the move since the ticket was read.
-                return Ok(match self.claim().await? {
-                    Ticket::Open(_) => None,
-                    Ticket::Answered(verdict) => Some(verdict),
-                });
+                if let Ticket::Answered(verdict) = self.claim(RESCUER, None).await? {
+                    return Ok(Some(verdict));
+                }
+                // The note of its origin outlasts a staged value that expired or was evicted.
+                let origin = self.at_source("origin");
+                let is_noted = ask_as_proxy(&self.context, &["EXISTS"], &origin, &[]).await?;
+                if is_noted.as_integer() == Some(1) {
+                    self.put_back(Manner::Late).await?;
+                }
+                return Ok(None);
             };
-            if let Some(verdict) = self.deliver(&gateway, &token, &parcel).await?? {
+            let delivery = self.late_delivery(&token, &parcel).await?;
+            let reply = self.send_delivery(&delivery, Effect::Read).await?.into_result()?;
+            if let Some(verdict) = reply.elements().next() {
                 return Ok(Some(verdict));
             }
         }
         Err(Reply::error("ERR slotmux: the ticket of the move kept lapsing"))
     }
 
-    /// Leaves nothing of the move in the source's slot.
+    /// Leaves nothing of the move in the source's slot. A refused value must have been put back.
     pub async fn settle(&self, ending: Ending) -> Result<(), Reply> {
+        let [permit, staged, origin] = self.notes_at_source();
         match ending {
-            Ending::Untaken => self.call("DEL", &self.at_source("permit"), &[]).await,
-            Ending::Delivered => self.call("UNLINK", &self.at_source("staged"), &[]).await,
-            Ending::Refused => self.put_back().await,
+            Ending::Untaken => self.call("DEL", &permit, &[]).await,
+            Ending::Delivered => self.call("UNLINK", &staged, &[&permit, &origin]).await,
+            Ending::Refused => Ok(()),
         }
     }
 
-    async fn put_back(&self) -> Result<(), Reply> {
-        let Intent { source, destination, action } = &self.intent;
+    pub async fn put_back(&self, manner: Manner) -> Result<Fate, Reply> {
+        let Intent { source, action, .. } = &self.intent;
+        let [permit, staged, origin] = self.notes_at_source();
         let (stranded, undoing) = (self.at_source("stranded"), action.undoing());
-        let keys = [&self.at_source("staged")[..], source, &stranded];
-        let args = [&[STRANDED_LIFETIME], &undoing.command()[..]].concat();
+        let manner: &[u8] = match manner {
+            Manner::Return => b"return",
+            Manner::Late => b"late",
+            Manner::Withdraw => b"withdraw",
+            Manner::Strand => b"strand",
+        };
+        let keys = [&permit[..], &staged, &origin, source, &stranded];
+        let lifetime = STRANDED_SECONDS.to_string();
+        let args = [&[lifetime.as_bytes(), manner], &undoing.command()[..]].concat();
         let unit = script(include_str!("put_back.lua"), &keys, &args);
-        if !self.context.own_gateway().try_run(slot_of(source), &unit).await?.is_null() {
+        let fate = self.context.own_gateway().try_run(slot_of(source), &unit).await?.text();
+        let (what, whereabouts) = match fate.as_str() {
+            "back" => return Ok(Fate::Back),
+            "staged" => return Ok(Fate::Staged),
+            "lost" => ("lost: its node evicted it, or failed over", String::new()),
+            _ => (
+                "stranded: it could land in neither key without undoing a later write",
+                format!(
+                    "; it is kept for a week under the key {} on the cluster",
+                    quoted(&stranded)
+                ),
+            ),
+        };
+        if fate != "stranded before" {
             self.context.services().across.report.stranded_moves.inc();
+            let [source, destination] = self.intent.keys().map(quoted);
             tracing::error!(
-                "both {} and {} were overwritten during a move between them; the value is kept \
-                 for a week under the key {} on the cluster",
-                quoted(source),
-                quoted(destination),
-                quoted(&stranded)
+                "the value of a move from {source} to {destination} is {what}{whereabouts}"
             );
         }
-        Ok(())
+        Ok(Fate::Astray(Reply::error(format!(
+            "ERR slotmux: the value of the move between slots is {what}; see the proxies' logs"
+        ))))
     }
 
     /// Ends a move that has been settled, and returns whether no one else had.
@@ -208,6 +314,14 @@ impl Move {
         ask_as_proxy(&self.context, &[command], key, args).await.map(drop)
     }
 
+    fn excess(&self, bytes: usize) -> Option<Reply> {
+        check_size(&self.context, &self.intent.keys(), bytes).err()
+    }
+
+    fn notes_at_source(&self) -> [Vec<u8>; 3] {
+        ["permit", "staged", "origin"].map(|role| self.at_source(role))
+    }
+
     fn at_source(&self, role: &str) -> Vec<u8> {
         scratch_key(slot_of(&self.intent.source), &format!("{role}:{}", self.id))
     }
@@ -224,10 +338,4 @@ const NOT_LOADED: &str =
 fn script(body: &str, keys: &[&[u8]], args: &[&[u8]]) -> Unit {
     let count = keys.len().to_string();
     Unit::repeatable(&[&[b"EVAL", body.as_bytes(), count.as_bytes()], keys, args].concat())
-}
-
-/// 128 bits from the hasher's keys, which the operating system seeds.
-fn unique_id() -> String {
-    let random = RandomState::new();
-    format!("{:016x}{:016x}", random.hash_one(0), random.hash_one(1))
 }

@@ -1,0 +1,108 @@
+//! Keeps a command that was held up from overwriting what was written in the meantime.
+//!
+//! Two writes that overlap may take effect in either order, so a command that runs at its usual
+//! speed overwrites its destination. One that is slower, or whose proxy has died, does so only
+//! under a WATCH that saw no write.
+
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::OwnedSemaphorePermit;
+use tokio::time::{Instant, timeout};
+
+use crate::cluster::{Gateway, Lease, Outcome, Unit};
+use crate::execute::Context;
+use crate::keyspace::slot_of;
+use crate::resp::{Reply, RespWrite};
+
+/// The guards of one process, each of which holds a connection. Further commands do without.
+pub const MAX_GUARDS: usize = 32;
+const LEAST_ALLOWANCE: Duration = Duration::from_millis(250);
+/// The least speed at which a value is expected to be dumped, sent and loaded.
+const BYTES_PER_MILLISECOND: usize = 10_000;
+
+pub const DESTINATION_CHANGED: &str = "ERR slotmux: the command did not run: it was held up \
+    between slots, and its destination was written meanwhile; send it again to overwrite that";
+
+/// How long a command may take before it counts as held up.
+#[derive(Clone, Copy)]
+pub struct Allowance {
+    since: Instant,
+    pub length: Duration,
+}
+
+impl Allowance {
+    /// Starts now, for a command whose first look at its keys took `round_trip`.
+    pub fn start(round_trip: Duration, bytes: usize) -> Self {
+        let copying = Duration::from_millis((bytes / BYTES_PER_MILLISECOND) as u64);
+        let length = LEAST_ALLOWANCE + 8 * round_trip.min(LEAST_ALLOWANCE) + copying;
+        Self { since: Instant::now(), length }
+    }
+
+    pub fn is_spent(&self) -> bool {
+        self.since.elapsed() > self.length
+    }
+}
+
+/// A connection that watches one key, and is inside MULTI.
+pub struct Guard {
+    lease: Lease,
+    _place: OwnedSemaphorePermit,
+}
+
+pub enum Guarded {
+    /// The reply to EXEC.
+    Ran(Reply),
+    /// The key was written, so nothing ran.
+    Changed,
+    /// The node would not run the transaction. The caller finds out why by doing without a guard.
+    Refused,
+    /// It may have run, and still may.
+    Lost,
+}
+
+impl Guard {
+    /// `None` if the user may not watch, or the key's master cannot lend a connection at once.
+    pub async fn set(context: &Context, gateway: &Rc<Gateway>, key: &[u8]) -> Option<Self> {
+        let place = Arc::clone(&context.services().across.guards).try_acquire_owned().ok()?;
+        let node = context.cluster().owner(slot_of(key)).filter(|node| !node.is_down())?;
+        let lease = async {
+            let mut lease = gateway.lease(&node).await.ok()?.ok()?;
+            if !succeeds(&mut lease, &[b"WATCH", key]).await? {
+                lease.release();
+                return None;
+            }
+            // By itself, as a node that denies MULTI would run the commands behind it.
+            succeeds(&mut lease, &[b"MULTI"]).await?.then_some(lease)
+        };
+        let lease = timeout(4 * LEAST_ALLOWANCE, lease).await.ok()??;
+        Some(Self { lease, _place: place })
+    }
+
+    /// Runs units of one command each as a transaction, unless the key has been written.
+    pub async fn commit(mut self, steps: &[Unit]) -> Guarded {
+        let mut bytes = Vec::new();
+        steps.iter().for_each(|step| bytes.put_raw(&step.bytes));
+        let exec = Unit::write(&["EXEC"]);
+        bytes.put_raw(&exec.bytes);
+        let unit = Unit { bytes: bytes.into(), commands: steps.len() as u32 + 1, ..exec };
+        let guarded = match self.lease.exchange_promptly(&unit).await {
+            Outcome::Lost => return Guarded::Lost,
+            Outcome::Refused(_) => return Guarded::Refused,
+            Outcome::Replied(reply) if reply.is_error() => return Guarded::Refused,
+            Outcome::Replied(reply) if reply.is_null() => Guarded::Changed,
+            Outcome::Replied(reply) => Guarded::Ran(reply),
+        };
+        self.lease.release();
+        guarded
+    }
+}
+
+/// `None` if the connection is of no more use.
+async fn succeeds(lease: &mut Lease, command: &[&[u8]]) -> Option<bool> {
+    match lease.exchange(&Unit::read(command)).await {
+        Outcome::Replied(reply) => Some(!reply.is_error()),
+        Outcome::Refused(_) | Outcome::Lost => None,
+    }
+}

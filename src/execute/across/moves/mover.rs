@@ -1,0 +1,151 @@
+//! The part of a move that its own proxy plays, up to the delivery.
+
+use futures_util::future::join;
+
+use super::mark::{HELD_UP, OVERWRITTEN};
+use super::steps::{Ending, Fate, Manner, Move, Taken, Ticket};
+use crate::cluster::{Effect, Failure};
+use crate::execute::Context;
+use crate::execute::across::guard::{Allowance, DESTINATION_CHANGED, Guard, Guarded};
+use crate::execute::across::parcel::Parcel;
+use crate::resp::Reply;
+
+const OVERTAKEN: &str = "ERR slotmux: a flush or another proxy ended the move between slots while \
+                         it was held up; its outcome is unknown";
+
+/// The client's reply, without which the move should start over, and what is left to clear up.
+pub type Conclusion = (Option<Reply>, Ending);
+
+pub struct Mover<'a> {
+    pub context: &'a Context,
+    pub steps: &'a Move,
+    pub allowance: Allowance,
+    pub may_start_over: bool,
+}
+
+impl Mover<'_> {
+    /// Steps 1 to 4, and the putting back. With `Err` the move is left to a rescuer.
+    pub async fn carry_out(&self) -> Result<Conclusion, Reply> {
+        let (steps, own) = (self.steps, self.context.own_gateway());
+        let untaken = |reply| Ok((reply, Ending::Untaken));
+        let guard = async {
+            match steps.intent.action.takes_whole_key() {
+                true => Guard::set(self.context, &own, &steps.intent.destination).await,
+                false => None,
+            }
+        };
+        let (guard, permit) = join(guard, steps.permit()).await;
+        permit?;
+        let lifetime = guard.is_none().then_some(self.allowance.length);
+        let token = match join(steps.record(), steps.open_ticket(lifetime)).await {
+            (Ok(()), Ok(Ticket::Open(token))) => token,
+            (Ok(()), Ok(Ticket::Answered(_))) => return untaken(None),
+            (Err(error), _) | (_, Err(error)) => return untaken(Some(error)),
+        };
+        // After a long wait for the cluster, a fresh start is better than a late delivery.
+        if self.may_start_over && self.allowance.is_spent() {
+            return untaken(None);
+        }
+        let parcel = match steps.take(&self.context.gateway).await {
+            Taken::Staged(parcel) => parcel,
+            Taken::Nothing(reply) => return untaken(Some(reply)),
+            Taken::NoPermit => return untaken(None),
+            Taken::InDoubt(error) => match steps.staged_for_good().await.map_err(unfinished)? {
+                Some(parcel) => parcel,
+                None => return self.recover(error).await,
+            },
+        };
+        self.deliver(guard, &token, &parcel).await
+    }
+
+    async fn deliver(
+        &self,
+        guard: Option<Guard>,
+        token: &[u8],
+        parcel: &Parcel,
+    ) -> Result<Conclusion, Reply> {
+        let (steps, overtaken) = (self.steps, Reply::error(OVERTAKEN));
+        let delivery = steps.delivery(token, parcel);
+        let mut may_arrive = false;
+        if let Some(guard) = guard {
+            match guard.commit(std::slice::from_ref(&delivery)).await {
+                Guarded::Ran(replies) => return self.heed(replies.elements().next()).await,
+                Guarded::Changed if self.allowance.is_spent() => {
+                    let error = Reply::error(DESTINATION_CHANGED);
+                    return self.withdraw(steps.intent.action.replaces().then_some(error)).await;
+                }
+                Guarded::Lost => may_arrive = true,
+                Guarded::Changed | Guarded::Refused => {}
+            }
+            // Without the guard, only the ticket's expiry stops a delivery that is held up.
+            let is_in_time = !self.allowance.is_spent()
+                && steps.shorten_ticket(self.allowance.length).await.is_ok()
+                && !self.allowance.is_spent();
+            match (is_in_time, may_arrive) {
+                (true, _) => {}
+                (false, true) => return self.recover(overtaken).await,
+                (false, false) => return self.withdraw(None).await,
+            }
+        }
+        let reply = match steps.send_delivery(&delivery, Effect::Write).await {
+            Err(Failure::OutcomeUnknown) => steps.send_delivery(&delivery, Effect::Read).await,
+            Err(failure) if !may_arrive => return self.withdraw(Some(failure.into())).await,
+            reply => reply,
+        };
+        self.heed(Some(reply.map_err(unfinished)?)).await
+    }
+
+    /// Acts on the reply of the script that delivers.
+    async fn heed(&self, reply: Option<Reply>) -> Result<Conclusion, Reply> {
+        match reply.and_then(|reply| reply.elements().next()) {
+            Some(verdict) => self.conclude(verdict).await,
+            // The token is void, or the node stopped the script.
+            None => self.recover(Reply::error(OVERTAKEN)).await,
+        }
+    }
+
+    async fn recover(&self, otherwise: Reply) -> Result<Conclusion, Reply> {
+        match self.steps.recover().await.map_err(unfinished)? {
+            Some(verdict) => self.conclude(verdict).await,
+            None => Ok((Some(otherwise), Ending::Untaken)),
+        }
+    }
+
+    /// What was refused is back in its source before the client hears of it.
+    async fn conclude(&self, verdict: Reply) -> Result<Conclusion, Reply> {
+        if Ending::of(Some(&verdict)) == Ending::Delivered {
+            return Ok((Some(verdict), Ending::Delivered));
+        }
+        let was_late = verdict.is_error_of(HELD_UP) || verdict.is_error_of(OVERWRITTEN);
+        let manner = match self.allowance.is_spent() && !was_late {
+            true => Manner::Late,
+            false => Manner::Return,
+        };
+        let fate = self.steps.put_back(manner).await.map_err(unfinished)?;
+        Ok((fate.error().or((!was_late).then_some(verdict)), Ending::Refused))
+    }
+
+    /// Calls off a move of which no delivery can arrive, unless a rescuer has taken it over.
+    async fn withdraw(&self, reply: Option<Reply>) -> Result<Conclusion, Reply> {
+        match self.steps.put_back(Manner::Withdraw).await.map_err(unfinished)? {
+            Fate::Staged => match reply {
+                Some(error) if Failure::did_not_run_in_time(&error) => Err(unfinished(HELD)),
+                _ => {
+                    let (outcome, ending) = self.recover(Reply::error(OVERTAKEN)).await?;
+                    Ok((outcome.or(reply), ending))
+                }
+            },
+            fate => Ok((fate.error().or(reply), Ending::Refused)),
+        }
+    }
+}
+
+const HELD: Reply = Reply::fixed(b"-the cluster could not serve its destination in time\r\n");
+
+fn unfinished(cause: impl Into<Reply>) -> Reply {
+    Reply::error(format!(
+        "ERR slotmux: the move between slots was interrupted and its outcome is unknown; a proxy \
+         will finish or undo it once the cluster allows. The cause: {}",
+        cause.into().text()
+    ))
+}
