@@ -10,7 +10,7 @@ use super::order::Label;
 use super::session::Replies;
 use super::worker::Snapshot;
 use crate::command::{Call, Command, Kind, Local, Wide};
-use crate::execute::{self, fan_out::Split, rights};
+use crate::execute::{self, fan_out::Split, rights, scripts};
 use crate::keyspace::{Names, is_reserved};
 use crate::net::{LARGE, Piece};
 use crate::resp::{Reply, Request, RequestBuf};
@@ -172,6 +172,9 @@ impl Client {
             return self.fan_out(label, command, request);
         }
         let call = || Call::new(command, request.to_buf());
+        if scripts::is_unfamiliar(&self.context.borrow(), command, request) {
+            return self.operation(label, call());
+        }
         let needs_approval = has_user || rights::runs_as_another(command);
         if self.is_queued(command) {
             return match needs_approval {

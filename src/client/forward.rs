@@ -9,7 +9,7 @@ use super::hazards::Likeness;
 use super::order::{Label, Ticket};
 use super::pipeline::Pipeline;
 use super::recovery::Fate;
-use crate::cluster::{Effect, Gateway, Link};
+use crate::cluster::{Effect, Gateway, Link, ReplicaRead};
 use crate::command::{Call, Command, Kind};
 use crate::execute::fan_out::Split;
 use crate::execute::{self, scripts};
@@ -93,13 +93,10 @@ impl Client {
             .gateway
             .direct_link(label.slot)
             .filter(|_| pipeline.unsettled.is_empty() && !is_risky);
-        let with_body = link.as_ref().and_then(|it| scripts::with_body_if_new(&context, call, it));
-        self.send(
-            pipeline,
-            label,
-            Piece::of(with_body.as_ref().unwrap_or(&call.request).raw()),
-            link,
-        );
+        if link.as_ref().is_some_and(|link| scripts::send_body_ahead(&context, call, link)) {
+            pipeline.hazards.note_fragile(label.slot, None);
+        }
+        self.send(pipeline, label, Piece::of(call.request.raw()), link);
         Flow::Next
     }
 
@@ -150,7 +147,7 @@ impl Client {
         self.worker.scratch.set(encoded);
         pipeline.order.set_split(whole, split);
         for (ticket, reply) in ready {
-            self.complete(pipeline, ticket, &[], Piece::of(reply.raw()), 0);
+            self.deliver(pipeline, ticket, &[], Piece::of(reply.raw()), 0);
         }
         Flow::Next
     }
@@ -183,7 +180,7 @@ impl Client {
         request: Request<'_>,
     ) {
         if let Some((ticket, reply)) = self.route_read(pipeline, gateway, label, request) {
-            self.complete(pipeline, ticket, request.raw(), Piece::of(reply.raw()), 0);
+            self.deliver(pipeline, ticket, request.raw(), Piece::of(reply.raw()), 0);
         }
     }
 
@@ -197,11 +194,10 @@ impl Client {
     ) -> Option<(Ticket, Reply)> {
         let (mode, slot) = (self.mode.get(), label.slot);
         let is_free = mode.may_detour && !pipeline.hazards.is_written(slot);
-        let mut replica = None;
         if let Some(command) = label.command.filter(|it| is_free && it.flags.pure_read) {
-            if mode.may_spread
-                && (command.has_sole_key() || command.fans_out() && request.arg_count() == 2)
-            {
+            let has_one_key =
+                command.has_sole_key() || command.fans_out() && request.arg_count() == 2;
+            if mode.may_spread && has_one_key {
                 let hot_keys = &self.worker.executor.hot_keys;
                 match hot_keys.read(gateway, command, request, request.arg(1), slot) {
                     HotRead::Owner => {}
@@ -213,15 +209,20 @@ impl Client {
                     }
                 }
             }
-            replica =
-                gateway.replica_link(slot).inspect(|_| pipeline.hazards.note_fragile(slot, None));
+            // Other replies about several keys would not show that one of them has migrated.
+            if (has_one_key || command.name == "mget")
+                && pipeline.unsettled.is_empty()
+                && let Some(replica) = gateway.replica_link(slot)
+            {
+                pipeline.hazards.note_fragile(slot, None);
+                pipeline.request_bytes += request.raw().len();
+                pipeline.in_flight += 1;
+                let read = ReplicaRead { receiver: self.clone(), has_many_keys: !has_one_key };
+                replica.send(piece_of(request), Rc::new(read), pipeline.order.reserve(label));
+                return None;
+            }
         }
-        self.send(
-            pipeline,
-            label,
-            piece_of(request),
-            replica.or_else(|| gateway.direct_link(slot)),
-        );
+        self.send(pipeline, label, piece_of(request), gateway.direct_link(slot));
         None
     }
 
@@ -239,7 +240,7 @@ impl Client {
             let (pipeline, micros) =
                 (&mut *client.pipeline.borrow_mut(), client.worker.now() - began);
             pipeline.in_flight -= 1;
-            client.complete(pipeline, ticket, &[], Piece::of(reply.raw()), micros);
+            client.deliver(pipeline, ticket, &[], Piece::of(reply.raw()), micros);
         });
     }
 }

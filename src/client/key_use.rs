@@ -3,7 +3,7 @@
 use super::{Client, Worker};
 use crate::cluster::Effect;
 use crate::command::{Call, KeyAccess, Kind, Wide};
-use crate::keyspace::{Slot, slot_of};
+use crate::keyspace::slot_of;
 use crate::resp::Request;
 
 impl Client {
@@ -29,10 +29,13 @@ impl Client {
     /// Tells hot keys and WAIT about a prepared call that has run or may have. Call it before the
     /// client is told.
     pub(super) fn after_running(&self, call: &Call) {
+        let executor = &self.worker.executor;
+        if self.worker.spreads_hot_keys {
+            call.keys().for_each(|key| executor.hot_keys.slot_answered(slot_of(key)));
+        }
         if call.command.flags.read_only {
             return;
         }
-        let executor = &self.worker.executor;
         if matches!(call.command.kind, Kind::Wide(Wide::FlushDb | Wide::FlushAll)) {
             executor.cluster.masters().iter().for_each(|master| self.writes.note(master));
             if self.worker.spreads_hot_keys {
@@ -41,7 +44,7 @@ impl Client {
         } else {
             self.note_written_shards(call);
             if self.worker.spreads_hot_keys {
-                self.worker.report_write(call.view(), call.slot().unwrap_or_default());
+                self.worker.report_write(call.view());
             }
         }
     }
@@ -59,7 +62,7 @@ impl Client {
 
 impl Worker {
     /// Tells hot keys what a prepared request may have changed.
-    pub(super) fn report_write(&self, request: Request<'_>, slot: Slot) {
+    pub(super) fn report_write(&self, request: Request<'_>) {
         let Some(command) = self.snapshot().view.commands.find(request) else { return };
         let (hot_keys, mut keys) = (&self.executor.hot_keys, Vec::new());
         if command.has_sole_key() {
@@ -69,10 +72,8 @@ impl Worker {
         for key in keys.iter().filter(|key| key.access != KeyAccess::Read) {
             hot_keys.key_written(request.arg(key.index));
         }
-        match command.kind {
-            Kind::Script(_) if keys.is_empty() => hot_keys.anything_written(),
-            Kind::Script(_) => hot_keys.script_ran(slot),
-            _ => {}
+        if matches!(command.kind, Kind::Script(_)) {
+            hot_keys.anything_written();
         }
     }
 

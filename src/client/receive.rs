@@ -43,10 +43,27 @@ impl Client {
         micros: u64,
     ) {
         let (label, worker) = (pipeline.order.label(ticket), &self.worker);
-        let Some(command) = label.command else { return };
-        if label.is_write && worker.spreads_hot_keys {
-            worker.parse_again(request, |request| worker.report_write(request, label.slot));
+        if worker.spreads_hot_keys {
+            worker.executor.hot_keys.slot_answered(label.slot);
+            if label.is_write {
+                worker.parse_again(request, |request| worker.report_write(request));
+            }
         }
+        self.deliver(pipeline, ticket, request, reply, micros);
+    }
+
+    /// Like [`Self::complete`], for a reply that hot keys know of, as it came from them.
+    #[inline(always)]
+    pub(super) fn deliver(
+        &self,
+        pipeline: &mut Pipeline,
+        ticket: Ticket,
+        request: &[u8],
+        reply: Piece<'_>,
+        micros: u64,
+    ) {
+        let (label, worker) = (pipeline.order.label(ticket), &self.worker);
+        let Some(command) = label.command else { return };
         if reply.len() >= LARGE_REPLY {
             worker.parse_again(request, |request| worker.report_large_reply(request, reply.len()));
         }

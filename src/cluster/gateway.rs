@@ -272,6 +272,7 @@ impl Gateway {
         if !link.is_closed() {
             tracing::debug!("a connection to node {} ended: {why}", link.node.address);
             link.close(&why);
+            cluster.discovery.relearn_from(&link.node.id);
         }
         if tracking {
             cluster.watches.invalidate_all();

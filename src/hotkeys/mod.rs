@@ -146,11 +146,6 @@ impl HotKeys {
         self.roster.iter().for_each(|roster| roster.spreader.note_answer(slot));
     }
 
-    /// Like [`Self::anything_written`]: a script may write any key of its node.
-    pub fn script_ran(&self, _: Slot) {
-        self.anything_written();
-    }
-
     /// Like [`Self::key_written`], for a flush or a script.
     pub fn anything_written(&self) {
         self.registry.writes.iter().for_each(|writes| writes.anything_written());

@@ -15,7 +15,6 @@ mod layers;
 mod life_cycle;
 mod migrating;
 mod monitoring;
-mod own_errors;
 mod pubsub;
 mod released;
 mod scripts;

@@ -190,11 +190,6 @@ pub fn send_body_ahead(context: &Context, call: &Call, link: &Link) -> bool {
     script.map(|script| drop(context.gateway.ask(&link.node, &load(script), false))).is_some()
 }
 
-pub fn with_body_if_new(context: &Context, call: &Call, link: &Link) -> Option<RequestBuf> {
-    send_body_ahead(context, call, link);
-    None
-}
-
 /// A prepared EVALSHA as an EVAL, if the body is known. For a node that may lack it.
 pub fn with_body(context: &Context, call: &Call) -> Option<RequestBuf> {
     let script = (call.command.kind == EVALSHA).then(|| body_of(context, call.view()))??;

@@ -7,6 +7,7 @@ mod globals;
 mod mapped;
 mod migration;
 mod one_shard;
+mod own_errors;
 mod users;
 
 use crate::support::Command;
