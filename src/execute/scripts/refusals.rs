@@ -15,6 +15,13 @@ const USED: &str = "the script used '";
 const OUTSIDE: &str = "', which is outside the slot of its KEYS";
 const RESERVED: &str = "key names that contain '__slotmux:' are reserved";
 
+/// How the servers say that a key is out of a script's reach.
+const ELSEWHERE: [&str; 3] = [
+    "to access a non local key",
+    "hash to the same slot",
+    "undeclared keys were accessed during rehashing",
+];
+
 const SHOWN_BYTES: usize = 128;
 
 pub enum Objection {
@@ -85,10 +92,10 @@ pub fn explain(context: &Context, request: Request<'_>, error: &[u8]) -> Option<
         let keys: Vec<_> = call.keys().filter(|key| !wrapping::is_guard(key)).collect();
         format!("{START}{}", objection.report(context, &call, &keys))
     } else {
-        let text = str::from_utf8(&text[1..]).ok()?;
-        text.starts_with("ERR Script attempted to access a non local key").then_some(())?;
+        let text = str::from_utf8(&text[1..]).ok().filter(|text| text.starts_with("ERR "))?;
+        ELSEWHERE.iter().any(|phrase| text.contains(phrase)).then_some(())?;
         let why = format!(
-            "a key that the script does not declare is on another node, or its slot is migrating; {}",
+            "a key that the script does not declare is in another slot, or its slot is migrating; {}",
             remedy_for_undeclared(context, &call).unwrap_or_else(|| {
                 "give its keys one hash tag, or cover them with one entry of keyspace.pins".into()
             })
