@@ -45,9 +45,11 @@ impl Stage {
         result
     }
 
-    pub fn replace_proxy(&self, cluster: &Cluster, place: usize) {
+    /// `aim` waits for the moment at which to kill the old one.
+    pub fn replace_proxy(&self, cluster: &Cluster, place: usize, aim: impl FnOnce(&Proxy)) {
         let successor = start_proxy(cluster, place);
         self.hurried(|| {
+            aim(&self.proxies.read().unwrap()[place]);
             let victim = std::mem::replace(&mut self.proxies.write().unwrap()[place], successor);
             victim.kill();
             self.dead_proxies.lock().unwrap().push(victim);

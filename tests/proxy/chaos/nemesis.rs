@@ -7,6 +7,7 @@ use fastrand::Rng;
 
 use super::clients::Stage;
 use super::history::{Disruption, Exposure, History};
+use super::workloads::OVERWRITTEN;
 use crate::faults::{Bus, is_up, wait_until_healthy};
 use crate::support::*;
 
@@ -80,7 +81,10 @@ impl Nemesis<'_> {
                     thread::sleep(Duration::from_millis(10));
                 }
             }),
-            KillProxy => self.stage.replace_proxy(self.cluster, self.rng.usize(..2)),
+            KillProxy => {
+                let aim = |victim: &Proxy| stop_in_mid_move(self.cluster, victim);
+                self.stage.replace_proxy(self.cluster, self.rng.usize(..2), aim);
+            }
             RestartReplica => {
                 let killed = Instant::now();
                 self.cluster.server(replica).restart().unwrap();
@@ -199,5 +203,26 @@ impl Nemesis<'_> {
         self.cluster.remove_shard(leaver, heir);
         self.history.crashes.push(killed..=Instant::now());
         Some(leaver)
+    }
+}
+
+/// Tries to leave a proxy stopped while it has taken a value for a key that will be overwritten.
+/// A kill at a random moment rarely hits that.
+fn stop_in_mid_move(cluster: &Cluster, proxy: &Proxy) {
+    let mut nodes: Vec<_> = cluster.masters().into_iter().map(|it| cluster.client(it)).collect();
+    let has_one = |node: &mut Client| {
+        let staged = node.ok("KEYS __slotmux:across:*staged:*").texts();
+        let values = node.pipeline(staged.iter().map(|name| ["GET", name]));
+        values.iter().any(|it| matches!(it, Value::Bulk(_)) && it.text().contains(OVERWRITTEN))
+    };
+    let deadline = Instant::now() + Duration::from_secs(3);
+    while Instant::now() < deadline {
+        proxy.signal(libc::SIGSTOP);
+        // What the other proxy has taken is soon gone.
+        if (0..3).all(|_| nodes.iter_mut().any(has_one)) {
+            return;
+        }
+        proxy.signal(libc::SIGCONT);
+        thread::sleep(Duration::from_millis(2));
     }
 }

@@ -122,7 +122,7 @@ impl Arena {
             }
             assert!(Instant::now() < deadline, "moves were never finished: {ledgers:?}");
             // A proxy that starts looks for unfinished moves at once.
-            self.stage.replace_proxy(&self.cluster, 1);
+            self.stage.replace_proxy(&self.cluster, 1, |_| {});
             thread::sleep(Duration::from_secs(2));
         }
     }

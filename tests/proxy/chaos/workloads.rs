@@ -60,6 +60,8 @@ pub const HOT_PREFIX: &str = "hot:";
 /// A shelf is not a key but a hash tag. Each token on it is a key of its own, so that RENAME moves
 /// it between shelves as SMOVE does between sets, and overwrites no other.
 pub const SHELF_PREFIX: &str = "shelf:";
+/// The hash tags of the keys that are overwritten after a move start with this.
+pub const OVERWRITTEN: &str = "desk";
 
 pub fn on_shelf(shelf: &str, token: &str) -> String {
     format!("{{{shelf}}}{token}")
@@ -101,7 +103,7 @@ impl Keys {
             SetMover => self.family("set", 4),
             Renamer => self.family("shelf", 4),
             Gatherer => self.family("union", 4),
-            Overwriter => self.family("desk", 3),
+            Overwriter => self.family(OVERWRITTEN, 3),
             Publisher => self.family("channel", 3),
             ShardPublisher => self.family("shard", 3),
             Notifier => self.family("event", 3),
