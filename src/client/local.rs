@@ -6,10 +6,10 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use super::Client;
 use super::session::{Replies, Session, printable_word};
-use crate::command::{Call, Command, Local};
+use crate::command::{Call, Command, Local, Wide};
 use crate::execute::names::database_numbered;
-use crate::execute::{Interrupt, wait, wide};
-use crate::resp::{Reply, Request, RespWrite};
+use crate::execute::{Interrupt, refusal, wait, wide};
+use crate::resp::{Reply, Request, RequestBuf, RespWrite};
 
 pub const BAD_NAME: Reply =
     Reply::fixed(b"-ERR Client names cannot contain spaces, newlines or special characters.\r\n");
@@ -74,6 +74,9 @@ impl Client {
                 Ok(Box::pin(wait::run(&self.context(), &call, &self.writes, interrupt)).await)
             }
             Local::Monitor => Ok(self.start_monitoring()),
+            Local::SlowLog if request.is(0, "commandlog") => {
+                Box::pin(self.command_log(&call)).await
+            }
             Local::SlowLog => self.worker.clients.slowlog.answer(request),
             Local::Subscription(kind) => Ok(Box::pin(self.subscription_command(kind, &call)).await),
         };
@@ -136,6 +139,24 @@ impl Client {
         Ok(Reply::OK)
     }
 
+    /// Valkey's COMMANDLOG, whose type is its last argument. That of slow commands is SLOWLOG.
+    async fn command_log(&self, call: &Call) -> Result<Reply, Reply> {
+        let (request, last) = (call.view(), call.view().arg_count() - 1);
+        if request.is(last, "slow") {
+            let without_type = RequestBuf::new(&Vec::from_iter(request.args().take(last)));
+            return self.worker.clients.slowlog.answer(without_type.view());
+        }
+        let is_large = request.is(last, "large-request") || request.is(last, "large-reply");
+        if is_large && !request.is(1, "len") {
+            return Err(refusal(
+                call.command,
+                "the nodes log large commands; connect to one directly",
+            ));
+        }
+        // The masters sum their lengths, or name the valid types.
+        wide::run(&self.context(), Wide::Sum, call).await.into_result()
+    }
+
     /// The fields of INFO that are about the proxy rather than about the masters.
     fn own_info(&self) -> Vec<(&'static str, String)> {
         let (clients, snapshot) = (&self.worker.clients, self.worker.snapshot());
@@ -144,7 +165,9 @@ impl Client {
             super::Peer::Tcp { local, .. } => local.port(),
             super::Peer::Unix(_) => 0,
         };
+        let errors: u64 = clients.services.discovery.metrics.errors.counts().values().sum();
         vec![
+            ("total_error_replies", errors.to_string()),
             ("process_id", std::process::id().to_string()),
             ("tcp_port", port.to_string()),
             ("uptime_in_seconds", uptime.to_string()),

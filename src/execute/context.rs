@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use tokio::task::spawn_local;
 
-use super::{across, pubsub, scripts};
+use super::{across, pubsub, scripts, wide};
 use crate::cluster::{Cluster, Discovery, Gateway, Profile};
 use crate::config::{LiveSettings, Settings};
 use crate::hotkeys::{self, HotKeys};
@@ -24,6 +24,7 @@ pub struct Services {
     pub scripts: scripts::Store,
     pub pubsub: Arc<pubsub::Registry>,
     pub across: across::Shared,
+    pub wide: wide::Shared,
     chores_are_taken: AtomicBool,
     warnings: Mutex<HashSet<String>>,
 }
@@ -36,6 +37,7 @@ impl Services {
             scripts: scripts::Store::new(metrics),
             pubsub: pubsub::Registry::new(metrics),
             across: across::Shared::new(metrics),
+            wide: wide::Shared::default(),
             chores_are_taken: AtomicBool::new(false),
             warnings: Mutex::default(),
             settings,

@@ -1,130 +1,192 @@
-//! DBSIZE and RANDOMKEY. A node counts the keys of all databases and slotmux's own together.
+//! Decides when keys are counted, and shares each count among all who ask.
+//!
+//! A master's tally is reused for as long as the master reports no change to its data. A count
+//! also serves everyone who asked before it began. Only a plain INFO, which libraries and agents
+//! send all the time, takes an older one, and only when counting has used up its allowance.
 
-use std::collections::{BTreeMap, HashSet};
 use std::rc::Rc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 
-use bytes::Bytes;
-use futures_util::future::try_join_all;
+use futures_util::future::join;
+use tokio::sync::watch;
+use tokio::task::spawn_local;
+use tokio::time::{Instant, timeout_at};
 
-use super::scan::{database_page, split_page};
-use super::{Context, inspector, visible};
-use crate::cluster::{Node, Unit};
-use crate::keyspace::{Pin, Slot};
+use super::count::{EXACT_KEYS, Tallies, count};
+use super::{Context, read_from};
+use crate::cluster::{Node, Unit, info_field};
 use crate::resp::Reply;
 
-/// A master with at most this many keys has them all listed.
-const LISTED: u64 = 2000;
-/// How many keys are drawn from a larger one.
-const DRAWN: usize = 500;
-/// How many keys of a master's lowest slot are searched for slotmux's own.
-const LOWEST_SLOT_KEYS: u64 = 10_000;
-/// How many keys RANDOMKEY draws before it takes its database to be sparse, and scans.
-const RANDOM_DRAWS: usize = 32;
+/// This many keys cost too little to count for any allowance.
+pub const FEW_KEYS: u64 = 10_000;
+/// How many keys a second plain INFO may have counted, and for how long that can be saved up.
+const KEYS_PER_SECOND: f64 = 20_000.0;
+const SAVED_UP: Duration = Duration::from_secs(60);
+/// How long after its start plain INFO waits for a count.
+const PATIENCE: Duration = Duration::from_secs(10);
+/// How many keys of each master and database plain INFO asks for their expiry.
+const PROBES: usize = 1000;
 
-/// The keys of one master.
-#[derive(Default)]
-pub struct Census {
-    /// How many each database has; estimated if the master is large and has several in use.
-    pub databases: BTreeMap<u32, f64>,
-    /// How many of slotmux's own are known of.
-    pub own: u64,
+/// The fields of INFO of which one changes whenever a key does.
+const SIGNS_OF_CHANGE: [&str; 6] = [
+    "run_id",
+    "rdb_changes_since_last_save",
+    "rdb_last_save_time",
+    "rdb_saves",
+    "expired_keys",
+    "evicted_keys",
+];
+
+/// What a master says about its keys as a whole.
+#[derive(Clone, Default)]
+pub struct Vitals {
+    pub keys: u64,
+    pub expires: u64,
+    pub ttl: f64,
+    /// The other figures of its line in INFO keyspace.
+    pub others: Vec<(String, f64)>,
+    /// In an atomic migration, Redis's INFO counts the keys that are being imported or trimmed.
+    pub has_hidden_keys: bool,
+    /// The text that these were read from.
+    pub info: Arc<str>,
 }
 
-/// `total` is the master's own count.
-pub async fn take(context: &Context, master: &Rc<Node>, total: u64) -> Result<Census, Reply> {
-    let (settings, mut census) = (context.settings(), Census::default());
-    let database_of = |key: &Bytes| settings.keyspace.names.original(key).map(|(db, _)| db);
-    let listed = list_countable(context, master, total).await?;
-    census.own = listed.iter().filter(|key| database_of(key).is_none()).count() as u64;
-    let mut count = |key: &Bytes, weight: f64| {
-        if let Some(db) = database_of(key) {
-            *census.databases.entry(db).or_default() += weight;
+impl Vitals {
+    pub async fn of(context: &Context, master: &Rc<Node>) -> Option<Self> {
+        let units = [&["INFO", "server", "persistence", "stats", "keyspace"][..], &["DBSIZE"]];
+        let [info, size] =
+            units.map(async |args| read_from(context, master, &Unit::read(args)).await);
+        let (info, size) = join(info, size).await;
+        let mut vitals =
+            Self { info: info.ok()?.into_result().ok()?.text().into(), ..Self::default() };
+        let figures = info_field(&vitals.info, "db0").unwrap_or_default().split(',');
+        for (name, value) in figures.filter_map(|figure| figure.split_once('=')) {
+            let value: f64 = value.parse().unwrap_or_default();
+            match name {
+                "keys" => vitals.keys = value as u64,
+                "expires" => vitals.expires = value as u64,
+                "avg_ttl" => vitals.ttl = value,
+                _ => vitals.others.push((name.into(), value)),
+            }
         }
-    };
-    listed.iter().for_each(|key| count(key, 1.0));
-    if total > LISTED {
-        let mut drawn = draw(context, master, DRAWN).await?;
-        if drawn.iter().any(|key| !listed.contains(key)) {
-            drawn.retain(|key| !listed.contains(key));
-        }
-        let weight = total.saturating_sub(listed.len() as u64) as f64 / drawn.len() as f64;
-        drawn.iter().for_each(|key| count(key, weight));
+        let size = size.ok()?.as_integer().map_or(vitals.keys, i64::unsigned_abs);
+        (vitals.has_hidden_keys, vitals.keys) = (size < vitals.keys, size);
+        Some(vitals)
     }
+
+    pub fn is_unchanged_in(&self, later: &Self) -> bool {
+        let is_same = |name| {
+            info_field(&self.info, name).is_some_and(|it| Some(it) == info_field(&later.info, name))
+        };
+        (self.keys, self.expires) == (later.keys, later.expires)
+            && SIGNS_OF_CHANGE.into_iter().all(is_same)
+    }
+}
+
+pub struct Census {
+    pub tallies: Tallies,
+    pub began: Instant,
+    probes: usize,
+}
+
+#[derive(Default)]
+pub struct Counts {
+    /// Held while counting.
+    turn: tokio::sync::Mutex<()>,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    latest: Option<Arc<Census>>,
+    /// Until when the allowance is spent. The second is kept for when the number of keys has
+    /// changed, so that writes to existing keys cannot delay the news of a database.
+    spent_until: [Option<Instant>; 2],
+    /// When the last count for a plain INFO began, and a channel that closes at its end.
+    running: Option<(Instant, watch::Receiver<()>)>,
+}
+
+impl Counts {
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn latest(&self) -> Option<Arc<Census>> {
+        self.state().latest.clone()
+    }
+}
+
+/// A count that includes every write before this call. `probes` is how many keys of each master
+/// and database may be asked for their expiry.
+pub async fn current(context: &Context, probes: usize) -> Result<Arc<Census>, Reply> {
+    let (counts, asked) = (&context.services().wide.counts, Instant::now());
+    let _turn = counts.turn.lock().await;
+    let (latest, none) = (counts.latest(), Tallies::new());
+    if let Some(latest) = latest.clone().filter(|it| it.began > asked && it.probes >= probes) {
+        return Ok(latest);
+    }
+    let began = Instant::now();
+    let tallies = count(context, latest.as_ref().map_or(&none, |it| &it.tallies), probes).await?;
+    let census = Arc::new(Census { tallies, began, probes });
+    counts.state().latest = Some(census.clone());
     Ok(census)
 }
 
-/// The keys that are counted one by one: all of a small master's, and of a large one those of the
-/// slots that a sample would misjudge. Own keys that last are kept in its lowest slot.
-async fn list_countable(
+/// The best count that plain INFO can afford, and whether it is current. `masters` are their ids
+/// and their vitals of now.
+pub async fn affordable(
     context: &Context,
-    master: &Rc<Node>,
-    total: u64,
-) -> Result<HashSet<Bytes>, Reply> {
-    if total <= LISTED {
-        return Ok(HashSet::from_iter(list(context, master, &Unit::read(&["KEYS", "*"])).await?));
-    }
-    let (cluster, settings, mut keys) = (context.cluster(), context.settings(), HashSet::new());
-    let is_here =
-        |slot: &Slot| cluster.owner(*slot).is_some_and(|owner| Rc::ptr_eq(&owner, master));
-    let pins = settings.keyspace.names.pins().iter().map(Pin::slot).filter(is_here);
-    let lowest = cluster.first_slot_of(master).map(|slot| (slot, LOWEST_SLOT_KEYS));
-    for (slot, limit) in pins.map(|slot| (slot, LISTED)).chain(lowest) {
-        let question =
-            Unit::read(&["CLUSTER", "GETKEYSINSLOT", &slot.to_string(), &limit.to_string()]);
-        keys.extend(list(context, master, &question).await?);
-    }
-    Ok(keys)
-}
-
-pub async fn size(context: &Context) -> Result<Reply, Reply> {
-    let totals = totals(context).await?;
-    let counts =
-        try_join_all(totals.iter().map(|(master, total)| take(context, master, *total))).await?;
-    let size: f64 = counts.iter().filter_map(|census| census.databases.get(&context.db)).sum();
-    Ok(Reply::integer(size.round() as i64))
-}
-
-pub async fn random_key(context: &Context) -> Result<Reply, Reply> {
-    let mut totals = totals(context).await?;
-    totals.retain(|(_, total)| *total > 0);
-    // Sorting by exponential delays gives a random order that favours masters by their size.
-    totals.sort_by_cached_key(|(_, total)| (-fastrand::f64().ln() / *total as f64).to_bits());
-    let choose = |keys: Vec<Bytes>| {
-        let keys: Vec<_> = keys.iter().filter_map(|key| visible(context, key, None)).collect();
-        fastrand::choice(keys).map(Reply::bulk)
-    };
-    for (master, _) in &totals {
-        if let Some(key) = choose(draw(context, master, RANDOM_DRAWS).await?) {
-            return Ok(key);
+    masters: &[(String, Vitals)],
+) -> Option<(Arc<Census>, bool)> {
+    let (counts, now) = (&context.services().wide.counts, Instant::now());
+    let latest = counts.latest();
+    let (mut changed, mut is_resized, mut is_current) = (0, false, true);
+    for (id, vitals) in masters {
+        let tally = latest.as_ref().and_then(|it| it.tallies.get(id));
+        if !tally.is_some_and(|it| it.holds_for(vitals, PROBES)) {
+            (changed, is_current) = (changed + vitals.keys, false);
+            is_resized |= tally.is_none_or(|it| it.vitals.keys != vitals.keys);
         }
     }
-    for (master, _) in &totals {
-        let mut cursor = 0;
-        loop {
-            let page = inspector(context).try_ask(master, &database_page(context, cursor)).await?;
-            let (next, keys) = split_page(page)?;
-            match choose(keys) {
-                Some(key) => return Ok(key),
-                None if next == 0 => break,
-                None => cursor = next,
+    if is_current {
+        return Some((latest?, true));
+    }
+    let running = {
+        let mut state = counts.state();
+        let spent_until = state.spent_until[usize::from(is_resized)].unwrap_or(now).max(now);
+        let mut running = state.running.clone().filter(|(_, end)| end.has_changed().is_ok());
+        let is_free = changed <= FEW_KEYS;
+        // A count that may never end must not gather a queue of others.
+        let has_room = running
+            .as_ref()
+            .is_none_or(|(began, _)| changed <= EXACT_KEYS && began.elapsed() < PATIENCE);
+        if has_room && (is_free || spent_until < now + SAVED_UP) {
+            let cost = Duration::from_secs_f64(changed as f64 / KEYS_PER_SECOND);
+            if !is_free {
+                state.spent_until[usize::from(is_resized)] = Some(spent_until + cost);
             }
+            running = Some((now, start(context)));
+            state.running.clone_from(&running);
+        } else if latest.is_some() {
+            running = None;
         }
+        running.filter(|_| changed <= EXACT_KEYS || latest.is_none())
+    };
+    if let Some((began, mut end)) = running {
+        let _ = timeout_at(began + PATIENCE, end.changed()).await;
     }
-    Ok(Reply::null(context.protocol()))
+    counts.latest().map(|latest| (latest.clone(), latest.began >= now))
 }
 
-async fn totals(context: &Context) -> Result<Vec<(Rc<Node>, u64)>, Reply> {
-    let replies = inspector(context).on_masters(&Unit::read(&["DBSIZE"])).await?;
-    let count =
-        |reply: Reply| Ok::<_, Reply>(reply.into_result()?.as_integer().unwrap_or_default() as u64);
-    replies.into_iter().map(|(master, reply)| Ok((master, count(reply)?))).collect()
-}
-
-async fn draw(context: &Context, master: &Rc<Node>, count: usize) -> Result<Vec<Bytes>, Reply> {
-    list(context, master, &Unit::transaction(vec![Unit::read(&["RANDOMKEY"]); count])).await
-}
-
-async fn list(context: &Context, master: &Rc<Node>, unit: &Unit) -> Result<Vec<Bytes>, Reply> {
-    let reply = inspector(context).try_ask(master, unit).await?;
-    Ok(reply.elements().filter_map(|key| key.to_bytes()).collect())
+/// In a task of its own, as it may outlast the patience of whoever wanted it.
+fn start(context: &Context) -> watch::Receiver<()> {
+    let (context, (end, ended)) = (context.executor.own_context(), watch::channel(()));
+    spawn_local(async move {
+        if let Err(error) = current(&context, PROBES).await {
+            tracing::warn!("INFO could not count the keys of each database: {}", error.text());
+        }
+        drop(end);
+    });
+    ended
 }

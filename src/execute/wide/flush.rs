@@ -1,12 +1,10 @@
 //! FLUSHDB and FLUSHALL.
 
-use std::rc::Rc;
+use bytes::Bytes;
 
-use futures_util::future::join_all;
-
-use super::scan::{database_page, split_page};
-use super::{Context, inspector, read_from, until_settled, visible};
-use crate::cluster::{Hold, Node, Refusal, Unit};
+use super::walk::{Page, Walk, all_slots};
+use super::{Context, as_inspector, visible};
+use crate::cluster::{Failure, Hold, Survey, Unit};
 use crate::command::{Call, Wide};
 use crate::execute::{across, fan_out};
 use crate::resp::{Reply, Request, RequestBuf};
@@ -19,57 +17,60 @@ pub async fn flush(context: &Context, wide: Wide, request: Request<'_>) -> Resul
     if !is_valid {
         return Err(Reply::syntax_error());
     }
-    let own = Context { gateway: inspector(context), ..context.clone() };
-    if wide == Wide::FlushAll || context.settings().keyspace.databases == 1 {
-        across::cancel_moves(&own, None).await?;
-        let unit = Unit::write(&request.args().collect::<Vec<_>>());
-        until_settled(context, async || {
-            let replies = context.gateway.on_masters(&unit).await?;
-            replies.into_iter().try_for_each(|(_, reply)| reply.into_result().map(drop))
-        })
-        .await?;
+    let is_whole = wide == Wide::FlushAll || context.settings().keyspace.databases == 1;
+    let own = as_inspector(context);
+    across::cancel_moves(&own, (!is_whole).then_some(context.db)).await?;
+    let survey = context.cluster().survey().await?;
+    let result = if is_whole {
+        flush_masters(context, survey, &Unit::write(&Vec::from_iter(request.args()))).await
     } else {
-        across::cancel_moves(&own, Some(context.db)).await?;
-        until_settled(context, async || empty_database(&own).await).await?;
+        empty_database(&own, survey).await
+    };
+    match result {
+        Ok(()) => Ok(Reply::OK),
+        // Its usual text, that the command did not run, would be untrue.
+        Err(error) if Failure::did_not_run_in_time(&error) => Err(Reply::error(
+            "ERR slotmux: the flush may have left some keys, because a master was unavailable or \
+             slots kept moving for cluster.hold; send it again",
+        )),
+        Err(error) => Err(error),
     }
-    Ok(Reply::OK)
+}
+
+/// A key survives a pass only by moving from a master that is flushed late to one that was flushed
+/// early. So this ends when each slot has stayed in place for one pass.
+async fn flush_masters(context: &Context, mut before: Survey, unit: &Unit) -> Result<(), Reply> {
+    let (mut slots, mut hold) = (all_slots(), Hold::new(context.cluster()));
+    loop {
+        // In a slot that is migrating all along, one pass empties the source and the next the rest.
+        for _ in 0..1 + usize::from(before.is_migrating) {
+            let replies = context.gateway.on_masters(unit).await?;
+            replies.into_iter().try_for_each(|(_, reply)| reply.into_result().map(drop))?;
+        }
+        let after = context.cluster().survey().await?;
+        slots.retain(|slot| !before.still_holds(&after, *slot));
+        if slots.is_empty() {
+            return Ok(());
+        }
+        hold.pause("slots keep moving").await?;
+        before = after;
+    }
 }
 
 /// Databases share the nodes' one, so their keys have to be found and deleted by name.
-async fn empty_database(context: &Context) -> Result<(), Reply> {
-    let mut hold = Hold::new(context.cluster());
-    loop {
-        let masters = context.cluster().survey().await?.masters;
-        let results = join_all(masters.iter().map(|master| empty_on(context, master))).await;
-        match results.into_iter().collect::<Result<Vec<_>, _>>()?.into_iter().flatten().next() {
-            Some(refusal) => hold.wait_for(&refusal).await?,
-            None => return Ok(()),
-        }
-    }
-}
-
-/// Returns what kept it from finishing, if anything.
-async fn empty_on(context: &Context, master: &Rc<Node>) -> Result<Option<Refusal>, Reply> {
+async fn empty_database(context: &Context, survey: Survey) -> Result<(), Reply> {
     let unlink = context.cluster().view().commands.named("unlink");
     let unlink =
         unlink.ok_or_else(|| Reply::error("ERR slotmux: FLUSHDB needs the UNLINK command"))?;
-    let mut cursor = 0;
-    loop {
-        let (next, mut keys) =
-            match read_from(context, master, &database_page(context, cursor)).await {
-                Ok(page) => split_page(page)?,
-                Err(refusal) => return Ok(Some(refusal)),
-            };
+    let delete = async |Page { mut keys, .. }: Page| {
         keys.retain(|key| visible(context, key, None).is_some());
         if !keys.is_empty() {
-            keys.insert(0, "UNLINK".into());
-            fan_out::run(context, &Call::new(unlink, RequestBuf::new(&keys)))
-                .await
-                .into_result()?;
+            keys.insert(0, Bytes::from_static(b"UNLINK"));
+            let call = Call::new(unlink, RequestBuf::new(&keys));
+            fan_out::run(context, &call).await.into_result()?;
         }
-        if next == 0 {
-            return Ok(None);
-        }
-        cursor = next;
-    }
+        Ok(())
+    };
+    let pattern = context.names().scan_pattern(context.db, None);
+    Walk::new(context, survey, pattern).over(all_slots(), &delete).await
 }

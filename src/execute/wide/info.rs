@@ -1,20 +1,22 @@
 //! INFO: the oldest master's text, with figures summed over the masters and the cluster left out.
 
-use std::collections::{BTreeMap, HashMap};
-use std::fmt::Write;
+use std::collections::HashMap;
 use std::rc::Rc;
 use std::time::Duration;
 
-use futures_util::future::join_all;
+use futures_util::future::{join, join_all};
 use tokio::time::timeout;
 
-use super::census::{self, Census};
-use super::{Context, inspector};
+use super::census::Vitals;
+use super::{Context, inspector, keyspace, latency, read_from};
 use crate::cluster::{Node, Unit, info_field};
 use crate::resp::{Reply, Request, RespWrite};
 
-/// Libraries ask for INFO when they connect, so a master that is silent is left out, not awaited.
+/// Libraries ask for INFO when they connect, so a master that is silent is not awaited for long.
 const PATIENCE: Duration = Duration::from_secs(2);
+
+/// The sections that are summed over the masters, or counted on them.
+const SUMMED: [&str; 4] = ["memory", "stats", "cpu", "keyspace"];
 
 /// Fields that say what kind of server this is.
 const STANDALONE: [(&str, &str); 7] = [
@@ -27,34 +29,66 @@ const STANDALONE: [(&str, &str); 7] = [
     ("async_loading", "0"),
 ];
 
-struct Report {
-    text: String,
-    census: Census,
-}
-
 /// `own_fields` replace the masters' fields of the same names.
 pub async fn info(
     context: &Context,
     request: Request<'_>,
     own_fields: &[(&str, String)],
 ) -> Result<Reply, Reply> {
-    let args: Vec<_> = request.args().collect();
-    // The second section gives the version, by which the text to start from is chosen.
-    let unit = Unit::transaction([Unit::read(&args), Unit::read(&["INFO", "server"])]);
-    let mut masters = context.cluster().masters();
-    masters.retain(|master| !master.is_written_off());
-    let answers =
-        join_all(masters.iter().map(|master| timeout(PATIENCE, report(context, master, &unit))))
-            .await;
-    let mut reports: Vec<_> = answers.into_iter().flatten().flatten().collect();
-    if reports.is_empty() {
-        let reply =
-            inspector(context).try_run(context.cluster().any_slot(), &Unit::read(&args)).await?;
-        reports.push((Vec::new(), Report { text: reply.text(), census: Census::default() }));
+    let unit = Unit::read(&Vec::from_iter(request.args()));
+    let is_named = |section| (1..request.arg_count()).any(|index| request.is(index, section));
+    // A client that asks for nothing but sums is better served by a wait or an error than by none.
+    let insists = request.arg_count() > 1
+        && (1..request.arg_count()).all(|index| SUMMED.iter().any(|it| request.is(index, it)));
+    let masters = match insists {
+        true => context.cluster().survey().await?.masters,
+        false => context.cluster().masters(),
+    };
+    let answers = join_all(masters.iter().map(|it| report(context, it, &unit, insists))).await;
+    let (mut reports, mut silent) = (Vec::new(), Vec::new());
+    for (master, answer) in masters.into_iter().zip(answers) {
+        match answer {
+            Some((text, vitals)) => reports.push((text, (master, vitals))),
+            None => silent.push(master),
+        }
     }
-    reports.sort_by(|(left, _), (right, _)| left.cmp(right));
-    let reports: Vec<_> = reports.into_iter().map(|(_, report)| report).collect();
-    let text = merge(context, &reports, own_fields);
+    reports.sort_by_cached_key(|(_, (_, vitals))| version_of(&vitals.info));
+    let (mut texts, masters): (Vec<_>, Vec<_>) = reports.into_iter().unzip();
+    if texts.is_empty() {
+        texts.push(inspector(context).try_run(context.cluster().any_slot(), &unit).await?.text());
+    }
+    if let Some(master) = silent.first().filter(|_| insists) {
+        return Err(Reply::error(format!("ERR slotmux: node {} is unavailable", master.address)));
+    }
+
+    let is_whole = silent.is_empty() && !masters.is_empty();
+    let mut notes = format!("slotmux_version:{}\r\n", env!("CARGO_PKG_VERSION"));
+    if !is_whole {
+        notes += &format!("slotmux_silent_masters:{}\r\n", silent.len());
+    }
+    let mut databases = String::new();
+    if texts[0].contains("# Keyspace") {
+        let section = match is_whole {
+            true => keyspace::section(context, &masters, is_named("keyspace")).await?,
+            false => keyspace::last_section(context),
+        };
+        match section {
+            Some((lines, age)) => {
+                databases = lines;
+                notes.extend(age.map(|age| format!("slotmux_keyspace_age_seconds:{age}\r\n")));
+            }
+            None => notes += "slotmux_keyspace_unknown:1\r\n",
+        }
+    }
+    let own_lines = |section: &str| match section {
+        "Server" => Some(notes.clone()),
+        "Keyspace" => Some(databases.clone()),
+        "Commandstats" => Some(commands(context)),
+        "Errorstats" => Some(errors(context)),
+        "Latencystats" => Some(latency::percentiles(context)),
+        _ => None,
+    };
+    let text = merge(&texts, is_whole, own_fields, own_lines);
     Ok(Reply::build(|out| out.put_text(context.protocol(), text.as_bytes())))
 }
 
@@ -62,41 +96,41 @@ async fn report(
     context: &Context,
     master: &Rc<Node>,
     unit: &Unit,
-) -> Result<(Vec<u32>, Report), Reply> {
-    let mut texts =
-        inspector(context).try_ask(master, unit).await?.elements().map(|text| text.text());
-    let (text, server) = (texts.next().unwrap_or_default(), texts.next().unwrap_or_default());
-    let versions = ["redis_version", "valkey_version"].map(|name| info_field(&server, name));
-    let version =
-        versions.iter().flatten().flat_map(|it| it.split('.')).flat_map(str::parse).collect();
-    let census = match keyspace_figures(&text).next() {
-        Some((_, total)) => census::take(context, master, total as u64).await?,
-        None => Census::default(),
-    };
-    Ok((version, Report { text, census }))
+    insists: bool,
+) -> Option<(String, Vitals)> {
+    if master.is_written_off() && !insists {
+        return None;
+    }
+    let answers = join(read_from(context, master, unit), Vitals::of(context, master));
+    let (text, vitals) =
+        if insists { answers.await } else { timeout(PATIENCE, answers).await.ok()? };
+    Some((text.ok()?.into_result().ok()?.text(), vitals?))
 }
 
-fn merge(context: &Context, reports: &[Report], own_fields: &[(&str, String)]) -> String {
-    let mut sums = HashMap::<&str, f64>::new();
-    for (name, value) in
-        reports.iter().flat_map(|it| it.text.lines()).filter_map(|it| it.split_once(':'))
+fn version_of(info: &str) -> Vec<u32> {
+    let versions = ["redis_version", "valkey_version"].map(|name| info_field(info, name));
+    versions.iter().flatten().flat_map(|it| it.split('.')).flat_map(str::parse).collect()
+}
+
+/// Unless the texts are those of all masters, sums are left out: they would be too low.
+fn merge(
+    texts: &[String],
+    is_whole: bool,
+    own_fields: &[(&str, String)],
+    own_lines: impl Fn(&str) -> Option<String>,
+) -> String {
+    let mut values = HashMap::<&str, Vec<&str>>::new();
+    for (name, value) in texts.iter().flat_map(|it| it.lines()).filter_map(|it| it.split_once(':'))
     {
-        if let Ok(value) = value.parse::<f64>() {
-            *sums.entry(name).or_default() += value;
-        }
+        values.entry(name).or_default().push(value);
     }
     let (mut merged, mut section) = (String::new(), "");
-    for line in reports[0].text.lines() {
+    for line in texts[0].lines() {
         let Some((name, value)) = line.split_once(':') else {
-            section = line.strip_prefix("# ").unwrap_or(section);
             merged += &format!("{line}\r\n");
-            match line {
-                "# Server" => {
-                    merged += concat!("slotmux_version:", env!("CARGO_PKG_VERSION"), "\r\n")
-                }
-                "# Keyspace" => write_keyspace(reports, &mut merged),
-                "# Commandstats" => write_commands(context, &mut merged),
-                _ => {}
+            if let Some(heading) = line.strip_prefix("# ") {
+                section = heading;
+                merged.extend(own_lines(heading));
             }
             continue;
         };
@@ -108,9 +142,11 @@ fn merge(context: &Context, reports: &[Report], own_fields: &[(&str, String)]) -
             }
             (_, "Replication") if value.starts_with("ip=") => continue,
             _ if name.starts_with("cluster_") || section.starts_with("Cluster") => continue,
-            (_, "Memory" | "Stats" | "CPU") => {
-                summed(name, value, &sums).unwrap_or_else(|| value.into())
-            }
+            (_, "Memory" | "Stats" | "CPU") => match summed(name, value, &values) {
+                Some(_) if !is_whole => continue,
+                sum => sum.unwrap_or_else(|| value.into()),
+            },
+            (_, "Persistence") => worst(name, &values).unwrap_or_else(|| value.into()),
             _ => value.into(),
         };
         merged += &format!("{name}:{value}\r\n");
@@ -118,65 +154,51 @@ fn merge(context: &Context, reports: &[Report], own_fields: &[(&str, String)]) -
     merged
 }
 
+/// The fields by which one tells whether the data is safe on disk.
+fn worst(name: &str, values: &HashMap<&str, Vec<&str>>) -> Option<String> {
+    let values = values.get(name)?.iter();
+    let numbers = values.clone().filter_map(|value| value.parse::<i64>().ok());
+    let number = match name {
+        "rdb_changes_since_last_save" => numbers.reduce(i64::saturating_add),
+        "rdb_last_save_time" | "aof_enabled" => numbers.min(),
+        _ if name.ends_with("_in_progress") || name.ends_with("_failures") => numbers.max(),
+        _ if name.ends_with("_status") => {
+            return values.copied().find(|value| *value != "ok").map(Into::into);
+        }
+        _ => None,
+    };
+    number.map(|number| number.to_string())
+}
+
 /// `None` for a ratio or a word, of which the first master's stands for all.
-fn summed(name: &str, first: &str, sums: &HashMap<&str, f64>) -> Option<String> {
+fn summed(name: &str, first: &str, values: &HashMap<&str, Vec<&str>>) -> Option<String> {
+    let sum = |name| values.get(name)?.iter().map(|it| it.parse::<f64>().ok()).sum::<Option<f64>>();
     if let Some(name) = name.strip_suffix("_human") {
-        let bytes = *sums.get(name)?;
+        let bytes = sum(name)?;
         let power = (bytes.max(1.0).log2() as usize / 10).min(5);
         let (scaled, unit) = (bytes / 1024f64.powi(power as i32), &"BKMGTP"[power..=power]);
         return Some(format!("{scaled:.0$}{unit}", if power == 0 { 0 } else { 2 }));
     }
     let decimals = first.split_once('.').map_or(0, |(_, fraction)| fraction.len());
-    let adds_up = !["ratio", "perc", "latest_", "_time_us"].iter().any(|word| name.contains(word));
-    sums.get(name).filter(|_| adds_up).map(|sum| format!("{sum:.decimals$}"))
+    let adds_up =
+        !["_ratio", "perc", "latest_", "_time_us", "_ms_max"].iter().any(|it| name.contains(it))
+            && name != "avg_pipeline_length";
+    sum(name).filter(|_| adds_up).map(|sum| format!("{sum:.decimals$}"))
 }
 
-/// The figures of a node's only database, `keys` first.
-fn keyspace_figures(text: &str) -> impl Iterator<Item = (&str, f64)> {
-    let figures = info_field(text, "db0").unwrap_or_default().split(',');
-    figures
-        .filter_map(|figure| figure.split_once('='))
-        .filter_map(|(name, value)| Some((name, value.parse().ok()?)))
-}
-
-/// A master's other figures are shared out among the databases by their keys.
-fn write_keyspace(reports: &[Report], out: &mut String) {
-    let mut databases = BTreeMap::<u32, Vec<(&str, f64)>>::new();
-    for Report { text, census } in reports {
-        let visible: f64 = census.databases.values().sum();
-        for (db, keys) in &census.databases {
-            let sums = databases.entry(*db).or_default();
-            for (name, value) in keyspace_figures(text) {
-                let share = match name {
-                    "keys" => *keys,
-                    "avg_ttl" => value * keys,
-                    "expires" => (value - census.own as f64).max(0.0) * keys / visible,
-                    _ => value * keys / visible,
-                };
-                match sums.iter_mut().find(|(summed, _)| *summed == name) {
-                    Some((_, sum)) => *sum += share,
-                    None => sums.push((name, share)),
-                }
-            }
-        }
-    }
-    for (db, sums) in databases {
-        let keys = sums.first().map_or(1.0, |(_, keys)| *keys);
-        let figures = sums.iter().map(|&(name, sum)| {
-            format!("{name}={:.0}", if name == "avg_ttl" { sum / keys } else { sum })
-        });
-        *out += &format!("db{db}:{}\r\n", figures.collect::<Vec<_>>().join(","));
-    }
-}
-
-fn write_commands(context: &Context, out: &mut String) {
-    for (name, timing) in context.services().discovery.metrics.commands.totals() {
+fn commands(context: &Context) -> String {
+    let timings = context.services().discovery.metrics.commands.since_reset();
+    let lines = timings.iter().map(|(name, timing)| {
         let (calls, micros, failed) = (timing.requests(), timing.micros(), timing.errors());
-        let mean = micros as f64 / calls.max(1) as f64;
-        // Writing to a string cannot fail.
-        let _ = write!(
-            out,
+        let mean = micros as f64 / calls as f64;
+        format!(
             "cmdstat_{name}:calls={calls},usec={micros},usec_per_call={mean:.2},rejected_calls=0,failed_calls={failed}\r\n"
-        );
-    }
+        )
+    });
+    lines.collect()
+}
+
+fn errors(context: &Context) -> String {
+    let counts = context.services().discovery.metrics.errors.counts();
+    counts.iter().map(|(code, count)| format!("errorstat_{code}:count={count}\r\n")).collect()
 }

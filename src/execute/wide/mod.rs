@@ -4,16 +4,24 @@
 //! key either, and the caller has checked that the client may use them.
 
 mod census;
+mod config;
+mod count;
 mod flush;
 mod info;
+mod keys;
+mod keyspace;
+mod latency;
+mod memory;
 mod nodes;
 mod scan;
+mod walk;
 
 pub use info::info;
 pub use nodes::check_admin;
-pub use scan::split_page;
+pub use walk::split_page;
 
 use std::rc::Rc;
+use std::sync::atomic::AtomicU64;
 
 use super::Context;
 use crate::cluster::{Gateway, Node, Profile, Refusal, Unit};
@@ -23,45 +31,35 @@ use crate::resp::{Protocol, Reply};
 
 /// What the workers of a process remember for these commands.
 #[derive(Default)]
-pub struct Shared {}
-
-/// The most passes over the masters that one command makes while slots move.
-const MAX_PASSES: usize = 3;
+pub struct Shared {
+    counts: census::Counts,
+    /// The version of the latest survey that a SCAN made.
+    scanned_version: AtomicU64,
+}
 
 pub async fn run(context: &Context, wide: Wide, call: &Call) -> Reply {
     let request = call.view();
     let result = match wide {
         Wide::Scan => scan::scan(context, request).await,
-        Wide::Keys => scan::keys(context, request.arg(1)).await,
-        Wide::DbSize => census::size(context).await,
-        Wide::RandomKey => census::random_key(context).await,
+        Wide::Keys => keys::keys(context, request.arg(1)).await,
+        Wide::RandomKey => keys::random_key(context).await,
+        Wide::DbSize => keyspace::size(context).await,
         Wide::FlushDb | Wide::FlushAll => flush::flush(context, wide, request).await,
+        Wide::Latency => latency::answer(context, call).await,
+        Wide::MemoryStats => memory::stats(context, call).await,
         _ => nodes::run(context, wide, call).await,
     };
     result.unwrap_or_else(|error| error)
 }
 
-/// Repeats `pass` if slots moved meanwhile: a key can leave a master that is asked late for one
-/// that was asked early, and is then found by the next pass.
-async fn until_settled(
-    context: &Context,
-    mut pass: impl AsyncFnMut() -> Result<(), Reply>,
-) -> Result<(), Reply> {
-    let mut before = context.cluster().survey().await?;
-    for number in 1..=MAX_PASSES {
-        pass().await?;
-        let after = context.cluster().survey().await?;
-        if after.layout == before.layout && (number > 1 || !after.is_migrating) {
-            break;
-        }
-        before = after;
-    }
-    Ok(())
-}
-
 /// The proxy's own way into the cluster. Replies that are taken apart are asked for in RESP2.
 fn inspector(context: &Context) -> Rc<Gateway> {
     context.cluster().gateway(&Profile::own(Protocol::Resp2))
+}
+
+/// The context for commands that run as the proxy's own user.
+fn as_inspector(context: &Context) -> Context {
+    Context { gateway: inspector(context), ..context.clone() }
 }
 
 /// One attempt to read from a node. `Err` is an obstacle that may pass.

@@ -1,15 +1,14 @@
-//! CONFIG, and other commands that every node is given as they are.
+//! Commands that every node is given as they are.
+
+use std::rc::Rc;
 
 use futures_util::future::join_all;
 
-use super::Context;
-use crate::cluster::{Outcome, Unit};
+use super::{Context, config, latency};
+use crate::cluster::{Node, Outcome, Unit};
 use crate::command::{Call, Kind, Wide};
 use crate::execute::refusal;
-use crate::resp::{Reply, RespWrite};
-
-const SECRETS: [&str; 5] =
-    ["requirepass", "masterauth", "primaryauth", "tls-key-file-pass", "tls-client-key-file-pass"];
+use crate::resp::Reply;
 
 /// Refuses a command that administers the servers, unless the settings allow that.
 pub fn check_admin(context: &Context, call: &Call) -> Result<(), Reply> {
@@ -38,20 +37,38 @@ pub async fn run(context: &Context, wide: Wide, call: &Call) -> Result<Reply, Re
         Ok::<_, Reply>(replies.iter().filter_map(Reply::as_integer).collect::<Vec<_>>())
     };
     match wide {
-        Wide::ConfigGet => Ok(as_standalone(context, &on_any_master(context, call).await?)),
+        Wide::ConfigGet => Ok(config::as_standalone(context, &on_any_master(context, call).await?)),
+        Wide::ConfigSet => config::set(context, call).await,
         Wide::AdminAnyMaster => on_any_master(context, call).await,
         Wide::Minimum => {
             Ok(Reply::integer(integers().await?.into_iter().min().unwrap_or_default()))
         }
         Wide::Sum => Ok(Reply::integer(integers().await?.into_iter().fold(0, i64::saturating_add))),
-        _ => {
-            let reply = on_masters(context, &unit).await?.pop().unwrap_or(Reply::OK);
-            if wide != Wide::EveryMaster {
-                on_replicas(context, call, &unit).await?;
-            }
-            Ok(reply)
+        Wide::EveryMaster => Ok(on_masters(context, &unit).await?.pop().unwrap_or(Reply::OK)),
+        _ => on_every_node(context, call, &unit).await,
+    }
+}
+
+async fn on_every_node(context: &Context, call: &Call, unit: &Unit) -> Result<Reply, Reply> {
+    let (request, name) = (call.view(), &*call.command.name);
+    let events = if name == "latency|reset" { latency::events(context).await.ok() } else { None };
+    let mut spread = Spread::default();
+    spread.extend(context.gateway.on_masters(unit).await?);
+    if spread.refusal.is_none() {
+        on_replicas(context, unit, &mut spread).await;
+        if name == "config|resetstat" {
+            context.services().discovery.metrics.reset_statistics();
         }
     }
+    if name.starts_with("module|") {
+        context.cluster().discovery.relearn_commands();
+    }
+    let reply = spread.conclude(call)?;
+    let Some(mut events) = events else { return Ok(reply) };
+    if request.arg_count() > 2 {
+        events.retain(|event| request.args().skip(2).any(|arg| arg == event.as_bytes()));
+    }
+    Ok(Reply::integer(events.len() as i64))
 }
 
 async fn on_any_master(context: &Context, call: &Call) -> Result<Reply, Reply> {
@@ -69,34 +86,54 @@ async fn on_masters(context: &Context, unit: &Unit) -> Result<Vec<Reply>, Reply>
         .collect()
 }
 
-/// A replica that is down must not keep applications from starting, so it only gets a warning.
-async fn on_replicas(context: &Context, call: &Call, unit: &Unit) -> Result<(), Reply> {
+pub async fn on_replicas(context: &Context, unit: &Unit, spread: &mut Spread) {
     let mut replicas = context.cluster().nodes();
     replicas.retain(|node| !node.is_master());
     let outcomes = join_all(replicas.iter().map(|it| context.gateway.ask(it, unit, false))).await;
-    for (replica, outcome) in replicas.iter().zip(outcomes) {
+    for (replica, outcome) in replicas.into_iter().zip(outcomes) {
         match outcome {
-            Outcome::Replied(reply) => drop(reply.into_result()?),
-            _ => tracing::warn!("{} did not reach replica {}", call.command.name, replica.address),
+            Outcome::Replied(reply) => spread.extend([(replica, reply)]),
+            _ => spread.unreached.push(replica.address.to_string()),
         }
     }
-    Ok(())
 }
 
-/// A node's settings, with those that describe the proxy replaced and its secrets left out.
-fn as_standalone(context: &Context, settings: &Reply) -> Reply {
-    let own = context.settings();
-    Reply::build(|out| {
-        out.put_map(context.protocol(), settings.pairs().count());
-        for (name, value) in settings.pairs() {
-            out.put_raw(name.raw());
-            match name.text().to_lowercase().as_str() {
-                "cluster-enabled" => out.put_bulk("no"),
-                "databases" => out.put_bulk(own.keyspace.databases.to_string()),
-                "maxclients" => out.put_bulk(own.clients.max.to_string()),
-                name if SECRETS.contains(&name) && !own.clients.allow_admin => out.put_bulk(""),
-                _ => out.put_raw(value.raw()),
+/// How far a command for every node has got.
+#[derive(Default)]
+pub struct Spread {
+    pub done: Vec<(Rc<Node>, Reply)>,
+    pub refusal: Option<(Rc<Node>, Reply)>,
+    unreached: Vec<String>,
+}
+
+impl Spread {
+    pub fn extend(&mut self, replies: impl IntoIterator<Item = (Rc<Node>, Reply)>) {
+        for (node, reply) in replies {
+            if reply.is_error() {
+                self.refusal = Some((node, reply));
+            } else {
+                self.done.push((node, reply));
             }
         }
-    })
+    }
+
+    /// A node's own reply stands only for a command that ran everywhere or nowhere.
+    pub fn conclude(self, call: &Call) -> Result<Reply, Reply> {
+        let name = &call.command.name;
+        match (self.refusal, self.done.into_iter().next()) {
+            (Some((_, error)), None) => Err(error),
+            (Some((node, error)), Some(_)) => Err(Reply::error(format!(
+                "ERR slotmux: '{name}' ran on only some nodes; {} refused it: {}",
+                node.address,
+                error.text()
+            ))),
+            // A replica that missed a setting or a right would undo it by being promoted.
+            (None, _) if !self.unreached.is_empty() => Err(Reply::error(format!(
+                "ERR slotmux: '{name}' ran on every node but the replica {}, which cannot be \
+                 reached; send it again when that is back, or has been removed from the cluster",
+                self.unreached.join(" and ")
+            ))),
+            (None, done) => Ok(done.map_or(Reply::OK, |(_, reply)| reply)),
+        }
+    }
 }

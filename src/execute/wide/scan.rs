@@ -1,30 +1,44 @@
-//! SCAN and KEYS.
+//! SCAN.
 //!
-//! A cursor holds all that is needed to go on, so any proxy can resume it. From its lowest bits:
+//! A cursor holds all that is needed to go on, so any proxy can resume it. While slots stay in
+//! place, a scan goes master by master with the nodes' own cursors. From the lowest bits:
 //!
 //! ```text
 //! | size class: 2 | the node's cursor: 24 to 42 | fingerprint * masters + shard: the rest of 53 |
 //! ```
 //!
-//! A node's cursor means something only to the process that made it, and a shard's number only
-//! within one list of masters. The fingerprint covers both; if it does not fit, the scan starts
-//! over, which repeats keys, as SCAN may, and misses none.
+//! A node's cursor means something only to the process that made it, and no key is missed only if
+//! no slot changes hands. The fingerprint covers both. If it does not fit, the scan starts over,
+//! which repeats keys, as SCAN may. It then goes slot by slot, which no later change can undo:
+//!
+//! ```text
+//! | the next slot: 14 | a constant: the rest of 53 |
+//! ```
 
+use std::cell::RefCell;
 use std::collections::HashSet;
 use std::rc::Rc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use bytes::Bytes;
 
-use super::{Context, inspector, read_from, until_settled, visible};
-use crate::cluster::{Hold, Node, Unit};
+use super::keys::existing;
+use super::walk::{Page, Walk, split_page};
+use super::{Context, inspector, read_from, visible};
+use crate::cluster::{Hold, Node, Survey, Unit};
 use crate::execute::check_length;
+use crate::keyspace::{SLOT_COUNT, Slot};
 use crate::resp::{Reply, Request, RespWrite};
 
 /// Clients that keep numbers as doubles round larger ones.
 const CURSOR_BITS: u32 = 53;
 const CLASS_BITS: u32 = 2;
 const NODE_CURSOR_BITS: [u32; 4] = [24, 30, 36, 42];
+/// The cursor of a scan by slots, at slot 0.
+const BY_SLOTS: u64 = 0x73_6c6f_7473 * SLOT_COUNT as u64;
 const DEFAULT_COUNT: usize = 10;
+/// A page by slots costs surveys, so it looks at this many keys even if COUNT is less.
+const LEAST_BY_SLOTS: usize = 500;
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 struct Position {
@@ -38,10 +52,10 @@ impl Position {
         Self { shard: (rest >> bits) as usize % masters.max(1), node_cursor: rest % (1 << bits) }
     }
 
-    fn encode(self, masters: &[Rc<Node>]) -> Option<u64> {
+    fn encode(self, masters: &[Rc<Node>], version: u64) -> Option<u64> {
         let class = NODE_CURSOR_BITS.iter().position(|bits| self.node_cursor >> bits == 0)?;
         let (bits, count) = (NODE_CURSOR_BITS[class], masters.len() as u64);
-        let mut hash = sha1_smol::Sha1::new();
+        let mut hash = sha1_smol::Sha1::from(version.to_le_bytes());
         masters.iter().for_each(|master| hash.update(master.id.as_bytes()));
         if self.node_cursor != 0 {
             hash.update(masters.get(self.shard)?.run_id().as_bytes());
@@ -58,12 +72,14 @@ struct Options<'a> {
     pattern: Option<&'a [u8]>,
     stored_pattern: Option<Vec<u8>>,
     count: usize,
+    kind: Option<&'a [u8]>,
     others: Vec<&'a [u8]>,
 }
 
 impl<'a> Options<'a> {
     fn of(context: &Context, request: Request<'a>) -> Self {
         let (mut pattern, mut count, mut others) = (None, DEFAULT_COUNT, Vec::new());
+        let mut kind = None;
         for index in (2..request.arg_count()).step_by(2) {
             match request.get(index + 1) {
                 Some(value) if request.is(index, "match") => pattern = Some(value),
@@ -71,10 +87,12 @@ impl<'a> Options<'a> {
             }
             if request.is(index, "count") {
                 count = request.integer(index + 1).unwrap_or_default() as usize;
+            } else if request.is(index, "type") {
+                kind = request.get(index + 1);
             }
         }
         let stored_pattern = context.names().scan_pattern(context.db, pattern);
-        Self { pattern, stored_pattern, count, others }
+        Self { pattern, stored_pattern, count, kind, others }
     }
 
     fn unit(&self, node_cursor: u64) -> Unit {
@@ -88,13 +106,44 @@ impl<'a> Options<'a> {
 
 pub async fn scan(context: &Context, request: Request<'_>) -> Result<Reply, Reply> {
     let cursor = str::from_utf8(request.arg(1)).ok().and_then(|text| text.parse::<u64>().ok());
-    let mut cursor = cursor.ok_or_else(|| Reply::error("ERR invalid cursor"))?;
-    let (options, cluster) = (Options::of(context, request), context.cluster());
+    let cursor = cursor.ok_or_else(|| Reply::error("ERR invalid cursor"))?;
+    let options = Options::of(context, request);
     check_length(context, options.stored_pattern.as_deref().unwrap_or_default())?;
-    let (mut keys, mut hold) = (Vec::new(), Hold::new(cluster));
-    // The masters are asked who they are only when it matters: in doubt, and before the end.
-    let (mut masters, mut is_surveyed) = (cluster.masters(), false);
+    let first = match cursor.checked_sub(BY_SLOTS).filter(|slot| *slot < SLOT_COUNT as u64) {
+        Some(slot) => slot as usize,
+        None => match by_masters(context, &options, cursor).await? {
+            Some(page) => return Ok(page),
+            None => 0,
+        },
+    };
+    by_slots(context, &options, first).await
+}
+
+async fn survey(context: &Context) -> Result<Survey, Reply> {
+    let survey = context.cluster().survey().await?;
+    context.services().wide.scanned_version.store(survey.version, Relaxed);
+    Ok(survey)
+}
+
+/// `None` if going on in this way could miss a key.
+async fn by_masters(
+    context: &Context,
+    options: &Options<'_>,
+    mut cursor: u64,
+) -> Result<Option<Reply>, Reply> {
+    let (mut keys, mut hold) = (Vec::new(), Hold::new(context.cluster()));
+    // The masters are asked for their slots only at the start, in doubt, and at the end.
+    let (mut masters, mut wants_survey) = (context.cluster().masters(), cursor == 0);
+    let (mut version, mut is_surveyed) =
+        (context.services().wide.scanned_version.load(Relaxed), false);
     loop {
+        if std::mem::take(&mut wants_survey) {
+            let survey = survey(context).await?;
+            if survey.is_migrating {
+                return Ok(None);
+            }
+            (masters, version, is_surveyed) = (survey.masters, survey.version, true);
+        }
         let position = Position::decode(cursor, masters.len());
         let page = match masters.get(position.shard) {
             Some(master) => {
@@ -102,18 +151,15 @@ pub async fn scan(context: &Context, request: Request<'_>) -> Result<Reply, Repl
             }
             None => None,
         };
-        let fits = cursor == 0 || position.encode(&masters) == Some(cursor);
+        let fits = cursor == 0 || position.encode(&masters, version) == Some(cursor);
         let (node_cursor, found) = match page {
             Some(Ok(page)) if fits => split_page(page)?,
-            Some(Ok(_)) if is_surveyed => {
-                cursor = 0;
-                continue;
-            }
+            Some(Ok(_)) | None if is_surveyed => return Ok(None),
             obstacle => {
                 if let Some(Err(refusal)) = obstacle {
                     hold.wait_for(&refusal).await?;
                 }
-                (masters, is_surveyed) = (cluster.survey().await?.masters, true);
+                wants_survey = true;
                 continue;
             }
         };
@@ -124,30 +170,45 @@ pub async fn scan(context: &Context, request: Request<'_>) -> Result<Reply, Repl
         );
         let next = Position { shard: position.shard + usize::from(node_cursor == 0), node_cursor };
         if next.shard == masters.len() {
-            let current = cluster.survey().await?.masters;
-            if current.iter().map(|it| &it.id).eq(masters.iter().map(|it| &it.id)) {
-                return Ok(page_reply(0, &keys));
-            }
-            (masters, is_surveyed, cursor) = (current, true, 0);
-            continue;
+            let last = survey(context).await?;
+            return Ok(
+                (last.version == version && !last.is_migrating).then(|| page_reply(0, &keys))
+            );
         }
         cursor = next
-            .encode(&masters)
+            .encode(&masters, version)
             .ok_or_else(|| Reply::error("ERR slotmux: a node's cursor is too large"))?;
         if node_cursor != 0 || keys.len() >= options.count {
-            return Ok(page_reply(cursor, &keys));
+            return Ok(Some(page_reply(cursor, &keys)));
         }
     }
 }
 
-/// A node's reply to SCAN, as its next cursor and its keys.
-pub fn split_page(page: Reply) -> Result<(u64, Vec<Bytes>), Reply> {
-    let mut parts = page.into_result()?.elements();
-    let cursor = parts.next().and_then(|cursor| cursor.text().parse().ok());
-    let (cursor, keys) = cursor
-        .zip(parts.next())
-        .ok_or_else(|| Reply::error("ERR slotmux: a node gave an unexpected reply to SCAN"))?;
-    Ok((cursor, keys.elements().filter_map(|key| key.to_bytes()).collect()))
+async fn by_slots(
+    context: &Context,
+    options: &Options<'_>,
+    mut next: usize,
+) -> Result<Reply, Reply> {
+    // A node judges the options, and whether the user may scan.
+    inspector(context).try_run(context.cluster().any_slot(), &options.unit(0)).await?;
+    let found = RefCell::new(HashSet::new());
+    let keep = async |Page { mut keys, .. }: Page| {
+        keys.retain(|key| visible(context, key, options.pattern).is_some());
+        let keys = existing(context, keys, options.kind).await?;
+        found.borrow_mut().extend(keys);
+        Ok(())
+    };
+    let mut walk = Walk::new(context, survey(context).await?, options.stored_pattern.clone());
+    let mut width = 4;
+    while next < SLOT_COUNT && walk.examined() < options.count.max(LEAST_BY_SLOTS) {
+        let end = (next + walk.stride(width)).min(SLOT_COUNT);
+        walk.over((next as Slot..end as Slot).collect(), &keep).await?;
+        (next, width) = (end, (width * 4).min(SLOT_COUNT));
+    }
+    let stored = found.take();
+    let keys = stored.iter().filter_map(|key| Some(key.slice_ref(visible(context, key, None)?)));
+    let cursor = if next == SLOT_COUNT { 0 } else { BY_SLOTS + next as u64 };
+    Ok(page_reply(cursor, &Vec::from_iter(keys)))
 }
 
 fn page_reply(cursor: u64, keys: &[Bytes]) -> Reply {
@@ -156,31 +217,4 @@ fn page_reply(cursor: u64, keys: &[Bytes]) -> Reply {
         out.put_bulk(cursor.to_string());
         out.put_strings(keys);
     })
-}
-
-/// The request for a large page of the stored keys that may be in the client's database.
-pub fn database_page(context: &Context, node_cursor: u64) -> Unit {
-    let stored_pattern = context.names().scan_pattern(context.db, None);
-    Options { pattern: None, stored_pattern, count: 0, others: vec![b"COUNT", b"1000"] }
-        .unit(node_cursor)
-}
-
-pub async fn keys(context: &Context, pattern: &[u8]) -> Result<Reply, Reply> {
-    let stored_pattern = context.names().scan_pattern(context.db, Some(pattern));
-    let stored_pattern = stored_pattern.as_deref().unwrap_or(b"*");
-    check_length(context, stored_pattern)?;
-    let unit = Unit::read(&[b"KEYS", stored_pattern]);
-    let mut keys = HashSet::new();
-    until_settled(context, async || {
-        for (_, reply) in inspector(context).on_masters(&unit).await? {
-            let stored = reply.into_result()?.elements().filter_map(|key| key.to_bytes());
-            keys.extend(
-                stored
-                    .filter_map(|key| Some(key.slice_ref(visible(context, &key, Some(pattern))?))),
-            );
-        }
-        Ok(())
-    })
-    .await?;
-    Ok(Reply::build(|out| out.put_strings(&Vec::from_iter(keys))))
 }

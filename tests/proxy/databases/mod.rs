@@ -1,7 +1,10 @@
 //! Numbered databases and pins: keys are stored under other names, and no client can tell.
 
 mod between;
+mod counting;
+mod moving;
 mod names;
 mod pins;
 pub mod places;
+mod restricted;
 mod whole_database;

@@ -45,30 +45,6 @@ fn scan_keys_and_dbsize() {
 }
 
 #[test]
-fn dbsize_estimates_each_of_several_large_databases() {
-    const SIZES: [i64; 3] = [4_000, 20_000, 12_000];
-    const BATCHES: i64 = 100;
-    // 1,500 draws from 36,000 keys have a standard deviation of at most 465 keys.
-    const TOLERANCE: u64 = 3_500;
-    let cluster = Cluster::start();
-    let proxy = Proxy::start(&cluster);
-    let mut clients = [0, 1, 2].map(|database| client_in(&proxy, database));
-    // In turns, as a node that is growing its table does not draw old and new keys alike.
-    for batch in 0..BATCHES {
-        for (client, size) in clients.iter_mut().zip(SIZES) {
-            let pairs = (0..size / BATCHES).flat_map(|n| [format!("key:{batch}:{n}"), "x".into()]);
-            client.ok(Command::new("MSET").args(pairs));
-        }
-    }
-    for (client, size) in clients.iter_mut().zip(SIZES) {
-        let estimate = client.call("DBSIZE").integer();
-        assert!(estimate.abs_diff(size) <= TOLERANCE, "{estimate} for {size} keys");
-    }
-    assert_eq!(cluster.calls("randomkey"), 3 * 1_500, "each answer should come from a sample");
-    assert_eq!(client_in(&proxy, 3).call("DBSIZE"), 0);
-}
-
-#[test]
 fn flushdb_empties_its_own_database() {
     let both = Differential::with_config(PINS);
     let mut pair = both.connect(Protocol::Resp2);

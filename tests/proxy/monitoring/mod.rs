@@ -1,6 +1,7 @@
 //! The admin port, the status page, and the dashboards and alerts that are built on the metrics.
 
 mod access;
+mod agents;
 mod health;
 mod load;
 mod prometheus;

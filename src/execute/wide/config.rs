@@ -1,0 +1,73 @@
+//! CONFIG GET and CONFIG SET.
+
+use std::rc::Rc;
+
+use bytes::Bytes;
+use futures_util::future::join_all;
+
+use super::nodes::{Spread, on_replicas};
+use super::{Context, inspector};
+use crate::cluster::{Node, Unit};
+use crate::command::Call;
+use crate::resp::{Reply, RespWrite};
+
+const SECRETS: [&str; 5] =
+    ["requirepass", "masterauth", "primaryauth", "tls-key-file-pass", "tls-client-key-file-pass"];
+
+/// What one node refuses is undone on the others.
+pub async fn set(context: &Context, call: &Call) -> Result<Reply, Reply> {
+    let masters = context.cluster().survey().await?.masters;
+    let names = call.view().args().skip(2).step_by(2);
+    let question = Unit::read(&Vec::from_iter([&b"CONFIG"[..], b"GET"].into_iter().chain(names)));
+    let (own, mut nodes) = (inspector(context), context.cluster().nodes());
+    nodes.retain(|node| !node.is_master() || masters.iter().any(|it| Rc::ptr_eq(it, node)));
+    let earlier = join_all(nodes.iter().map(|node| own.try_ask(node, &question))).await;
+
+    let unit = Unit::repeatable(&Vec::from_iter(call.view().args()));
+    let mut spread = Spread::default();
+    spread.extend(context.gateway.on_masters(&unit).await.map_err(|_| {
+        Reply::error(
+            "ERR slotmux: CONFIG SET may have run on only some nodes, because a master became \
+             unavailable; send it again",
+        )
+    })?);
+    if spread.refusal.is_none() {
+        on_replicas(context, &unit, &mut spread).await;
+    }
+    if spread.refusal.is_some() {
+        for (node, earlier) in nodes.iter().zip(earlier) {
+            if spread.done.iter().any(|(done, _)| Rc::ptr_eq(done, node))
+                && let Ok(earlier) = earlier
+                && restore(context, node, &earlier).await
+            {
+                spread.done.retain(|(done, _)| !Rc::ptr_eq(done, node));
+            }
+        }
+    }
+    context.cluster().discovery.relearn_commands();
+    spread.conclude(call)
+}
+
+async fn restore(context: &Context, node: &Rc<Node>, settings: &Reply) -> bool {
+    let mut args = vec![Bytes::from_static(b"CONFIG"), Bytes::from_static(b"SET")];
+    args.extend(settings.elements().filter_map(|it| it.to_bytes()));
+    context.gateway.try_ask(node, &Unit::write(&args)).await.is_ok()
+}
+
+/// A node's settings, with those that describe the proxy replaced and its secrets left out.
+pub fn as_standalone(context: &Context, settings: &Reply) -> Reply {
+    let own = context.settings();
+    Reply::build(|out| {
+        out.put_map(context.protocol(), settings.pairs().count());
+        for (name, value) in settings.pairs() {
+            out.put_raw(name.raw());
+            match name.text().to_lowercase().as_str() {
+                "cluster-enabled" => out.put_bulk("no"),
+                "databases" => out.put_bulk(own.keyspace.databases.to_string()),
+                "maxclients" => out.put_bulk(own.clients.max.to_string()),
+                name if SECRETS.contains(&name) && !own.clients.allow_admin => out.put_bulk(""),
+                _ => out.put_raw(value.raw()),
+            }
+        }
+    })
+}
