@@ -10,7 +10,7 @@ const DUMMY: &str = "__slotmux:check";
 /// Commands that are missed together, and the cost. `CONFIG GET` has a finding of its own.
 const COSTS: &[(&[&str], &str)] = &[
     (&["cluster|myid"], "each new connection reads CLUSTER NODES to learn who answered"),
-    (&["cluster|info"], "whether the cluster is up is judged from CLUSTER NODES"),
+    (&["cluster|info"], "the cluster counts as down while any master with slots has failed"),
     (&["cluster|slots"], "nodes are reached at their IP addresses, never by their host names"),
     (
         &["command"],

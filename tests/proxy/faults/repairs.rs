@@ -4,14 +4,12 @@ use std::fs;
 
 use super::*;
 
-/// A released proxy gives in after ten seconds, so this hold shows whether it was any quicker.
-const SETTINGS: &str = "cluster: {hold: 8s}";
 /// Those of node 2, which has the highest epoch and the key `a`.
 const LAST_SLOTS: &str = "10922 16383";
 
 fn start(plan: ClusterPlan) -> (Cluster, Proxy) {
     let cluster = Cluster::with_plan(plan);
-    let proxy = Proxy::with_config(&cluster, SETTINGS);
+    let proxy = Proxy::with_config(&cluster, NO_ROUTINE_REFRESH);
     proxy.client().ok("MSET a 1 b 2 c 3");
     (cluster, proxy)
 }
@@ -23,11 +21,14 @@ fn write_off(cluster: &Cluster, id: &str) {
     cluster.client(0).ok(format!("CLUSTER ADDSLOTSRANGE {LAST_SLOTS}"));
 }
 
+/// The proxy must not wait for `cluster.hold` to pass, which is far longer than the client waits.
 #[track_caller]
 fn assert_served_by(cluster: &Cluster, proxy: &Proxy, node: usize) {
-    eventually("the new owner serves", || is_up(cluster, node));
-    assert!(proxy.client().call("GET {a}new").is_nil());
-    assert_eq!(proxy.client().call("INCR {a}new"), 1);
+    eventually("the masters serve", || [0, 1, node].iter().all(|it| is_up(cluster, *it)));
+    let mut client = proxy.client();
+    client.set_read_timeout(Duration::from_secs(10));
+    assert!(client.call("GET {a}new").is_nil());
+    assert_eq!(client.call("INCR {a}new"), 1);
     assert_eq!(cluster.client(node).call("GET {a}new"), "1");
 }
 
@@ -120,7 +121,7 @@ fn a_node_that_was_reset_and_put_to_other_use_is_not_followed() {
 fn a_replica_that_still_lists_the_forgotten_master_does_not_bring_it_back() {
     let mut cluster = Cluster::start();
     let straggler = cluster.add_replica(0);
-    let proxy = Proxy::with_config(&cluster, "cluster: {hold: 8s, refresh: 10ms}");
+    let proxy = Proxy::with_config(&cluster, "cluster: {hold: 50s, refresh: 10ms}");
     let id = cluster.node_id(2);
     cluster.server(2).kill();
     write_off(&cluster, &id);

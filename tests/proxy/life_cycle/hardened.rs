@@ -112,6 +112,36 @@ fn commands_can_be_renamed_away() {
     assert_unknown(&cluster, &["GETDEL a", "secret a 1", "thing ENCODING a", "CONFIG GET port"]);
 }
 
+/// What each service of docs/managed-services.md denies. Azure refers to the list of Redis Cloud.
+#[test]
+fn the_restrictions_of_managed_services_leave_the_sample_served() {
+    let amazon = "-config -debug -migrate -module -save -bgsave -acl|setuser -cluster|links";
+    let serverless = format!(
+        "{amazon} -client|caching -client|getredir -client|id -client|info -client|kill \
+         -client|list -client|tracking -client|trackinginfo -client|unblock -fcall -fcall_ro \
+         -function -keys -lastsave -latency -memory -monitor -move -object -psubscribe \
+         -pubsub|numpat -punsubscribe -script|kill -slowlog -swapdb -wait"
+    );
+    let memorystore = "-acl -client|unblock -config -debug -lastsave -migrate -module -move \
+                       -slowlog -swapdb -command +command|info +command|count";
+    let redis_cloud = "-asking -readonly -readwrite -cluster +cluster|info +cluster|nodes \
+                       +cluster|slots +cluster|keyslot -client|getredir -reset -select -move \
+                       -migrate -wait -debug -latency -lastsave -role -memory|stats";
+    let cluster = Cluster::start();
+    for rules in [amazon, &serverless, memorystore, redis_cloud] {
+        deny(&cluster, rules);
+        assert_serves(&cluster, USER);
+        assert_eq!(check(&cluster, USER).0, 0, "{rules}");
+    }
+}
+
+#[test]
+fn the_commands_that_a_serverless_cache_lacks_can_be_renamed_away() {
+    let names = "CONFIG DEBUG MIGRATE CLIENT FCALL FUNCTION KEYS LASTSAVE LATENCY MEMORY MONITOR \
+                 MOVE OBJECT PSUBSCRIBE PUNSUBSCRIBE SLOWLOG SWAPDB WAIT";
+    assert_serves(&cluster_without(names), "");
+}
+
 #[test]
 fn both_names_of_a_renamed_command_are_unknown_at_once() {
     let cluster = cluster_without("GETDEL KEYS MEMORY SETNX=secret OBJECT=thing");
