@@ -94,6 +94,7 @@ fn a_cluster_that_is_created_anew_on_its_nodes_is_followed() {
         let slots = format!("CLUSTER ADDSLOTSRANGE {slots}");
         let steps = ["FLUSHALL", "CLUSTER RESET HARD", &own, &slots];
         assert_eq!(cluster.client(node).pipeline(steps), ["OK"; 4]);
+        cluster.client(node).ok("CLIENT KILL TYPE normal");
     }
     let bus = cluster.client(1).ok("CONFIG GET cluster-port").get("cluster-port").text();
     cluster.client(0).ok(format!("CLUSTER MEET 127.0.0.1 {} {bus}", cluster.address(1).port()));
