@@ -104,9 +104,11 @@ fn fcall_is_refused_where_its_keys_have_other_names() {
 const TOOLS: &str = "#!lua name=tools
     local helpers = {}
     function helpers.wipe() return redis.call('FLUSHDB') end
+    local function list(pattern) return redis.call('keys', pattern) end
+    local function list_from(args) return list(args[1] .. '*') end
     local function find(keys, args)
         redis.call('incr', keys[1])
-        return redis.call('keys', args[1] .. '*')
+        return list_from(args)
     end
     redis.register_function('wipe', function(keys) redis.call('incr', keys[1]) helpers.wipe() end)
     redis.register_function{function_name = 'find', callback = find}

@@ -53,6 +53,7 @@ const WIDE: &str = r"
     if ARGV[1] == 'wipe' then redis.call('flushdb') end | wipe
     if redis.call('exists', KEYS[1]) == 1 then redis.call('flushdb') end |
     local function wipe() redis.call('flushdb') end wipe() |
+    local function run(name) redis.call(name) end run(ARGV[1]) | dbsize
     redis.call('del', '__slot' .. 'mux:1:{a}') |
     redis.call('del', ARGV[1]) | __slotmux:1:{a}";
 
@@ -106,6 +107,8 @@ fn what_only_shows_as_a_script_runs_ends_it_and_cannot_be_caught() {
         "pcall(pcall, function() redis.call(unpack(command)) end)",
         "xpcall(function() redis.call(unpack(command)) end, function() end)",
         "coroutine.resume(coroutine.create(redis.call), unpack(command))",
+        "local function run(c, k) redis.pcall(c, k) end run('get', 'a') run(unpack(command))",
+        "local function run(c, k) redis.pcall(c, k) end run('get', 'a'); ({run})[1](unpack(command))",
         "load(function() redis.call(unpack(command)) end)",
         "loadstring('pcall(redis.call, ...)')(unpack(command))",
         "for _, f in pairs{redis.pcall} do f(unpack(command)) end",
@@ -124,7 +127,7 @@ fn what_only_shows_as_a_script_runs_ends_it_and_cannot_be_caught() {
         }
     }
     assert_unchanged(&mut clients);
-    assert_eq!(proxy.metric(REFUSALS, &[("command", "eval")]), 64.0);
+    assert_eq!(proxy.metric(REFUSALS, &[("command", "eval")]), 80.0);
 }
 
 #[test]

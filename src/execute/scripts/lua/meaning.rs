@@ -1,6 +1,6 @@
 //! What is known of each expression's value before the code runs.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use super::syntax::{self, Call, Id, Node, Point, Syntax};
@@ -8,7 +8,7 @@ use super::syntax::{self, Call, Id, Node, Point, Syntax};
 /// What is beyond these limits counts as unknown, which keeps the work linear.
 const MOST_PARTS: usize = 16;
 const LONGEST_LITERAL: usize = 256;
-const MOST_BRANCHES: usize = 64;
+const DEEPEST_HELPER: usize = 3;
 
 /// Through these, code can reach `redis` without naming it.
 const BACK_DOORS: [&str; 5] = ["_G", "load", "loadstring", "getfenv", "setfenv"];
@@ -29,31 +29,6 @@ pub enum Part {
 
 /// A string, as the parts that are joined to make it.
 pub type Text = Vec<Part>;
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Argument {
-    One(Text),
-    /// A list from this item on.
-    Rest(List, u32),
-    /// Any number of unknown values.
-    Unknown,
-}
-
-/// Two strings, and whether they must be equal.
-pub type Condition = (Text, Text, bool);
-
-/// A place where the code calls a command.
-#[derive(Debug)]
-pub struct Site {
-    /// The command's name comes first.
-    pub arguments: Vec<Argument>,
-    /// It is not reached unless these hold.
-    pub conditions: Vec<Condition>,
-    /// It is reached if they do.
-    pub is_sure: bool,
-    /// Another site may have written before it.
-    pub follows_write: bool,
-}
 
 #[derive(Clone, PartialEq)]
 pub(super) enum Meaning<'a> {
@@ -81,11 +56,13 @@ pub struct Code<'a> {
     pub(super) syntax: Syntax<'a>,
     pub(super) meanings: Vec<Meaning<'a>>,
     /// The function whose parameters are the keys and the arguments, or 0 in a script.
-    entry: Point,
+    pub(super) entry: Point,
     /// The expressions that count, in order.
-    scope: Vec<Id>,
+    pub(super) scope: Vec<Id>,
+    /// For each helper, the strings and lists that all of its calls give it.
+    parameters: HashMap<Point, Vec<Meaning<'a>>>,
     /// The lists that the code may change.
-    changed: Vec<List>,
+    pub(super) changed: Vec<List>,
     /// It may call commands at other places than its sites.
     pub has_hidden_calls: bool,
     /// It can go on after a command has failed.
@@ -102,6 +79,7 @@ impl<'a> Code<'a> {
             syntax,
             entry: 0,
             scope: Vec::new(),
+            parameters: HashMap::new(),
             changed: Vec::new(),
             has_hidden_calls: false,
             catches_errors: false,
@@ -112,10 +90,23 @@ impl<'a> Code<'a> {
 
     /// From now on only `scope` counts, as run by a call of the function `entry`.
     pub(super) fn interpret(&mut self, entry: Point, scope: Vec<Id>) {
-        (self.entry, self.has_hidden_calls, self.catches_errors) = (entry, false, false);
-        self.changed.clear();
+        (self.entry, self.scope, self.parameters) = (entry, scope, HashMap::new());
+        let mut lost = self.pass();
+        for _ in 0..DEEPEST_HELPER {
+            let parameters = self.agreed_parameters(&lost);
+            if parameters == self.parameters {
+                break;
+            }
+            self.parameters = parameters;
+            lost = self.pass();
+        }
+    }
+
+    /// Gives each expression its meaning. Returns those whose values are not followed.
+    fn pass(&mut self) -> Vec<Id> {
+        (self.has_hidden_calls, self.catches_errors, self.changed) = (false, false, Vec::new());
         let mut lost = Vec::new();
-        for &id in &scope {
+        for &id in &self.scope {
             self.meanings[id] = self.meaning(id, &mut lost);
             match self.meanings[id] {
                 Meaning::Global(name) if BACK_DOORS.contains(&name) => self.has_hidden_calls = true,
@@ -125,14 +116,44 @@ impl<'a> Code<'a> {
                 _ => {}
             }
         }
-        for id in lost {
+        for &id in &lost {
             match self.meanings[id] {
                 Meaning::Api | Meaning::Caller(_) => self.has_hidden_calls = true,
                 Meaning::List(list) if !self.changed.contains(&list) => self.changed.push(list),
                 _ => {}
             }
         }
-        self.scope = scope;
+        lost
+    }
+
+    fn agreed_parameters(&self, lost: &[Id]) -> HashMap<Point, Vec<Meaning<'a>>> {
+        let mut parameters = HashMap::<_, Vec<_>>::new();
+        for &id in &self.scope {
+            let Node::Call(call) = &self.syntax.nodes[id] else { continue };
+            let (Meaning::Function(helper), arguments) = self.target(call) else { continue };
+            let given = arguments.iter().map(|id| match self.single(*id) {
+                it @ (Meaning::Text(_) | Meaning::List(_)) => it,
+                _ => Meaning::Unknown,
+            });
+            let agreed = parameters.entry(*helper).or_insert_with(|| given.clone().collect());
+            agreed.truncate(arguments.len());
+            for (agreed, given) in agreed.iter_mut().zip(given) {
+                if *agreed != given {
+                    *agreed = Meaning::Unknown;
+                }
+            }
+        }
+        for id in lost {
+            if let Meaning::Function(helper) = &self.meanings[*id] {
+                parameters.remove(helper);
+            }
+        }
+        parameters
+    }
+
+    fn parameter(&self, function: Point, number: usize) -> Meaning<'a> {
+        let known = self.parameters.get(&function).and_then(|parameters| parameters.get(number));
+        known.cloned().unwrap_or(Meaning::Unknown)
     }
 
     /// Adds to `lost` the values that go where they are not followed.
@@ -148,6 +169,7 @@ impl<'a> Code<'a> {
             Node::Parameter { function, number } if function == self.entry && number < 2 => {
                 return Meaning::List([List::Keys, List::Arguments][number]);
             }
+            Node::Parameter { function, number } => return self.parameter(function, number),
             Node::Local(variable) => match &self.syntax.variables[variable] {
                 it if it.is_reassigned => lost.extend(it.value),
                 it => return it.value.map_or(Meaning::Unknown, |it| self.single(it)),
@@ -164,7 +186,7 @@ impl<'a> Code<'a> {
             Node::Call(ref call) => return self.result(call, lost),
             Node::Table(ref fields) => lost.extend(fields.iter().map(|(_, value)| value)),
             Node::Other(ref values) => lost.extend(values),
-            Node::Parameter { .. } | Node::Compare(..) => {}
+            Node::Compare(..) => {}
         }
         Meaning::Unknown
     }
@@ -218,7 +240,11 @@ impl<'a> Code<'a> {
                 }
             },
             _ => {
-                lost.extend(self.target(call).1);
+                let (callee, arguments) = self.target(call);
+                let is_followed = |number| matches!(callee, Meaning::Function(it) if self.parameter(*it, number) != Meaning::Unknown);
+                lost.extend(
+                    arguments.iter().zip(0..).filter(|it| !is_followed(it.1)).map(|it| it.0),
+                );
                 Meaning::Unknown
             }
         }
@@ -238,7 +264,7 @@ impl<'a> Code<'a> {
     }
 
     /// What a call runs in the end, and with which arguments.
-    fn target<'c>(&self, call: &'c Call) -> (&Meaning<'a>, &'c [Id]) {
+    pub(super) fn target<'c>(&self, call: &'c Call) -> (&Meaning<'a>, &'c [Id]) {
         match (&self.meanings[call.callee], &call.arguments[..]) {
             (Meaning::Global("pcall"), [callee, arguments @ ..])
                 if matches!(self.meanings[*callee], Meaning::Caller(_) | Meaning::Function(_)) =>
@@ -255,94 +281,6 @@ impl<'a> Code<'a> {
             Meaning::Number(number) => literal(number.to_string().as_bytes()),
             _ => vec![Part::Unknown],
         }
-    }
-
-    /// Without what it takes from a list that may have changed.
-    fn settled(&self, text: Text) -> Text {
-        let settle = |part| match part {
-            Part::Item(list, _) if self.changed.contains(&list) => Part::Unknown,
-            part => part,
-        };
-        text.into_iter().map(settle).collect()
-    }
-
-    fn arguments(&self, ids: &[Id]) -> Vec<Argument> {
-        let argument = |(place, &id): (usize, &Id)| {
-            let is_last = place + 1 == ids.len();
-            let can_be_many = matches!(self.syntax.nodes[id], Node::Call(_) | Node::Other(_));
-            match &self.meanings[id] {
-                Meaning::Unpacked(list, from) if is_last && !self.changed.contains(list) => {
-                    Argument::Rest(*list, *from)
-                }
-                Meaning::Unpacked(..) | Meaning::Unknown if is_last && can_be_many => {
-                    Argument::Unknown
-                }
-                Meaning::Recased(text) if place == 0 => Argument::One(self.settled(text.clone())),
-                _ => Argument::One(self.settled(self.text(id))),
-            }
-        };
-        ids.iter().enumerate().map(argument).collect()
-    }
-
-    /// The sites in order. `writes` says whether a call with these arguments may write.
-    pub fn sites(&self, writes: impl Fn(&[Argument]) -> bool) -> Vec<Site> {
-        let (mut found, mut written) = (Vec::new(), Vec::new());
-        let mut calls = HashMap::<Point, Vec<Point>>::new();
-        for &id in &self.scope {
-            let Node::Call(call) = &self.syntax.nodes[id] else { continue };
-            let effects = [call.after, call.function + 1];
-            match self.target(call) {
-                (Meaning::Caller(_), arguments) => {
-                    let arguments = self.arguments(arguments);
-                    written.extend(writes(&arguments).then_some(effects).into_iter().flatten());
-                    found.push((call, arguments));
-                }
-                (Meaning::Function(entry), _) => {
-                    calls.entry(call.before).or_default().push(*entry);
-                    calls.entry(entry + 1).or_default().extend(effects);
-                }
-                _ => {}
-            }
-        }
-        let mut follows_write = HashSet::new();
-        while let Some(point) = written.pop() {
-            if follows_write.insert(point) {
-                written.extend(&self.syntax.successors[point]);
-                written.extend(calls.remove(&point).unwrap_or_default());
-            }
-        }
-        let site = |(call, arguments): (&Call, _)| {
-            let (conditions, is_sure) = self.conditions(call);
-            Site {
-                arguments,
-                conditions,
-                is_sure,
-                follows_write: follows_write.contains(&call.before),
-            }
-        };
-        found.into_iter().map(site).collect()
-    }
-
-    fn conditions(&self, call: &Call) -> (Vec<Condition>, bool) {
-        let (mut conditions, mut is_sure, mut at) = (Vec::new(), true, call.branch);
-        for _ in 0..MOST_BRANCHES {
-            let branch = &self.syntax.branches[at];
-            if branch.parent == at {
-                return (conditions, is_sure && call.function == self.entry);
-            }
-            let is_text = |id: Id| matches!(self.meanings[id], Meaning::Text(_));
-            let text = |id| self.settled(self.text(id));
-            match branch.condition.map(|(test, truth)| (&self.syntax.nodes[test], truth)) {
-                Some((&Node::Compare(left, right, equal), truth))
-                    if is_text(left) && is_text(right) =>
-                {
-                    conditions.push((text(left), text(right), equal == truth));
-                }
-                _ => is_sure = false,
-            }
-            at = branch.parent;
-        }
-        (conditions, false)
     }
 
     pub fn literals(&self) -> impl Iterator<Item = &[u8]> {

@@ -1,0 +1,124 @@
+//! The places where code calls a command, and the ways that lead to them.
+
+use std::collections::{HashMap, HashSet};
+
+use super::meaning::{Code, List, Meaning, Part, Text};
+use super::syntax::{Call, Id, Node, Point};
+
+/// A site behind more conditions than this is not sure to be reached.
+const MOST_BRANCHES: usize = 64;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Argument {
+    One(Text),
+    /// A list from this item on.
+    Rest(List, u32),
+    /// Any number of unknown values.
+    Unknown,
+}
+
+/// Two strings, and whether they must be equal.
+pub type Condition = (Text, Text, bool);
+
+/// A place where the code calls a command.
+#[derive(Debug)]
+pub struct Site {
+    /// The command's name comes first.
+    pub arguments: Vec<Argument>,
+    /// It is not reached unless these hold.
+    pub conditions: Vec<Condition>,
+    /// It is reached if they do.
+    pub is_sure: bool,
+    /// Another site may have written before it.
+    pub follows_write: bool,
+}
+
+impl Code<'_> {
+    /// Without what it takes from a list that may have changed.
+    fn settled(&self, text: Text) -> Text {
+        let settle = |part| match part {
+            Part::Item(list, _) if self.changed.contains(&list) => Part::Unknown,
+            part => part,
+        };
+        text.into_iter().map(settle).collect()
+    }
+
+    fn arguments(&self, ids: &[Id]) -> Vec<Argument> {
+        let argument = |(place, &id): (usize, &Id)| {
+            let is_last = place + 1 == ids.len();
+            let can_be_many = matches!(self.syntax.nodes[id], Node::Call(_) | Node::Other(_));
+            match &self.meanings[id] {
+                Meaning::Unpacked(list, from) if is_last && !self.changed.contains(list) => {
+                    Argument::Rest(*list, *from)
+                }
+                Meaning::Unpacked(..) | Meaning::Unknown if is_last && can_be_many => {
+                    Argument::Unknown
+                }
+                Meaning::Recased(text) if place == 0 => Argument::One(self.settled(text.clone())),
+                _ => Argument::One(self.settled(self.text(id))),
+            }
+        };
+        ids.iter().enumerate().map(argument).collect()
+    }
+
+    /// The sites in order. `writes` says whether a call with these arguments may write.
+    pub fn sites(&self, writes: impl Fn(&[Argument]) -> bool) -> Vec<Site> {
+        let (mut found, mut written) = (Vec::new(), Vec::new());
+        let mut calls = HashMap::<Point, Vec<Point>>::new();
+        for &id in &self.scope {
+            let Node::Call(call) = &self.syntax.nodes[id] else { continue };
+            let effects = [call.after, call.function + 1];
+            match self.target(call) {
+                (Meaning::Caller(_), arguments) => {
+                    let arguments = self.arguments(arguments);
+                    written.extend(writes(&arguments).then_some(effects).into_iter().flatten());
+                    found.push((call, arguments));
+                }
+                (Meaning::Function(entry), _) => {
+                    calls.entry(call.before).or_default().push(*entry);
+                    calls.entry(entry + 1).or_default().extend(effects);
+                }
+                _ => {}
+            }
+        }
+        let mut follows_write = HashSet::new();
+        while let Some(point) = written.pop() {
+            if follows_write.insert(point) {
+                written.extend(&self.syntax.successors[point]);
+                written.extend(calls.remove(&point).unwrap_or_default());
+            }
+        }
+        let site = |(call, arguments): (&Call, _)| {
+            let (conditions, is_sure) = self.conditions(call);
+            Site {
+                arguments,
+                conditions,
+                is_sure,
+                follows_write: follows_write.contains(&call.before),
+            }
+        };
+        found.into_iter().map(site).collect()
+    }
+
+    fn conditions(&self, call: &Call) -> (Vec<Condition>, bool) {
+        let (mut conditions, mut is_sure, mut at) = (Vec::new(), true, call.branch);
+        for _ in 0..MOST_BRANCHES {
+            let branch = &self.syntax.branches[at];
+            if branch.parent == at {
+                return (conditions, is_sure && call.function == self.entry);
+            }
+            let is_text = |id: Id| matches!(self.meanings[id], Meaning::Text(_));
+            let text = |id| self.settled(self.text(id));
+            match branch.condition.map(|(test, truth)| (&self.syntax.nodes[test], truth)) {
+                Some((&Node::Compare(left, right, equal), truth))
+                    if is_text(left) && is_text(right) =>
+                {
+                    conditions.push((text(left), text(right), equal == truth));
+                }
+                _ => is_sure = false,
+            }
+            at = branch.parent;
+        }
+        (conditions, false)
+    }
+}
