@@ -1,5 +1,5 @@
 //! The user-space instructions that slotmux spends on one request, as callgrind counts them.
-//! Unlike a time, the count hardly depends on what else the machine is doing.
+//! Other work on the machine affects the count only by changing how many requests share a turn.
 
 use std::fs;
 use std::io::ErrorKind;
@@ -16,10 +16,11 @@ use crate::testbed::Testbed;
 
 /// Enough keys that none is hot.
 const DATA: DataSet = DataSet { prefix: "key", keys: 2000, value_size: 64 };
+/// Enough to keep the proxy saturated, so that its batches are of a steady size.
 const CLIENTS: u64 = 50;
 const PIPELINE: u64 = 32;
 /// The longer run is this many times the shorter.
-const FACTOR: u64 = 5;
+const FACTOR: u64 = 10;
 /// Bounds a run under valgrind, which is some fifty times slower than one without.
 const SECONDS: f64 = 60.0;
 
