@@ -212,3 +212,17 @@ fn concurrent_consumers_get_each_element_once() {
         scratch_keys(&cluster).iter().all(|key| key.contains("ticket"))
     });
 }
+
+#[test]
+#[ignore = "needs Redis 8 or Valkey 9"]
+fn a_refused_move_keeps_the_expiry_of_hash_fields_on_newer_servers() {
+    let cluster = Cluster::start();
+    let gated = Gated::start(&cluster);
+    let mut source = cluster.client_for("a");
+    source.pipeline(["HSET a f 1 g 2", "HEXPIREAT a 4000000000 FIELDS 1 f"]);
+    let mut mover = gated.run_up_to(DELIVER, "RENAMENX a b");
+    cluster.client_for("b").ok("SET b taken");
+    gated.open();
+    assert_eq!(mover.reply(), 0);
+    assert_eq!(source.call("HEXPIRETIME a FIELDS 2 f g").items(), [4_000_000_000, -1]);
+}
