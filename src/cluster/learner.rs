@@ -7,10 +7,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::task::JoinSet;
-use tokio::time::{Instant, sleep_until, timeout, timeout_at};
+use tokio::time::{Instant, sleep_until, timeout};
 
 use super::dialer::unless_denied;
-use super::{DialError, Dialer, NodeInfo, ServerFacts, Topology, View, builtin_commands};
+use super::{
+    Connection, DialError, Dialer, NodeInfo, ServerFacts, Topology, View, builtin_commands,
+};
 use crate::resp::{Protocol, Reply};
 
 const DEADLINE: Duration = Duration::from_secs(3);
@@ -91,15 +93,17 @@ impl Learner {
 
     /// Waits for the first lessons.
     pub async fn start(&mut self, dialer: &Arc<Dialer>) {
-        let mut end = Instant::now() + DEADLINE * 2;
-        while self.masters.values().any(|it| it.lesson.is_none() && it.error.is_none()) {
-            if timeout_at(end, self.next_answer(dialer)).await.is_err() {
-                return;
-            }
-            if self.masters.values().any(|master| master.lesson.is_some()) {
-                end = end.min(Instant::now() + STRAGGLER_WAIT);
-            }
+        let is_awaited = |master: &Master| master.lesson.is_none() && master.error.is_none();
+        while self.lessons().is_empty() && self.masters.values().any(is_awaited) {
+            self.next_answer(dialer).await;
         }
+        let stragglers = async {
+            while self.masters.values().any(is_awaited) {
+                self.next_answer(dialer).await;
+            }
+        };
+        // Those that are late are heard between refreshes.
+        let _ = timeout(STRAGGLER_WAIT, stragglers).await;
     }
 
     /// Asks the masters that are due, and waits until one has answered or failed. Returns whether
@@ -130,8 +134,7 @@ impl Learner {
             (master.is_due, master.is_being_asked, master.last_asked) = (false, true, Some(now));
             let (dialer, info, catalogs) = (dialer.clone(), master.info.clone(), catalogs.clone());
             self.questions.spawn(async move {
-                let lesson = async { timeout(DEADLINE, ask(&dialer, &info, &catalogs)).await? };
-                let lesson = lesson.await;
+                let lesson = ask(&dialer, &info, &catalogs).await;
                 (info.id, lesson)
             });
         }
@@ -212,22 +215,30 @@ async fn ask(
     master: &NodeInfo,
     catalogs: &[Arc<Catalog>],
 ) -> Result<Lesson, DialError> {
-    let (mut connection, greeting) = dialer.dial_member(master, Protocol::Resp2).await?;
-    let [config, count] =
-        connection.call_all([ServerFacts::QUESTION, &["COMMAND", "COUNT"]]).await?;
+    let questions = async {
+        let (mut connection, greeting) = dialer.dial_member(master, Protocol::Resp2).await?;
+        let answers = connection.call_all([ServerFacts::QUESTION, &["COMMAND", "COUNT"]]).await?;
+        Ok::<_, DialError>((connection, greeting, answers))
+    };
+    let (mut connection, greeting, [config, count]) = timeout(DEADLINE, questions).await??;
     let config = unless_denied("CONFIG GET", config)?.unwrap_or(Reply::array(&[]));
     let [server, version, modules] = ["server", "version", "modules"].map(|it| greeting.field(it));
     let build = [server, version, modules, unless_denied("COMMAND COUNT", count)?];
     let catalog = match catalogs.iter().find(|catalog| catalog.build == build) {
         Some(catalog) => catalog.clone(),
         None => {
-            let mut commands = unless_denied("COMMAND", connection.call(&["COMMAND"]).await?)?;
-            if commands.is_none() {
-                let same = connection.call(&["COMMAND", "INFO"]).await?;
-                commands = unless_denied("COMMAND INFO", same)?;
-            }
+            // The reply is large, and on a slow way each new attempt would be cut off as well.
+            let patience = dialer.settings.timeout.max(DEADLINE);
+            let commands = timeout(patience, commands_of(&mut connection)).await??;
             Arc::new(Catalog { build, commands })
         }
     };
     Ok(Lesson { facts: ServerFacts::read(greeting, &config), config, catalog })
+}
+
+async fn commands_of(connection: &mut Connection) -> Result<Option<Reply>, DialError> {
+    match unless_denied("COMMAND", connection.call(&["COMMAND"]).await?)? {
+        None => unless_denied("COMMAND INFO", connection.call(&["COMMAND", "INFO"]).await?),
+        commands => Ok(commands),
+    }
 }
