@@ -59,6 +59,8 @@ impl Client {
             ('x', self.in_multi()),
             ('b', self.blocked.borrow().is_some()),
             ('t', self.is_tracking()),
+            ('R', self.has_broken_redirect()),
+            ('B', self.is_tracking_by_prefix()),
             ('U', matches!(self.peer, Peer::Unix(_))),
             ('e', session.no_evict),
         ];
@@ -68,7 +70,7 @@ impl Client {
         format!(
             "id={} addr={} laddr={} fd=0 name={} age={} idle={} flags={} db={} sub={channels} \
              psub={patterns} ssub={sharded} multi={} qbuf={input} qbuf-free=0 argv-mem=0 multi-mem=0 \
-             rbs=0 rbp=0 obl=0 oll=0 omem={output} tot-mem={} events=r cmd={} user={} redir=-1 resp={} \
+             rbs=0 rbp=0 obl=0 oll=0 omem={output} tot-mem={} events=r cmd={} user={} redir={} resp={} \
              lib-name={} lib-ver={}\n",
             self.id,
             self.peer,
@@ -82,6 +84,7 @@ impl Client {
             input + output,
             self.last_command.get().map_or("NULL", |command| &command.name),
             session.username().escape_ascii(),
+            self.redirection(),
             session.protocol as u8,
             session.library_name,
             session.library_version,

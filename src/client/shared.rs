@@ -75,15 +75,24 @@ impl Clients {
         &self,
         visit: impl Fn(&Client) -> Option<T> + Send + Sync + 'static,
     ) -> Vec<T> {
-        let (visit, (sender, mut answers)) = (Arc::new(visit), mpsc::unbounded_channel());
+        self.ask_workers(move |worker| {
+            let mut found = Vec::new();
+            worker.each_client(|client| found.extend(visit(client)));
+            found
+        })
+        .await
+    }
+
+    /// Runs `ask` on every worker, and collects what it returns.
+    pub(super) async fn ask_workers<T, Found: IntoIterator<Item = T> + Send + 'static>(
+        &self,
+        ask: impl Fn(&Worker) -> Found + Send + Sync + 'static,
+    ) -> Vec<T> {
+        let (ask, (sender, mut answers)) = (Arc::new(ask), mpsc::unbounded_channel());
         for mailbox in self.mailboxes.lock().unwrap_or_else(PoisonError::into_inner).iter() {
-            let (visit, sender) = (visit.clone(), sender.clone());
+            let (ask, sender) = (ask.clone(), sender.clone());
             // A worker that has stopped has no clients, and an asker that has gone no interest.
-            let _ = mailbox.send(Box::new(move |worker| {
-                let mut found = Vec::new();
-                worker.each_client(|client| found.extend(visit(client)));
-                let _ = sender.send(found);
-            }));
+            let _ = mailbox.send(Box::new(move |worker| drop(sender.send(ask(worker)))));
         }
         drop(sender);
         let mut all = Vec::new();

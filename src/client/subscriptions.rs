@@ -5,9 +5,10 @@ use std::rc::Rc;
 
 use bytes::Bytes;
 
-use super::Client;
 use super::dispatch::Flow;
 use super::order::{Label, Ticket};
+use super::sweep::Reason;
+use super::{Client, Life};
 use crate::command::{Call, PubSub};
 use crate::execute::pubsub::{Change, Family, Recipient, Subscriptions};
 use crate::net::Piece;
@@ -130,5 +131,16 @@ impl Recipient for Client {
 
     fn send(&self, frame: &Reply) {
         self.push(Piece::of(frame.raw()));
+    }
+
+    fn takes_pushes(&self) -> bool {
+        self.protocol() == Protocol::Resp3 || self.is_subscribed()
+    }
+
+    fn disconnect(&self) {
+        if self.life.get() == Life::Open {
+            self.note_drop(Reason::MissedMessages);
+            self.close_after_replies();
+        }
     }
 }

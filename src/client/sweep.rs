@@ -21,10 +21,11 @@ pub enum Reason {
     Protocol,
     Http,
     Revoked,
+    MissedMessages,
 }
 
 impl Reason {
-    pub const ALL: [Self; 8] = [
+    pub const ALL: [Self; 9] = [
         Self::Idle,
         Self::Unauthenticated,
         Self::Stalled,
@@ -33,6 +34,7 @@ impl Reason {
         Self::Protocol,
         Self::Http,
         Self::Revoked,
+        Self::MissedMessages,
     ];
 
     /// Its label in the metrics, and its explanation in the log.
@@ -50,6 +52,7 @@ impl Reason {
             Self::Protocol => ("protocol", "it sent a malformed request"),
             Self::Http => ("http", "it sent an HTTP request to the data port"),
             Self::Revoked => ("revoked", "the cluster no longer accepts its credentials"),
+            Self::MissedMessages => ("missed_messages", "it may have missed a message or an event"),
         }
     }
 }
@@ -87,16 +90,19 @@ impl Client {
     }
 
     pub(super) fn drop_for(&self, reason: Reason) {
-        if self.life.get() == Life::Killed {
-            return;
+        if self.life.get() != Life::Killed {
+            self.note_drop(reason);
+            self.kill();
         }
+    }
+
+    pub(super) fn note_drop(&self, reason: Reason) {
         let (_, why) = reason.describe();
         match reason {
             Reason::Idle => tracing::debug!("closed client {}: {why}", self.peer),
             _ => tracing::warn!("closed client {}: {why}", self.peer),
         }
         self.worker.clients.count_drop(reason);
-        self.kill();
     }
 
     fn inspect(&self, settings: &ClientSettings) {
@@ -141,6 +147,7 @@ impl Worker {
             let snapshot = self.snapshot();
             self.slowlog.renew(&snapshot.settings.clients);
             self.each_client(|client| client.inspect(&snapshot.settings.clients));
+            self.check_tracking_links();
             let has_spike = self.take_spike();
             if had_spike && !has_spike {
                 self.executor.cluster.reactor.release_spares();

@@ -26,6 +26,8 @@ type WatchedKeys = HashMap<Box<[u8]>, Watchers>;
 #[derive(Default)]
 pub struct Watches {
     slots: RefCell<HashMap<Slot, WatchedKeys>>,
+    /// Those who do not know which keys were read for them.
+    of_any_key: RefCell<Watchers>,
 }
 
 impl Watches {
@@ -40,6 +42,15 @@ impl Watches {
         self.edit(key, |watchers| watchers.remove(&address_of(watcher)));
     }
 
+    /// The watcher hears of every key that is reported, until everything has changed.
+    pub fn add_for_any(&self, watcher: &Rc<dyn Watcher>) {
+        self.of_any_key.borrow_mut().insert(address_of(&**watcher), Rc::downgrade(watcher));
+    }
+
+    pub fn remove_for_any(&self, watcher: &dyn Watcher) {
+        self.of_any_key.borrow_mut().remove(&address_of(watcher));
+    }
+
     pub(super) fn on_push(&self, push: &Reply) {
         let mut parts = push.elements();
         let (Some(kind), Some(keys)) = (parts.next(), parts.next()) else { return };
@@ -51,7 +62,9 @@ impl Watches {
         }
         for key in keys.elements() {
             let key = key.as_bytes().unwrap_or_default();
-            notify(key, self.edit(key, std::mem::take).unwrap_or_default());
+            let mut watchers = self.edit(key, std::mem::take).unwrap_or_default();
+            watchers.extend(self.of_any_key.borrow().clone());
+            notify(key, watchers);
         }
     }
 
@@ -59,12 +72,12 @@ impl Watches {
     pub(super) fn invalidate_slot(&self, slot: Slot) {
         let keys = self.slots.borrow_mut().remove(&slot);
         keys.into_iter().flatten().for_each(|(key, watchers)| notify(&key, watchers));
+        notify_of_everything(self.of_any_key.take());
     }
 
     pub(super) fn invalidate_all(&self) {
         let keys = self.slots.take().into_values().flat_map(HashMap::into_values);
-        let watchers: Watchers = keys.flatten().collect();
-        watchers.values().filter_map(Weak::upgrade).for_each(|it| it.everything_changed());
+        notify_of_everything(keys.flatten().chain(self.of_any_key.take()).collect());
     }
 
     /// Changes a key's watchers, and forgets the key if none are left.
@@ -89,4 +102,8 @@ fn address_of(watcher: &dyn Watcher) -> usize {
 
 fn notify(key: &[u8], watchers: Watchers) {
     watchers.values().filter_map(Weak::upgrade).for_each(|watcher| watcher.key_changed(key));
+}
+
+fn notify_of_everything(watchers: Watchers) {
+    watchers.values().filter_map(Weak::upgrade).for_each(|watcher| watcher.everything_changed());
 }

@@ -2,7 +2,7 @@
 
 use std::cell::{LazyCell, RefCell};
 use std::collections::HashMap;
-use std::rc::Rc;
+use std::rc::{Rc, Weak};
 use std::sync::Arc;
 
 use super::Registry;
@@ -16,6 +16,13 @@ pub trait Recipient {
 
     /// Queues a frame behind the replies that are in flight. It must not end a subscription.
     fn send(&self, frame: &Reply);
+
+    /// RESP2 has pushes only for a subscriber.
+    fn takes_pushes(&self) -> bool;
+
+    /// It may have missed a message, and the protocol has no other way to say so. It is sent no
+    /// later one. This must not end a subscription before it returns.
+    fn disconnect(&self);
 }
 
 pub struct Audience {
@@ -40,6 +47,16 @@ impl Audience {
         if self.members.borrow_mut().remove(&Rc::as_ptr(gate).addr()).is_some() {
             self.registry.remove_subscriber(&self.topic);
         }
+    }
+
+    /// The members that have been promised every message.
+    pub fn clients(&self) -> Vec<Weak<dyn Recipient>> {
+        self.members.borrow().values().filter_map(|gate| gate.client_if_owed()).collect()
+    }
+
+    /// A message may have been lost.
+    pub fn report_gap(&self) {
+        self.clients().iter().filter_map(Weak::upgrade).for_each(|client| client.disconnect());
     }
 
     /// Passes on a message that is given in RESP3. RESP2 differs in the first byte alone.

@@ -8,7 +8,7 @@ use futures_util::future::join_all;
 
 use super::event_names::is_node_local;
 use super::topic::Family;
-use crate::cluster::{Node, Outcome, Profile, Unit};
+use crate::cluster::{Hold, Node, Outcome, Profile, Unit};
 use crate::command::Call;
 use crate::execute::Context;
 use crate::execute::names::split_bulk;
@@ -100,16 +100,22 @@ async fn ask_nodes(
     Ok((answers, own))
 }
 
-/// A node that cannot be reached is left out: its subscribers have moved on.
+/// A node that the cluster has failed is left out: its subscribers have moved on. Any other that
+/// cannot be reached may have some, so it is waited for.
 async fn ask_every_node(context: &Context, call: &Call) -> Result<Answers, Reply> {
-    let gateway = context.cluster().gateway(&Profile::default());
-    let question = Unit::from(call);
-    let mut nodes = context.cluster().nodes();
-    nodes.retain(|node| !node.is_written_off());
-    let outcomes = join_all(nodes.iter().map(|node| gateway.ask(node, &question, false))).await;
-    let answers = nodes.into_iter().zip(outcomes).filter_map(|(node, outcome)| match outcome {
-        Outcome::Replied(reply) => Some(reply.into_result().map(|it| (node, it))),
-        _ => None,
-    });
-    answers.collect()
+    let (gateway, question) = (context.cluster().gateway(&Profile::default()), Unit::from(call));
+    let ask = async |node: Rc<Node>| {
+        let mut hold = Hold::new(context.cluster());
+        while !node.is_written_off() {
+            if let Outcome::Replied(reply) = gateway.ask(&node, &question, false).await {
+                return reply.into_result().map(|reply| Some((node, reply)));
+            }
+            context.cluster().discovery.refresh_soon();
+            hold.pause(&format!("node {} cannot be asked for its subscribers", node.address))
+                .await?;
+        }
+        Ok(None)
+    };
+    let answers = join_all(context.cluster().nodes().into_iter().map(ask)).await;
+    answers.into_iter().filter_map(Result::transpose).collect()
 }

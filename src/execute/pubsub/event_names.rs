@@ -5,7 +5,7 @@
 use bytes::Bytes;
 
 use super::topic::{Family, Message, Topic};
-use crate::keyspace::{Names, glob_matches};
+use crate::keyspace::Names;
 use crate::resp::parse_integer;
 
 /// Redis 8.8's notifications about hash fields, which are not mapped.
@@ -64,7 +64,14 @@ pub fn sources_of(topic: &Topic, names: &Names) -> Vec<Topic> {
         };
         Some(Topic { family: topic.family, name: style.channel(0, &subject?).into() })
     };
-    Style::ALL.into_iter().filter_map(source).collect()
+    let mut sources: Vec<_> = Style::ALL.into_iter().filter_map(source).collect();
+    // A key that a migration brings is `new` too, and only the `restore` that follows tells.
+    let [new, restore] = ["new", "restore"].map(|it| Style::Keyevent.channel(0, it.as_bytes()));
+    let hears = |channel: &[u8]| sources.iter().any(|source| source.covers(channel));
+    if hears(&new) && !hears(&restore) {
+        sources.push(Topic::new(Family::Channel, &restore));
+    }
+    sources
 }
 
 fn channel_subject(style: Style, channel: &[u8], names: &Names) -> Option<Vec<u8>> {
@@ -120,17 +127,14 @@ impl Event {
     }
 
     pub fn concerns(&self, topic: &Topic) -> bool {
-        match topic.family {
-            Family::Pattern => glob_matches(&topic.name, &self.channel),
-            _ => topic.name == self.channel,
-        }
+        topic.covers(&self.channel)
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::keyspace::Pin;
+    use crate::keyspace::{Pin, glob_matches};
 
     fn names() -> Names {
         let pin = Pin { name: "jobs".into(), database: 0, prefixes: vec![b"b:".to_vec()] };

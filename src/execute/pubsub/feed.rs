@@ -1,7 +1,7 @@
 //! A RESP3 connection on which a node speaks unasked, with a heartbeat to tell quiet from dead.
 
 use std::cell::{Cell, RefCell};
-use std::collections::VecDeque;
+use std::collections::{HashSet, VecDeque};
 use std::rc::{Rc, Weak};
 use std::time::Duration;
 
@@ -9,6 +9,9 @@ use prometheus::IntGauge;
 use tokio::sync::{Notify, oneshot};
 use tokio::time::{Instant, sleep};
 
+use super::loss::Loss;
+use super::tally::Counts;
+use super::topic::Topic;
 use crate::cluster::{Cluster, DialError, Node, Profile, info_field};
 use crate::keyspace::{Slot, own_key};
 use crate::resp::{Protocol, Reply, RespWrite};
@@ -44,11 +47,22 @@ pub enum Health {
 struct Pending {
     then: Box<dyn FnOnce(Reply)>,
     skips_errors: bool,
+    sent_at: Instant,
+}
+
+impl Pending {
+    fn new(then: impl FnOnce(Reply) + 'static, skips_errors: bool) -> Self {
+        Self { then: Box::new(then), skips_errors, sent_at: Instant::now() }
+    }
 }
 
 pub struct Feed {
     pub node: Rc<Node>,
-    cluster: Rc<Cluster>,
+    pub cluster: Rc<Cluster>,
+    pub loss: Loss,
+    /// What it has a tap for.
+    pub topics: RefCell<HashSet<Topic>>,
+    pub counts: Counts,
     outgoing: RefCell<Vec<u8>>,
     has_outgoing: Notify,
     pending: RefCell<VecDeque<Pending>>,
@@ -56,6 +70,10 @@ pub struct Feed {
     health: Cell<Health>,
     health_changed: Notify,
     retry_at: Cell<Option<Instant>>,
+    heard_until: Cell<Instant>,
+    run_id: RefCell<String>,
+    was_written_off: Cell<bool>,
+    lacks_memory_usage: Cell<bool>,
 }
 
 impl Feed {
@@ -69,6 +87,9 @@ impl Feed {
         let feed = Rc::new(Self {
             node: node.clone(),
             cluster: cluster.clone(),
+            loss: Loss::default(),
+            topics: RefCell::default(),
+            counts: Counts::new(),
             outgoing: RefCell::default(),
             has_outgoing: Notify::new(),
             pending: RefCell::default(),
@@ -76,6 +97,10 @@ impl Feed {
             health: Cell::new(Health::Well),
             health_changed: Notify::new(),
             retry_at: Cell::new(None),
+            heard_until: Cell::new(Instant::now()),
+            run_id: RefCell::default(),
+            was_written_off: Cell::new(false),
+            lacks_memory_usage: Cell::new(false),
         });
         let running = feed.clone();
         tokio::task::spawn_local(async move {
@@ -120,6 +145,21 @@ impl Feed {
         self.frames_heard.get()
     }
 
+    /// All that the node had to say before this time has been heard.
+    pub fn heard_until(&self) -> Instant {
+        self.heard_until.get()
+    }
+
+    /// That of the server when it was connected to.
+    pub fn run_id(&self) -> String {
+        self.run_id.borrow().clone()
+    }
+
+    /// Whether it was closed because the cluster had failed or dropped the node.
+    pub fn was_written_off(&self) -> bool {
+        self.was_written_off.get()
+    }
+
     pub async fn until(&self, is_awaited: impl Fn(Health) -> bool) {
         while !is_awaited(self.health()) {
             self.health_changed.notified().await;
@@ -128,14 +168,14 @@ impl Feed {
 
     /// Queues a command. `then` runs before any later push is heard, or is dropped with the feed.
     pub fn send<T: AsRef<[u8]>>(&self, args: &[T], then: impl FnOnce(Reply) + 'static) {
-        self.enqueue(args, Some(Pending { then: Box::new(then), skips_errors: false }));
+        self.enqueue(args, Some(Pending::new(then, false)));
     }
 
     /// Like [`Self::send`] for SUNSUBSCRIBE, whose only reply of its own would be an error. HELLO,
     /// which never fails, marks its end.
     pub fn send_unanswered<T: AsRef<[u8]>>(&self, args: &[T], then: impl FnOnce(Reply) + 'static) {
         self.enqueue(args, None);
-        self.enqueue(&["HELLO"], Some(Pending { then: Box::new(then), skips_errors: true }));
+        self.enqueue(&["HELLO"], Some(Pending::new(then, true)));
     }
 
     /// Queues a command at once. `None` if the feed ends or goes silent before the reply.
@@ -157,8 +197,21 @@ impl Feed {
     }
 
     /// Asks for a key of the slot that never exists, to see whether and how the node redirects.
-    pub async fn probe(self: &Rc<Self>, slot: Slot) -> Option<Reply> {
-        self.call(&existence_question(&own_key(slot, "probe", b""))).await
+    pub async fn probe(self: &Rc<Self>, slot: Slot, is_asking: bool) -> Option<Reply> {
+        let key = own_key(slot, "probe", b"");
+        loop {
+            if is_asking {
+                self.send(&["ASKING"], drop);
+            }
+            let is_last_resort = self.lacks_memory_usage.get();
+            let reply = self.call(&existence_questions(&key)[usize::from(is_last_resort)]).await?;
+            if !is_denial(&reply) {
+                return Some(reply);
+            } else if is_last_resort {
+                return None;
+            }
+            self.lacks_memory_usage.set(true);
+        }
     }
 
     pub fn close(&self) {
@@ -188,6 +241,7 @@ impl Feed {
     async fn serve(self: &Rc<Self>, listener: Weak<dyn Listener>) -> Result<(), DialError> {
         let (dialer, profile) = (self.cluster.discovery.dialer(), Profile::own(Protocol::Resp3));
         let mut connection = Box::pin(self.node.connect(&dialer, &profile)).await?;
+        self.run_id.replace(self.node.run_id());
         loop {
             let frame = tokio::select! {
                 biased;
@@ -213,14 +267,16 @@ impl Feed {
         let is_answered = |oldest: &mut Pending| !(oldest.skips_errors && reply.is_error());
         let oldest = self.pending.borrow_mut().pop_front_if(is_answered);
         if let Some(oldest) = oldest {
+            self.heard_until.set(oldest.sent_at);
             (oldest.then)(reply);
         }
     }
 
     /// Returns the reason for giving the node up.
-    async fn keep_watch(&self) -> &'static str {
+    async fn keep_watch(self: &Rc<Self>) -> &'static str {
         let (mut tick, mut silent_ticks, mut heard) = (0_u32, 0, 0);
         let outlook = Rc::default();
+        self.survey(&outlook);
         loop {
             sleep(TICK).await;
             tick = tick.wrapping_add(1);
@@ -229,6 +285,7 @@ impl Feed {
             heard = self.frames_heard();
             if self.node.is_written_off() {
                 // It may still answer, but the other nodes' messages do not reach it.
+                self.was_written_off.set(true);
                 return "the cluster has declared it failed or has dropped it";
             } else if TICK * silent_ticks > self.cluster.discovery.dialer().settings.timeout {
                 return "it was silent for longer than cluster.timeout";
@@ -245,10 +302,13 @@ impl Feed {
     }
 
     /// A subscriber sends no keys, so no redirect would tell it of a new or lost node.
-    fn survey(&self, outlook: &Rc<Cell<Option<String>>>) {
+    fn survey(self: &Rc<Self>, outlook: &Rc<Cell<Option<String>>>) {
         let (outlook, cluster) = (outlook.clone(), self.cluster.clone());
+        let feed = Rc::downgrade(self);
         self.send(&["CLUSTER", "INFO"], move |info| {
+            let Some(feed) = feed.upgrade().filter(|_| !info.is_error()) else { return };
             let info = info.text();
+            feed.counts.note_publishes(&info);
             let field = |name| info_field(&info, name).unwrap_or_default();
             let now = ["cluster_state", "cluster_known_nodes", "cluster_current_epoch"].map(field);
             let before = outlook.replace(Some(now.join(" "))).unwrap_or_else(|| {
@@ -262,9 +322,15 @@ impl Feed {
     }
 }
 
-/// Unlike EXISTS, this causes no `keymiss` event and leaves the node's hit ratio alone.
-pub fn existence_question(key: &[u8]) -> [&[u8]; 3] {
-    [b"MEMORY", b"USAGE", key]
+/// The first is preferred where the nodes have it: it causes no `keymiss` event, and leaves their
+/// hit ratio alone. Both answer with a positive number if the key exists.
+pub fn existence_questions(key: &[u8]) -> [Vec<&[u8]>; 2] {
+    [vec![b"MEMORY", b"USAGE", key], vec![b"EXISTS", key]]
+}
+
+/// Whether a node lacks the command, or does not let the proxy run it.
+pub fn is_denial(reply: &Reply) -> bool {
+    reply.is_error_of("ERR") || reply.is_error_of("NOPERM")
 }
 
 fn is_confirmation(push: &Reply) -> bool {

@@ -13,16 +13,24 @@ pub struct Gate {
     /// `None` once it is open.
     kept: RefCell<Option<Vec<u8>>>,
     has_overflowed: Cell<bool>,
+    /// It is that of a subscription that was confirmed and is ending.
+    is_leaving: bool,
 }
 
 impl Gate {
-    pub fn closed(client: &Weak<dyn Recipient>) -> Rc<Self> {
+    pub fn closed(client: &Weak<dyn Recipient>, is_leaving: bool) -> Rc<Self> {
         let (client, kept) = (client.clone(), RefCell::new(Some(Vec::new())));
-        Rc::new(Self { client, kept, has_overflowed: Cell::new(false) })
+        Rc::new(Self { client, kept, has_overflowed: Cell::new(false), is_leaving })
     }
 
     pub fn is_open(&self) -> bool {
         self.kept.borrow().is_none()
+    }
+
+    /// Before its confirmation and its first message, a subscription can miss nothing.
+    pub fn client_if_owed(&self) -> Option<Weak<dyn Recipient>> {
+        let has_begun = self.kept.borrow().as_ref().is_none_or(|kept| !kept.is_empty());
+        (has_begun || self.is_leaving).then(|| self.client.clone())
     }
 
     /// Whether it has had to drop a message, and with that all later ones.

@@ -14,11 +14,12 @@ use super::audience::Audience;
 use super::broadcast::Broadcast;
 use super::event_names::{self, Event};
 use super::feed::{Feed, Listener};
+use super::publish::Destinations;
 use super::relay::Relay;
 use super::sieve::Sieve;
-use super::source::Source;
+use super::source::{LateTaps, Source};
 use super::topic::{Family, Notice, Topic};
-use super::{Registry, tracker};
+use super::{Registry, loss, tracker};
 use crate::cluster::{Cluster, Node};
 use crate::config::LiveSettings;
 use crate::keyspace::Names;
@@ -27,6 +28,8 @@ use crate::resp::Reply;
 const ROUND: Duration = Duration::from_millis(100);
 /// Each topic has a look at a new routing table, so that is not announced more often than this.
 const REVIEW_PERIOD: Duration = Duration::from_secs(1);
+/// How old a node's command counts may be, while events or shard channels rely on them.
+const TALLY_PERIOD: Duration = Duration::from_millis(300);
 /// How long the connections outlive the last subscription, so that the next takes effect at once.
 const LINGER: Duration = Duration::from_secs(300);
 
@@ -36,6 +39,7 @@ pub struct Hub {
     pub(super) names: Names,
     pub(super) tracking: tracker::Table,
     pub(super) broadcasts: RefCell<Vec<Weak<Broadcast>>>,
+    pub(super) destinations: Destinations,
     interests: RefCell<HashMap<Topic, Weak<Interest>>>,
     sources: RefCell<HashMap<Topic, Rc<Source>>>,
     shard_channels: Cell<usize>,
@@ -71,6 +75,7 @@ impl Hub {
             registry,
             tracking: tracker::Table::default(),
             broadcasts: RefCell::default(),
+            destinations: Destinations::default(),
             interests: RefCell::default(),
             sources: RefCell::default(),
             shard_channels: Cell::new(0),
@@ -81,6 +86,7 @@ impl Hub {
             rerouted: Notify::new(),
         });
         tokio::task::spawn_local(hub.clone().supervise());
+        tokio::task::spawn_local(hub.clone().follow_owners());
         hub
     }
 
@@ -88,6 +94,7 @@ impl Hub {
         if let Some(interest) = self.find(&topic) {
             return interest;
         }
+        let (was_tallying, had_sources) = (self.is_tallying(), !self.sources.borrow().is_empty());
         let audience = Audience::new(topic.clone(), self.registry.clone());
         let sources = event_names::sources_of(&topic, &self.names).into_iter().map(|name| {
             let mut sources = self.sources.borrow_mut();
@@ -102,6 +109,15 @@ impl Hub {
         let interest = Rc::new(Interest { hub: self.clone(), audience, relay, sources });
         self.interests.borrow_mut().insert(topic, Rc::downgrade(&interest));
         self.shard_channels.set(self.shard_channels.get() + usize::from(is_sharded));
+        if !had_sources && !interest.sources.is_empty() {
+            self.sieve.reset();
+        }
+        if !was_tallying && self.is_tallying() {
+            for feed in self.open_every_feed() {
+                feed.counts.restart();
+                feed.request_tally();
+            }
+        }
         self.woken.notify_one();
         interest
     }
@@ -109,19 +125,23 @@ impl Hub {
     /// Waits until whatever is published from now on will arrive.
     pub(super) async fn place(self: &Rc<Self>, interests: &[Rc<Interest>]) -> Result<(), Reply> {
         let sources = || interests.iter().flat_map(|interest| &interest.sources);
-        if self.shard_channels.get() > 0 || sources().next().is_some() {
-            let feeds = self.open_every_feed();
-            sources().for_each(|source| source.spread(&feeds, &self.registry));
-        }
-        for relay in interests.iter().filter_map(|interest| interest.relay.as_ref()) {
-            relay.placed().await?;
-        }
+        let relays = || interests.iter().filter_map(|interest| interest.relay.as_ref());
+        self.spread(sources());
+        let mut late = LateTaps::default();
         for source in sources() {
-            while !source.placed().await? {
+            while !source.placed(&mut late).await? {
                 self.next_chance().await;
             }
         }
-        Ok(())
+        // One may lose its tap while another is waited for.
+        loop {
+            for relay in relays() {
+                relay.placed().await?;
+            }
+            if relays().all(|relay| relay.tap().is_some()) {
+                return Ok(());
+            }
+        }
     }
 
     /// Waits for what the nodes have sent on these feeds so far. A silent one is not waited for.
@@ -144,7 +164,12 @@ impl Hub {
         let feed = Feed::open(&self.cluster, node, listener, self.registry.feeds.clone());
         feeds.insert(node.index, feed.clone()).inspect(|former| former.close());
         self.has_new_feed.set(true);
+        tokio::task::spawn_local(loss::watch(self.clone(), feed.clone()));
         Some(feed)
+    }
+
+    pub(super) fn open_feeds(&self) -> Vec<Rc<Feed>> {
+        self.feeds.borrow().values().filter(|feed| !feed.is_closed()).cloned().collect()
     }
 
     /// A short pause between attempts, which needs no timer for each topic.
@@ -165,7 +190,37 @@ impl Hub {
         self.cluster.nodes().iter().filter_map(|node| self.feed_to(node)).collect()
     }
 
+    fn is_tallying(&self) -> bool {
+        self.shard_channels.get() > 0 || !self.sources.borrow().is_empty()
+    }
+
+    fn spread<'a>(self: &Rc<Self>, sources: impl Iterator<Item = &'a Rc<Source>>) {
+        let (feeds, mut late) = (self.open_every_feed(), LateTaps::default());
+        sources.for_each(|source| source.spread(&feeds, &self.registry, &mut late));
+    }
+
+    async fn follow_owners(self: Rc<Self>) {
+        let mut generation = self.cluster.generation();
+        loop {
+            self.sieve.owners.next_look(self.round_ended.notified()).await;
+            if self.sources.borrow().is_empty() {
+                continue;
+            }
+            if generation != self.cluster.generation() {
+                generation = self.cluster.generation();
+                self.sieve.owners.note_routes(&self.cluster);
+            }
+            let heard = async {
+                let feeds = self.open_feeds();
+                feeds.iter().for_each(Feed::request_tally);
+                join_all(feeds.iter().map(|feed| feed.call(&["PING"]))).await
+            };
+            self.sieve.owners.settle(heard).await;
+        }
+    }
+
     async fn supervise(self: Rc<Self>) {
+        let mut tallied_at = Instant::now();
         let (mut reviewed_at, mut reviewed_generation) = (Instant::now(), 0);
         loop {
             if self.interests.borrow().is_empty() {
@@ -177,13 +232,14 @@ impl Hub {
             }
             let _ = timeout(ROUND, self.cluster.changed()).await;
             let is_review = reviewed_at.elapsed() >= REVIEW_PERIOD;
-            // A shard channel is deaf from when its slot moves until it is tapped on the new
-            // owner, so that connection is kept ready too.
-            if self.shard_channels.get() > 0 || !self.sources.borrow().is_empty() {
-                let feeds = self.open_every_feed();
-                if self.has_new_feed.take() || is_review {
-                    self.sources.borrow().values().for_each(|it| it.spread(&feeds, &self.registry));
-                }
+            // Even a node without a tap is needed: its counts tell whether a message was missed.
+            let feeds = self.open_every_feed();
+            if self.has_new_feed.take() || is_review {
+                self.spread(self.sources.borrow().values());
+            }
+            if self.is_tallying() && tallied_at.elapsed() >= TALLY_PERIOD {
+                tallied_at = Instant::now();
+                feeds.iter().for_each(Feed::request_tally);
             }
             if is_review {
                 reviewed_at = Instant::now();
@@ -214,6 +270,9 @@ impl Listener for Hub {
                 }
             }
             Some(Notice::Message(message)) => {
+                if message.topic.family == Family::Shard {
+                    feed.counts.note_shard_message();
+                }
                 relay(&message.topic).inspect(|relay| relay.on_message(feed, push));
             }
             Some(Notice::Dismissal(topic)) => {
@@ -232,6 +291,21 @@ pub(super) fn feeds_of<'a>(interests: impl Iterator<Item = &'a Rc<Interest>>) ->
     });
     let feeds: HashMap<_, _> = taps.map(|tap| (Rc::as_ptr(&tap.feed), tap.feed.clone())).collect();
     feeds.into_values().collect()
+}
+
+impl Interest {
+    /// Waits until it is known what the loss of a tap, if there was one, has cost.
+    pub async fn settled(&self) {
+        if let Some(relay) = &self.relay {
+            relay.settled().await;
+        }
+    }
+
+    /// Does at once what the next round would do about taps that were lost.
+    pub fn report_losses(&self) {
+        self.sources.iter().for_each(|source| source.report_losses());
+        self.relay.as_ref().inspect(|relay| relay.report_loss());
+    }
 }
 
 impl Drop for Interest {

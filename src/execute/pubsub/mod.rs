@@ -10,6 +10,7 @@
 //! ```
 //!
 //! A worker's [`Hub`] holds these together, and the process's [`Registry`] counts subscribers.
+//! A subscriber that may have missed a message is disconnected: see [`Recipient::disconnect`].
 
 mod audience;
 mod broadcast;
@@ -17,12 +18,19 @@ mod counts;
 mod event_names;
 mod feed;
 mod gate;
+mod handover;
 mod hub;
+mod loss;
+mod overlap;
+mod owners;
+mod publish;
+mod redirect;
 mod registry;
 mod relay;
 mod sieve;
 mod source;
 mod subscriptions;
+mod tally;
 mod tap;
 mod topic;
 mod tracker;
@@ -30,7 +38,9 @@ mod tracker;
 pub use audience::Recipient;
 pub use counts::{amend_publish, query};
 pub use hub::Hub;
+pub use publish::{must_pause, spublish};
+pub use redirect::{Address, Inbox, Invalidation};
 pub use registry::Registry;
 pub use subscriptions::{Change, Subscriptions};
 pub use topic::Family;
-pub use tracker::Tracker;
+pub use tracker::{Cache, Tracker};

@@ -73,7 +73,7 @@ impl Registry {
             ),
             restorations: metrics.counter(
                 "pubsub_resubscriptions_total",
-                "Subscriptions that were lost on one node and made again; a message may have been missed.",
+                "Subscriptions that were lost on one node and made again.",
             ),
             dropped_events: metrics.counter(
                 "pubsub_dropped_events_total",

@@ -5,7 +5,9 @@
 //! on its way when a subscription is confirmed, and none is accepted while that node is lost.
 //!
 //! Messages carry no id, so two streams cannot be spliced at will. A standby tap on a second node
-//! only collects them, and takes over when the first is known to have passed none on since.
+//! only collects them, and takes over when the first is known to have passed none on since. A tap
+//! moves between healthy nodes by way of an [`Overlap`]. Any other change of node leaves a gap, and
+//! unless the nodes' counts show that nothing was published in it, the subscribers are told.
 
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
@@ -13,19 +15,24 @@ use std::time::Duration;
 
 use tokio::sync::Notify;
 use tokio::task::{AbortHandle, spawn_local};
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep, timeout};
 
-use super::Hub;
 use super::audience::Audience;
 use super::feed::Feed;
+use super::overlap::Overlap;
 use super::tap::Tap;
 use super::topic::Family;
+use super::{Hub, loss};
 use crate::cluster::{Node, Profile, Pursuit, Reason, Refusal};
 use crate::keyspace::{Slot, slot_of};
 use crate::resp::Reply;
 
 /// Far longer than a message takes from one healthy node to another.
-const QUIET_SPELL: Duration = Duration::from_millis(500);
+const SPELL: Duration = Duration::from_millis(250);
+/// How long after a move the new node may still repeat what the former has passed on.
+const MAX_LAG: Duration = Duration::from_secs(5);
+/// How long the end of a subscription waits for a lost tap to be replaced.
+const SETTLING_PATIENCE: Duration = Duration::from_secs(2);
 /// Attempts in a row that are made without a pause: the owner, its successor, and two to spare.
 const FREE_ATTEMPTS: u32 = 4;
 /// A silent node is given up when its standby has collected this many bytes.
@@ -39,7 +46,14 @@ pub struct Relay {
     standby: RefCell<Option<Rc<Tap>>>,
     backlog: RefCell<Vec<Reply>>,
     backlog_bytes: Cell<usize>,
-    messages_passed: Cell<u64>,
+    /// An earlier standby was lost while the backlog was being collected.
+    has_hole: Cell<bool>,
+    /// While the tap is being moved.
+    overlap: RefCell<Option<Box<Overlap>>>,
+    /// After a move: what the new node has yet to repeat, and until when it may.
+    repeats: RefCell<Option<(Box<Overlap>, Instant)>>,
+    /// From when another node may have owned the slot, if the tap's node has given it away.
+    moved_since: Cell<Option<Instant>>,
     /// What a node answered to the latest attempt, if trying again will not help.
     refusal: RefCell<Option<Reply>>,
     placed: Notify,
@@ -56,7 +70,10 @@ impl Relay {
             standby: RefCell::default(),
             backlog: RefCell::default(),
             backlog_bytes: Cell::new(0),
-            messages_passed: Cell::new(0),
+            has_hole: Cell::new(false),
+            overlap: RefCell::default(),
+            repeats: RefCell::default(),
+            moved_since: Cell::new(None),
             refusal: RefCell::default(),
             placed: Notify::new(),
             task: Cell::new(None),
@@ -88,32 +105,62 @@ impl Relay {
         Ok(())
     }
 
+    /// Waits briefly for the replacement of a tap that has ended, and for what it has collected.
+    pub async fn settled(&self) {
+        let replaced = async {
+            while self.tap().is_none() && self.standby.borrow().is_some() {
+                self.placed.notified().await;
+            }
+        };
+        let _ = timeout(SETTLING_PATIENCE, replaced).await;
+    }
+
+    pub fn report_loss(&self) {
+        if let Some(tap) = self.current.borrow().as_ref().filter(|tap| tap.is_cut()) {
+            loss::report(&tap.feed, &self.audience);
+        }
+    }
+
     pub fn on_message(&self, feed: &Rc<Feed>, frame: Reply) {
         let hears = |tap: &RefCell<Option<Rc<Tap>>>| tap.borrow().iter().any(|it| it.hears(feed));
         if hears(&self.current) {
-            self.messages_passed.set(self.messages_passed.get() + 1);
-            self.audience.deliver(&frame);
+            if let Some(overlap) = &mut *self.overlap.borrow_mut() {
+                overlap.note(&frame);
+            }
+            if !self.is_repeat(&frame) {
+                self.audience.deliver(&frame);
+            }
         } else if hears(&self.standby) {
             self.backlog_bytes.set(self.backlog_bytes.get() + frame.raw().len());
             self.backlog.borrow_mut().push(frame);
-            let is_full =
-                |tap: &Rc<Tap>| self.backlog_bytes.get() > MAX_BACKLOG && tap.is_troubled();
-            self.tap().filter(is_full).inspect(|tap| tap.feed.close());
+            match self.tap().filter(|_| self.backlog_bytes.get() > MAX_BACKLOG) {
+                Some(tap) if tap.is_troubled() => tap.feed.close(),
+                Some(_) => self.drop_standby(),
+                None => {}
+            }
         }
     }
 
     pub fn on_dismissal(&self, feed: &Rc<Feed>) {
+        if self.tap().is_some_and(|tap| tap.hears(feed)) {
+            self.moved_since.set(feed.heard_until().checked_sub(SPELL));
+        }
         for tap in [&self.current, &self.standby] {
             tap.borrow().iter().filter(|tap| tap.hears(feed)).for_each(|tap| tap.dismiss());
         }
+    }
+
+    fn is_repeat(&self, frame: &Reply) -> bool {
+        let mut repeats = self.repeats.borrow_mut();
+        repeats.take_if(|(overlap, until)| overlap.is_matched() || *until < Instant::now());
+        repeats.as_mut().is_some_and(|(overlap, _)| overlap.take_match(frame))
     }
 
     /// The rare steps are boxed, because there is one such task for each topic.
     async fn keep_tapped(self: Rc<Self>) {
         loop {
             let Some(tap) = self.tap() else {
-                Box::pin(self.place_standby()).await;
-                self.promote_standby();
+                Box::pin(self.replace_tap()).await;
                 continue;
             };
             self.placed.notify_waiters();
@@ -128,11 +175,54 @@ impl Relay {
             if is_misplaced {
                 tokio::select! {
                     () = tap.until(|| tap.is_troubled()) => {}
-                    () = Box::pin(self.return_to_owner(&tap)) => {}
+                    _ = Box::pin(self.return_to_owner(&tap)) => {}
                 }
                 self.drop_standby();
             }
         }
+    }
+
+    /// Places the first tap, or the successor of one that has ended.
+    async fn replace_tap(&self) {
+        self.report_loss();
+        let (former, moved_since) = (self.current.borrow().clone(), self.moved_since.take());
+        if !self.standby.borrow().as_ref().is_some_and(|standby| standby.is_live()) {
+            let mut placing = std::pin::pin!(self.place_standby());
+            let settings = &self.hub.cluster.discovery.dialer().settings;
+            if timeout(settings.hold.max(settings.timeout), &mut placing).await.is_err() {
+                // The new owner may be within others' reach.
+                if moved_since.is_some() {
+                    self.audience.report_gap();
+                }
+                placing.await;
+            }
+        }
+        let has_gap = match (moved_since, former.filter(|former| former.is_cut())) {
+            (Some(since), _) => !self.is_standby_on_owner() || self.has_unheard_since(since).await,
+            (None, Some(former)) => match loss::settled(&former.feed).await {
+                Some(blindness) if blindness.was_cut_off => true,
+                Some(blindness) if self.audience.topic.family == Family::Shard => {
+                    self.has_unheard_since(blindness.since).await
+                }
+                blindness => blindness.is_some_and(|blindness| blindness.has_publishes),
+            },
+            (None, None) => false,
+        };
+        if has_gap || self.has_hole.get() {
+            self.audience.report_gap();
+        }
+        self.repeats.take();
+        self.promote_standby();
+    }
+
+    fn is_standby_on_owner(&self) -> bool {
+        let (standby, owner) = (self.standby.borrow(), self.hub.cluster.owner(self.slot));
+        standby.as_ref().zip(owner).is_some_and(|(tap, owner)| Rc::ptr_eq(&tap.feed.node, &owner))
+    }
+
+    async fn has_unheard_since(&self, time: Instant) -> bool {
+        let Some(standby) = self.standby.borrow().clone() else { return true };
+        standby.feed.has_unheard_since(time).await
     }
 
     /// Taps a node other than the current one, for as long as that takes.
@@ -140,6 +230,10 @@ impl Relay {
         for attempt in 1.. {
             let feed = self.candidates().iter().find_map(|node| self.hub.feed_to(node));
             if let Some(feed) = &feed {
+                // This lets the node take in a crashed one's last messages, which were passed on.
+                if self.current.borrow().as_ref().is_some_and(|former| former.is_cut()) {
+                    feed.call(&["PING"]).await;
+                }
                 let (redirect, tap) = tokio::join!(self.redirect_by(feed), self.open_standby(feed));
                 if tap.is_live() && redirect.is_none() {
                     self.refusal.take();
@@ -180,7 +274,7 @@ impl Relay {
         if !is_owner || self.audience.topic.family != Family::Shard {
             return None;
         }
-        feed.probe(self.slot).await.filter(|reply| reply.is_error_of("MOVED"))
+        feed.probe(self.slot, false).await.filter(|reply| reply.is_error_of("MOVED"))
     }
 
     async fn absorb(&self, node: &Rc<Node>, refusal: Reply) {
@@ -209,6 +303,7 @@ impl Relay {
                 self.place_standby().await;
                 let Some(standby) = self.standby.borrow().clone() else { continue };
                 standby.until(|| standby.has_ended()).await;
+                self.has_hole.set(true);
             }
         };
         tokio::select! {
@@ -216,10 +311,10 @@ impl Relay {
             () = tap.until(|| tap.has_ended() || !tap.is_troubled()) => {}
             () = keep_standby => {}
         }
-        if tap.has_ended() && tap.feed.frames_heard() == heard {
-            self.promote_standby();
+        if !tap.has_ended() || tap.feed.frames_heard() != heard {
+            self.has_hole.set(false);
+            self.drop_standby();
         }
-        self.drop_standby();
     }
 
     async fn misplaced(&self, tap: &Tap) {
@@ -228,23 +323,30 @@ impl Relay {
         }
     }
 
-    /// Moves the tap if the topic is quiet on both nodes for a spell. A busy one stays where it is.
-    async fn return_to_owner(&self, tap: &Tap) {
-        let passed = self.messages_passed.get();
-        let is_quiet = || self.messages_passed.get() == passed && self.backlog.borrow().is_empty();
-        sleep(QUIET_SPELL).await;
+    /// Moves the tap, unless the topic repeats its messages or is too busy to be matched.
+    async fn return_to_owner(&self, tap: &Tap) -> Option<()> {
+        let is_clear = || self.overlap.borrow().as_ref().is_some_and(|it| !it.is_ambiguous());
+        self.overlap.replace(Some(Box::default()));
+        sleep(SPELL).await;
         let owner = self.hub.cluster.owner(self.slot).filter(|it| !Rc::ptr_eq(it, &tap.feed.node));
-        let Some(feed) = owner.filter(|_| is_quiet()).and_then(|it| self.hub.feed_to(&it)) else {
-            return;
-        };
+        let feed = self.hub.feed_to(&owner.filter(|_| is_clear())?)?;
         let standby = self.open_standby(&feed).await;
-        sleep(QUIET_SPELL).await;
-        if let (Some(_), Some(_)) = tokio::join!(feed.call(&["PING"]), tap.feed.call(&["PING"]))
-            && standby.is_live()
-            && is_quiet()
-        {
-            self.promote_standby();
+        let hear_out = async || {
+            sleep(SPELL).await;
+            let (new, old) = tokio::join!(feed.call(&["PING"]), tap.feed.call(&["PING"]));
+            new.and(old).filter(|_| standby.is_live() && tap.is_live() && is_clear())
+        };
+        hear_out().await?;
+        self.overlap.borrow_mut().as_mut()?.end_early();
+        hear_out().await?;
+        if let Some(overlap) = &*self.overlap.borrow() {
+            self.backlog.borrow_mut().retain(|frame| !overlap.is_early(frame));
         }
+        // Should one of those have been a later message that is alike, the old node says so now.
+        hear_out().await?;
+        self.repeats.replace(Some((self.overlap.take()?, Instant::now() + MAX_LAG)));
+        self.promote_standby();
+        Some(())
     }
 
     async fn open_standby(&self, feed: &Rc<Feed>) -> Rc<Tap> {
@@ -260,12 +362,16 @@ impl Relay {
             former.end();
         }
         self.backlog_bytes.set(0);
-        self.backlog.take().iter().for_each(|frame| self.audience.deliver(frame));
+        self.has_hole.set(false);
+        for frame in self.backlog.take().iter().filter(|frame| !self.is_repeat(frame)) {
+            self.audience.deliver(frame);
+        }
     }
 
     fn drop_standby(&self) {
         self.standby.take().inspect(|tap| tap.end());
         self.backlog_bytes.set(0);
         self.backlog.take();
+        self.overlap.take();
     }
 }

@@ -2,36 +2,47 @@
 //!
 //! Replicas are listened to as well, or the first events after a failover would be missed. They
 //! repeat their master's events, and MIGRATE shows as `restore` on one master and `del` on another.
-//! The topology is too old to tell these apart, so each batch of events is checked with its node.
+//! An atomic migration shows as writes on the importer. The topology is too old to tell these
+//! apart, so each batch of events is checked with its node.
 
 use std::cell::{Cell, RefCell};
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::rc::Rc;
 use std::time::Duration;
 
+use bytes::Bytes;
 use futures_util::StreamExt;
 use futures_util::future::join_all;
 use prometheus::IntCounter;
 use tokio::sync::Notify;
-use tokio::time::{Instant, timeout_at};
+use tokio::time::{Instant, sleep, timeout_at};
 
 use super::event_names::Event;
-use super::feed::{Feed, existence_question};
+use super::feed::{Feed, existence_questions, is_denial};
+use super::handover::Handovers;
+use super::owners::{Owner, Owners};
 use super::source::Source;
+use super::tally::Tally;
 use crate::cluster::{Cluster, Profile, Reason, Unit};
 use crate::keyspace::{Slot, slot_of};
 
 /// How long a batch waits to learn whether its deleted keys live on. In doubt, they do not.
 const LOOKUP_PATIENCE: Duration = Duration::from_secs(1);
 const CONCURRENT_LOOKUPS: usize = 256;
-/// Events past this many waiting bytes are dropped. The feeds cannot be paused instead, as the
-/// answers that a batch waits for come on them, behind the events.
+/// Follows a batch that needed tallies, so that a stream of deletions does not burden the nodes.
+const TALLY_PAUSE: Duration = Duration::from_millis(5);
+/// Events past this many waiting bytes are dropped, and their subscribers with them. The feeds
+/// cannot be paused instead, as the answers that a batch waits for come on them, behind the events.
 const QUEUE_BUDGET: usize = 128 << 20;
 /// What a waiting event takes beside two copies of its key.
 const REPORT_OVERHEAD: usize = 256;
 
 pub struct Sieve {
     cluster: Rc<Cluster>,
+    pub owners: Owners,
+    handovers: Handovers,
+    /// For a slot, the number of tallies before the last report that the routing table belied.
+    surprises: RefCell<HashMap<Slot, u64>>,
     queue: RefCell<Vec<Report>>,
     queued_bytes: Cell<usize>,
     dropped: IntCounter,
@@ -46,8 +57,14 @@ struct Report {
     source: Rc<Source>,
     feed: Rc<Feed>,
     slot: Slot,
-    /// Whether the routing table had the node as the slot's owner when the report came.
-    is_from_owner: bool,
+    /// As of the report.
+    owner: Owner,
+    /// The routing table had the node as the slot's owner.
+    is_routed: bool,
+    /// That was so before the report was made, as far as can be told.
+    is_expected: bool,
+    /// The node's last tally before the report.
+    before: Option<Tally>,
 }
 
 /// A node's part in serving a slot.
@@ -59,17 +76,33 @@ enum Part {
     None,
 }
 
+/// What the nodes have said after a batch. Feeds are given by address.
+struct Evidence {
+    tallies: HashMap<usize, Tally>,
+    parts: HashMap<(usize, Slot), Part>,
+    /// Taken after the parts were told.
+    last_tallies: HashMap<usize, Tally>,
+    restored: HashSet<(usize, Bytes)>,
+    contested: HashSet<Slot>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
 enum Verdict {
     Real,
     Echo,
     /// Unless the key has only gone to another node.
     RealIfKeyIsGone,
+    /// It is from about the time at which an atomic migration made its node the owner.
+    AtHandover,
 }
 
 impl Sieve {
     pub fn start(cluster: Rc<Cluster>, dropped: IntCounter) -> Rc<Self> {
         let sieve = Rc::new(Self {
             cluster,
+            owners: Owners::default(),
+            handovers: Handovers::default(),
+            surprises: RefCell::default(),
             queue: RefCell::default(),
             queued_bytes: Cell::new(0),
             dropped,
@@ -82,15 +115,37 @@ impl Sieve {
         sieve
     }
 
+    /// For when events are listened to again.
+    pub fn reset(&self) {
+        self.owners.reset(&self.cluster);
+        self.handovers.clear();
+    }
+
     pub fn add(&self, feed: &Rc<Feed>, source: Rc<Source>, event: Event) {
         if self.queued_bytes.get() > QUEUE_BUDGET {
+            source.concerned_by(&event).iter().for_each(|audience| audience.report_gap());
             return self.dropped.inc();
         }
         self.queued_bytes.update(|bytes| bytes + 2 * event.stored_key.len() + REPORT_OVERHEAD);
         let slot = slot_of(&event.stored_key);
-        let is_from_owner = self.cluster.owner(slot).is_some_and(|it| Rc::ptr_eq(&it, &feed.node));
+        let (owner, before) = (self.owners.of(slot), feed.counts.latest());
+        let is_routed = self.cluster.owner(slot).is_some_and(|it| Rc::ptr_eq(&it, &feed.node));
+        let mut is_expected = is_routed;
+        if owner == Some(feed.node.index) {
+            self.handovers.note_original(slot, owner, &event);
+        } else if feed.node.is_master() {
+            // The sooner a tally shows a hand-over, the fewer reports are in doubt.
+            feed.tally_closely();
+            self.owners.note_contest(slot);
+            let mut surprises = self.surprises.borrow_mut();
+            if !is_routed {
+                surprises.insert(slot, feed.counts.taken());
+            }
+            is_expected &= surprises.get(&slot) != Some(&feed.counts.taken());
+        }
         let feed = feed.clone();
-        self.queue.borrow_mut().push(Report { event, source, feed, slot, is_from_owner });
+        let report = Report { event, source, feed, slot, owner, is_routed, is_expected, before };
+        self.queue.borrow_mut().push(report);
         self.received.set(self.received.get() + 1);
         self.arrived.notify_one();
     }
@@ -113,13 +168,14 @@ impl Sieve {
                 );
             }
             drop_those_of_replicas(&mut reports).await;
-            let parts = ask_for_parts(&reports).await;
+            let evidence = self.inquire(&reports).await;
+            let verdicts = self.judge(&reports, &evidence).await;
             let deadline = Instant::now() + LOOKUP_PATIENCE;
-            let checks = futures_util::stream::iter(&reports).map(async |report| {
-                let is_real = match report.judge(parts.get(&report.question()).copied()) {
-                    Verdict::Real => true,
-                    Verdict::Echo => false,
+            let judged = futures_util::stream::iter(reports.iter().zip(verdicts));
+            let checks = judged.map(async |(report, verdict)| {
+                let is_real = match verdict {
                     Verdict::RealIfKeyIsGone => !self.key_exists(report, deadline).await,
+                    verdict => verdict == Verdict::Real,
                 };
                 is_real.then_some(report)
             });
@@ -130,14 +186,85 @@ impl Sieve {
             }
             self.finished.set(received);
             self.progressed.notify_waiters();
+            if !evidence.tallies.is_empty() {
+                sleep(TALLY_PAUSE).await;
+            }
         }
+    }
+
+    async fn inquire(&self, reports: &[Report]) -> Evidence {
+        let slots = reports.iter().map(|report| report.slot);
+        let contested: HashSet<_> = slots.filter(|slot| self.owners.is_contested(*slot)).collect();
+        let foreign = || reports.iter().filter(|report| !report.is_from_owner());
+        // A slot can leave and return before its owner is seen to change.
+        let arrivals = || {
+            let is_arrival =
+                |report: &Report| matches!(&report.event.action[..], b"new" | b"restore");
+            reports
+                .iter()
+                .filter(move |it| is_arrival(it))
+                .filter(|it| contested.contains(&it.slot))
+        };
+        let deletions = || reports.iter().filter(|report| report.event.action == "del");
+        let tallies = tallies_after(foreign().chain(arrivals()).chain(deletions())).await;
+        let imported = arrivals().filter(|it| it.may_be_of(&tallies, |it| it.imports));
+        let exported = deletions().filter(|it| it.may_be_of(&tallies, |it| it.exports));
+        let parts = ask_for_parts(foreign().chain(imported).chain(exported)).await;
+        let last_tallies = tallies_after(foreign()).await;
+        // The `restore` that follows a `new` may be in the next batch.
+        let queue = self.queue.borrow();
+        let restored = reports.iter().chain(&*queue).filter(|it| it.event.action == "restore");
+        let restored = restored.map(|it| (it.feed_id(), it.event.stored_key.clone())).collect();
+        Evidence { tallies, parts, last_tallies, restored, contested }
+    }
+
+    async fn judge(&self, reports: &[Report], evidence: &Evidence) -> Vec<Verdict> {
+        let mut verdicts: Vec<_> = reports.iter().map(|report| report.judge(evidence)).collect();
+        let mut handovers = HashMap::<_, Vec<usize>>::new();
+        for (index, report) in reports.iter().enumerate().filter(|(_, it)| !it.is_from_owner()) {
+            match (evidence.parts.get(&report.question()), report.before) {
+                (Some(Part::Owner), _) => {
+                    self.owners.note_claim(report.slot, report.feed.node.index)
+                }
+                (Some(Part::None), Some(before)) => {
+                    self.owners.note_importer(report.slot, &report.feed, before.migration_steps);
+                }
+                _ => {}
+            }
+            match verdicts[index] {
+                Verdict::Echo => self.handovers.note_echo(report.slot, &report.event),
+                Verdict::AtHandover => handovers.entry(report.question()).or_default().push(index),
+                _ => {}
+            }
+        }
+        if !handovers.is_empty() {
+            // The exporters' last events may still be on their way.
+            let taps = handovers.values().flat_map(|indexes| reports[indexes[0]].source.taps());
+            let feeds: HashMap<_, _> =
+                taps.map(|it| (it.feed.node.index, it.feed.clone())).collect();
+            join_all(feeds.values().map(|feed| feed.call(&["PING"]))).await;
+        }
+        for ((_, slot), indexes) in handovers {
+            let doubtful = indexes.iter().map(|index| &reports[*index]);
+            let events: Vec<_> = doubtful.map(|it| (&it.event, it.is_expected)).collect();
+            let echoes = self.handovers.count_echoes(slot, reports[indexes[0]].owner, &events);
+            events[..echoes].iter().for_each(|(event, _)| self.handovers.note_echo(slot, event));
+            indexes[echoes..].iter().for_each(|index| verdicts[*index] = Verdict::Real);
+        }
+        verdicts
     }
 
     async fn key_exists(&self, report: &Report, deadline: Instant) -> bool {
         let gateway = self.cluster.gateway(&Profile::default());
-        let question = Unit::read(&existence_question(&report.event.stored_key));
-        let answer = timeout_at(deadline, gateway.try_run(report.slot, &question)).await;
-        matches!(answer, Ok(Ok(size)) if !size.is_null())
+        for question in existence_questions(&report.event.stored_key) {
+            let question = Unit::read(&question);
+            match timeout_at(deadline, gateway.run(report.slot, &question)).await {
+                Ok(Ok(reply)) if is_denial(&reply) => {}
+                Ok(Ok(reply)) => return reply.as_integer() > Some(0),
+                _ => break,
+            }
+        }
+        false
     }
 }
 
@@ -150,25 +277,58 @@ impl Report {
         (self.feed_id(), self.slot)
     }
 
-    fn is_plainly_real(&self) -> bool {
-        self.is_from_owner && !matches!(&self.event.action[..], b"del" | b"restore")
+    fn is_from_owner(&self) -> bool {
+        self.owner == Some(self.feed.node.index)
     }
 
-    /// `part` is what the node said just after the report, if it said anything.
-    fn judge(&self, part: Option<Part>) -> Verdict {
-        let Some(part) = part.filter(|_| !self.is_plainly_real()) else { return Verdict::Real };
-        match (&self.event.action[..], part) {
-            // A client has published it, and so every node reports it.
-            (_, Part::None) if !self.is_from_owner => Verdict::Echo,
-            (b"del", Part::Exporter | Part::None) => Verdict::RealIfKeyIsGone,
-            (b"restore", Part::Importer) => Verdict::Echo,
-            // A small slot has changed hands by the time that the question is answered.
-            (b"restore", Part::Owner) if !self.is_from_owner && self.feed.node.is_master() => {
+    /// Whether its node ran a kind of command around it, if the node tells.
+    fn is_amid(&self, after: &HashMap<usize, Tally>, count: fn(&Tally) -> u64) -> Option<bool> {
+        Some(count(&self.before?) != count(after.get(&self.feed_id())?))
+    }
+
+    fn may_be_of(&self, after: &HashMap<usize, Tally>, count: fn(&Tally) -> u64) -> bool {
+        self.is_amid(after, count) != Some(false)
+    }
+
+    fn judge(&self, evidence: &Evidence) -> Verdict {
+        let Some(part) = evidence.parts.get(&self.question()).copied() else {
+            return Verdict::Real;
+        };
+        let (action, is_foreign) = (&self.event.action[..], !self.is_from_owner());
+        let may_be_of = |count| self.may_be_of(&evidence.tallies, count);
+        let is_restored = || {
+            action == b"restore"
+                || action == b"new"
+                    && evidence.restored.contains(&(self.feed_id(), self.event.stored_key.clone()))
+        };
+        let was_amid = |count| self.is_amid(&evidence.last_tallies, count) == Some(true);
+        let is_moving = part != Part::Owner || evidence.contested.contains(&self.slot);
+        match part {
+            // The node is importing the slot, or a client has published it on every node. It may
+            // also have had the slot just now and passed it on.
+            Part::None if is_foreign && !self.is_routed && !was_amid(|it| it.slot_changes) => {
                 Verdict::Echo
             }
+            _ if action == b"del" && is_moving && may_be_of(|it| it.exports) => {
+                if may_be_of(|it| it.writes) { Verdict::RealIfKeyIsGone } else { Verdict::Echo }
+            }
+            Part::Owner | Part::None if is_foreign && was_amid(|it| it.migration_steps) => {
+                Verdict::AtHandover
+            }
+            _ if !is_restored() || !may_be_of(|it| it.imports) => Verdict::Real,
+            _ if !may_be_of(|it| it.restores) => Verdict::Echo,
+            // Without counts that tell, a node is taken to import what it did not own. A small slot
+            // has changed hands by the time that the question is answered.
+            _ if part == Part::Importer || is_foreign && !self.is_routed => Verdict::Echo,
             _ => Verdict::Real,
         }
     }
+}
+
+async fn tallies_after(reports: impl Iterator<Item = &Report>) -> HashMap<usize, Tally> {
+    let feeds: HashMap<_, _> = reports.map(|report| (report.feed_id(), &report.feed)).collect();
+    let tallies = feeds.into_iter().map(async |(id, feed)| Some((id, feed.next_tally().await?)));
+    join_all(tallies).await.into_iter().flatten().collect()
 }
 
 /// HELLO tells the role, needs no permission, and is answered in any state.
@@ -183,16 +343,14 @@ async fn drop_those_of_replicas(reports: &mut Vec<Report>) {
 }
 
 /// A probe with and without ASKING tells the part.
-async fn ask_for_parts(reports: &[Report]) -> HashMap<(usize, Slot), Part> {
-    let doubtful = reports.iter().filter(|report| !report.is_plainly_real());
-    let questions: HashMap<_, _> = doubtful.map(|it| (it.question(), &it.feed)).collect();
+async fn ask_for_parts(reports: impl Iterator<Item = &Report>) -> HashMap<(usize, Slot), Part> {
+    let questions: HashMap<_, _> = reports.map(|it| (it.question(), &it.feed)).collect();
     let answers = questions.into_iter().map(async |((id, slot), feed)| {
-        let part = match Reason::in_reply(feed.probe(slot).await?.raw()) {
+        let part = match Reason::in_reply(feed.probe(slot, false).await?.raw()) {
             Some(Reason::Ask(_)) => Part::Exporter,
-            Some(Reason::Moved(_)) => {
-                feed.send(&["ASKING"], drop);
-                if feed.probe(slot).await?.is_error() { Part::None } else { Part::Importer }
-            }
+            Some(Reason::Moved(_)) if feed.probe(slot, true).await?.is_error() => Part::None,
+            // It may also have become the owner between the two.
+            Some(Reason::Moved(_)) if feed.probe(slot, false).await?.is_error() => Part::Importer,
             _ => Part::Owner,
         };
         Some(((id, slot), part))

@@ -110,7 +110,7 @@ impl Subscriptions {
             subscriptions: self.clone(),
             is_subscribe,
             interests: Vec::new(),
-            gate: Gate::closed(&self.client),
+            gate: Gate::closed(&self.client, !is_subscribe),
             confirmations: Vec::new(),
         }
     }
@@ -160,8 +160,15 @@ impl Change {
     }
 
     async fn let_go(&mut self) {
+        for interest in &self.interests {
+            interest.settled().await;
+        }
         let (hub, feeds) = (self.subscriptions.hub.clone(), feeds_of(self.interests.iter()));
         hub.catch_up(&feeds).await;
+        self.interests.iter().for_each(|interest| interest.report_losses());
+        if self.gate.has_overflowed() {
+            self.subscriptions.client.upgrade().inspect(|client| client.disconnect());
+        }
         self.give_up_seats();
         // From here on the nodes do not count a tap that this client was the last to need.
         hub.catch_up(&feeds).await;

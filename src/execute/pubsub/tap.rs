@@ -3,6 +3,7 @@
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 use std::sync::Arc;
+use std::time::Duration;
 
 use tokio::sync::Notify;
 
@@ -11,6 +12,8 @@ use super::feed::{Feed, Health};
 use super::registry::TapEntry;
 use super::topic::{Family, Topic};
 use crate::resp::Reply;
+
+const RETRY_PAUSE: Duration = Duration::from_secs(1);
 
 /// A feed has at most one tap for a topic that has not ended. Its owner must [`Tap::end`] it.
 pub struct Tap {
@@ -33,12 +36,13 @@ impl Tap {
             refusal: RefCell::default(),
             changed: Notify::new(),
         });
+        feed.topics.borrow_mut().insert(topic.clone());
         let asking = Rc::downgrade(&tap);
         feed.send(&[topic.family.subscribe().as_bytes(), &topic.name], move |reply| {
             let Some(tap) = asking.upgrade() else { return };
             if reply.is_error() {
                 tap.refusal.replace(Some(reply));
-                tap.entry.take();
+                tap.leave();
             } else {
                 tap.is_confirmed.set(true);
             }
@@ -59,6 +63,11 @@ impl Tap {
 
     pub fn has_ended(&self) -> bool {
         self.entry.borrow().is_none() || self.feed.is_closed()
+    }
+
+    /// It was in place when its feed ended.
+    pub fn is_cut(&self) -> bool {
+        self.is_confirmed.get() && self.entry.borrow().is_some() && self.feed.is_closed()
     }
 
     pub fn refusal(&self) -> Option<Reply> {
@@ -88,25 +97,41 @@ impl Tap {
 
     /// The node has ended the subscription.
     pub fn dismiss(&self) {
-        self.entry.take();
-        self.changed.notify_waiters();
+        self.leave();
     }
 
     pub fn end(&self) {
-        let Some(entry) = self.entry.take() else { return };
-        self.changed.notify_waiters();
-        let feed = Rc::downgrade(&self.feed);
-        let then = move |reply: Reply| {
-            // A node that is busy with a script refuses even this, and would go on sending.
-            if let Some(feed) = feed.upgrade().filter(|_| reply.is_error()) {
-                feed.close();
-            }
-            drop(entry);
-        };
-        let request = [self.topic.family.unsubscribe().as_bytes(), &self.topic.name];
-        match self.topic.family {
-            Family::Shard => self.feed.send_unanswered(&request, then),
-            _ => self.feed.send(&request, then),
+        if let Some(entry) = self.leave() {
+            unsubscribe(&self.feed, self.topic.clone(), entry);
         }
+    }
+
+    fn leave(&self) -> Option<TapEntry> {
+        let entry = self.entry.take()?;
+        self.feed.topics.borrow_mut().remove(&self.topic);
+        self.changed.notify_waiters();
+        Some(entry)
+    }
+}
+
+/// A node that is busy with a script refuses even this, so it is tried until it works.
+fn unsubscribe(feed: &Rc<Feed>, topic: Topic, entry: TapEntry) {
+    let (family, name, asking) = (topic.family, topic.name.clone(), Rc::downgrade(feed));
+    let then = move |reply: Reply| {
+        if reply.is_error() {
+            tokio::task::spawn_local(async move {
+                tokio::time::sleep(RETRY_PAUSE).await;
+                if let Some(feed) =
+                    asking.upgrade().filter(|it| !it.topics.borrow().contains(&topic))
+                {
+                    unsubscribe(&feed, topic, entry);
+                }
+            });
+        }
+    };
+    let request = [family.unsubscribe().as_bytes(), &name];
+    match family {
+        Family::Shard => feed.send_unanswered(&request, then),
+        _ => feed.send(&request, then),
     }
 }

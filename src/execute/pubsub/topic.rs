@@ -2,6 +2,7 @@
 
 use bytes::Bytes;
 
+use crate::keyspace::glob_matches;
 use crate::resp::{Protocol, Reply, RespWrite};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -41,6 +42,13 @@ pub struct Topic {
 impl Topic {
     pub fn new(family: Family, name: &[u8]) -> Self {
         Self { family, name: Bytes::copy_from_slice(name) }
+    }
+
+    pub fn covers(&self, channel: &[u8]) -> bool {
+        match self.family {
+            Family::Pattern => glob_matches(&self.name, channel),
+            _ => self.name == channel,
+        }
     }
 
     /// A message for this topic's subscribers, in RESP3.

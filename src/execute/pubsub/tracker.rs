@@ -5,10 +5,10 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use std::rc::{Rc, Weak};
 
 use super::Hub;
-use super::audience::Recipient;
 use super::broadcast::Broadcast;
+use super::redirect::Invalidation;
 use crate::cluster::Watcher;
-use crate::resp::{Protocol, Reply, RespWrite};
+use crate::resp::{Reply, RespWrite};
 
 /// The memory that one worker spends on remembering keys.
 const TABLE_BUDGET: usize = 64 << 20;
@@ -16,6 +16,15 @@ const TABLE_BUDGET: usize = 64 << 20;
 const ENTRY_OVERHEAD: usize = 200;
 /// When the budget is used up, each client is told to drop one in this many of its keys.
 const SHED_SHARE: usize = 8;
+
+/// A client, as one who keeps what it has read.
+pub trait Cache {
+    /// Passes an invalidation on, behind the replies that are in flight.
+    fn invalidate(&self, invalidation: Invalidation);
+
+    /// Whether the client could see an invalidation that is made now before a reply in flight.
+    fn may_reorder(&self) -> bool;
+}
 
 /// The trackers of one worker.
 #[derive(Default)]
@@ -28,7 +37,8 @@ pub(super) struct Table {
 /// Dropping it ends the tracking.
 pub struct Tracker {
     hub: Rc<Hub>,
-    client: Weak<dyn Recipient>,
+    this: Weak<Self>,
+    client: Weak<dyn Cache>,
     /// Stored names.
     keys: RefCell<HashSet<Box<[u8]>>>,
     prefixes: RefCell<BTreeSet<Vec<u8>>>,
@@ -36,9 +46,16 @@ pub struct Tracker {
 }
 
 impl Tracker {
-    pub fn new(hub: Rc<Hub>, client: Weak<dyn Recipient>) -> Rc<Self> {
+    pub fn new(hub: Rc<Hub>, client: Weak<dyn Cache>) -> Rc<Self> {
         let (keys, prefixes, broadcast) = Default::default();
-        let tracker = Rc::new(Self { hub, client, keys, prefixes, broadcast });
+        let tracker = Rc::new_cyclic(|this| Self {
+            hub,
+            this: this.clone(),
+            client,
+            keys,
+            prefixes,
+            broadcast,
+        });
         let trackers = &tracker.hub.tracking.trackers;
         trackers.borrow_mut().insert(tracker.address(), Rc::downgrade(&tracker));
         tracker
@@ -60,6 +77,12 @@ impl Tracker {
         self.hub.cluster.watches.add(stored_key, &(self.clone() as Rc<dyn Watcher>));
     }
 
+    /// Call it before a script runs on a tracking link. The node knows which keys it reads and the
+    /// proxy does not, so from now on the client hears of every key that such a link reports.
+    pub fn remember_any(self: &Rc<Self>) {
+        self.hub.cluster.watches.add_for_any(&(self.clone() as Rc<dyn Watcher>));
+    }
+
     /// Tells the client to drop these keys, given by their stored names.
     pub fn invalidate<'a>(&self, stored_keys: impl IntoIterator<Item = &'a [u8]>) {
         let keys = stored_keys.into_iter().filter_map(|stored| self.hub.names.original(stored));
@@ -70,7 +93,7 @@ impl Tracker {
     pub fn flush(&self) {
         self.forget_all();
         self.hub.registry.flushes.inc();
-        self.push(|out| out.put_null(Protocol::Resp3));
+        self.push(Invalidation::Everything);
     }
 
     pub fn prefixes(&self) -> BTreeSet<Vec<u8>> {
@@ -106,18 +129,13 @@ impl Tracker {
     fn announce(&self, keys: &[&[u8]]) {
         if !keys.is_empty() {
             self.hub.registry.invalidations.inc_by(keys.len() as u64);
-            self.push(|out| out.put_strings(keys));
+            self.push(Invalidation::Keys(Reply::build(|out| out.put_strings(keys))));
         }
     }
 
-    /// RESP2 has no way to say it, and a server keeps quiet too.
-    fn push(&self, put_keys: impl FnOnce(&mut Vec<u8>)) {
-        if let Some(client) = self.client.upgrade().filter(|it| it.protocol() == Protocol::Resp3) {
-            client.send(&Reply::build(|out| {
-                out.put_push(Protocol::Resp3, 2);
-                out.put_bulk("invalidate");
-                put_keys(out);
-            }));
+    fn push(&self, invalidation: Invalidation) {
+        if let Some(client) = self.client.upgrade() {
+            client.invalidate(invalidation);
         }
     }
 
@@ -130,6 +148,7 @@ impl Tracker {
 
     fn forget_all(&self) {
         self.keys.take().iter().for_each(|key| self.release(key));
+        self.hub.cluster.watches.remove_for_any(self);
     }
 
     fn release(&self, stored_key: &[u8]) {
@@ -146,10 +165,15 @@ fn cost_of(stored_key: &[u8]) -> usize {
 
 impl Watcher for Tracker {
     fn key_changed(&self, stored_key: &[u8]) {
-        if self.keys.borrow_mut().remove(stored_key) {
-            self.release(stored_key);
-            self.invalidate([stored_key]);
+        let may_reorder = self.client.upgrade().is_some_and(|client| client.may_reorder());
+        match self.this.upgrade().filter(|_| may_reorder && self.keys.borrow().contains(stored_key))
+        {
+            // A read in flight may bring a newer value, which the client may then keep.
+            Some(this) => self.hub.cluster.watches.add(stored_key, &(this as Rc<dyn Watcher>)),
+            None if self.keys.borrow_mut().remove(stored_key) => self.release(stored_key),
+            None => {}
         }
+        self.invalidate([stored_key]);
     }
 
     fn everything_changed(&self) {

@@ -1,8 +1,5 @@
 //! Subscriptions while slots move and nodes come and go.
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::thread;
-
 use super::*;
 
 /// One subscriber of each kind, all of which prefer the node that owns `a`.
@@ -171,13 +168,20 @@ fn a_node_that_only_stalls_loses_and_repeats_nothing() {
 }
 
 #[test]
-fn subscriptions_are_restored_when_their_connections_are_cut() {
+fn subscribers_are_disconnected_when_a_node_cuts_their_connection_and_can_return() {
     let cluster = Cluster::start();
     let proxy = Proxy::start(&cluster);
+    let Audience { channel, pattern, shard, events, .. } = Audience::gather(&proxy);
+    let mut bystander = subscriber(&proxy, "SUBSCRIBE b");
+    cluster.client(2).ok("CLIENT KILL TYPE pubsub");
+    for mut listener in [channel, pattern, shard, events] {
+        assert!(listener.replies_until_closed().is_empty());
+    }
+    assert_eq!(told_of_gaps(&proxy), 4.0);
+    assert!(proxy.log().contains("may have missed"));
+    assert_drained(&mut bystander, "UNSUBSCRIBE");
+
     let mut audience = Audience::gather(&proxy);
-    cluster.on_every_node("CLIENT KILL TYPE pubsub");
-    proxy.wait_for_metric("slotmux_pubsub_resubscriptions_total", &[], 3);
-    eventually("events are listened to", || cluster.client(2).ok("PUBSUB NUMPAT") == 2);
     audience.assert_listening(&proxy);
     audience.assert_drained();
 }

@@ -2,11 +2,17 @@
 
 mod channels;
 mod cluster_events;
+mod gaps;
 mod key_events;
+mod managed;
+mod migrations;
+mod redirect;
 mod scale;
 mod tracking;
 mod users;
 
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::thread;
 use std::time::Duration;
 
 use crate::support::*;
@@ -92,4 +98,37 @@ fn replicated_cluster() -> Cluster {
 /// The connections on a node that subscribe to something.
 fn subscribers_on(cluster: &Cluster, node: usize) -> usize {
     cluster.client(node).ok("CLIENT LIST TYPE pubsub").text().lines().count()
+}
+
+/// Runs `step` with rising numbers during `event` and a little around it. Returns how often.
+fn under_load(mut step: impl FnMut(usize) + Send, event: impl FnOnce()) -> usize {
+    struct Stop<'a>(&'a AtomicBool);
+    impl Drop for Stop<'_> {
+        fn drop(&mut self) {
+            self.0.store(true, Relaxed);
+        }
+    }
+    let (is_over, steps) = (AtomicBool::new(false), AtomicUsize::new(0));
+    thread::scope(|scope| {
+        let _stop = Stop(&is_over);
+        scope.spawn(|| {
+            while !is_over.load(Relaxed) {
+                step(steps.load(Relaxed));
+                steps.fetch_add(1, Relaxed);
+                thread::sleep(Duration::from_micros(200));
+            }
+        });
+        let go_on = || {
+            let before = steps.load(Relaxed);
+            eventually("the load runs", || steps.load(Relaxed) > before + 20);
+        };
+        go_on();
+        event();
+        go_on();
+    });
+    steps.into_inner()
+}
+
+fn told_of_gaps(proxy: &Proxy) -> f64 {
+    proxy.metric("slotmux_clients_dropped_total", &[("reason", "missed_messages")])
 }

@@ -63,11 +63,14 @@ fn a_flood_of_events_is_cut_off_and_later_ones_arrive() {
     let proxy = Proxy::start(&cluster);
     // The events of database 0 come from the same channel of the nodes.
     let mut listener = subscriber(&proxy, "SUBSCRIBE __keyevent@1__:set");
+    let mut concerned = subscriber(&proxy, "SUBSCRIBE __keyevent@0__:set");
     let flood =
         "local key = '{a}' .. ('x'):rep(2^20) for i = 1, 140 do redis.call('SET', key, i) end";
     cluster.client_for("a").ok(["EVAL", flood, "1", "a"]);
     eventually("the queue has overflowed", || proxy.log().contains("some were dropped"));
     assert!(proxy.metric("slotmux_pubsub_dropped_events_total", &[]) > 0.0);
+    assert!(concerned.replies_until_closed().len() < 140);
+    assert_eq!(told_of_gaps(&proxy), 1.0);
     proxy.client().pipeline(["SELECT 1", "SET b 1"]);
     assert_eq!(next_line(&mut listener), "message __keyevent@1__:set b");
 }

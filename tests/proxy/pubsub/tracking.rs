@@ -1,7 +1,6 @@
 //! CLIENT TRACKING.
 
 use std::collections::BTreeSet;
-use std::thread;
 
 use super::*;
 
@@ -37,13 +36,27 @@ fn options_and_their_errors_are_the_servers() {
 }
 
 #[test]
-fn what_is_not_supported_is_refused_by_name() {
+#[ignore = "needs a server that tracks what scripts read"]
+fn a_key_that_a_script_reads_undeclared_is_invalidated_on_newer_servers() {
+    let both = Differential::start();
+    assert!(both.cluster.redis_version() > (7, 0));
+    let (mut reader, mut writer) = (both.connect(Protocol::Resp3), both.connect(Protocol::Resp2));
+    reader.check("CLIENT TRACKING ON");
+    reader.check(["EVAL", "return redis.call('GET', KEYS[1] .. ':more')", "1", "{a}"]);
+    writer.check("SET {a}:more 1");
+    reader.check_push();
+}
+
+#[test]
+fn a_master_that_goes_silent_means_a_flush() {
     let cluster = Cluster::start();
-    let proxy = Proxy::start(&cluster);
-    let mut client = proxy.client();
-    assert!(client.call("CLIENT TRACKING ON NOLOOP").error().contains("NOLOOP"));
-    assert!(client.call("CLIENT TRACKING ON REDIRECT 1").error().contains("HELLO 3"));
-    assert_eq!(client.call("CLIENT GETREDIR"), -1);
+    let relay = cluster.put_behind_relay(2);
+    let proxy = Proxy::with_config(&cluster, "cluster: {timeout: 1s}");
+    let mut reader = tracking_client(&proxy, "");
+    reader.ok("GET a");
+    relay.stall();
+    cluster.client(2).ok("SET a 1");
+    wait_for_invalidation(&mut reader, "a");
 }
 
 #[test]

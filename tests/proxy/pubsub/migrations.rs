@@ -1,0 +1,114 @@
+//! Moving a slot gives no keyspace event, and hides none.
+
+use super::*;
+
+const EVENTS: &str = "__keyevent@0__:*";
+
+fn with_keys(count: usize) -> (Cluster, Proxy) {
+    let cluster = Cluster::start();
+    let proxy = Proxy::launcher(&cluster).workers(2).start();
+    let mut client = proxy.client();
+    client.pipeline((0..count).map(|number| format!("SET {{a}}idle{number} x EX 1000")));
+    client.pipeline(["RPUSH {a}list x", "HSET {a}hash f x", "XADD {a}stream * f x"]);
+    client.ok("CONFIG SET notify-keyspace-events EAn");
+    (cluster, proxy)
+}
+
+#[track_caller]
+fn assert_event(listener: &mut Client, action: &str, key: &str) {
+    assert_eq!(next_line(listener), format!("pmessage {EVENTS} __keyevent@0__:{action} {key}"));
+}
+
+fn idle_keys_move_silently(keys: usize, move_slot: fn(&Cluster, u16, usize)) {
+    let (cluster, proxy) = with_keys(keys);
+    let mut listener = subscriber(&proxy, &format!("PSUBSCRIBE {EVENTS}"));
+    let mut creations = subscriber(&proxy, "SUBSCRIBE __keyevent@0__:new");
+    for node in [0, 1, 2] {
+        move_slot(&cluster, slot_of("a"), node);
+        let key = format!("{{a}}{node}");
+        proxy.client().ok(["SET", &key, "x"]);
+        assert_event(&mut listener, "new", &key);
+        assert_event(&mut listener, "set", &key);
+        assert_eq!(next_line(&mut creations), format!("message __keyevent@0__:new {key}"));
+    }
+    assert_drained(&mut listener, "PUNSUBSCRIBE");
+    assert_drained(&mut creations, "UNSUBSCRIBE");
+}
+
+/// The writer is on another proxy, and so learns of each move before the subscriber's does.
+fn writes_are_reported_once(move_slot: fn(&Cluster, u16, usize)) {
+    let (cluster, proxy) = with_keys(500);
+    let (other, mut listener) =
+        (Proxy::start(&cluster), subscriber(&proxy, &format!("PSUBSCRIBE {EVENTS}")));
+    let mut writer = other.client();
+    let write = |number| drop(writer.ok(format!("SET {{a}}{number} x")));
+    let count = under_load(write, || {
+        [0, 1, 2].into_iter().for_each(|node| move_slot(&cluster, slot_of("a"), node))
+    });
+    let events = |number| {
+        ["new", "set"].map(|it| format!("pmessage {EVENTS} __keyevent@0__:{it} {{a}}{number}"))
+    };
+    let mut expected: Vec<_> = (0..count).flat_map(events).collect();
+    expected.sort();
+    listener.send("PUNSUBSCRIBE");
+    let lines = std::iter::repeat_with(|| next_line(&mut listener));
+    let mut heard: Vec<_> = lines.take_while(|line| line.starts_with("pmessage")).collect();
+    heard.sort();
+    let difference = heard.iter().zip(&expected).find(|(heard, expected)| heard != expected);
+    assert_eq!((difference, heard.len()), (None, expected.len()));
+}
+
+#[test]
+fn keys_that_move_one_by_one_have_no_events() {
+    idle_keys_move_silently(200, Cluster::move_slot);
+}
+
+#[test]
+fn writes_amid_keys_that_move_one_by_one_are_reported_once() {
+    writes_are_reported_once(Cluster::move_slot);
+}
+
+#[test]
+#[ignore = "needs atomic slot migration"]
+fn keys_that_move_atomically_have_no_events_on_newer_servers() {
+    idle_keys_move_silently(2000, Cluster::move_slot_atomically);
+    idle_keys_move_silently(1, Cluster::move_slot_atomically);
+}
+
+#[test]
+#[ignore = "needs atomic slot migration"]
+fn writes_amid_an_atomic_migration_are_reported_once_on_newer_servers() {
+    writes_are_reported_once(Cluster::move_slot_atomically);
+}
+
+#[test]
+#[ignore = "needs atomic slot migration"]
+fn a_cache_ends_up_current_after_atomic_migrations_on_newer_servers() {
+    let (cluster, proxy) = with_keys(10);
+    let mut reader = proxy.client().speaking(Protocol::Resp3);
+    reader.ok("CLIENT TRACKING ON");
+    for (node, key) in [(0, "{a}idle0"), (1, "{a}missing")] {
+        reader.ok(["GET", key]);
+        reader.take_pushes();
+        cluster.move_slot_atomically(slot_of("a"), node);
+        cluster.client(node).ok(["SET", key, "changed"]);
+        assert_eq!(next_line(&mut reader), format!("invalidate {key}"));
+    }
+}
+
+#[test]
+fn a_clients_restore_and_del_in_a_migrating_slot_are_shown() {
+    let (cluster, proxy) = with_keys(2);
+    let mut client = proxy.client();
+    let dump = client.ok("DUMP {a}idle0");
+    let mut listener = subscriber(&proxy, &format!("PSUBSCRIBE {EVENTS}"));
+    let _migration = cluster.begin_migration(slot_of("a"), 0);
+    client.ok([b"RESTORE", &b"{a}restored"[..], b"0", dump.bytes()]);
+    assert_event(&mut listener, "new", "{a}restored");
+    assert_event(&mut listener, "restore", "{a}restored");
+
+    cluster.client(0).pipeline(["ASKING", "SET {a}idle1 again"]);
+    next_lines(&mut listener, 2);
+    client.ok("DEL {a}idle1");
+    assert_event(&mut listener, "del", "{a}idle1");
+}
