@@ -214,6 +214,12 @@ impl Feed {
         }
     }
 
+    /// Like [`Self::probe`], in the manner of [`Self::send`] and with one attempt.
+    pub fn probe_then(&self, slot: Slot, then: impl FnOnce(Reply) + 'static) {
+        let key = own_key(slot, "probe", b"");
+        self.send(&existence_questions(&key)[usize::from(self.lacks_memory_usage.get())], then);
+    }
+
     pub fn close(&self) {
         self.set_health(Health::Closed);
         drop((self.outgoing.take(), self.pending.take()));

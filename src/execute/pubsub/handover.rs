@@ -11,7 +11,6 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::event_names::Event;
-use super::owners::Owner;
 use crate::keyspace::Slot;
 
 const TRAIL_LENGTH: usize = 16;
@@ -43,12 +42,15 @@ impl Trail {
     }
 }
 
+/// What each owner of a slot has reported, and when last.
+type Originals = HashMap<usize, (Trail, Instant)>;
+
+/// Nodes are given by their index.
 #[derive(Default)]
 pub struct Handovers {
     hasher: RandomState,
-    /// What each slot's owners have reported, and when last.
-    originals: RefCell<HashMap<(Slot, Owner), (Trail, Instant)>>,
-    echoes: RefCell<HashMap<Slot, Trail>>,
+    originals: RefCell<HashMap<Slot, Originals>>,
+    echoes: RefCell<HashMap<(Slot, usize), Trail>>,
 }
 
 impl Handovers {
@@ -56,35 +58,39 @@ impl Handovers {
         drop((self.originals.take(), self.echoes.take()));
     }
 
-    pub fn note_original(&self, slot: Slot, owner: Owner, event: &Event) {
+    pub fn note_original(&self, slot: Slot, node: usize, event: &Event) {
         let (mut originals, now) = (self.originals.borrow_mut(), Instant::now());
-        let (trail, at) = originals.entry((slot, owner)).or_insert_with(|| (Trail::default(), now));
+        let entry = originals.entry(slot).or_default().entry(node);
+        let (trail, at) = entry.or_insert_with(|| (Trail::default(), now));
         trail.push(self.digest(event));
         *at = now;
     }
 
-    pub fn note_echo(&self, slot: Slot, event: &Event) {
-        self.echoes.borrow_mut().entry(slot).or_default().push(self.digest(event));
+    pub fn note_echo(&self, slot: Slot, node: usize, event: &Event) {
+        self.echoes.borrow_mut().entry((slot, node)).or_default().push(self.digest(event));
     }
 
     /// How many of the events around the hand-over are echoes. They end where the exporter's
     /// events did, if the keys tell; otherwise before the first that clients here may have caused.
-    pub fn count_echoes(&self, slot: Slot, exporter: Owner, events: &[(&Event, bool)]) -> usize {
+    pub fn count_echoes(&self, slot: Slot, importer: usize, events: &[(&Event, bool)]) -> usize {
         let originals = self.originals.borrow();
-        let recent = originals.get(&(slot, exporter)).filter(|(_, at)| at.elapsed() < REPLAY_LAG);
-        if let Some((original, _)) = recent {
-            let mut echoed = self.echoes.borrow().get(&slot).cloned().unwrap_or_default();
-            let mut best = (original.shared_end(&echoed), 0);
-            for (count, (event, _)) in (1..).zip(events) {
-                echoed.push(self.digest(event));
-                best = best.max((original.shared_end(&echoed), count));
-            }
-            if best.0 >= TELLING_MATCH {
-                return best.1;
-            }
+        let others = originals.get(&slot).into_iter().flatten().filter(|(it, _)| **it != importer);
+        let recent: Vec<_> = others.filter(|(_, (_, at))| at.elapsed() < REPLAY_LAG).collect();
+        let likeness = |echoed: &Trail| {
+            recent.iter().map(|(_, (original, _))| original.shared_end(echoed)).max().unwrap_or(0)
+        };
+        let mut echoed = self.echoes.borrow().get(&(slot, importer)).cloned().unwrap_or_default();
+        let mut best = (likeness(&echoed).min(TELLING_MATCH), 0);
+        for (count, (event, _)) in (1..).zip(events) {
+            echoed.push(self.digest(event));
+            // An earlier owner's events may match too, so the last match is the one that counts.
+            best = best.max((likeness(&echoed).min(TELLING_MATCH), count));
+        }
+        if best.0 >= TELLING_MATCH {
+            return best.1;
         }
         let is_echo = |(event, is_expected): &&(&Event, bool)| {
-            !is_expected && (recent.is_some() || is_of_loading(event))
+            !is_expected && (!recent.is_empty() || is_of_loading(event))
         };
         events.iter().take_while(is_echo).count()
     }
@@ -111,11 +117,11 @@ mod tests {
             payload: "".into(),
         };
         let handovers = Handovers::default();
-        exported.chars().for_each(|key| handovers.note_original(0, Some(0), &event(key)));
-        echoed.chars().for_each(|key| handovers.note_echo(0, &event(key)));
+        exported.chars().for_each(|key| handovers.note_original(0, 0, &event(key)));
+        echoed.chars().for_each(|key| handovers.note_echo(0, 1, &event(key)));
         let events: Vec<_> = doubtful.chars().map(|key| (event(key), key.is_uppercase())).collect();
         let events: Vec<_> = events.iter().map(|(event, it)| (event, *it)).collect();
-        handovers.count_echoes(0, Some(0), &events)
+        handovers.count_echoes(0, 1, &events)
     }
 
     #[test]

@@ -203,19 +203,12 @@ impl Hub {
         let mut generation = self.cluster.generation();
         loop {
             self.sieve.owners.next_look(self.round_ended.notified()).await;
-            if self.sources.borrow().is_empty() {
-                continue;
-            }
-            if generation != self.cluster.generation() {
+            let feeds = self.open_feeds();
+            self.sieve.owners.follow_contests(&feeds);
+            if !self.sources.borrow().is_empty() && generation != self.cluster.generation() {
                 generation = self.cluster.generation();
-                self.sieve.owners.note_routes(&self.cluster);
+                self.sieve.owners.follow_routes(&self.cluster, &feeds);
             }
-            let heard = async {
-                let feeds = self.open_feeds();
-                feeds.iter().for_each(Feed::request_tally);
-                join_all(feeds.iter().map(|feed| feed.call(&["PING"]))).await
-            };
-            self.sieve.owners.settle(heard).await;
         }
     }
 

@@ -1,124 +1,135 @@
-//! Which node owns each slot, as of what the feeds have delivered so far.
+//! Which slots each node owns, as of what its feed has delivered so far.
 //!
-//! The routing table is ahead of a feed that lags, and behind when nothing is sent to the slot.
-//! Here a slot changes hands only once all that the nodes had said before has been heard.
+//! The routing table is ahead of a feed that lags, and behind when nothing is sent to the slot. So
+//! it only prompts questions, and each answer counts from its place among the node's events.
 
-use std::cell::{Cell, RefCell};
+use std::cell::RefCell;
 use std::collections::HashMap;
 use std::rc::Rc;
 use std::time::Duration;
 
-use futures_util::future::join_all;
 use tokio::sync::Notify;
 use tokio::time::{Instant, timeout};
 
-use super::feed::Feed;
-use crate::cluster::Cluster;
+use super::feed::{Feed, Health};
+use crate::cluster::{Cluster, Reason};
 use crate::keyspace::{SLOT_COUNT, Slot};
 
-/// For how long after another node's report a slot counts as contested.
+/// For how long after another master's report a slot counts as contested.
 const CONTEST: Duration = Duration::from_secs(2);
-/// How often importers' tallies are looked at meanwhile.
+/// How often the nodes concerned are asked meanwhile. Answers are not waited for, as they may be
+/// behind many events.
 const CLOSE_PAUSE: Duration = Duration::from_millis(2);
 
-/// A node's index.
-pub type Owner = Option<usize>;
-
+/// Nodes are given by their index.
 #[derive(Default)]
 pub struct Owners {
-    settled: RefCell<Vec<Owner>>,
+    /// By slot. Two feeds that lag differently can both have it, or neither.
+    owners: RefCell<Vec<Vec<usize>>>,
     /// The routing table at the last look.
-    routed: RefCell<Vec<Owner>>,
-    changes: RefCell<HashMap<Slot, Owner>>,
+    routed: RefCell<Vec<Option<usize>>>,
+    gained: RefCell<HashMap<(Slot, usize), Instant>>,
     contested: RefCell<HashMap<Slot, Instant>>,
-    last_contest: Cell<Option<Instant>>,
+    /// The slot that each node has contested last.
+    contenders: RefCell<HashMap<usize, (Slot, Instant)>>,
     contest_began: Notify,
-    /// Who may be importing a slot atomically, and its count of migration steps at the time.
-    importers: RefCell<HashMap<Slot, (Rc<Feed>, u64)>>,
 }
 
 impl Owners {
     pub fn reset(&self, cluster: &Cluster) {
-        self.settled.replace(routing_table(cluster));
         self.routed.replace(routing_table(cluster));
-        drop((self.changes.take(), self.importers.take()));
+        self.owners.replace(self.routed.borrow().iter().map(|it| Vec::from_iter(*it)).collect());
     }
 
-    pub fn of(&self, slot: Slot) -> Owner {
-        *self.settled.borrow().get(usize::from(slot))?
+    pub fn owns(&self, node: usize, slot: Slot) -> bool {
+        self.owners.borrow().get(usize::from(slot)).is_some_and(|owners| owners.contains(&node))
     }
 
-    /// A master other than the owner has reported one of the slot's keys.
-    pub fn note_contest(&self, slot: Slot) {
+    pub fn has_gained_since(&self, node: usize, slot: Slot, time: Instant) -> bool {
+        self.gained.borrow().get(&(slot, node)).is_some_and(|at| *at >= time)
+    }
+
+    /// A master that does not own the slot has reported one of its keys.
+    pub fn note_contest(&self, node: usize, slot: Slot) {
         self.contested.borrow_mut().insert(slot, Instant::now());
-        self.last_contest.set(Some(Instant::now()));
-        self.contest_began.notify_waiters();
+        if self.contenders.borrow_mut().insert(node, (slot, Instant::now())).is_none() {
+            self.contest_began.notify_one();
+        }
     }
 
     pub fn is_contested(&self, slot: Slot) -> bool {
         self.contested.borrow().get(&slot).is_some_and(|at| at.elapsed() < CONTEST)
     }
 
-    pub fn note_importer(&self, slot: Slot, feed: &Rc<Feed>, migration_steps: u64) {
-        self.importers.borrow_mut().insert(slot, (feed.clone(), migration_steps));
-    }
-
-    /// Completes when it is time for [`Self::settle`], which is `round` unless slots are moving.
+    /// Completes when it is time to look again, which is after `round` unless slots are moving.
     pub async fn next_look(&self, round: impl Future) {
-        if self.last_contest.get().is_some_and(|at| at.elapsed() < CONTEST) {
-            drop(timeout(CLOSE_PAUSE, round).await);
-        } else {
-            tokio::select! {
-                _ = round => {}
-                () = self.contest_began.notified() => {}
+        if !self.contenders.borrow().is_empty() {
+            return drop(timeout(CLOSE_PAUSE, round).await);
+        }
+        tokio::select! {
+            _ = round => {}
+            () = self.contest_began.notified() => {}
+        }
+    }
+
+    pub fn follow_contests(self: &Rc<Self>, feeds: &[Rc<Feed>]) {
+        let mut contenders = self.contenders.borrow_mut();
+        contenders.retain(|_, (_, at)| at.elapsed() < CONTEST);
+        for feed in feeds.iter().filter(|feed| feed.health() == Health::Well) {
+            for (node, (slot, _)) in &*contenders {
+                if *node == feed.node.index || self.owns(feed.node.index, *slot) {
+                    self.ask(feed, *slot);
+                }
             }
         }
     }
 
-    /// An idle slot changes hands without an event, so each importer that has got further is asked.
-    async fn ask_importers(&self) {
-        let mut advanced = Vec::new();
-        self.importers.borrow_mut().retain(|slot, (feed, steps)| {
-            let now = feed.counts.latest().map_or(*steps, |tally| tally.migration_steps);
-            if std::mem::replace(steps, now) != now {
-                advanced.push((*slot, feed.clone()));
-            }
-            !feed.is_closed() && self.of(*slot) != Some(feed.node.index)
-        });
-        let questions = advanced.into_iter().map(async |(slot, feed)| {
-            if feed.probe(slot, false).await.is_some_and(|reply| !reply.is_error()) {
-                self.note_claim(slot, feed.node.index);
-            }
-        });
-        join_all(questions).await;
-    }
-
-    /// A node has said that it owns the slot.
-    pub fn note_claim(&self, slot: Slot, node: usize) {
-        self.changes.borrow_mut().insert(slot, Some(node));
-    }
-
-    pub fn note_routes(&self, cluster: &Cluster) {
+    pub fn follow_routes(self: &Rc<Self>, cluster: &Cluster, feeds: &[Rc<Feed>]) {
         let before = self.routed.replace(routing_table(cluster));
-        let routed = self.routed.borrow();
-        let slots = (0..).zip(before.iter().zip(&*routed));
-        let moved = slots.filter(|(_, (before, now))| before != now);
-        self.changes.borrow_mut().extend(moved.map(|(slot, (_, now))| (slot, *now)));
+        for (slot, (before, now)) in (0..).zip(before.iter().zip(&*self.routed.borrow())) {
+            if before == now {
+                continue;
+            }
+            let owners = self.owners.borrow()[usize::from(slot)].clone();
+            for node in owners.into_iter().chain(*now) {
+                match feeds.iter().find(|feed| feed.node.index == node) {
+                    Some(feed) => self.ask(feed, slot),
+                    None => _ = self.set(node, slot, false),
+                }
+            }
+        }
     }
 
-    /// Applies the changes noted so far, once `heard` has completed.
-    pub async fn settle(&self, heard: impl Future) {
-        self.ask_importers().await;
-        let changes = self.changes.take();
-        if changes.is_empty() {
-            return;
+    fn ask(self: &Rc<Self>, feed: &Feed, slot: Slot) {
+        let (owners, node, cluster) = (self.clone(), feed.node.index, feed.cluster.clone());
+        feed.probe_then(slot, move |reply| {
+            let owns = match Reason::in_reply(reply.raw()) {
+                Some(Reason::Moved(_)) => false,
+                Some(Reason::Ask(_)) => true,
+                _ if reply.is_error() => return,
+                _ => true,
+            };
+            if owners.set(node, slot, owns) {
+                cluster.discovery.refresh_soon();
+            }
+        });
+    }
+
+    /// Returns whether that is a change.
+    fn set(&self, node: usize, slot: Slot, owns: bool) -> bool {
+        if self.owns(node, slot) == owns {
+            return false;
         }
-        heard.await;
-        let mut settled = self.settled.borrow_mut();
-        changes.into_iter().for_each(|(slot, owner)| settled[usize::from(slot)] = owner);
+        let owners = &mut self.owners.borrow_mut()[usize::from(slot)];
+        owners.retain(|owner| *owner != node);
+        if owns {
+            owners.push(node);
+            self.gained.borrow_mut().insert((slot, node), Instant::now());
+        }
+        true
     }
 }
 
-fn routing_table(cluster: &Cluster) -> Vec<Owner> {
+fn routing_table(cluster: &Cluster) -> Vec<Option<usize>> {
     (0..SLOT_COUNT as Slot).map(|slot| Some(cluster.owner(slot)?.index)).collect()
 }

@@ -20,7 +20,7 @@ use tokio::time::{Instant, sleep, timeout_at};
 use super::event_names::Event;
 use super::feed::{Feed, existence_questions, is_denial};
 use super::handover::Handovers;
-use super::owners::{Owner, Owners};
+use super::owners::Owners;
 use super::source::Source;
 use super::tally::Tally;
 use crate::cluster::{Cluster, Profile, Reason, Unit};
@@ -39,7 +39,7 @@ const REPORT_OVERHEAD: usize = 256;
 
 pub struct Sieve {
     cluster: Rc<Cluster>,
-    pub owners: Owners,
+    pub owners: Rc<Owners>,
     handovers: Handovers,
     /// For a slot, the number of tallies before the last report that the routing table belied.
     surprises: RefCell<HashMap<Slot, u64>>,
@@ -57,8 +57,9 @@ struct Report {
     source: Rc<Source>,
     feed: Rc<Feed>,
     slot: Slot,
-    /// As of the report.
-    owner: Owner,
+    heard_at: Instant,
+    /// By what the node had said up to the report.
+    is_from_owner: bool,
     /// The routing table had the node as the slot's owner.
     is_routed: bool,
     /// That was so before the report was made, as far as can be told.
@@ -100,7 +101,7 @@ impl Sieve {
     pub fn start(cluster: Rc<Cluster>, dropped: IntCounter) -> Rc<Self> {
         let sieve = Rc::new(Self {
             cluster,
-            owners: Owners::default(),
+            owners: Rc::default(),
             handovers: Handovers::default(),
             surprises: RefCell::default(),
             queue: RefCell::default(),
@@ -128,15 +129,16 @@ impl Sieve {
         }
         self.queued_bytes.update(|bytes| bytes + 2 * event.stored_key.len() + REPORT_OVERHEAD);
         let slot = slot_of(&event.stored_key);
-        let (owner, before) = (self.owners.of(slot), feed.counts.latest());
+        let (node, before, heard_at) = (feed.node.index, feed.counts.latest(), Instant::now());
+        let is_from_owner = self.owners.owns(node, slot);
         let is_routed = self.cluster.owner(slot).is_some_and(|it| Rc::ptr_eq(&it, &feed.node));
         let mut is_expected = is_routed;
-        if owner == Some(feed.node.index) {
-            self.handovers.note_original(slot, owner, &event);
+        if is_from_owner {
+            self.handovers.note_original(slot, node, &event);
         } else if feed.node.is_master() {
             // The sooner a tally shows a hand-over, the fewer reports are in doubt.
             feed.tally_closely();
-            self.owners.note_contest(slot);
+            self.owners.note_contest(node, slot);
             let mut surprises = self.surprises.borrow_mut();
             if !is_routed {
                 surprises.insert(slot, feed.counts.taken());
@@ -144,7 +146,17 @@ impl Sieve {
             is_expected &= surprises.get(&slot) != Some(&feed.counts.taken());
         }
         let feed = feed.clone();
-        let report = Report { event, source, feed, slot, owner, is_routed, is_expected, before };
+        let report = Report {
+            event,
+            source,
+            feed,
+            slot,
+            heard_at,
+            is_from_owner,
+            is_routed,
+            is_expected,
+            before,
+        };
         self.queue.borrow_mut().push(report);
         self.received.set(self.received.get() + 1);
         self.arrived.notify_one();
@@ -195,7 +207,7 @@ impl Sieve {
     async fn inquire(&self, reports: &[Report]) -> Evidence {
         let slots = reports.iter().map(|report| report.slot);
         let contested: HashSet<_> = slots.filter(|slot| self.owners.is_contested(*slot)).collect();
-        let foreign = || reports.iter().filter(|report| !report.is_from_owner());
+        let foreign = || reports.iter().filter(|report| !report.is_from_owner);
         // A slot can leave and return before its owner is seen to change.
         let arrivals = || {
             let is_arrival =
@@ -219,22 +231,16 @@ impl Sieve {
     }
 
     async fn judge(&self, reports: &[Report], evidence: &Evidence) -> Vec<Verdict> {
-        let mut verdicts: Vec<_> = reports.iter().map(|report| report.judge(evidence)).collect();
+        let mut verdicts: Vec<_> =
+            reports.iter().map(|report| report.judge(evidence, &self.owners)).collect();
         let mut handovers = HashMap::<_, Vec<usize>>::new();
-        for (index, report) in reports.iter().enumerate().filter(|(_, it)| !it.is_from_owner()) {
-            match (evidence.parts.get(&report.question()), report.before) {
-                (Some(Part::Owner), _) => {
-                    self.owners.note_claim(report.slot, report.feed.node.index)
-                }
-                (Some(Part::None), Some(before)) => {
-                    self.owners.note_importer(report.slot, &report.feed, before.migration_steps);
-                }
-                _ => {}
-            }
+        for (index, report) in reports.iter().enumerate().filter(|(_, it)| !it.is_from_owner) {
+            let (slot, node, event) = (report.slot, report.feed.node.index, &report.event);
             match verdicts[index] {
-                Verdict::Echo => self.handovers.note_echo(report.slot, &report.event),
+                Verdict::Echo => self.handovers.note_echo(slot, node, event),
                 Verdict::AtHandover => handovers.entry(report.question()).or_default().push(index),
-                _ => {}
+                Verdict::Real => self.handovers.note_original(slot, node, event),
+                Verdict::RealIfKeyIsGone => {}
             }
         }
         if !handovers.is_empty() {
@@ -247,8 +253,11 @@ impl Sieve {
         for ((_, slot), indexes) in handovers {
             let doubtful = indexes.iter().map(|index| &reports[*index]);
             let events: Vec<_> = doubtful.map(|it| (&it.event, it.is_expected)).collect();
-            let echoes = self.handovers.count_echoes(slot, reports[indexes[0]].owner, &events);
-            events[..echoes].iter().for_each(|(event, _)| self.handovers.note_echo(slot, event));
+            let node = reports[indexes[0]].feed.node.index;
+            let echoes = self.handovers.count_echoes(slot, node, &events);
+            events[..echoes]
+                .iter()
+                .for_each(|(event, _)| self.handovers.note_echo(slot, node, event));
             indexes[echoes..].iter().for_each(|index| verdicts[*index] = Verdict::Real);
         }
         verdicts
@@ -277,10 +286,6 @@ impl Report {
         (self.feed_id(), self.slot)
     }
 
-    fn is_from_owner(&self) -> bool {
-        self.owner == Some(self.feed.node.index)
-    }
-
     /// Whether its node ran a kind of command around it, if the node tells.
     fn is_amid(&self, after: &HashMap<usize, Tally>, count: fn(&Tally) -> u64) -> Option<bool> {
         Some(count(&self.before?) != count(after.get(&self.feed_id())?))
@@ -290,11 +295,11 @@ impl Report {
         self.is_amid(after, count) != Some(false)
     }
 
-    fn judge(&self, evidence: &Evidence) -> Verdict {
+    fn judge(&self, evidence: &Evidence, owners: &Owners) -> Verdict {
         let Some(part) = evidence.parts.get(&self.question()).copied() else {
             return Verdict::Real;
         };
-        let (action, is_foreign) = (&self.event.action[..], !self.is_from_owner());
+        let (action, is_foreign) = (&self.event.action[..], !self.is_from_owner);
         let may_be_of = |count| self.may_be_of(&evidence.tallies, count);
         let is_restored = || {
             action == b"restore"
@@ -303,12 +308,12 @@ impl Report {
         };
         let was_amid = |count| self.is_amid(&evidence.last_tallies, count) == Some(true);
         let is_moving = part != Part::Owner || evidence.contested.contains(&self.slot);
+        let has_had_slot = was_amid(|it| it.slot_changes)
+            || owners.has_gained_since(self.feed.node.index, self.slot, self.heard_at);
         match part {
             // The node is importing the slot, or a client has published it on every node. It may
             // also have had the slot just now and passed it on.
-            Part::None if is_foreign && !self.is_routed && !was_amid(|it| it.slot_changes) => {
-                Verdict::Echo
-            }
+            Part::None if is_foreign && !self.is_routed && !has_had_slot => Verdict::Echo,
             _ if action == b"del" && is_moving && may_be_of(|it| it.exports) => {
                 if may_be_of(|it| it.writes) { Verdict::RealIfKeyIsGone } else { Verdict::Echo }
             }

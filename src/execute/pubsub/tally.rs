@@ -17,6 +17,8 @@ use crate::resp::Reply;
 /// How often and for how long a node is tallied when a slot may be about to become its own.
 const CLOSE_PAUSE: Duration = Duration::from_millis(2);
 const CLOSE_SPELL: Duration = Duration::from_secs(1);
+/// Close tallies do not wait for one another, as they may be behind many events.
+const MAX_AWAITED: u32 = 200;
 
 #[derive(Clone, Copy, Default)]
 pub struct Tally {
@@ -77,7 +79,7 @@ fn writes_keys(commands: &CommandTable, name: &str) -> bool {
 /// What one feed knows of its node's counts.
 pub struct Counts {
     latest: Cell<Option<Tally>>,
-    is_awaited: Cell<bool>,
+    awaited: Cell<u32>,
     taken: Cell<u64>,
     arrived: Notify,
     close_until: Cell<Option<Instant>>,
@@ -90,9 +92,9 @@ pub struct Counts {
 
 impl Counts {
     pub fn new() -> Self {
-        let (latest, is_awaited, taken, arrived, close_until, shard_messages) = Default::default();
+        let (latest, awaited, taken, arrived, close_until, shard_messages) = Default::default();
         let (unheard, publishes) = (Sampled::from_zero(), Sampled::default());
-        Self { latest, is_awaited, taken, arrived, close_until, shard_messages, unheard, publishes }
+        Self { latest, awaited, taken, arrived, close_until, shard_messages, unheard, publishes }
     }
 
     /// The last tally before what is being heard now.
@@ -124,7 +126,7 @@ impl Counts {
             self.unheard.record(tally.shard_publishes.wrapping_sub(self.shard_messages.get()));
         }
         self.latest.set(tally);
-        self.is_awaited.set(false);
+        self.awaited.update(|count| count - 1);
         self.taken.update(|count| count + 1);
         self.arrived.notify_waiters();
     }
@@ -133,9 +135,13 @@ impl Counts {
 impl Feed {
     /// Asks for a tally, unless one is on its way.
     pub fn request_tally(self: &Rc<Self>) {
-        if self.counts.is_awaited.replace(true) {
-            return;
+        if self.counts.awaited.get() == 0 {
+            self.send_tally();
         }
+    }
+
+    fn send_tally(self: &Rc<Self>) {
+        self.counts.awaited.update(|count| count + 1);
         let feed = Rc::downgrade(self);
         self.send(&Tally::QUESTION, move |reply| {
             let Some(feed) = feed.upgrade() else { return };
@@ -153,7 +159,9 @@ impl Feed {
         tokio::task::spawn_local(async move {
             while feed.counts.close_until.get() > Some(Instant::now()) {
                 sleep(CLOSE_PAUSE).await;
-                feed.request_tally();
+                if feed.counts.awaited.get() < MAX_AWAITED {
+                    feed.send_tally();
+                }
             }
             feed.counts.close_until.take();
         });

@@ -118,7 +118,9 @@ impl Tap {
 fn unsubscribe(feed: &Rc<Feed>, topic: Topic, entry: TapEntry) {
     let (family, name, asking) = (topic.family, topic.name.clone(), Rc::downgrade(feed));
     let then = move |reply: Reply| {
-        if reply.is_error() {
+        if !reply.is_error() {
+            drop(entry);
+        } else {
             tokio::task::spawn_local(async move {
                 tokio::time::sleep(RETRY_PAUSE).await;
                 if let Some(feed) =

@@ -66,6 +66,17 @@ fn a_busy_channel_leaves_a_node_that_is_to_be_removed_without_a_gap() {
 }
 
 #[test]
+fn a_busy_shard_channel_follows_its_slot_without_a_gap() {
+    let cluster = Cluster::start();
+    let (here, there) = (Proxy::start(&cluster), Proxy::start(&cluster));
+    let (mut listener, mut publisher) = (subscriber(&here, "SSUBSCRIBE a"), there.client());
+    let publish = |number| drop(publisher.ok(format!("SPUBLISH a {number}")));
+    let count = under_load(publish, || cluster.move_slot(slot_of("a"), 0));
+    (0..count).for_each(|it| assert_eq!(next_line(&mut listener), format!("smessage a {it}")));
+    assert_drained(&mut listener, "SUNSUBSCRIBE");
+}
+
+#[test]
 fn a_shard_channel_that_is_published_on_directly_is_whole_or_ended() {
     let cluster = Cluster::start();
     let proxy = Proxy::start(&cluster);
