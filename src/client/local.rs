@@ -108,7 +108,10 @@ impl Client {
 
     fn select(&self, request: Request<'_>) -> Result<Reply, Reply> {
         let number = request.integer(1).ok_or_else(Reply::not_an_integer)?;
-        self.session.borrow_mut().db = database_numbered(&self.context(), number)?;
+        let context = self.context();
+        let db = database_numbered(&context, number)?;
+        wide::note_selected(&context, db);
+        self.session.borrow_mut().db = db;
         Ok(Reply::OK)
     }
 

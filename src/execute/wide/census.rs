@@ -5,6 +5,7 @@
 //! send all the time, takes an older one, and only when counting has used up its allowance.
 
 use std::rc::Rc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
@@ -23,7 +24,7 @@ pub const FEW_KEYS: u64 = 10_000;
 /// How many keys a second plain INFO may have counted, and for how long that can be saved up.
 const KEYS_PER_SECOND: f64 = 20_000.0;
 const SAVED_UP: Duration = Duration::from_secs(60);
-/// How long after its start plain INFO waits for a count.
+/// How long after its start plain INFO waits for the first count of a very large cluster.
 const PATIENCE: Duration = Duration::from_secs(10);
 /// How many keys of each master and database plain INFO asks for their expiry.
 const PROBES: usize = 1000;
@@ -95,15 +96,27 @@ pub struct Counts {
     /// Held while counting.
     turn: tokio::sync::Mutex<()>,
     state: Mutex<State>,
+    /// A bit for each database that a client has selected, by its number modulo 64.
+    selected: AtomicU64,
+}
+
+/// Each has an allowance of its own, so that routine writes do not delay the news of a database.
+#[derive(Clone, Copy)]
+enum Occasion {
+    Written,
+    /// A master's number of keys has changed.
+    Resized,
+    /// And clients use a database that had no keys.
+    MaybeFilled,
 }
 
 #[derive(Default)]
 struct State {
     latest: Option<Arc<Census>>,
-    /// Until when the allowance is spent. The second is kept for when the number of keys has
-    /// changed, so that writes to existing keys cannot delay the news of a database.
-    spent_until: [Option<Instant>; 2],
-    /// When the last count for a plain INFO began, and a channel that closes at its end.
+    /// For each [`Occasion`], until when its allowance is spent.
+    spent_until: [Option<Instant>; 3],
+    last_began: Option<Instant>,
+    /// When plain INFO last asked for a count, and a channel that closes at its end.
     running: Option<(Instant, watch::Receiver<()>)>,
 }
 
@@ -117,6 +130,13 @@ impl Counts {
     }
 }
 
+pub fn note_selected(context: &Context, db: u32) {
+    let (selected, bit) = (&context.services().wide.counts.selected, 1 << (db % u64::BITS));
+    if selected.load(Relaxed) & bit == 0 {
+        selected.fetch_or(bit, Relaxed);
+    }
+}
+
 /// A count that includes every write before this call. `probes` is how many keys of each master
 /// and database may be asked for their expiry.
 pub async fn current(context: &Context, probes: usize) -> Result<Arc<Census>, Reply> {
@@ -126,7 +146,7 @@ pub async fn current(context: &Context, probes: usize) -> Result<Arc<Census>, Re
     if let Some(latest) = latest.clone().filter(|it| it.began > asked && it.probes >= probes) {
         return Ok(latest);
     }
-    let began = Instant::now();
+    let began = *counts.state().last_began.insert(Instant::now());
     let tallies = count(context, latest.as_ref().map_or(&none, |it| &it.tallies), probes).await?;
     let census = Arc::new(Census { tallies, began, probes });
     counts.state().latest = Some(census.clone());
@@ -152,29 +172,39 @@ pub async fn affordable(
     if is_current {
         return Some((latest?, true));
     }
+    let found = latest.iter().flat_map(|it| it.tallies.values()).flat_map(|it| it.databases.keys());
+    let found = found.flatten().fold(0, |bits, db| bits | 1 << (db % u64::BITS));
+    let occasion = match is_resized {
+        false => Occasion::Written,
+        true if counts.selected.load(Relaxed) & !found == 0 => Occasion::Resized,
+        true => Occasion::MaybeFilled,
+    };
     let running = {
         let mut state = counts.state();
-        let spent_until = state.spent_until[usize::from(is_resized)].unwrap_or(now).max(now);
+        let spent_until = state.spent_until[occasion as usize].unwrap_or(now).max(now);
         let mut running = state.running.clone().filter(|(_, end)| end.has_changed().is_ok());
         let is_free = changed <= FEW_KEYS;
-        // A count that may never end must not gather a queue of others.
-        let has_room = running
-            .as_ref()
-            .is_none_or(|(began, _)| changed <= EXACT_KEYS && began.elapsed() < PATIENCE);
+        // One that has yet to begin serves this caller too. A very long one gathers no queue.
+        let is_waiting = running.as_ref().is_some_and(|(asked, _)| Some(*asked) > state.last_began);
+        let has_room = running.is_none() || !is_waiting && changed <= EXACT_KEYS;
         if has_room && (is_free || spent_until < now + SAVED_UP) {
             let cost = Duration::from_secs_f64(changed as f64 / KEYS_PER_SECOND);
             if !is_free {
-                state.spent_until[usize::from(is_resized)] = Some(spent_until + cost);
+                state.spent_until[occasion as usize] = Some(spent_until + cost);
             }
             running = Some((now, start(context)));
             state.running.clone_from(&running);
-        } else if latest.is_some() {
+        } else if latest.is_some() && !is_waiting {
             running = None;
         }
-        running.filter(|_| changed <= EXACT_KEYS || latest.is_none())
+        running
     };
-    if let Some((began, mut end)) = running {
-        let _ = timeout_at(began + PATIENCE, end.changed()).await;
+    match running {
+        Some((_, mut end)) if changed <= EXACT_KEYS => drop(end.changed().await),
+        Some((began, mut end)) if latest.is_none() => {
+            drop(timeout_at(began + PATIENCE, end.changed()).await);
+        }
+        _ => {}
     }
     counts.latest().map(|latest| (latest.clone(), latest.began >= now))
 }

@@ -57,7 +57,7 @@ pub async fn info(
     if texts.is_empty() {
         texts.push(inspector(context).try_run(context.cluster().any_slot(), &unit).await?.text());
     }
-    if let Some(master) = silent.first().filter(|_| insists) {
+    if let Some(master) = silent.first().filter(|_| insists || is_named("keyspace")) {
         return Err(Reply::error(format!("ERR slotmux: node {} is unavailable", master.address)));
     }
 

@@ -94,7 +94,9 @@ pub async fn section(
     let total: u64 = masters.iter().map(|(_, vitals)| vitals.keys).sum();
     if context.settings().keyspace.databases == 1 && total > FEW_KEYS {
         let tallies = join_all(masters.iter().map(|(it, vitals)| alone(context, it, vitals))).await;
-        return Ok(Some((lines(&tallies), None)));
+        if total > EXACT_KEYS || tallies.iter().all(|(_, is_exact)| *is_exact) {
+            return Ok(Some((lines(tallies.iter().map(|(tally, _)| tally)), None)));
+        }
     }
     let masters =
         Vec::from_iter(masters.iter().map(|(it, vitals)| (it.id.clone(), vitals.clone())));
@@ -133,14 +135,18 @@ pub fn last_section(context: &Context) -> Option<(String, Option<u64>)> {
     Some((lines(census.tallies.values()), Some(census.began.elapsed().as_secs())))
 }
 
-/// With one database, a master's own figures need only a small correction.
-async fn alone(context: &Context, master: &Rc<Node>, vitals: &Vitals) -> Tally {
-    let own = own_keys(context, master).await.unwrap_or_default();
+/// With one database, a master's own figures need only a small correction. Also says whether
+/// that could be made.
+async fn alone(context: &Context, master: &Rc<Node>, vitals: &Vitals) -> (Tally, bool) {
+    let own = own_keys(context, master).await;
+    let is_exact = own.is_some() && !vitals.has_hidden_keys;
+    let own = own.unwrap_or_default();
     let expiring = expiry_of(context, &own).await.map_or(1.0, |(share, _)| share);
     let keys = vitals.keys.saturating_sub(own.len() as u64);
     let expires = vitals.expires.saturating_sub((own.len() as f64 * expiring).round() as u64);
     let figures = Figures { keys, expires: expires.min(keys), ttl: vitals.ttl };
-    Tally { databases: [(Some(0), figures)].into(), vitals: vitals.clone(), ..Tally::default() }
+    let databases = [(Some(0), figures)].into();
+    (Tally { databases, vitals: vitals.clone(), ..Tally::default() }, is_exact)
 }
 
 /// The figures that only a master knows are shared out among its databases by their keys.

@@ -16,6 +16,7 @@ mod nodes;
 mod scan;
 mod walk;
 
+pub use census::note_selected;
 pub use info::info;
 pub use nodes::check_admin;
 pub use walk::split_page;

@@ -120,6 +120,10 @@ impl Spread {
     /// A node's own reply stands only for a command that ran everywhere or nowhere.
     pub fn conclude(self, call: &Call) -> Result<Reply, Reply> {
         let name = &call.command.name;
+        // A replica that missed a setting, a right or a module would undo it by being promoted.
+        let lasts = name.starts_with("acl|")
+            || name.starts_with("module|")
+            || ["config|set", "config|rewrite"].contains(&&**name);
         match (self.refusal, self.done.into_iter().next()) {
             (Some((_, error)), None) => Err(error),
             (Some((node, error)), Some(_)) => Err(Reply::error(format!(
@@ -127,8 +131,7 @@ impl Spread {
                 node.address,
                 error.text()
             ))),
-            // A replica that missed a setting or a right would undo it by being promoted.
-            (None, _) if !self.unreached.is_empty() => Err(Reply::error(format!(
+            (None, _) if lasts && !self.unreached.is_empty() => Err(Reply::error(format!(
                 "ERR slotmux: '{name}' ran on every node but the replica {}, which cannot be \
                  reached; send it again when that is back, or has been removed from the cluster",
                 self.unreached.join(" and ")

@@ -21,7 +21,9 @@ use std::rc::Rc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use bytes::Bytes;
+use futures_util::future::join_all;
 
+use super::census::{FEW_KEYS, Vitals};
 use super::keys::existing;
 use super::walk::{Page, Walk, split_page};
 use super::{Context, inspector, read_from, visible};
@@ -198,7 +200,15 @@ async fn by_slots(
         found.borrow_mut().extend(keys);
         Ok(())
     };
-    let mut walk = Walk::new(context, survey(context).await?, options.stored_pattern.clone());
+    let survey = survey(context).await?;
+    let vitals = join_all(survey.masters.iter().map(|master| Vitals::of(context, master))).await;
+    let total: Option<u64> = vitals.iter().map(|vitals| Some(vitals.as_ref()?.keys)).sum();
+    let mut walk = Walk::new(context, survey, options.stored_pattern.clone());
+    // Asking for each slot would cost far more than the keys.
+    if total.is_some_and(|total| total <= FEW_KEYS) {
+        walk.over((next as Slot..SLOT_COUNT as Slot).collect(), &keep).await?;
+        next = SLOT_COUNT;
+    }
     let mut width = 4;
     while next < SLOT_COUNT && walk.examined() < options.count.max(LEAST_BY_SLOTS) {
         let end = (next + walk.stride(width)).min(SLOT_COUNT);

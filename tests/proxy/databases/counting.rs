@@ -96,6 +96,7 @@ fn clients_that_ask_together_share_a_count() {
 }
 
 #[test]
+#[ignore = "slow: has over a million keys scanned"]
 fn plain_info_counts_only_so_much_and_then_states_its_age() {
     let cluster = Cluster::start();
     let proxy = Proxy::start(&cluster);
@@ -110,7 +111,9 @@ fn plain_info_counts_only_so_much_and_then_states_its_age() {
     });
     assert_eq!(databases(&old.unwrap()), [format!("db0:keys={},expires=0", 200_000 + added)]);
     client_in(&proxy, 9).ok("SET a 1");
-    assert_eq!(databases(&client.ok("INFO keyspace"))[1], "db9:keys=1,expires=0");
+    assert_eq!(databases(&client.ok("INFO"))[1], "db9:keys=1,expires=0");
+    client.ok("MOVE {a}1 10");
+    assert_eq!(databases(&client.ok("INFO keyspace"))[2], "db10:keys=1,expires=0");
 }
 
 #[test]

@@ -67,6 +67,7 @@ fn scan_while_a_slot_moves_behind_it(is_finished: bool, is_listing_denied: bool)
                 migration.finish();
             }
             if is_listing_denied {
+                fill(&mut proxy.client(), "too many for one page:", 10_000);
                 cluster.on_every_node("ACL SETUSER default -cluster|getkeysinslot");
             }
         }
@@ -91,13 +92,13 @@ fn a_scan_ends_although_a_slot_moves_after_every_page() {
     let cluster = Cluster::start();
     let proxy = Proxy::start(&cluster);
     let mut client = proxy.client();
-    fill(&mut client, "key:", 2000);
-    let found = scan(&mut client, "COUNT 400", |page| {
+    fill(&mut client, "key:", 11_000);
+    let found = scan(&mut client, "COUNT 1500", |page| {
         assert!(page < 30, "the iteration does not end");
         let slot = slot_of(format!("key:{page}"));
         cluster.move_slot(slot, (cluster.owner(slot) + 1) % 3);
     });
-    assert_eq!(found.len(), 2000);
+    assert_eq!(found.len(), 11_000);
 }
 
 #[test]

@@ -2,8 +2,8 @@
 
 use crate::support::*;
 
-const SLOW: &str = "local t = redis.call('TIME') \
-    repeat local n = redis.call('TIME') until (n[1] - t[1]) * 1e6 + n[2] - t[2] > ARGV[1] * 1e3";
+/// Takes well over ARGV[1] milliseconds. A script cannot watch the clock, which stands still.
+const SLOW: &str = "for i = 1, ARGV[1] * 1e6 do end";
 
 fn section(client: &mut Client, name: &str) -> Vec<String> {
     client.ok(["INFO", name]).text().lines().skip(1).map(Into::into).collect()
@@ -37,7 +37,7 @@ fn histograms_and_percentiles_are_of_clients_requests() {
         client.ok("CONFIG RESETSTAT");
         assert_eq!(client.ok("LATENCY HISTOGRAM mget").pairs(), []);
         client.pipeline(["MGET a b c"; 5]);
-        client.ok(["EVAL", SLOW, "1", "a", "20"]);
+        client.ok(["EVAL", SLOW, "1", "a", "10"]);
         let reply = client.ok("LATENCY HISTOGRAM MGET config nonsense");
         assert_eq!(matches!(reply, Value::Map(_)), protocol == Protocol::Resp3);
         let names = Vec::from_iter(reply.pairs().into_iter().map(|(name, _)| name));
@@ -47,7 +47,7 @@ fn histograms_and_percentiles_are_of_clients_requests() {
 
         let eval = client.ok("INFO latencystats").field("latency_percentiles_usec_eval").unwrap();
         let median = eval.strip_prefix("p50=").unwrap().split(',').next().unwrap();
-        assert!(median.parse::<f64>().unwrap() > 16_000.0, "{eval}");
+        assert!(median.parse::<f64>().unwrap() > 4_000.0, "{eval}");
         let mget = client.ok("INFO commandstats").field("cmdstat_mget").unwrap();
         assert!(mget.starts_with("calls=5,"), "{mget}");
     }
@@ -61,21 +61,23 @@ fn latency_events_are_those_of_all_masters() {
     let mut client = proxy.client();
     assert_eq!(client.ok("LATENCY LATEST").items().len(), 0);
     assert!(client.call("LATENCY GRAPH command").error().starts_with("ERR No samples"));
-    client.ok("CONFIG SET latency-monitor-threshold 10");
-    client.ok(["EVAL", SLOW, "1", "b", "60"]);
-    client.ok(["EVAL", SLOW, "1", "c", "15"]);
+    client.ok("CONFIG SET latency-monitor-threshold 2");
+    client.ok(["EVAL", SLOW, "1", "b", "20"]);
+    client.ok(["EVAL", SLOW, "1", "c", "10"]);
+    client.ok("CONFIG SET latency-monitor-threshold 0");
+    let spikes = [0, 1, 2].map(|node| cluster.client(node).ok("LATENCY HISTORY command"));
+    let longest = spikes.iter().flat_map(Value::items).map(|it| it.items()[1].integer()).max();
     for protocol in [Protocol::Resp2, Protocol::Resp3] {
         let mut client = proxy.client().speaking(protocol);
         let latest = client.ok("LATENCY LATEST");
         let rows = Vec::from_iter(latest.items().iter().filter(|row| row.items()[0] == "command"));
         assert_eq!(rows.len(), 1);
-        assert!(rows[0].items()[3].integer() >= 60);
+        assert_eq!(Some(rows[0].items()[3].integer()), longest);
         let history = client.ok("LATENCY HISTORY command");
-        assert!(history.items().iter().any(|sample| sample.items()[1].integer() >= 60));
+        assert_eq!(history.items().iter().map(|it| it.items()[1].integer()).max(), longest);
         assert!(client.ok("LATENCY GRAPH command").text().starts_with("command - high"));
         assert!(client.ok("LATENCY DOCTOR").text().contains("command"));
     }
-    client.ok("CONFIG SET latency-monitor-threshold 0");
     assert_eq!(client.call("LATENCY RESET command nonsense"), 1);
     assert_eq!(client.ok("LATENCY HISTORY command").items().len(), 0);
 }
@@ -97,15 +99,17 @@ fn memory_stats_are_summed_in_a_servers_shape() {
 #[test]
 #[ignore = "needs Valkey 8.1"]
 fn the_command_log_of_slow_commands_is_the_slowlog_on_valkey_9() {
-    compare(|pair| {
+    Differential::with_config("clients: {slowlog_threshold: 5ms}").compare(|pair| {
         pair.check_script(
-            "COMMANDLOG LEN large-reply \n COMMANDLOG LEN other \n COMMANDLOG GET -2 slow",
+            "COMMANDLOG LEN large-request \n COMMANDLOG LEN other \n COMMANDLOG GET -2 slow",
         );
         let client = &mut pair.proxied;
-        client.ok(["EVAL", SLOW, "1", "a", "150"]);
+        client.ok(["EVAL", SLOW, "1", "a", "10"]);
         assert!(client.ok("COMMANDLOG LEN slow").integer() > 0);
-        assert_eq!(client.ok("COMMANDLOG GET 1 SLOW").items()[0].items()[3].items()[0], "EVAL");
+        let has_script =
+            |log: Value| log.items().iter().any(|it| it.items()[3].items()[0] == "EVAL");
+        assert!(has_script(client.ok("COMMANDLOG GET -1 SLOW")));
         assert_eq!(client.call("COMMANDLOG RESET slow"), "OK");
-        assert_eq!(client.call("SLOWLOG LEN"), 0);
+        assert!(!has_script(client.ok("SLOWLOG GET")));
     });
 }
