@@ -209,8 +209,9 @@ async fn by_slots(
         walk.over((next as Slot..SLOT_COUNT as Slot).collect(), &keep).await?;
         next = SLOT_COUNT;
     }
-    let mut width = 4;
-    while next < SLOT_COUNT && walk.examined() < options.count.max(LEAST_BY_SLOTS) {
+    let (first, mut width, enough) = (next, 4, options.count.max(LEAST_BY_SLOTS));
+    // The least stride is known only after a first read.
+    while next < SLOT_COUNT && (walk.examined() < enough || next - first < walk.stride(0)) {
         let end = (next + walk.stride(width)).min(SLOT_COUNT);
         walk.over((next as Slot..end as Slot).collect(), &keep).await?;
         (next, width) = (end, (width * 4).min(SLOT_COUNT));
