@@ -14,7 +14,7 @@ pub struct History {
     pub operations: Vec<Operation>,
     pub subscriptions: Vec<Subscription>,
     pub disruptions: Vec<Disruption>,
-    /// When nodes were killed or frozen.
+    /// When nodes were killed or frozen, or the links between them were replaced.
     pub crashes: Vec<RangeInclusive<Instant>>,
     pub exposures: Vec<Exposure>,
     /// The tokens in each key or on each shelf, read from the nodes at the end.

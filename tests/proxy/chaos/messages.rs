@@ -17,6 +17,8 @@ impl<'a> Checker<'a> {
         let (history, end) = (self.history, *subscription.time.end());
         // A key's events are in order, but each of these keys has only one.
         let is_ordered = !matches!(subscription.kind, Kind::KeyEvents | Kind::KeyspacePattern);
+        let was_told =
+            |sent: &Operation| subscription.was_closed && *sent.time.end() + TOLD_WITHIN > end;
         let (mut heard, mut latest) = (HashSet::new(), HashMap::<&str, &Operation>::new());
         for token in &subscription.tokens {
             let topic = subscription.topics.iter().find(|topic| token.ends_with(*topic));
@@ -26,7 +28,8 @@ impl<'a> Checker<'a> {
                 self.report(Violation::Repeated, (subscription, sent));
             } else if let Some(later) = latest.get(topic.as_str()).filter(|it| it.id > sent.id) {
                 // A master that thaws still publishes what it had been sent.
-                if is_ordered && !sent.is_in_doubt() && !history.is_exposed(sent, topic) {
+                let may_be_late = sent.is_in_doubt() || history.is_exposed(sent, topic);
+                if is_ordered && !may_be_late && !was_told(sent) {
                     self.report(Violation::Reordered, (subscription, sent, "came after", later));
                 }
             } else {
@@ -39,7 +42,7 @@ impl<'a> Checker<'a> {
                 && subscription.topics.contains(&sent.keys[0])
                 && sent.answer().is_some()
                 && sent.time.start() > subscription.time.start()
-                && !(subscription.was_closed && *sent.time.end() + TOLD_WITHIN > end)
+                && !was_told(sent)
         };
         let missed = history.operations.iter().filter(is_due).filter(|it| !heard.contains(&it.id));
         let (excused, missed): (Vec<_>, Vec<_>) = missed.partition(|sent| {

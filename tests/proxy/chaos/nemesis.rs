@@ -115,7 +115,10 @@ impl Nemesis<'_> {
     /// Makes the cluster replace a master, and then brings that back as a replica.
     fn depose(&mut self, event: Event, master: usize, replica: usize) {
         if event == CutOffMaster {
+            // The nodes drop their links to one another for this, with the messages in them.
+            let start = Instant::now();
             self.bus.intercept(self.cluster);
+            self.history.crashes.push(start..=Instant::now());
         }
         let (cluster, bus) = (&*self.cluster, &*self.bus);
         let (server, slots) = (cluster.server(master), cluster.slots_of(master));
