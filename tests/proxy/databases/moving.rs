@@ -160,6 +160,7 @@ fn keys_that_an_atomic_migration_has_copied_count_once_on_newer_servers() {
     let proxy = Proxy::start(&cluster);
     let mut client = proxy.client();
     fill(&mut client, "{a}", 9000);
+    fill(&mut client, "{b}", 2500);
     client.pipeline((0..9000).step_by(3).map(|n| format!("EXPIRE {{a}}{n} 1000")));
     cluster.on_every_node("CONFIG SET rdb-key-save-delay 2000 repl-diskless-sync-delay 0");
     let (slot, target) = (slot_of("a"), cluster.node_id(0));
@@ -171,13 +172,14 @@ fn keys_that_an_atomic_migration_has_copied_count_once_on_newer_servers() {
         cluster.client(0).ok(format!("CLUSTER MIGRATION IMPORT {slot} {slot}"));
     }
     eventually("the target has copies", || {
-        let keys = databases(&cluster.client(0).ok("INFO keyspace")).concat();
-        keys.len() > "db0:keys=1,expires=1".len()
+        // Redis shows them in the one, and Valkey in the other.
+        let line = cluster.client(0).ok("INFO keyspace").field("db0").unwrap();
+        line["keys=".len()..].split(',').next().unwrap().parse::<u32>().unwrap() > 2550
             || cluster.client(0).ok(format!("CLUSTER COUNTKEYSINSLOT {slot}")).integer() > 0
     });
-    assert_eq!(client.call("DBSIZE"), 9000);
-    assert_eq!(databases(&client.ok("INFO keyspace")), ["db0:keys=9000,expires=3000"]);
-    assert_eq!(client.ok("KEYS *").items().len(), 9000);
+    assert_eq!(client.call("DBSIZE"), 11_500);
+    assert_eq!(databases(&client.ok("INFO keyspace")), ["db0:keys=11500,expires=3000"]);
+    assert_eq!(client.ok("KEYS *").items().len(), 11_500);
     client.ok("FLUSHDB");
     assert_size(&mut client, 0, 0);
 }
