@@ -17,7 +17,7 @@ use tokio::time::{Instant, sleep, timeout};
 use super::Hub;
 use super::audience::{Audience, Recipient};
 use super::feed::{Feed, Health};
-use crate::cluster::{DialError, Profile};
+use crate::cluster::{Cluster, DialError, Node, Profile};
 use crate::resp::Protocol;
 
 /// How long later messages are kept back for a verdict, so that none follows a gap.
@@ -100,8 +100,7 @@ pub async fn watch(hub: Rc<Hub>, feed: Rc<Feed>) {
     }
     // It still answered, but the other nodes' messages had stopped reaching it.
     if blindness.is_none() && feed.was_written_off() {
-        let view = feed.cluster.view();
-        let has_failed = view.topology.nodes.iter().any(|it| it.id == feed.node.id && it.failed);
+        let has_failed = has_failed(&feed.cluster, &feed.node);
         let since = Instant::now().checked_sub(NEWS_DELAY).unwrap_or(feed.heard_until());
         blindness =
             Some(Blindness { was_cut_off: has_failed, ..examine(&hub, &feed, since).await });
@@ -115,6 +114,10 @@ async fn examine(hub: &Hub, feed: &Rc<Feed>, since: Instant) -> Blindness {
     let others = hub.open_feeds().into_iter().filter(|other| !Rc::ptr_eq(other, feed));
     let answers = others.map(async |other| other.has_published_since(since).await);
     Blindness { since, has_publishes: join_all(answers).await.contains(&true), was_cut_off: false }
+}
+
+pub fn has_failed(cluster: &Cluster, node: &Node) -> bool {
+    cluster.view().topology.nodes.iter().any(|it| it.id == node.id && it.failed)
 }
 
 fn node_timeout(feed: &Feed) -> Duration {

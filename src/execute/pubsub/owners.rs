@@ -4,7 +4,7 @@
 //! it only prompts questions, and each answer counts from its place among the node's events.
 
 use std::cell::RefCell;
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -28,6 +28,8 @@ pub struct Owners {
     owners: RefCell<Vec<Vec<usize>>>,
     /// The routing table at the last look.
     routed: RefCell<Vec<Option<usize>>>,
+    /// Slots that have left a node since the routing table last changed for them.
+    lost: RefCell<HashSet<(Slot, usize)>>,
     gained: RefCell<HashMap<(Slot, usize), Instant>>,
     contested: RefCell<HashMap<Slot, Instant>>,
     /// The slot that each node has contested last.
@@ -37,12 +39,18 @@ pub struct Owners {
 
 impl Owners {
     pub fn reset(&self, cluster: &Cluster) {
+        self.lost.take();
         self.routed.replace(routing_table(cluster));
         self.owners.replace(self.routed.borrow().iter().map(|it| Vec::from_iter(*it)).collect());
     }
 
     pub fn owns(&self, node: usize, slot: Slot) -> bool {
         self.owners.borrow().get(usize::from(slot)).is_some_and(|owners| owners.contains(&node))
+    }
+
+    /// Whether a route to the node is from before the slot left it, and so says nothing of a return.
+    pub fn is_route_outdated(&self, node: usize, slot: Slot) -> bool {
+        !self.owns(node, slot) && self.lost.borrow().contains(&(slot, node))
     }
 
     pub fn has_gained_since(&self, node: usize, slot: Slot, time: Instant) -> bool {
@@ -90,6 +98,9 @@ impl Owners {
             if before == now {
                 continue;
             }
+            if let Some(before) = before {
+                self.lost.borrow_mut().remove(&(slot, *before));
+            }
             let owners = self.owners.borrow()[usize::from(slot)].clone();
             for node in owners.into_iter().chain(*now) {
                 match feeds.iter().find(|feed| feed.node.index == node) {
@@ -125,6 +136,8 @@ impl Owners {
         if owns {
             owners.push(node);
             self.gained.borrow_mut().insert((slot, node), Instant::now());
+        } else if self.routed.borrow()[usize::from(slot)] == Some(node) {
+            self.lost.borrow_mut().insert((slot, node));
         }
         true
     }

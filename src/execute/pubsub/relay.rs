@@ -262,8 +262,13 @@ impl Relay {
         let mut nodes = cluster.nodes();
         nodes.retain(|node| rank(node) < 2 || self.audience.topic.family != Family::Shard);
         nodes.retain(|node| current.as_ref().is_none_or(|it| !Rc::ptr_eq(&it.feed.node, node)));
-        nodes.sort_by_key(rank);
+        nodes.sort_by_key(|node| (self.is_shunned(node), rank(node)));
         nodes
+    }
+
+    /// A node that the cluster has failed may serve on, but the others' messages do not reach it.
+    fn is_shunned(&self, node: &Node) -> bool {
+        self.audience.topic.family != Family::Shard && loss::has_failed(&self.hub.cluster, node)
     }
 
     /// A master that has just been failed over accepts a shard channel as a replica, but on Redis
@@ -329,7 +334,7 @@ impl Relay {
         self.overlap.replace(Some(Box::default()));
         sleep(SPELL).await;
         let owner = self.hub.cluster.owner(self.slot).filter(|it| !Rc::ptr_eq(it, &tap.feed.node));
-        let feed = self.hub.feed_to(&owner.filter(|_| is_clear())?)?;
+        let feed = self.hub.feed_to(&owner.filter(|it| is_clear() && !self.is_shunned(it))?)?;
         let standby = self.open_standby(&feed).await;
         let hear_out = async || {
             sleep(SPELL).await;

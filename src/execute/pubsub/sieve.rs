@@ -41,8 +41,8 @@ pub struct Sieve {
     cluster: Rc<Cluster>,
     pub owners: Rc<Owners>,
     handovers: Handovers,
-    /// For a slot, the number of tallies before the last report that the routing table belied.
-    surprises: RefCell<HashMap<Slot, u64>>,
+    /// For a slot, when the last report came that the routing table belied.
+    surprises: RefCell<HashMap<Slot, Instant>>,
     queue: RefCell<Vec<Report>>,
     queued_bytes: Cell<usize>,
     dropped: IntCounter,
@@ -58,6 +58,8 @@ struct Report {
     feed: Rc<Feed>,
     slot: Slot,
     heard_at: Instant,
+    /// By the topology.
+    is_from_replica: bool,
     /// By what the node had said up to the report.
     is_from_owner: bool,
     /// The routing table had the node as the slot's owner.
@@ -93,7 +95,7 @@ enum Verdict {
     Echo,
     /// Unless the key has only gone to another node.
     RealIfKeyIsGone,
-    /// It is from about the time at which an atomic migration made its node the owner.
+    /// It is from about the time at which an atomic migration or a failover made its node the owner.
     AtHandover,
 }
 
@@ -131,7 +133,8 @@ impl Sieve {
         let slot = slot_of(&event.stored_key);
         let (node, before, heard_at) = (feed.node.index, feed.counts.latest(), Instant::now());
         let is_from_owner = self.owners.owns(node, slot);
-        let is_routed = self.cluster.owner(slot).is_some_and(|it| Rc::ptr_eq(&it, &feed.node));
+        let is_routed = self.cluster.owner(slot).is_some_and(|it| Rc::ptr_eq(&it, &feed.node))
+            && !self.owners.is_route_outdated(node, slot);
         let mut is_expected = is_routed;
         if is_from_owner {
             self.handovers.note_original(slot, node, &event);
@@ -141,17 +144,19 @@ impl Sieve {
             self.owners.note_contest(node, slot);
             let mut surprises = self.surprises.borrow_mut();
             if !is_routed {
-                surprises.insert(slot, feed.counts.taken());
+                surprises.insert(slot, heard_at);
             }
-            is_expected &= surprises.get(&slot) != Some(&feed.counts.taken());
+            // The table can overtake a feed that lags.
+            is_expected &= surprises.get(&slot).is_none_or(|at| *at < feed.heard_until());
         }
-        let feed = feed.clone();
+        let (feed, is_from_replica) = (feed.clone(), !feed.node.is_master());
         let report = Report {
             event,
             source,
             feed,
             slot,
             heard_at,
+            is_from_replica,
             is_from_owner,
             is_routed,
             is_expected,
@@ -179,7 +184,7 @@ impl Sieve {
                     "keyspace events came faster than they could be passed on; some were dropped"
                 );
             }
-            drop_those_of_replicas(&mut reports).await;
+            drop_those_of_replicas(&mut reports, &self.handovers).await;
             let evidence = self.inquire(&reports).await;
             let verdicts = self.judge(&reports, &evidence).await;
             let deadline = Instant::now() + LOOKUP_PATIENCE;
@@ -254,7 +259,10 @@ impl Sieve {
             let doubtful = indexes.iter().map(|index| &reports[*index]);
             let events: Vec<_> = doubtful.map(|it| (&it.event, it.is_expected)).collect();
             let node = reports[indexes[0]].feed.node.index;
-            let echoes = self.handovers.count_echoes(slot, node, &events);
+            let echoes = match reports[indexes[0]].is_from_replica {
+                true => self.handovers.count_replicated(slot, node, &events),
+                false => self.handovers.count_echoes(slot, node, &events),
+            };
             events[..echoes]
                 .iter()
                 .for_each(|(event, _)| self.handovers.note_echo(slot, node, event));
@@ -320,6 +328,7 @@ impl Report {
             Part::Owner | Part::None if is_foreign && was_amid(|it| it.migration_steps) => {
                 Verdict::AtHandover
             }
+            Part::Owner if is_foreign && self.is_from_replica => Verdict::AtHandover,
             _ if !is_restored() || !may_be_of(|it| it.imports) => Verdict::Real,
             _ if !may_be_of(|it| it.restores) => Verdict::Echo,
             // Without counts that tell, a node is taken to import what it did not own. A small slot
@@ -337,14 +346,16 @@ async fn tallies_after(reports: impl Iterator<Item = &Report>) -> HashMap<usize,
 }
 
 /// HELLO tells the role, needs no permission, and is answered in any state.
-async fn drop_those_of_replicas(reports: &mut Vec<Report>) {
+async fn drop_those_of_replicas(reports: &mut Vec<Report>, handovers: &Handovers) {
     let feeds: HashMap<_, _> = reports.iter().map(|it| (it.feed_id(), it.feed.clone())).collect();
     let roles = join_all(feeds.into_iter().map(async |(id, feed)| {
         let role = feed.call(&["HELLO"]).await.and_then(|greeting| greeting.field("role"));
         (id, role.map_or(feed.node.is_master(), |role| role.text() == "master"))
     }));
     let is_master: HashMap<_, _> = roles.await.into_iter().collect();
-    reports.retain(|report| is_master[&report.feed_id()]);
+    for echo in reports.extract_if(.., |report| !is_master[&report.feed_id()]) {
+        handovers.note_echo(echo.slot, echo.feed.node.index, &echo.event);
+    }
 }
 
 /// A probe with and without ASKING tells the part.

@@ -80,7 +80,6 @@ fn writes_keys(commands: &CommandTable, name: &str) -> bool {
 pub struct Counts {
     latest: Cell<Option<Tally>>,
     awaited: Cell<u32>,
-    taken: Cell<u64>,
     arrived: Notify,
     close_until: Cell<Option<Instant>>,
     shard_messages: Cell<u64>,
@@ -92,19 +91,14 @@ pub struct Counts {
 
 impl Counts {
     pub fn new() -> Self {
-        let (latest, awaited, taken, arrived, close_until, shard_messages) = Default::default();
+        let (latest, awaited, arrived, close_until, shard_messages) = Default::default();
         let (unheard, publishes) = (Sampled::from_zero(), Sampled::default());
-        Self { latest, awaited, taken, arrived, close_until, shard_messages, unheard, publishes }
+        Self { latest, awaited, arrived, close_until, shard_messages, unheard, publishes }
     }
 
     /// The last tally before what is being heard now.
     pub fn latest(&self) -> Option<Tally> {
         self.latest.get()
-    }
-
-    /// How many tallies have come.
-    pub fn taken(&self) -> u64 {
-        self.taken.get()
     }
 
     /// Whatever the node has done so far concerns no subscriber.
@@ -127,7 +121,6 @@ impl Counts {
         }
         self.latest.set(tally);
         self.awaited.update(|count| count - 1);
-        self.taken.update(|count| count + 1);
         self.arrived.notify_waiters();
     }
 }

@@ -35,12 +35,11 @@ fn idle_keys_move_silently(keys: usize, move_slot: fn(&Cluster, u16, usize)) {
     assert_drained(&mut creations, "UNSUBSCRIBE");
 }
 
-/// The writer is on another proxy, and so learns of each move before the subscriber's does.
-fn writes_are_reported_once(move_slot: fn(&Cluster, u16, usize)) {
-    let (cluster, proxy) = with_keys(500);
-    let (other, mut listener) =
-        (Proxy::start(&cluster), subscriber(&proxy, &format!("PSUBSCRIBE {EVENTS}")));
-    let mut writer = other.client();
+fn writes_are_reported_once(move_slot: fn(&Cluster, u16, usize), is_writer_elsewhere: bool) {
+    let (cluster, other) = with_keys(500);
+    let proxy = Proxy::start(&cluster);
+    let mut listener = subscriber(&proxy, &format!("PSUBSCRIBE {EVENTS}"));
+    let mut writer = if is_writer_elsewhere { other.client() } else { proxy.client() };
     let write = |number| drop(writer.ok(format!("SET {{a}}{number} x")));
     let count = under_load(write, || {
         [0, 1, 2].into_iter().for_each(|node| move_slot(&cluster, slot_of("a"), node))
@@ -65,7 +64,7 @@ fn keys_that_move_one_by_one_have_no_events() {
 
 #[test]
 fn writes_amid_keys_that_move_one_by_one_are_reported_once() {
-    writes_are_reported_once(Cluster::move_slot);
+    writes_are_reported_once(Cluster::move_slot, true);
 }
 
 #[test]
@@ -78,7 +77,7 @@ fn keys_that_move_atomically_have_no_events_on_newer_servers() {
 #[test]
 #[ignore = "needs atomic slot migration"]
 fn writes_amid_an_atomic_migration_are_reported_once_on_newer_servers() {
-    writes_are_reported_once(Cluster::move_slot_atomically);
+    writes_are_reported_once(Cluster::move_slot_atomically, false);
 }
 
 #[test]
