@@ -198,7 +198,9 @@ impl Relay {
             }
         }
         let has_gap = match (moved_since, former.filter(|former| former.is_cut())) {
-            (Some(since), _) => !self.is_standby_on_owner() || self.has_unheard_since(since).await,
+            (Some(since), _) => {
+                !self.is_standby_on_owner().await || self.has_unheard_since(since).await
+            }
             (None, Some(former)) => match loss::settled(&former.feed).await {
                 Some(blindness) if blindness.was_cut_off => true,
                 Some(blindness) if self.audience.topic.family == Family::Shard => {
@@ -215,9 +217,10 @@ impl Relay {
         self.promote_standby();
     }
 
-    fn is_standby_on_owner(&self) -> bool {
-        let (standby, owner) = (self.standby.borrow(), self.hub.cluster.owner(self.slot));
-        standby.as_ref().zip(owner).is_some_and(|(tap, owner)| Rc::ptr_eq(&tap.feed.node, &owner))
+    /// The node is asked, as a replica drops its shard channels at the moment it is promoted.
+    async fn is_standby_on_owner(&self) -> bool {
+        let Some(standby) = self.standby.borrow().clone() else { return false };
+        standby.feed.probe(self.slot, false).await.is_some_and(|it| !it.is_error_of("MOVED"))
     }
 
     async fn has_unheard_since(&self, time: Instant) -> bool {

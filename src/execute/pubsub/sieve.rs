@@ -27,7 +27,7 @@ use crate::cluster::{Cluster, Profile, Reason, Unit};
 use crate::keyspace::{Slot, slot_of};
 
 /// How long a batch waits to learn whether its deleted keys live on. In doubt, they do not.
-const LOOKUP_PATIENCE: Duration = Duration::from_secs(1);
+const LOOKUP_PATIENCE: Duration = Duration::from_secs(5);
 const CONCURRENT_LOOKUPS: usize = 256;
 /// Follows a batch that needed tallies, so that a stream of deletions does not burden the nodes.
 const TALLY_PAUSE: Duration = Duration::from_millis(5);
@@ -315,7 +315,9 @@ impl Report {
                     && evidence.restored.contains(&(self.feed_id(), self.event.stored_key.clone()))
         };
         let was_amid = |count| self.is_amid(&evidence.last_tallies, count) == Some(true);
-        let is_moving = part != Part::Owner || evidence.contested.contains(&self.slot);
+        let is_moving = part != Part::Owner
+            || evidence.contested.contains(&self.slot)
+            || owners.is_contested(self.slot);
         let has_had_slot = was_amid(|it| it.slot_changes)
             || owners.has_gained_since(self.feed.node.index, self.slot, self.heard_at);
         match part {

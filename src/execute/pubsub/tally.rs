@@ -83,7 +83,7 @@ pub struct Counts {
     arrived: Notify,
     close_until: Cell<Option<Instant>>,
     shard_messages: Cell<u64>,
-    /// SPUBLISH calls, less the shard messages that came on the feed.
+    /// SPUBLISH calls, less the shard messages that came on the feed. On a replica it falls.
     unheard: Sampled,
     /// The messages that it has passed to other nodes.
     publishes: Sampled,
@@ -117,7 +117,8 @@ impl Counts {
 
     fn record(&self, tally: Option<Tally>) {
         if let Some(tally) = tally {
-            self.unheard.record(tally.shard_publishes.wrapping_sub(self.shard_messages.get()));
+            self.unheard
+                .record(tally.shard_publishes.wrapping_sub(self.shard_messages.get()) as i64);
         }
         self.latest.set(tally);
         self.awaited.update(|count| count - 1);
@@ -173,7 +174,7 @@ impl Feed {
 
     /// Whether the node may have taken an SPUBLISH that did not come on this feed.
     pub async fn has_unheard_since(self: &Rc<Self>, time: Instant) -> bool {
-        self.next_tally().await.is_none() || self.counts.unheard.may_have_changed_since(time)
+        self.next_tally().await.is_none() || self.counts.unheard.may_have_risen_since(time)
     }
 
     /// Whether the node is known to have taken a PUBLISH at about that time or later.
@@ -181,30 +182,30 @@ impl Feed {
         if let Some(info) = self.call(&["CLUSTER", "INFO"]).await.filter(|it| !it.is_error()) {
             self.counts.note_publishes(&info.text());
         }
-        self.counts.publishes.may_have_changed_since(time)
+        self.counts.publishes.may_have_risen_since(time)
     }
 }
 
-/// A count that is read now and then, and when it was last found changed.
+/// A count that is read now and then, and when it was last found to have risen.
 #[derive(Default)]
 struct Sampled {
-    value: Cell<Option<u64>>,
-    changed_at: Cell<Option<Instant>>,
+    value: Cell<Option<i64>>,
+    risen_at: Cell<Option<Instant>>,
 }
 
 impl Sampled {
-    /// One whose first value counts as a change, unless it is zero.
+    /// One whose first value counts as a rise, unless it is zero.
     fn from_zero() -> Self {
-        Self { value: Cell::new(Some(0)), changed_at: Cell::new(None) }
+        Self { value: Cell::new(Some(0)), risen_at: Cell::new(None) }
     }
 
-    fn record(&self, value: u64) {
-        if self.value.replace(Some(value)).is_some_and(|before| before != value) {
-            self.changed_at.set(Some(Instant::now()));
+    fn record(&self, value: i64) {
+        if self.value.replace(Some(value)).is_some_and(|before| before < value) {
+            self.risen_at.set(Some(Instant::now()));
         }
     }
 
-    fn may_have_changed_since(&self, time: Instant) -> bool {
-        self.changed_at.get() > Some(time)
+    fn may_have_risen_since(&self, time: Instant) -> bool {
+        self.risen_at.get() > Some(time)
     }
 }
