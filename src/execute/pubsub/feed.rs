@@ -9,7 +9,7 @@ use prometheus::IntGauge;
 use tokio::sync::{Notify, oneshot};
 use tokio::time::{Instant, sleep};
 
-use super::loss::Loss;
+use super::loss::{Loss, has_failed};
 use super::tally::Counts;
 use super::topic::Topic;
 use crate::cluster::{Cluster, DialError, Node, Profile, info_field};
@@ -283,13 +283,17 @@ impl Feed {
         let (mut tick, mut silent_ticks, mut heard) = (0_u32, 0, 0);
         let outlook = Rc::default();
         self.survey(&outlook);
+        let mut was_failed = has_failed(&self.cluster, &self.node);
         loop {
             sleep(TICK).await;
             tick = tick.wrapping_add(1);
             let is_silent = heard == self.frames_heard() && !self.pending.borrow().is_empty();
             silent_ticks = if is_silent { silent_ticks + 1 } else { 0 };
             heard = self.frames_heard();
-            if self.node.is_written_off() {
+            // Requests may go on using a failed node that answers, so its failing counts too.
+            let is_failed = has_failed(&self.cluster, &self.node);
+            let has_just_failed = !std::mem::replace(&mut was_failed, is_failed) && is_failed;
+            if has_just_failed || self.node.is_written_off() {
                 // It may still answer, but the other nodes' messages do not reach it.
                 self.was_written_off.set(true);
                 return "the cluster has declared it failed or has dropped it";

@@ -19,6 +19,8 @@ const TRAIL_LENGTH: usize = 16;
 const TELLING_MATCH: usize = 3;
 /// An exporter's event of longer ago is not being replayed any more.
 const REPLAY_LAG: Duration = Duration::from_secs(5);
+/// The same for a planned failover. One after a crash takes longer, and repeats nothing.
+const PROMOTION_LAG: Duration = Duration::from_millis(500);
 /// What loading a key can show as, beside a stream's events.
 const LOADING: [&str; 10] =
     ["new", "restore", "set", "rpush", "sadd", "zadd", "hset", "hexpire", "expire", "loaded"];
@@ -102,7 +104,7 @@ impl Handovers {
         let originals = self.originals.borrow();
         let others = originals.get(&slot).into_iter().flatten().filter(|(it, _)| **it != replica);
         let latest = others.map(|(_, original)| original).max_by_key(|(_, at)| *at);
-        let Some((original, _)) = latest.filter(|(_, at)| at.elapsed() < REPLAY_LAG) else {
+        let Some((original, _)) = latest.filter(|(_, at)| at.elapsed() < PROMOTION_LAG) else {
             return 0;
         };
         let mut echoed = self.echoes.borrow().get(&(slot, replica)).cloned().unwrap_or_default();
