@@ -10,7 +10,6 @@ use std::collections::{HashMap, HashSet};
 use std::rc::Rc;
 use std::time::Duration;
 
-use bytes::Bytes;
 use futures_util::StreamExt;
 use futures_util::future::join_all;
 use prometheus::IntCounter;
@@ -85,7 +84,8 @@ struct Evidence {
     parts: HashMap<(usize, Slot), Part>,
     /// Taken after the parts were told.
     last_tallies: HashMap<usize, Tally>,
-    restored: HashSet<(usize, Bytes)>,
+    /// The `new` reports that belong to a `restore`, by address.
+    restored: HashSet<usize>,
     contested: HashSet<Slot>,
 }
 
@@ -229,9 +229,7 @@ impl Sieve {
         let parts = ask_for_parts(foreign().chain(imported).chain(exported)).await;
         let last_tallies = tallies_after(foreign()).await;
         // The `restore` that follows a `new` may be in the next batch.
-        let queue = self.queue.borrow();
-        let restored = reports.iter().chain(&*queue).filter(|it| it.event.action == "restore");
-        let restored = restored.map(|it| (it.feed_id(), it.event.stored_key.clone())).collect();
+        let restored = creations_by_restore(reports.iter().chain(&*self.queue.borrow()));
         Evidence { tallies, parts, last_tallies, restored, contested }
     }
 
@@ -311,8 +309,7 @@ impl Report {
         let may_be_of = |count| self.may_be_of(&evidence.tallies, count);
         let is_restored = || {
             action == b"restore"
-                || action == b"new"
-                    && evidence.restored.contains(&(self.feed_id(), self.event.stored_key.clone()))
+                || action == b"new" && evidence.restored.contains(&std::ptr::from_ref(self).addr())
         };
         let was_amid = |count| self.is_amid(&evidence.last_tallies, count) == Some(true);
         let is_moving = part != Part::Owner
@@ -339,6 +336,25 @@ impl Report {
             _ => Verdict::Real,
         }
     }
+}
+
+/// Each source hears one `new` right before a key's `restore`. An earlier one is of its own.
+fn creations_by_restore<'a>(
+    reports: impl DoubleEndedIterator<Item = &'a Report>,
+) -> HashSet<usize> {
+    let (mut sources_by_key, mut found) = (HashMap::new(), HashSet::new());
+    for report in reports.rev() {
+        let key = (report.feed_id(), &report.event.stored_key);
+        match (&report.event.action[..], sources_by_key.get_mut(&key)) {
+            (b"restore", _) => drop(sources_by_key.insert(key, HashSet::new())),
+            (b"new", Some(sources)) => {
+                let is_first = sources.insert(Rc::as_ptr(&report.source));
+                found.extend(is_first.then(|| std::ptr::from_ref(report).addr()));
+            }
+            _ => drop(sources_by_key.remove(&key)),
+        }
+    }
+    found
 }
 
 async fn tallies_after(reports: impl Iterator<Item = &Report>) -> HashMap<usize, Tally> {
