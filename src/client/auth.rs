@@ -1,5 +1,8 @@
 //! AUTH and HELLO.
 
+use std::hash::{BuildHasher, RandomState};
+use std::sync::LazyLock;
+
 use subtle::ConstantTimeEq;
 
 use super::local::BAD_NAME;
@@ -8,6 +11,9 @@ use super::{Client, Worker};
 use crate::cluster::{Credentials, Profile, Pursuit, Unit};
 use crate::config::AuthMode;
 use crate::resp::{Protocol, Reply, Request, RespWrite};
+
+/// Enough for a user with two passwords, in both protocols, with tracking and without.
+const MOST_GATEWAYS: usize = 9;
 
 pub const NOAUTH: Reply = Reply::fixed(b"-NOAUTH Authentication required.\r\n");
 const WRONGPASS: Reply =
@@ -105,12 +111,12 @@ impl Client {
 
     async fn log_in(&self, username: &[u8], password: &[u8]) -> Result<Reply, Reply> {
         let settings = &self.worker.snapshot().settings.clients;
-        let user = Credentials { username: username.into(), password: password.into() };
+        let mut user = Credentials { username: username.into(), password: password.into() };
         let is_right = match (settings.auth, &settings.password) {
-            (AuthMode::Cluster, _) => self.worker.verify(&user, self.protocol()).await?,
+            (AuthMode::Cluster, _) => self.worker.admit(&mut user, self.protocol()).await?,
             (AuthMode::Local, None) => username == b"default",
             (AuthMode::Local, Some(secret)) => {
-                let expected = secret.read().map_err(|error| {
+                let expected = secret.fetch().await.map_err(|error| {
                     tracing::error!("clients.password_file: {error}");
                     Reply::error("ERR slotmux: the proxy cannot read its password file")
                 })?;
@@ -131,6 +137,22 @@ impl Client {
 }
 
 impl Worker {
+    /// Like [`Self::verify`]. A user that takes any password is given one and the same, as each
+    /// would have connections of its own.
+    async fn admit(&self, user: &mut Credentials, protocol: Protocol) -> Result<bool, Reply> {
+        static UNGUESSABLE: LazyLock<[u64; 2]> =
+            LazyLock::new(|| [0, 1].map(|it| RandomState::new().hash_one(it)));
+        if self.executor.cluster.gateways_of(&user.username) >= MOST_GATEWAYS {
+            let any =
+                Credentials { password: format!("{:x?}", *UNGUESSABLE).into(), ..user.clone() };
+            if self.verify(&any, protocol).await? {
+                *user = any;
+                return Ok(true);
+            }
+        }
+        self.verify(user, protocol).await
+    }
+
     /// Whether the cluster accepts the credentials now. They are repeated on the user's own link,
     /// which that cannot change, and which is opened with them if there is none.
     pub(super) async fn verify(

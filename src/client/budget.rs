@@ -1,45 +1,45 @@
-//! Keeps the buffers of all clients together near `clients.memory_limit`.
+//! One client's part in the [`Budget`], and what it may do when that runs out.
 //!
 //! Over the limit, a client that holds a [`GRAIN`] or more gets nothing new until it has read its
-//! replies, and is not read from. One at a time may still finish a large request, so that several
-//! half-received ones cannot wait for each other for ever.
+//! replies, and is not read from. One at a time may still finish a large request or transaction, so that
+//! several half-received ones cannot wait for each other for ever.
+//!
+//! The size of a reply is unknown until it
+//! arrives, so one that finds no room is thrown away, and its read is repeated when there is some.
 
 use std::cell::Cell;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::rc::Rc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
-use prometheus::IntGauge;
+use tokio::task::spawn_local;
+use tokio::time::{Instant, sleep};
 
-use super::Client;
+use super::order::Label;
+use super::pipeline::Pipeline;
+use super::sweep::Reason;
 use super::worker::Snapshot;
-use crate::metrics::Metrics;
+use super::{Client, Worker};
+use crate::execute::{Budget, Pressure};
+use crate::net::{LARGE, TURN_BYTES};
 
-/// Usage is counted in steps of this size, so that ordinary clients touch nothing shared.
+/// A client that holds less than this is not slowed down at the limit itself.
 pub const GRAIN: usize = 64 * 1024;
+/// Usage is counted in steps of this size, so that ordinary clients touch nothing shared.
+pub const STEP: usize = 4 * 1024;
 /// How much a subscriber may lag while the process is over its limit.
 const TIGHT_PUSH_LIMIT: usize = 1 << 20;
+const LONGEST_PAUSE: Duration = Duration::from_secs(1);
+const ROOM_POLL_PERIOD: Duration = Duration::from_millis(2);
 const NOBODY: u64 = 0;
-
-pub struct Budget {
-    used: IntGauge,
-    /// The id of the client that may go on sending although the limit is reached.
-    privileged: AtomicU64,
-}
-
-impl Budget {
-    pub fn new(metrics: &Metrics) -> Self {
-        let help = "Requests and replies buffered for clients that hold 64 KiB or more.";
-        Self {
-            used: metrics.gauge("client_buffer_bytes", help),
-            privileged: AtomicU64::new(NOBODY),
-        }
-    }
-}
 
 #[derive(Default)]
 pub struct Usage {
     input: Cell<usize>,
+    /// The request that is parked or runs as an operation.
+    pub current: Cell<usize>,
     charged: Cell<usize>,
-    /// Reading has stopped until the sweep wakes the client.
+    /// Reading has stopped until the client is woken to try again.
     pub is_throttled: Cell<bool>,
 }
 
@@ -50,48 +50,103 @@ impl Usage {
 }
 
 impl Client {
+    pub(super) fn budget(&self) -> &std::sync::Arc<Budget> {
+        &self.worker.clients.services.budget
+    }
+
     #[inline]
     pub(super) fn set_unread_input(&self, bytes: usize) {
         self.usage.input.set(bytes);
-        if bytes >= GRAIN || self.usage.charged.get() > 0 {
+        let in_flight = self.pipeline.borrow().request_bytes;
+        if bytes + self.usage.current.get() >= STEP
+            || in_flight >= GRAIN
+            || self.usage.charged.get() > 0
+        {
             self.account();
         }
     }
 
     pub(super) fn account(&self) {
-        let in_flight = self.pipeline.borrow().request_bytes;
-        let queued = self.transaction.borrow().bytes();
-        self.charge(self.usage.input() + self.unread_output() + in_flight + queued);
+        self.account_with(&self.pipeline.borrow());
+    }
+
+    pub(super) fn account_with(&self, pipeline: &Pipeline) {
+        let requests = self.usage.input() + self.usage.current.get() + pipeline.request_bytes;
+        let replies = self.wire.memory() + pipeline.order.held_bytes();
+        self.charge(requests + self.transaction.borrow().bytes() + replies);
     }
 
     pub(super) fn charge(&self, bytes: usize) {
-        let (budget, bytes) = (&self.worker.clients.budget, bytes / GRAIN * GRAIN);
+        let bytes = bytes / STEP * STEP;
         let before = self.usage.charged.replace(bytes);
-        if bytes != before {
-            budget.used.add(bytes as i64 - before as i64);
-            self.worker.note_spike();
+        if bytes == before {
+            return;
         }
-        if before > 0 && (bytes == 0 || self.usage.input() < GRAIN) {
-            // Failing only means that the privilege is another client's.
-            let _ = budget.privileged.compare_exchange(self.id, NOBODY, Relaxed, Relaxed);
+        self.budget().charge(bytes as i64 - before as i64);
+        if bytes.max(before) >= GRAIN {
+            self.worker.note_spike();
+            if bytes > before && self.budget().is_half_used() {
+                super::allocator::set_frugal(true);
+            }
+        }
+        if bytes < before && bytes < GRAIN {
+            self.give_up_privilege();
+        }
+    }
+
+    fn give_up_privilege(&self) {
+        let privileged = &self.worker.clients.privileged;
+        if privileged.load(Relaxed) == self.id {
+            privileged.store(NOBODY, Relaxed);
         }
     }
 
     pub(super) fn is_over_budget(&self) -> bool {
-        let limit = || self.worker.snapshot().settings.clients.memory_limit;
-        self.usage.charged.get() > 0 && self.worker.clients.budget.used.get() as usize >= limit()
+        match self.usage.charged.get() {
+            0 => false,
+            1..GRAIN => self.budget().pressure() >= Pressure::High,
+            _ => self.budget().pressure() >= Pressure::Over,
+        }
     }
 
-    pub(super) fn may_grow_input(&self) -> bool {
-        let privileged = &self.worker.clients.budget.privileged;
-        let may_grow = !self.is_over_budget()
-            || privileged
-                .compare_exchange(NOBODY, self.id, Relaxed, Relaxed)
-                .unwrap_or_else(|id| id)
-                == NOBODY
-            || privileged.load(Relaxed) == self.id;
-        self.usage.is_throttled.set(!may_grow);
-        may_grow
+    /// How much may be read, beside `unread` bytes. `is_incomplete` if they are part of one request.
+    #[inline]
+    pub(super) fn input_allowance(&self, unread: usize, is_incomplete: bool) -> usize {
+        if unread < STEP && self.usage.charged.get() == 0 {
+            return if self.worker.is_short_of_memory() { STEP } else { TURN_BYTES };
+        }
+        self.weigh_input(unread, is_incomplete)
+    }
+
+    #[inline(never)]
+    fn weigh_input(&self, unread: usize, is_incomplete: bool) -> usize {
+        self.set_unread_input(unread);
+        self.worker.note_pressure(self.budget().pressure());
+        let allowance = if !self.is_over_budget() {
+            if self.worker.is_short_of_memory() { STEP } else { TURN_BYTES }
+        } else if unread + self.transaction.borrow().bytes() < STEP {
+            STEP
+        } else if self.takes_privilege(is_incomplete) {
+            LARGE
+        } else {
+            0
+        };
+        self.usage.is_throttled.set(allowance == 0);
+        if allowance == 0 {
+            self.worker.retry_soon(&self.task);
+        }
+        allowance
+    }
+
+    /// A whole pipeline that is written before any reading has no end that could be waited for.
+    fn takes_privilege(&self, is_incomplete: bool) -> bool {
+        let (privileged, pipeline) = (&self.worker.clients.privileged, self.pipeline.borrow());
+        let is_only_request = is_incomplete && pipeline.request_bytes < GRAIN;
+        if !is_only_request && self.budget().pressure() >= Pressure::High {
+            return false;
+        }
+        let holder = privileged.compare_exchange(NOBODY, self.id, Relaxed, Relaxed);
+        holder.is_ok() || holder == Err(self.id)
     }
 
     /// The unread output at which no more requests are taken.
@@ -106,6 +161,63 @@ impl Client {
 
     pub(super) fn push_limit(&self) -> usize {
         let limit = self.worker.snapshot().settings.clients.buffer_limit;
-        if self.is_over_budget() { limit.min(TIGHT_PUSH_LIMIT) } else { limit }
+        match self.budget().pressure() {
+            Pressure::None => limit,
+            Pressure::Over => limit.min(TIGHT_PUSH_LIMIT),
+            Pressure::High | Pressure::Critical => GRAIN,
+        }
+    }
+
+    /// Whether a reply of a [`STEP`] or more is to be thrown away and fetched again later.
+    #[inline(never)]
+    pub(super) fn must_shed(&self, pipeline: &Pipeline, label: Label, bytes: usize) -> bool {
+        let unread = self.wire.unsent() + pipeline.order.held_bytes();
+        if unread + bytes < GRAIN || !pipeline.may_repeat(label) {
+            return false;
+        }
+        self.account_with(pipeline);
+        match self.budget().pressure() {
+            Pressure::None => false,
+            Pressure::Over => unread >= GRAIN,
+            Pressure::High | Pressure::Critical => true,
+        }
+    }
+
+    /// After the client has been given a reply of `bytes` that could not be put off.
+    #[inline(never)]
+    pub(super) fn account_for_reply(&self, pipeline: &Pipeline, bytes: usize) {
+        if self.wire.unsent() + pipeline.order.held_bytes() < GRAIN {
+            return;
+        }
+        self.account_with(pipeline);
+        if self.budget().pressure_with(-(bytes as i64)) == Pressure::Critical
+            && !self.worker.executor.cluster.pause_links(true)
+        {
+            spawn_local(self.worker.clone().make_room(bytes));
+        }
+    }
+}
+
+impl Worker {
+    /// The reply to a write cannot be fetched again, so only sending no more stops such replies.
+    /// That holds up every client, and so cannot last until `clients.stall_timeout`.
+    async fn make_room(self: Rc<Self>, latest_reply: usize) {
+        let (budget, began) = (&self.executor.services.budget, Instant::now());
+        let is_critical = || budget.pressure_with(-(latest_reply as i64)) == Pressure::Critical;
+        let mut holders = Vec::new();
+        self.each_client(|client| holders.extend((client.wire.unsent() > 0).then_some(client.id)));
+        while is_critical() && began.elapsed() < LONGEST_PAUSE {
+            sleep(ROOM_POLL_PERIOD).await;
+            for client in holders.iter().filter_map(|id| self.members.borrow().get(id).cloned()) {
+                if client.wire.unsent() > 0
+                    && client.stillness() > LONGEST_PAUSE / 2
+                    && is_critical()
+                {
+                    client.drop_for(Reason::Stalled);
+                }
+                client.account();
+            }
+        }
+        self.executor.cluster.pause_links(false);
     }
 }

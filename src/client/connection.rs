@@ -2,6 +2,7 @@
 
 use std::rc::Rc;
 use std::task::{Context, Poll};
+use std::time::Duration;
 
 use futures_util::FutureExt;
 use futures_util::future::LocalBoxFuture;
@@ -12,8 +13,15 @@ use super::sweep::Reason;
 use super::unknown::is_http_request_line;
 use super::worker::Snapshot;
 use super::{Client, Life};
-use crate::net::{Inbox, LARGE, Piece};
+use crate::cluster::Waited;
+use crate::net::{Inbox, LARGE, Piece, TURN_BYTES};
 use crate::resp::{Limits, Parsed, ProtocolError, Reply, Request, RequestBuf, RequestParser};
+
+/// The work of one turn, in plain requests. A client with more to do lets the others go first.
+const TURN: u32 = 1024;
+const OPERATION_WORK: u32 = 16;
+/// So many bytes of input count as one request.
+const BYTES_PER_REQUEST: usize = TURN_BYTES / TURN as usize;
 
 /// Why no further request can be dispatched.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -25,6 +33,8 @@ enum Stall {
     /// A command waits for data, or the client has not read its replies. It may not read before it
     /// has written everything, and its leaving must be noticed, so reading goes on.
     Client,
+    /// It has had its turn.
+    Turn,
 }
 
 pub struct Connection {
@@ -34,6 +44,8 @@ pub struct Connection {
     /// The least length of the request that the inbox starts with.
     needed: usize,
     has_ended: bool,
+    /// What is left of this turn.
+    work_left: u32,
     parked: Option<Box<RequestBuf>>,
     /// With whether it has been started.
     operation: Option<(Operation, bool)>,
@@ -48,6 +60,7 @@ impl Connection {
             parser: RequestParser::default(),
             needed: 0,
             has_ended: false,
+            work_left: TURN,
             parked: None,
             operation: None,
             recovery: None,
@@ -57,6 +70,7 @@ impl Connection {
     /// Ready when the connection is over and all that it began has ended.
     pub fn poll(&mut self, cx: &mut Context<'_>) -> Poll<()> {
         self.client.wire.resume();
+        self.work_left = TURN;
         let result = self.serve(&self.client.worker.snapshot(), cx);
         self.inbox.release(self.client.wire.reactor());
         self.parser.shrink();
@@ -69,19 +83,26 @@ impl Connection {
         loop {
             let stall = self.advance(snapshot, cx);
             let client = &*self.client;
+            if stall == Stall::Turn {
+                client.wire.reactor().wake_next_turn(cx.waker());
+                return Poll::Pending;
+            }
             if self.has_ended && (stall == Stall::Input || client.blocked.borrow().is_some()) {
                 client.close_after_replies();
             }
             if client.life.get() != Life::Open {
                 return self.poll_close();
             }
-            if self.has_ended || !self.may_read(stall, snapshot) {
+            let allowance = if self.has_ended { 0 } else { self.may_read(stall, snapshot) };
+            if allowance == 0 {
                 return Poll::Pending;
             }
-            match self.inbox.poll_fill(&client.wire, cx, self.needed) {
+            match self.inbox.poll_fill(&client.wire, cx, self.needed, allowance) {
                 Poll::Ready(Ok(0) | Err(_)) => self.has_ended = true,
                 Poll::Ready(Ok(length)) => {
-                    client.activity.note_input(length);
+                    self.work_left =
+                        self.work_left.saturating_sub((length / BYTES_PER_REQUEST) as u32);
+                    client.activity.note_input(length, client.worker.now());
                     client.wire.reactor().pacer.note_client_read();
                 }
                 Poll::Pending => {
@@ -124,7 +145,12 @@ impl Connection {
             self.recovery = Some(client.clone().recover().boxed_local());
         }
         if self.recovery.as_mut().is_some_and(|recovery| recovery.poll_unpin(cx).is_pending()) {
-            return Some(Stall::Cluster);
+            // It may wait for the client to make room.
+            return Some(if client.wire.unsent() >= GRAIN {
+                Stall::Client
+            } else {
+                Stall::Cluster
+            });
         }
         self.recovery = None;
         let is_started = self.operation.as_ref().is_some_and(|(_, is_started)| *is_started);
@@ -133,7 +159,12 @@ impl Connection {
             return Some(Stall::Cluster);
         }
         let (operation, is_started) = self.operation.as_mut()?;
-        *is_started = true;
+        if !std::mem::replace(is_started, true) {
+            let work = std::mem::replace(operation, std::future::ready(None).boxed_local());
+            *operation =
+                Waited::scope(client.since(client.activity.last_read.get()), work).boxed_local();
+            self.work_left = self.work_left.saturating_sub(OPERATION_WORK);
+        }
         match operation.poll_unpin(cx) {
             Poll::Ready(again) => (self.operation, self.parked) = (None, again.map(Box::new)),
             Poll::Pending if client.blocked.borrow().is_some() => return Some(Stall::Client),
@@ -150,6 +181,9 @@ impl Connection {
             self.parked = None;
             return Some(Stall::Input);
         }
+        if self.work_left == 0 {
+            return Some(Stall::Turn);
+        }
         if self.inbox.unread().len() < self.needed.max(1) && self.parked.is_none() {
             return Some(Stall::Input);
         }
@@ -161,6 +195,9 @@ impl Connection {
         let is_authenticated = client.session.borrow().is_authenticated;
         let limits = if is_authenticated { &snapshot.limits } else { &Limits::UNAUTHENTICATED };
         let output_limit = client.output_limit(snapshot);
+        if client.activity.awaits_reader.take() {
+            client.activity.last_read.set(client.worker.now());
+        }
         let is_monitored = client.worker.clients.monitors.are_listening();
         let dispatch = |request: Request<'_>| {
             let lane = if is_monitored { Lane::General } else { client.mode.get().lane };
@@ -169,9 +206,13 @@ impl Connection {
         let mut owned = self.parked.take();
         loop {
             if let Some(request) = owned.take() {
+                client.usage.current.set(0);
                 match dispatch_owned(&dispatch, &request) {
                     Flow::Next => continue,
-                    Flow::Park => self.parked = Some(request),
+                    Flow::Park => {
+                        client.usage.current.set(request.raw().len());
+                        self.parked = Some(request);
+                    }
                     Flow::Run(operation) => self.operation = Some((operation, false)),
                 }
                 return None;
@@ -182,7 +223,8 @@ impl Connection {
             if let Some(stall) = client.lacks_room(output_limit) {
                 return Some(stall);
             }
-            self.needed = 0;
+            let Some(work_left) = self.work_left.checked_sub(1) else { return Some(Stall::Turn) };
+            (self.needed, self.work_left) = (0, work_left);
             match self.parser.parse(self.inbox.unread(), limits) {
                 Ok(Parsed::Request(length)) if length < LARGE => {
                     let request = self.parser.request(&self.inbox.unread()[..length]);
@@ -220,11 +262,14 @@ impl Connection {
         }
     }
 
+    /// How many bytes may be read now.
     #[inline]
-    fn may_read(&self, stall: Stall, snapshot: &Snapshot) -> bool {
+    fn may_read(&self, stall: Stall, snapshot: &Snapshot) -> usize {
         let (client, unread) = (&self.client, self.inbox.unread().len());
-        if stall == Stall::Cluster || unread < GRAIN {
-            return stall != Stall::Cluster;
+        if stall == Stall::Cluster {
+            return 0;
+        } else if unread < GRAIN {
+            return client.input_allowance(unread, stall == Stall::Input);
         }
         let is_authenticated = client.session.borrow().is_authenticated;
         let limit = if is_authenticated { snapshot.settings.clients.query_limit } else { GRAIN };
@@ -233,10 +278,9 @@ impl Connection {
             if client.blocked.borrow().is_some() {
                 client.drop_for(Reason::QueryLimit);
             }
-            return false;
+            return 0;
         }
-        client.set_unread_input(unread);
-        client.may_grow_input()
+        client.input_allowance(unread, stall == Stall::Input)
     }
 
     fn close_if_idle(&self) {
@@ -274,6 +318,8 @@ impl Client {
         // Writing now tells a full socket, which will wake the task, from one not yet tried.
         if is_backed_up() && (!self.wire.flush() || is_backed_up()) {
             pipeline.wake_below = pipeline.order.len();
+            // The wait for the client to read does not count against `cluster.hold`.
+            self.activity.awaits_reader.set(true);
             return Some(Stall::Client);
         }
         if !pipeline.has_room() && !self.may_change_more_subscriptions() {
@@ -281,6 +327,11 @@ impl Client {
             return Some(Stall::Cluster);
         }
         None
+    }
+
+    /// The time that has passed since a moment on the worker's clock.
+    pub(super) fn since(&self, moment: u64) -> Duration {
+        Duration::from_micros(self.worker.now().saturating_sub(moment))
     }
 
     #[cold]

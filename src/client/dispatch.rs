@@ -10,7 +10,11 @@ use super::order::Label;
 use super::session::Replies;
 use super::worker::Snapshot;
 use crate::command::{Call, Command, Kind, Local, Wide};
-use crate::execute::{self, fan_out::Split, rights, scripts};
+use crate::execute::{
+    self,
+    fan_out::{self, Split},
+    rights, scripts,
+};
 use crate::keyspace::{Names, is_reserved};
 use crate::net::{LARGE, Piece};
 use crate::resp::{Reply, Request, RequestBuf};
@@ -168,7 +172,8 @@ impl Client {
         // The cluster checks a user's rights on a forwarded request. Others need its approval.
         let has_user = self.session.borrow().user.is_some();
         let is_fan_out = command.fans_out();
-        if is_direct && is_fan_out && !has_user {
+        let is_large = request.arg_count() > fan_out::MANY_ARGUMENTS;
+        if is_direct && is_fan_out && !has_user && !is_large {
             return self.fan_out(label, command, request);
         }
         let call = || Call::new(command, request.to_buf());
@@ -190,6 +195,7 @@ impl Client {
                 self.reply_at_once(label, Reply::bulk(request.arg(1)))
             }
             Kind::Local(Local::Subscription(kind)) => self.change_subscriptions(kind, call()),
+            _ if is_large && is_fan_out => self.operation(label, call()),
             Kind::Local(_) | Kind::Wide(_) | Kind::Refused(_) | Kind::Unlisted => {
                 self.operation(label, call())
             }
@@ -254,6 +260,7 @@ impl Client {
     }
 
     fn operation(self: &Rc<Self>, label: Label, call: Call) -> Flow {
+        self.usage.current.set(call.request.raw().len() + size_of_val(&call.key_positions[..]));
         Flow::Run(self.clone().operate(call, label.is_silent).map(|()| None).boxed_local())
     }
 

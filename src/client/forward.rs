@@ -82,7 +82,10 @@ impl Client {
             pipeline.hazards.note_fragile(label.slot, likeness);
         }
         self.observe_keys(call);
-        if !label.is_write && self.worker.detours_reads() && call.command.flags.pure_read {
+        if !label.is_write
+            && self.worker.detours_reads()
+            && !matches!(call.command.kind, Kind::Script(_) | Kind::Publish)
+        {
             self.send_read(pipeline, &context.gateway, label, call.view());
             return Flow::Next;
         }
@@ -222,7 +225,16 @@ impl Client {
                 return None;
             }
         }
-        self.send(pipeline, label, piece_of(request), gateway.direct_link(slot));
+        let goes_apart = self.worker.parts_reads.get()
+            && !gateway.profile.tracking
+            && !pipeline.hazards.is_written(slot);
+        let link = if goes_apart {
+            pipeline.hazards.note_fragile(slot, None);
+            gateway.read_link(slot)
+        } else {
+            gateway.direct_link(slot)
+        };
+        self.send(pipeline, label, piece_of(request), link);
         None
     }
 

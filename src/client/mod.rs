@@ -10,6 +10,7 @@
 //! Forwarded requests are pipelined. Anything else is an *operation*, which starts when the
 //! client's earlier requests have been answered and holds back its later ones.
 
+mod allocator;
 mod auth;
 mod budget;
 mod connection;

@@ -35,6 +35,8 @@ impl Client {
         };
 
         if self.blocked.take().is_some() {
+            // A server would only now have begun the requests behind it.
+            self.activity.last_read.set(self.worker.now());
             self.worker.clients.blocked.dec();
         }
         self.refresh_mode();
@@ -60,6 +62,8 @@ impl Client {
             (Some(ticket), order) => drop(order.fill(ticket, frame, &self.wire)),
             (None, order) => order.append(frame, &self.wire),
         }
+        self.usage.current.set(0);
+        self.account_for_reply(&self.pipeline.borrow(), reply.raw().len());
         self.conclude_tracking(command);
     }
 

@@ -1,8 +1,8 @@
 //! A client's requests in flight, and how many more may follow.
 
 use super::hazards::Hazards;
-use super::order::{ReplyOrder, Ticket};
-use super::recovery::Unsettled;
+use super::order::{Label, ReplyOrder, Ticket};
+use super::recovery::{Fate, Unsettled};
 
 /// A new client's window. The size of its replies is unknown, and nothing can call them back.
 const FIRST_WINDOW: usize = 32;
@@ -23,6 +23,8 @@ pub struct Pipeline {
     pub unsettled: Vec<Unsettled>,
     /// The oldest of them, or `Ticket::MAX`.
     pub first_unsettled: Ticket,
+    /// One of them had a reply that there was no room for.
+    pub is_shedding: bool,
     /// The routing table's generation when the requests in flight were sent.
     generation: u64,
     window: usize,
@@ -39,6 +41,7 @@ impl Default for Pipeline {
             request_bytes: 0,
             unsettled: Vec::new(),
             first_unsettled: Ticket::MAX,
+            is_shedding: false,
             generation: 0,
             window: FIRST_WINDOW,
             wake_below: 0,
@@ -81,7 +84,13 @@ impl Pipeline {
         }
     }
 
+    /// Whether a request can be sent again without a later write having overtaken it.
+    pub fn may_repeat(&self, label: Label) -> bool {
+        !label.is_write && !self.hazards.is_written(label.slot)
+    }
+
     pub fn unsettle(&mut self, request: Unsettled) {
+        self.is_shedding |= matches!(request.fate, Fate::Shed(_));
         self.first_unsettled = self.first_unsettled.min(request.ticket);
         self.unsettled.push(request);
     }

@@ -5,6 +5,7 @@ use std::rc::Rc;
 use tokio::task::spawn_local;
 
 use super::Client;
+use super::budget::STEP;
 use super::order::{Label, Progress, Ticket};
 use super::pipeline::Pipeline;
 use super::recovery::{Fate, Unsettled};
@@ -25,7 +26,7 @@ impl Client {
         fate: Fate,
         micros: u64,
     ) {
-        let began = self.worker.now().saturating_sub(micros);
+        let began = self.worker.now().saturating_sub(micros).min(self.activity.last_read.get());
         pipeline.unsettle(Unsettled { ticket, request: request.to_bytes(), fate, began });
         if pipeline.take_wake() {
             self.task.wake_by_ref();
@@ -64,9 +65,7 @@ impl Client {
     ) {
         let (label, worker) = (pipeline.order.label(ticket), &self.worker);
         let Some(command) = label.command else { return };
-        if reply.len() >= LARGE_REPLY {
-            worker.parse_again(request, |request| worker.report_large_reply(request, reply.len()));
-        }
+
         let amended = label.needs_amending.then(|| self.amend(command, request, &reply)).flatten();
         let reply = amended.as_ref().map_or(reply, |amended| Piece::of(amended.raw()));
         pipeline.adapt_window(reply.len());
@@ -79,9 +78,21 @@ impl Client {
                 self.log_slow_forward(request, micros);
             }
         }
+        if reply.len() >= STEP {
+            self.note_large_reply(pipeline, request, reply.len());
+        }
         if pipeline.take_wake() {
             self.task.wake_by_ref();
         }
+    }
+
+    #[inline(never)]
+    fn note_large_reply(&self, pipeline: &Pipeline, request: &[u8], bytes: usize) {
+        if bytes >= LARGE_REPLY {
+            self.worker
+                .parse_again(request, |request| self.worker.report_large_reply(request, bytes));
+        }
+        self.account_for_reply(pipeline, bytes);
     }
 
     fn amend(&self, command: &Command, request: &[u8], reply: &[u8]) -> Option<Reply> {
@@ -91,10 +102,19 @@ impl Client {
     /// The outcomes that need recovery's attention, which include a reply behind a refusal.
     #[cold]
     fn receive_irregular(&self, pipeline: &mut Pipeline, ticket: Ticket, delivery: Delivery<'_>) {
+        let label = pipeline.order.label(ticket);
         let fate = match delivery.outcome {
+            // A later read is repeated too, or it would show an older value than the one before it.
+            Outcome::Replied(reply)
+                if pipeline.is_shedding && pipeline.may_repeat(label)
+                    || self.must_shed(pipeline, label, reply.len()) =>
+            {
+                pipeline.adapt_window(reply.len());
+                Fate::Shed(reply.len())
+            }
             Outcome::Replied(reply) => {
-                let (label, reply) =
-                    (pipeline.order.label(ticket), Reply::from_raw(reply.to_bytes()));
+                let reply = Reply::from_raw(reply.to_bytes());
+                pipeline.request_bytes += reply.raw().len();
                 if label.is_write {
                     self.writes.note(delivery.node);
                 }
@@ -104,9 +124,11 @@ impl Client {
                 }
             }
             Outcome::Refused(refusal) => Fate::after(&refusal),
+            Outcome::Lost if !label.is_write => Fate::Unanswered(delivery.node.clone()),
             Outcome::Lost => Fate::Lost,
         };
         self.unsettle(pipeline, ticket, delivery.request, fate, delivery.micros);
+        self.account_with(pipeline);
     }
 
     fn begin_verifying(&self, node: &Rc<Node>, request: Piece<'_>, reply: Reply) -> Fate {
@@ -133,7 +155,9 @@ impl Receiver for Client {
         pipeline.in_flight -= 1;
         match delivery.outcome {
             Outcome::Replied(reply)
-                if ticket < pipeline.first_unsettled && !is_in_doubt(label, &reply) =>
+                if ticket < pipeline.first_unsettled
+                    && !is_in_doubt(label, &reply)
+                    && (reply.len() < STEP || !self.must_shed(pipeline, label, reply.len())) =>
             {
                 if label.is_write {
                     self.writes.note(delivery.node);

@@ -4,18 +4,21 @@
 //! recovered side by side; within a slot, one request or run of requests on one key at a time.
 
 use std::collections::HashSet;
+use std::future::poll_fn;
 use std::rc::Rc;
+use std::task::Poll;
 
 use bytes::Bytes;
 use futures_util::future::join_all;
 use futures_util::{StreamExt, stream};
 use tokio::task::JoinHandle;
 
-use super::Client;
+use super::budget::{GRAIN, STEP};
 use super::order::Ticket;
-use crate::cluster::{Failure, Outcome, Pursuit, Reason, Refusal, Unit};
+use super::{Client, Life};
+use crate::cluster::{Failure, Node, Outcome, Pursuit, Reason, Refusal, Suspicion, Unit, Waited};
 use crate::command::{Call, Kind};
-use crate::execute::scripts::Finding;
+use crate::execute::scripts::{Finding, claims_not_to_have_run};
 use crate::execute::{self, Context};
 use crate::keyspace::Slot;
 use crate::net::Piece;
@@ -38,8 +41,12 @@ pub enum Fate {
     LacksScript(Reply),
     /// A script's reply says that it did not run, and this task finds out.
     InDoubt(JoinHandle<Finding>),
-    /// It may have run.
+    /// A write that may have run.
     Lost,
+    /// A read whose connection to this node ended, perhaps because of it.
+    Unanswered(Rc<Node>),
+    /// A read whose reply, of this size, there was no room for.
+    Shed(usize),
     Ran(Reply),
     /// It will not be sent again.
     Failed(Reply),
@@ -73,30 +80,82 @@ impl Step {
     }
 
     fn is_due(&self) -> bool {
-        matches!(self.fate, Fate::NotRun | Fate::TurnedAway | Fate::LacksScript(_))
+        !matches!(self.fate, Fate::InDoubt(_) | Fate::Lost | Fate::Ran(_) | Fate::Failed(_))
     }
 
     /// Requests with the same only key are accepted or refused alike, so they can travel together.
     fn sole_key(&self) -> Option<&[u8]> {
-        let is_plain = self.is_due() && self.call.command.kind == Kind::Keyed;
+        let goes_alone = matches!(self.fate, Fate::Unanswered(_) | Fate::Shed(_));
+        let is_plain = self.is_due() && !goes_alone && self.call.command.kind == Kind::Keyed;
         self.call.keys().next().filter(|_| is_plain && self.call.key_positions.len() == 1)
     }
 }
 
 impl Client {
     pub(super) async fn recover(self: Rc<Self>) {
-        let slots = self.take_unsettled();
-        let context = self.context();
-        let recoveries =
-            stream::iter(slots).map(|(slot, steps)| self.recover_slot(&context, slot, steps));
-        // The number of slots is bounded, and one that is held must not hold up the others.
-        recoveries.buffer_unordered(usize::MAX).collect::<()>().await;
+        let (context, mut slots) = (self.context(), self.take_unsettled());
+        for steps in &mut slots {
+            resolve_doubts(&mut steps.1).await;
+            triage(&context, &mut steps.1);
+        }
+        if std::mem::take(&mut self.pipeline.borrow_mut().is_shedding) {
+            self.recover_within_budget(&context, slots).await;
+        } else {
+            let recoveries = stream::iter(&mut slots)
+                .map(|(slot, steps)| self.recover_slot(&context, *slot, steps));
+            // The number of slots is bounded, and one that is held must not hold up the others.
+            recoveries.buffer_unordered(usize::MAX).collect::<()>().await;
+        }
+        self.pipeline.borrow_mut().request_bytes = 0;
+    }
+
+    /// One request at a time, each when the client has read what came before and there is room.
+    async fn recover_within_budget(&self, context: &Context, slots: Vec<(Slot, Vec<Step>)>) {
+        let steps =
+            slots.into_iter().flat_map(|(slot, steps)| steps.into_iter().map(move |it| (slot, it)));
+        let (mut steps, mut overdraft) = (Vec::from_iter(steps), None);
+        steps.sort_by_key(|(_, step)| step.ticket);
+        for (slot, mut step) in steps {
+            let mut _room = None;
+            if let Fate::Shed(bytes) = step.fate {
+                self.until_read().await;
+                if self.pipeline.borrow().order.held_bytes() == 0 {
+                    overdraft = None;
+                }
+                // Replies that wait for this one are freed only when it has come.
+                let must_finish = self.pipeline.borrow().order.held_bytes() >= GRAIN;
+                if overdraft.is_none() && bytes >= STEP {
+                    tokio::select! {
+                        biased;
+                        () = poll_fn(|_| self.poll_killed()) => step.fate = Fate::Failed(Reply::OK),
+                        room = self.budget().reserve(bytes) => _room = Some(room),
+                        turn = self.budget().overdraft(), if must_finish => overdraft = Some(turn),
+                    }
+                }
+                step.began = self.worker.now();
+            }
+            self.recover_slot(context, slot, std::slice::from_mut(&mut step)).await;
+        }
+        if overdraft.is_some() {
+            self.until_read().await;
+        }
+    }
+
+    async fn until_read(&self) {
+        // The connection's task is woken when the socket has taken more.
+        poll_fn(|_| if self.wire.unsent() < GRAIN { Poll::Ready(()) } else { Poll::Pending }).await;
+        self.account();
+    }
+
+    /// Closing the socket wakes the connection's task.
+    fn poll_killed(&self) -> Poll<()> {
+        if self.life.get() == Life::Killed { Poll::Ready(()) } else { Poll::Pending }
     }
 
     fn take_unsettled(&self) -> Vec<(Slot, Vec<Step>)> {
         let (pipeline, snapshot) = (&mut *self.pipeline.borrow_mut(), self.worker.snapshot());
         let mut unsettled = std::mem::take(&mut pipeline.unsettled);
-        (pipeline.first_unsettled, pipeline.request_bytes) = (Ticket::MAX, 0);
+        pipeline.first_unsettled = Ticket::MAX;
         unsettled.sort_by_key(|it| (pipeline.order.label(it.ticket).slot, it.ticket));
         let mut slots = Vec::<(Slot, Vec<Step>)>::new();
         for Unsettled { ticket, request, fate, began } in unsettled {
@@ -113,30 +172,23 @@ impl Client {
         slots
     }
 
-    async fn recover_slot(&self, context: &Context, slot: Slot, mut steps: Vec<Step>) {
-        for step in &mut steps {
-            if let Fate::InDoubt(finding) = &mut step.fate {
-                step.fate = match finding.await {
-                    Ok(Finding::Ran(reply)) => Fate::Ran(reply),
-                    Ok(Finding::Missing(reply)) => Fate::LacksScript(reply),
-                    Ok(Finding::Refused(refusal)) => Fate::after(&refusal),
-                    Err(_) => Fate::Lost,
-                };
-            }
-        }
-        let (mut steps, mut pursuit) = (&mut steps[..], Pursuit::new(&context.gateway, slot));
-        triage(context, steps);
+    async fn recover_slot(&self, context: &Context, slot: Slot, mut steps: &mut [Step]) {
+        let mut pursuit = Pursuit::new(&context.gateway, slot);
         while let Some(first) = steps.first() {
+            let waited = self.since(first.began);
             if let Fate::Ran(reply) | Fate::Failed(reply) = &first.fate {
                 self.settle(first, reply);
+                steps[0].fate = Fate::NotRun;
                 (steps, pursuit) = (&mut steps[1..], Pursuit::new(&context.gateway, slot));
             } else if let Some(key) = first.sole_key() {
                 let length = steps.iter().take_while(|step| step.sole_key() == Some(key)).count();
-                if !self.send_run(context, &mut pursuit, &mut steps[..length]).await {
+                let run = self.send_run(context, &mut pursuit, &mut steps[..length]);
+                if !Waited::scope(waited, run).await {
                     triage(context, steps);
                 }
             } else {
-                self.send_alone(context, steps).await;
+                steps[0].fate =
+                    Fate::Ran(Waited::scope(waited, send_alone(context, slot, first)).await);
             }
         }
     }
@@ -160,7 +212,7 @@ impl Client {
                 }
                 Outcome::Lost => {
                     obstacle.get_or_insert_with(|| target.node.connection_lost());
-                    Fate::Lost
+                    if step.is_write() { Fate::Lost } else { Fate::Unanswered(target.node.clone()) }
                 }
             };
         }
@@ -168,18 +220,6 @@ impl Client {
         match pursuit.absorb(refusal).await {
             Ok(()) => false,
             Err(failure) => give_up(run, failure),
-        }
-    }
-
-    /// Runs the first step, which has several keys or none, or is a script.
-    async fn send_alone(&self, context: &Context, steps: &mut [Step]) {
-        let reply = execute::run(context, &steps[0].call, None).await;
-        // Those behind it that could be held have waited as long; each would start a new hold.
-        if Failure::did_not_run_in_time(&reply) {
-            let alike = steps.iter_mut().filter(|step| step.is_due() && step.sole_key().is_none());
-            alike.for_each(|step| step.fate = Fate::Failed(reply.clone()));
-        } else {
-            steps[0].fate = Fate::Ran(reply);
         }
     }
 
@@ -198,10 +238,53 @@ impl Client {
     }
 }
 
+async fn resolve_doubts(steps: &mut [Step]) {
+    for step in steps {
+        if let Fate::InDoubt(finding) = &mut step.fate {
+            step.fate = match finding.await {
+                Ok(Finding::Ran(reply)) => Fate::Ran(reply),
+                Ok(Finding::Missing(reply)) => Fate::LacksScript(reply),
+                Ok(Finding::Refused(refusal)) => Fate::after(&refusal),
+                Err(_) => Fate::Lost,
+            };
+        }
+    }
+}
+
+/// Runs a step that has several keys or none, is a script, or may be too much for a shared link.
+async fn send_alone(context: &Context, slot: Slot, step: &Step) -> Reply {
+    if let Fate::Unanswered(node) = &step.fate {
+        let mut pursuit = Pursuit::new(&context.gateway, slot);
+        pursuit.suspicion = Suspicion::at(node);
+        let unit = Unit::from(&step.call);
+        // A redirect, or a script that the node lacks, is for the usual way to deal with.
+        loop {
+            let attempt = async {
+                let target = pursuit.target().await?;
+                match pursuit.attempt(&target, &unit, false).await? {
+                    Err(refusal) if matches!(refusal.reason, Reason::Unavailable(_)) => {
+                        pursuit.absorb(refusal).await.map(|()| None)
+                    }
+                    result => Ok(Some(result)),
+                }
+            };
+            match attempt.await {
+                Err(failure) => return failure.into(),
+                Ok(None) => {}
+                Ok(Some(Ok(reply))) if !claims_not_to_have_run(step.call.command, reply.raw()) => {
+                    return reply;
+                }
+                Ok(Some(_)) => break,
+            }
+        }
+    }
+    execute::run(context, &step.call, None).await
+}
+
 fn give_up(run: &mut [Step], failure: Failure) -> bool {
     let reply = Reply::from(failure);
     for step in run {
-        if step.is_due() || matches!(step.fate, Fate::Lost) && !step.is_write() {
+        if step.is_due() {
             step.fate = Fate::Failed(reply.clone());
         }
     }
@@ -234,6 +317,7 @@ fn triage(context: &Context, steps: &mut [Step]) {
             Fate::Lost if step.is_write() => fail(Failure::OutcomeUnknown),
             Fate::LacksScript(reply) if is_overtaken => Fate::Failed(reply.clone()),
             _ if is_overtaken => fail(Failure::WouldReorder),
+            Fate::Unanswered(_) | Fate::Shed(_) => continue,
             _ => Fate::NotRun,
         };
         if step.is_write() && step.is_due() {

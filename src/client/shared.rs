@@ -7,7 +7,6 @@ use prometheus::{IntCounter, IntCounterVec, IntGauge};
 use tokio::sync::mpsc;
 use tokio::time::Instant;
 
-use super::budget::Budget;
 use super::monitor::Monitors;
 use super::slowlog::SlowLog;
 use super::sweep::Reason;
@@ -23,7 +22,8 @@ pub struct Clients {
     pub(super) last_id: AtomicU64,
     mailboxes: Mutex<Vec<mpsc::UnboundedSender<Errand>>>,
     pub(super) started: Instant,
-    pub(super) budget: Budget,
+    /// The id of the client that may go on sending although the memory limit is reached.
+    pub(super) privileged: AtomicU64,
     pub(super) monitors: Monitors,
     pub(super) slowlog: SlowLog,
     pub(super) connected: AtomicU64,
@@ -46,7 +46,7 @@ impl Clients {
             last_id: AtomicU64::new(0),
             mailboxes: Mutex::default(),
             started: Instant::now(),
-            budget: Budget::new(&metrics),
+            privileged: AtomicU64::new(0),
             monitors: Monitors::default(),
             slowlog: SlowLog::default(),
             connected: AtomicU64::new(0),

@@ -4,10 +4,13 @@ use std::cell::Cell;
 use std::rc::Rc;
 use std::time::Duration;
 
+use super::allocator;
 use super::{Client, Life, Worker};
 use crate::config::ClientSettings;
 
 const PERIOD: Duration = Duration::from_millis(500);
+/// Memory is given back after a spike, and this often while there is no end of them.
+const SWEEPS_BETWEEN_TRIMS: u32 = 10;
 const TIME_TO_AUTHENTICATE: Duration = Duration::from_secs(10);
 
 /// Why the proxy ends a connection.
@@ -42,9 +45,10 @@ impl Reason {
         match self {
             Self::Idle => ("idle", "it was idle for clients.idle_timeout"),
             Self::Unauthenticated => ("unauthenticated", "it did not authenticate in time"),
-            Self::Stalled => {
-                ("stalled", "its buffers are full and it moved no byte for clients.stall_timeout")
-            }
+            Self::Stalled => (
+                "stalled",
+                "it left its replies unread for clients.stall_timeout, or far past clients.memory_limit",
+            ),
             Self::SlowSubscriber => {
                 ("slow_subscriber", "its unread messages reached clients.buffer_limit")
             }
@@ -61,6 +65,9 @@ impl Reason {
 pub struct Activity {
     pub connected_at: u64,
     received: Cell<u64>,
+    /// When the requests that wait in its input arrived, at the latest.
+    pub last_read: Cell<u64>,
+    pub awaits_reader: Cell<bool>,
     /// The bytes that had moved either way at the last sweep, and since when that is so.
     last_seen: Cell<(u64, u64)>,
     last_authenticated: Cell<u64>,
@@ -69,11 +76,19 @@ pub struct Activity {
 impl Activity {
     pub fn new(now: u64) -> Self {
         let (received, last_seen) = (Cell::new(0), Cell::new((0, now)));
-        Self { connected_at: now, received, last_seen, last_authenticated: Cell::new(now) }
+        Self {
+            connected_at: now,
+            last_read: Cell::new(now),
+            awaits_reader: Cell::new(false),
+            received,
+            last_seen,
+            last_authenticated: Cell::new(now),
+        }
     }
 
     #[inline]
-    pub fn note_input(&self, bytes: usize) {
+    pub fn note_input(&self, bytes: usize, now: u64) {
+        self.last_read.set(now);
         self.received.set(self.received.get() + bytes as u64);
     }
 }
@@ -108,9 +123,7 @@ impl Client {
     fn inspect(&self, settings: &ClientSettings) {
         let (stillness, now) = (self.stillness(), self.worker.now());
         self.account();
-        if self.usage.is_throttled.get() {
-            self.task.wake_by_ref();
-        }
+
         if stillness > Duration::ZERO {
             self.pipeline.borrow_mut().order.shrink();
         }
@@ -141,7 +154,7 @@ impl Client {
 
 impl Worker {
     pub(super) async fn keep_sweeping(self: Rc<Self>) {
-        let mut had_spike = false;
+        let mut sweeps_with_spikes = 0;
         loop {
             tokio::time::sleep(PERIOD).await;
             let snapshot = self.snapshot();
@@ -149,20 +162,16 @@ impl Worker {
             self.each_client(|client| client.inspect(&snapshot.settings.clients));
             self.check_tracking_links();
             let has_spike = self.take_spike();
-            if had_spike && !has_spike {
+            let budget = &self.executor.services.budget;
+            self.note_pressure(budget.pressure());
+            allocator::set_frugal(budget.is_half_used());
+            if sweeps_with_spikes > 0 && !has_spike || sweeps_with_spikes == SWEEPS_BETWEEN_TRIMS {
+                sweeps_with_spikes = 0;
                 self.executor.cluster.reactor.release_spares();
-                return_free_memory();
+                // It can take milliseconds.
+                tokio::task::spawn_blocking(allocator::return_free_memory);
             }
-            had_spike = has_spike;
+            sweeps_with_spikes += u32::from(has_spike);
         }
-    }
-}
-
-/// glibc keeps freed memory that lies below a live allocation unless it is asked.
-fn return_free_memory() {
-    #[cfg(target_env = "gnu")]
-    // SAFETY: `malloc_trim` takes the allocator's locks and touches only free memory.
-    unsafe {
-        libc::malloc_trim(0);
     }
 }

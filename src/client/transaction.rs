@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::rc::Rc;
 
 use super::Client;
-use super::budget::GRAIN;
+use super::budget::STEP;
 use crate::command::{Call, Local};
 use crate::execute::Context;
 use crate::execute::transaction::{Host, Transaction};
@@ -29,16 +29,16 @@ impl Client {
     /// Takes a command inside MULTI. It is known and has the right arity and the client's names.
     pub(super) fn queue(&self, call: Call) -> Reply {
         let reply = self.transaction.borrow_mut().queue(&self.context(), call);
-        if self.transaction.borrow().bytes() < GRAIN {
+        if self.transaction.borrow().bytes() < STEP {
             return reply;
         }
-        // A queue shrinks only when more is read, so slowing its client down would not help.
+        // Up to this size it can wait for its turn.
         self.account();
-        if self.is_over_budget() {
+        if self.transaction.borrow().bytes() > self.worker.snapshot().settings.clients.memory_limit
+        {
             self.fail_transaction();
             return Reply::error(
-                "ERR slotmux: the transaction is too large for now: the clients' buffers have \
-                 reached clients.memory_limit",
+                "ERR slotmux: the transaction is larger than clients.memory_limit",
             );
         }
         reply
@@ -55,7 +55,11 @@ impl Client {
         let mut transaction = self.transaction.take();
         let reply = match local {
             Local::Multi => transaction.multi(&self.context()),
-            Local::Exec => transaction.exec(self).await,
+            Local::Exec => {
+                // The queue is copied into the requests for the nodes.
+                self.usage.current.set(2 * transaction.bytes());
+                transaction.exec(self).await
+            }
             Local::Discard => transaction.discard(),
             Local::Watch => transaction.watch(&self.context(), call).await,
             _ => {

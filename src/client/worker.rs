@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::task::Poll;
+use std::task::{Poll, Waker};
 use std::time::Duration;
 
 use tokio::sync::{Notify, mpsc};
@@ -20,13 +20,15 @@ use super::{Client, Peer};
 use crate::cluster::View;
 use crate::command::{Command, CommandTable, DenyList};
 use crate::config::{ReadFrom, Settings};
-use crate::execute::{Context, Executor};
+use crate::execute::{Context, Executor, Pressure};
 use crate::metrics::Timing;
 use crate::net::{Stream, Wire};
 use crate::resp::{Limits, Parsed, Request, RequestParser};
 
 /// The end of a drain that is kept for ending blocked commands cleanly, at most.
 const DRAIN_RESERVE: Duration = Duration::from_secs(1);
+const THROTTLE_PERIOD: Duration = Duration::from_millis(5);
+const WOKEN_AT_ONCE: usize = 128;
 
 /// The settings and the cluster's view, held so that reading them touches nothing shared.
 pub(super) struct Snapshot {
@@ -64,11 +66,16 @@ pub struct Worker {
     unknown_timing: OnceCell<Arc<Timing>>,
     pub(super) spreads_hot_keys: bool,
     detours_reads: Cell<bool>,
+    /// The nodes hang up on large replies, so reads have links of their own.
+    pub(super) parts_reads: Cell<bool>,
     pub(super) slowlog: Gate,
     /// Where the parts of a fan-out are encoded.
     pub(super) scratch: Cell<Vec<u8>>,
     parser: Cell<RequestParser>,
     has_spike: Cell<bool>,
+    is_short_of_memory: Cell<bool>,
+    /// Clients that are not read from for want of memory.
+    throttled: RefCell<Vec<Waker>>,
     is_draining: Cell<bool>,
     emptied: Notify,
 }
@@ -87,10 +94,13 @@ impl Worker {
             unknown_timing: OnceCell::new(),
             spreads_hot_keys: executor.hot_keys.spreads(),
             detours_reads: Cell::new(false),
+            parts_reads: Cell::new(false),
             slowlog: Gate::default(),
             scratch: Cell::default(),
             parser: Cell::default(),
             has_spike: Cell::new(false),
+            is_short_of_memory: Cell::new(false),
+            throttled: RefCell::default(),
             is_draining: Cell::new(false),
             emptied: Notify::new(),
             executor,
@@ -173,8 +183,13 @@ impl Worker {
     fn renew_snapshot(&self) {
         let snapshot = Snapshot::take(&self.executor);
         let settings = &snapshot.settings;
-        self.detours_reads
-            .set(self.spreads_hot_keys || settings.cluster.read_from != ReadFrom::Master);
+        self.executor.cluster.set_reply_room(settings.clients.memory_limit / 16);
+        self.parts_reads.set(self.executor.cluster.client_memory().is_some());
+        self.detours_reads.set(
+            self.spreads_hot_keys
+                || self.parts_reads.get()
+                || settings.cluster.read_from != ReadFrom::Master,
+        );
         self.executor.cluster.reactor.pacer.set_limit(settings.batch_interval);
         self.slowlog.renew(&settings.clients);
         let denied = DenyList(&settings.clients.deny);
@@ -218,6 +233,33 @@ impl Worker {
     /// Memory has been taken or freed that may be worth giving back.
     pub(super) fn note_spike(&self) {
         self.has_spike.set(true);
+    }
+
+    pub(super) fn note_pressure(&self, pressure: Pressure) {
+        self.is_short_of_memory.set(pressure >= Pressure::High);
+    }
+
+    /// As last seen, so that asking touches nothing shared.
+    #[inline]
+    pub(super) fn is_short_of_memory(&self) -> bool {
+        self.is_short_of_memory.get()
+    }
+
+    /// Wakes a throttled client in a moment. Many of them take turns.
+    pub(super) fn retry_soon(self: &Rc<Self>, task: &Waker) {
+        let (mut throttled, worker) = (self.throttled.borrow_mut(), self.clone());
+        throttled.push(task.clone());
+        if throttled.len() > 1 {
+            return;
+        }
+        spawn_local(async move {
+            while !worker.throttled.borrow().is_empty() {
+                tokio::time::sleep(THROTTLE_PERIOD).await;
+                let mut throttled = worker.throttled.borrow_mut();
+                let count = throttled.len().min(WOKEN_AT_ONCE);
+                throttled.drain(..count).for_each(Waker::wake);
+            }
+        });
     }
 
     pub(super) fn take_spike(&self) -> bool {

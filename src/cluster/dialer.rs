@@ -4,6 +4,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::future::OptionFuture;
 use rustls::pki_types::ServerName;
 use socket2::SockRef;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -112,7 +113,8 @@ impl Dialer {
         protocol: Protocol,
     ) -> Result<(Connection, Reply), DialError> {
         let mut connection = Connection::new(self.open_stream(address).await?);
-        let password = self.settings.password.as_ref().map(|secret| secret.read());
+        let password =
+            OptionFuture::from(self.settings.password.as_ref().map(|it| it.fetch())).await;
         let password = password.transpose().map_err(DialError::PasswordFile)?;
         let username = self.settings.username.as_deref();
         let mut hello = vec![&b"HELLO"[..], protocol.pick(b"2", b"3")];

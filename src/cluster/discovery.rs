@@ -178,7 +178,15 @@ impl Counters {
                 "request_failures_total",
                 "Requests that the proxy itself had to fail.",
                 "reason",
-                &["hold_expired", "outcome_unknown", "order", "leases", "user_revoked"],
+                &[
+                    "hold_expired",
+                    "outcome_unknown",
+                    "order",
+                    "leases",
+                    "user_revoked",
+                    "ends_connection",
+                    "too_slow",
+                ],
             ),
             connections: metrics.gauges(
                 "node_connections",

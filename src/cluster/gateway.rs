@@ -8,15 +8,31 @@ use tokio::time::Instant;
 use super::lease::IdleConnection;
 use super::{
     Cluster, Connection, DialError, Effect, Failure, Link, Node, Outcome, Profile, Pursuit, Reason,
-    Refusal, Unit,
+    Refusal, Target, Unit,
 };
 use crate::keyspace::Slot;
 use crate::resp::{Protocol, Reply};
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Purpose {
+    Master,
+    /// Reads from a master that hangs up on large replies, which must not cost a write its reply.
+    Reads,
+    /// With READONLY.
+    Replica,
+}
+
+impl Purpose {
+    #[inline]
+    fn place(self, node_index: usize) -> usize {
+        node_index * 3 + self as usize
+    }
+}
+
 pub struct Gateway {
     pub cluster: Rc<Cluster>,
     pub profile: Profile,
-    /// Two places for each node: its link as a master, then its READONLY link as a replica.
+    /// A place for each [`Purpose`] of each node.
     links: RefCell<Vec<Option<Rc<Link>>>>,
     /// Links to nodes that have left the topology, which may still owe replies.
     departing: RefCell<Vec<Rc<Link>>>,
@@ -64,8 +80,7 @@ impl Gateway {
     ) -> Result<Reply, Failure> {
         loop {
             let target = pursuit.target().await?;
-            let outcome = self.ask(&target.node, unit, target.asking).await;
-            match self.judge(&target.node, unit, outcome)? {
+            match pursuit.attempt(&target, unit, false).await? {
                 Ok(reply) => return Ok(reply),
                 Err(refusal) => pursuit.absorb(refusal).await?,
             }
@@ -81,8 +96,7 @@ impl Gateway {
         let mut pursuit = Pursuit::new(self, slot);
         loop {
             let target = pursuit.target().await?;
-            let outcome = self.ask(&target.node, unit, target.asking).await;
-            match self.judge(&target.node, unit, outcome)? {
+            match pursuit.attempt(&target, unit, false).await? {
                 Ok(reply) => return Ok(Some(reply)),
                 Err(refusal) if refusal.reason == Reason::TryAgain => return Ok(None),
                 Err(refusal) => pursuit.absorb(refusal).await?,
@@ -91,7 +105,7 @@ impl Gateway {
     }
 
     /// The reply, or why the unit should be sent again. Fails for a write that may have run.
-    pub fn judge(
+    pub(super) fn judge(
         &self,
         node: &Rc<Node>,
         unit: &Unit,
@@ -115,27 +129,40 @@ impl Gateway {
         unit: &Unit,
         asking: bool,
     ) -> impl Future<Output = Outcome> + use<> {
-        self.ask_as(node, unit, asking, false)
+        Self::ask_on(self.link(node), node, unit, asking, false)
     }
 
-    /// Like [`Self::ask`] for a client's script: whatever the node says arrives as a reply.
-    pub fn ask_script(
+    /// Like [`Self::ask`], for a unit that may overtake others.
+    pub(super) fn ask_as(
         self: &Rc<Self>,
-        node: &Rc<Node>,
+        target: &Target,
         unit: &Unit,
-        asking: bool,
+        is_script: bool,
     ) -> impl Future<Output = Outcome> + use<> {
-        self.ask_as(node, unit, asking, true)
+        let goes_apart = unit.effect == Effect::Read && self.keeps_reads_apart();
+        let purpose = if goes_apart { Purpose::Reads } else { Purpose::Master };
+        Self::ask_on(
+            self.link_for(purpose, &target.node),
+            &target.node,
+            unit,
+            target.asking,
+            is_script,
+        )
     }
 
-    fn ask_as(
-        self: &Rc<Self>,
+    /// A tracking link must carry the reads, or an invalidation could overtake their replies.
+    pub fn keeps_reads_apart(&self) -> bool {
+        !self.profile.tracking && self.cluster.client_memory().is_some()
+    }
+
+    fn ask_on(
+        link: Option<Rc<Link>>,
         node: &Rc<Node>,
         unit: &Unit,
         asking: bool,
         is_script: bool,
     ) -> impl Future<Output = Outcome> + use<> {
-        let call = self.link(node).map(|link| link.call(unit, asking, is_script));
+        let call = link.map(|link| link.call(unit, asking, is_script));
         let call = call.ok_or_else(|| node.unavailable("it cannot be reached"));
         async {
             match call {
@@ -150,7 +177,7 @@ impl Gateway {
     #[inline(always)]
     pub fn direct_link(self: &Rc<Self>, slot: Slot) -> Option<Rc<Link>> {
         let index = self.cluster.settled_owner(slot)?;
-        self.open_link(index * 2).or_else(|| self.link_by_index(index))
+        self.open_link(Purpose::Master.place(index)).or_else(|| self.link_by_index(index))
     }
 
     #[cold]
@@ -161,16 +188,24 @@ impl Gateway {
     /// A link to a replica of the slot's owner, or `None` if the owner should serve the read.
     pub fn replica_link(self: &Rc<Self>, slot: Slot) -> Option<Rc<Link>> {
         let replica = self.cluster.choose_replica(slot)?;
-        self.link_at(replica.index * 2 + 1, &replica)
+        self.link_for(Purpose::Replica, &replica)
+    }
+
+    /// Like [`Self::direct_link`], for a read that is kept apart from writes.
+    pub fn read_link(self: &Rc<Self>, slot: Slot) -> Option<Rc<Link>> {
+        self.link_for(Purpose::Reads, &self.cluster.node(self.cluster.settled_owner(slot)?)?)
     }
 
     /// `None` if the node is known to be down.
     pub fn link(self: &Rc<Self>, node: &Rc<Node>) -> Option<Rc<Link>> {
-        self.link_at(node.index * 2, node)
+        self.link_for(Purpose::Master, node)
     }
 
     pub(super) fn can_reach(&self, node: &Node) -> bool {
-        let is_linked = || self.open_link(node.index * 2).is_some_and(|link| link.is_established());
+        let is_linked = || {
+            self.open_link(Purpose::Master.place(node.index))
+                .is_some_and(|link| link.is_established())
+        };
         !node.has_left.get() && (!node.is_down() || is_linked())
     }
 
@@ -179,8 +214,8 @@ impl Gateway {
         self.links.borrow().get(place)?.as_ref().filter(|link| !link.is_closed()).cloned()
     }
 
-    #[cold]
-    fn link_at(self: &Rc<Self>, place: usize, node: &Rc<Node>) -> Option<Rc<Link>> {
+    fn link_for(self: &Rc<Self>, purpose: Purpose, node: &Rc<Node>) -> Option<Rc<Link>> {
+        let place = purpose.place(node.index);
         if node.has_left.get() {
             return None;
         }
@@ -190,12 +225,13 @@ impl Gateway {
         if node.is_down() || self.is_revoked() {
             return None;
         }
-        let link = Link::new(node.clone(), self.cluster.reactor.clone());
+        let link =
+            Link::new(node.clone(), self.cluster.reactor.clone(), self.cluster.reply_budget());
         let mut links = self.links.borrow_mut();
         let length = links.len().max(place + 1);
         links.resize(length, None);
         links[place] = Some(link.clone());
-        tokio::task::spawn_local(self.clone().drive(link.clone(), place % 2 == 1));
+        tokio::task::spawn_local(self.clone().drive(link.clone(), purpose == Purpose::Replica));
         Some(link)
     }
 
@@ -242,8 +278,9 @@ impl Gateway {
         link.is_read_only.set(as_replica);
         let (cluster, tracking) = (self.cluster.clone(), self.profile.tracking);
         let connection = tokio::select! {
-            connection = Box::pin(self.prepare(&link.node, as_replica)) => connection,
+            biased;
             () = link.closed.notified() => return,
+            connection = Box::pin(self.prepare(&link.node, as_replica)) => connection,
         };
         let (connection, companion) = match connection {
             Ok(connection) => connection,
@@ -260,7 +297,7 @@ impl Gateway {
         let connections = &cluster.discovery.counters.connections;
         let gauge = connections.with_label_values(&[link.node.address.to_string()]);
         gauge.inc();
-        let serving = link.serve(connection, &cluster.watches);
+        let serving = link.serve(connection, &cluster);
         let why = match companion {
             None => serving.await,
             Some(companion) => tokio::select! {
@@ -279,6 +316,10 @@ impl Gateway {
         }
     }
 
+    pub(super) fn adjust_windows(&self, budget: usize) {
+        self.links.borrow().iter().flatten().for_each(|link| link.adjust_window(budget));
+    }
+
     /// Closes the links that are not worth waiting on. Returns whether any owes a reply.
     pub(super) fn inspect_links(&self) -> bool {
         let (mut links, mut departing) = (self.links.borrow_mut(), self.departing.borrow_mut());
@@ -288,6 +329,8 @@ impl Gateway {
         let open = links.iter().flatten().filter(|link| !link.is_closed());
         let open: Vec<_> = open.chain(departing.iter()).cloned().collect();
         drop((links, departing));
+        let budget = self.cluster.reply_budget();
+        open.iter().for_each(|link| link.adjust_window(budget));
         open.iter().filter(|link| self.cluster.inspect_link(link)).count() > 0
     }
 }

@@ -52,6 +52,12 @@ impl Pursuit {
     }
 }
 
+impl Node {
+    pub fn has_free_lease(&self) -> bool {
+        self.leases.available_permits() > 0
+    }
+}
+
 impl Gateway {
     /// Waits up to `cluster.hold` if the node's leases are all taken.
     pub async fn lease(
@@ -59,8 +65,11 @@ impl Gateway {
         node: &Rc<Node>,
     ) -> Result<Result<Lease, Refusal>, Failure> {
         let dialer = self.cluster.discovery.dialer();
-        let Ok(Ok(permit)) =
-            timeout(dialer.settings.hold, node.leases.clone().acquire_owned()).await
+        let Ok(Ok(permit)) = timeout(
+            dialer.settings.hold.saturating_sub(super::Waited::so_far()),
+            node.leases.clone().acquire_owned(),
+        )
+        .await
         else {
             return Err(self.cluster.count(Failure::NoLease(dialer.settings.max_leases)));
         };
@@ -97,33 +106,46 @@ impl Gateway {
     }
 }
 
+impl Connection {
+    /// A script's error arrives as a reply, however it is worded.
+    pub(super) async fn exchange(
+        &mut self,
+        target: &Target,
+        unit: &Unit,
+        is_script: bool,
+    ) -> Outcome {
+        let exchange = async {
+            let asking = if target.asking { ASKING } else { b"" };
+            if let Err(error) = self.send(&[asking, &unit.bytes].concat()).await {
+                return Ok(Outcome::Refused(target.node.unavailable(error)));
+            }
+            let mut verdict = Verdict::default();
+            for _ in 1..unit.commands + u32::from(target.asking) {
+                verdict.note_earlier(self.receive().await?.raw());
+            }
+            let reply = self.receive().await?;
+            std::io::Result::Ok(match verdict.conclude(reply.raw()) {
+                Some(Setback::Refused(reason)) if !is_script => {
+                    Outcome::Refused(Refusal { node: target.node.clone(), reason })
+                }
+                Some(Setback::Aborted(error)) => Outcome::Replied(error),
+                _ => Outcome::Replied(reply),
+            })
+        };
+        exchange.await.unwrap_or(Outcome::Lost)
+    }
+}
+
 impl Lease {
     /// Sends a unit and waits for its outcome, for as long as the node is not written off.
     /// If this is cancelled or the outcome is `Lost`, the lease must be dropped.
     pub async fn exchange(&mut self, unit: &Unit) -> Outcome {
-        let (node, cluster) = (self.node.clone(), self.loan.gateway.cluster.clone());
-        let exchange = async {
-            let asking = if self.asking { ASKING } else { b"" };
-            if let Err(error) = self.connection.send(&[asking, &unit.bytes].concat()).await {
-                return Ok(Outcome::Refused(node.unavailable(error)));
-            }
-            let mut verdict = Verdict::default();
-            for _ in 1..unit.commands + u32::from(self.asking) {
-                verdict.note_earlier(self.connection.receive().await?.raw());
-            }
-            let reply = self.connection.receive().await?;
-            std::io::Result::Ok(match verdict.conclude(reply.raw()) {
-                Some(Setback::Refused(reason)) => {
-                    Outcome::Refused(Refusal { node: node.clone(), reason })
-                }
-                Some(Setback::Aborted(error)) => Outcome::Replied(error),
-                None => Outcome::Replied(reply),
-            })
-        };
+        let (target, cluster) =
+            (Target { node: self.node.clone(), asking: self.asking }, &self.loan.gateway.cluster);
         tokio::select! {
             biased;
-            outcome = exchange => outcome.unwrap_or(Outcome::Lost),
-            () = cluster.written_off(&node) => Outcome::Lost,
+            outcome = self.connection.exchange(&target, unit, false) => outcome,
+            () = cluster.written_off(&target.node) => Outcome::Lost,
         }
     }
 

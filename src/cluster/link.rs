@@ -7,6 +7,8 @@
 //!                      Receiver ◄── next reply is for the oldest pending request
 //! ```
 //!
+//! Requests past the [`Window`] are retained, and go on the wire as replies come in.
+//!
 //! A link is never repaired. When it ends, every pending request learns whether it was written,
 //! and the next request opens a new link, so a late reply cannot reach the wrong client.
 
@@ -21,8 +23,9 @@ use tokio::sync::{Notify, oneshot};
 use tokio::time::Instant;
 
 use super::outcome::{Setback, Verdict};
-use super::{Connection, Node, Outcome, Refusal, Unit, Watches};
-use crate::net::{Inbox, LARGE, Piece, Reactor, Wire};
+use super::window::Window;
+use super::{Cluster, Connection, Node, Outcome, Refusal, Unit, Watches};
+use crate::net::{Inbox, LARGE, Piece, Reactor, TURN_BYTES, Wire};
 use crate::resp::{Reply, ReplyScanner, Scanned};
 
 pub(super) const ASKING: &[u8] = b"*1\r\n$6\r\nASKING\r\n";
@@ -54,15 +57,24 @@ struct Pending {
     earlier_replies: u32,
 }
 
-#[derive(Default)]
 struct Queue {
     pending: VecDeque<Pending>,
+    window: Window,
+    held_back: HeldBack,
     retained: Vec<u8>,
     retained_start: usize,
     retained_large: VecDeque<Bytes>,
     /// Where the oldest pending request starts in the stream of all bytes sent.
     answered_bytes: u64,
     verdict: Verdict,
+}
+
+/// The newest pending requests, which are not on the wire yet.
+#[derive(Default)]
+struct HeldBack {
+    requests: usize,
+    small_bytes: usize,
+    large_requests: usize,
 }
 
 pub struct Link {
@@ -85,11 +97,11 @@ pub struct Link {
 
 impl Link {
     /// Requests queue up until [`Self::serve`] is given a connection.
-    pub(super) fn new(node: Rc<Node>, reactor: Rc<Reactor>) -> Rc<Self> {
+    pub(super) fn new(node: Rc<Node>, reactor: Rc<Reactor>, reply_budget: usize) -> Rc<Self> {
         Rc::new(Self {
             node,
             wire: Wire::new(reactor),
-            queue: RefCell::default(),
+            queue: RefCell::new(Queue::new(reply_budget)),
             is_established: Cell::new(false),
             is_closed: Cell::new(false),
             closed: Notify::new(),
@@ -150,8 +162,12 @@ impl Link {
         receiver: Rc<dyn Receiver>,
         ticket: u64,
     ) {
-        self.wire.put(request);
         let mut queue = self.queue.borrow_mut();
+        if queue.pending.len() < queue.window.size {
+            self.wire.put(request);
+        } else {
+            queue.held_back.add(request);
+        }
         let retained = match request {
             Piece::Small(bytes) => {
                 queue.retained.extend_from_slice(bytes);
@@ -166,14 +182,44 @@ impl Link {
         queue.pending.push_back(Pending { receiver, ticket, sent_at, retained, earlier_replies });
     }
 
+    /// Whatever is held back when this returns is past the window, so a new request stays behind it.
+    #[inline]
+    fn release(&self, queue: &mut Queue) {
+        while queue.held_back.requests > 0
+            && queue.pending.len() - queue.held_back.requests < queue.window.size
+        {
+            let held = &mut queue.held_back;
+            match queue.pending[queue.pending.len() - held.requests].retained as usize {
+                0 => {
+                    self.wire.put(Piece::Large(
+                        &queue.retained_large[queue.retained_large.len() - held.large_requests],
+                    ));
+                    held.large_requests -= 1;
+                }
+                length => {
+                    let start = queue.retained.len() - held.small_bytes;
+                    self.wire.put(Piece::Small(&queue.retained[start..start + length]));
+                    held.small_bytes -= length;
+                }
+            }
+            held.requests -= 1;
+        }
+    }
+
+    pub(super) fn adjust_window(&self, reply_budget: usize) {
+        let mut queue = self.queue.borrow_mut();
+        queue.window.adjust(reply_budget);
+        self.release(&mut queue);
+    }
+
     /// Passes replies on until the connection ends, and returns why it did.
-    pub(super) async fn serve(&self, connection: Connection, watches: &Watches) -> String {
+    pub(super) async fn serve(&self, connection: Connection, cluster: &Cluster) -> String {
         self.client_id.set(connection.id);
         self.wire.attach(connection.into_stream()).await;
         self.is_established.set(true);
         let mut reader = Reader::default();
         std::future::poll_fn(|cx| {
-            let ended = self.poll_replies(&mut reader, watches, cx);
+            let ended = self.poll_replies(&mut reader, cluster, cx);
             reader.inbox.release(self.wire.reactor());
             ended.map(|ended| ended.unwrap_or_else(|error| error.to_string()))
         })
@@ -183,14 +229,20 @@ impl Link {
     fn poll_replies(
         &self,
         reader: &mut Reader,
-        watches: &Watches,
+        cluster: &Cluster,
         cx: &mut Context<'_>,
     ) -> Poll<std::io::Result<String>> {
         self.wire.resume();
+        let (mut allowance, watches) = (TURN_BYTES, &cluster.watches);
         loop {
+            if allowance == 0 {
+                self.wire.reactor().wake_next_turn(cx.waker());
+                return Poll::Pending;
+            }
             // After a failed write the replies that did arrive are still read, up to the error.
-            if ready!(reader.inbox.poll_fill(&self.wire, cx, reader.needed))? == 0 {
-                return Poll::Ready(Ok("it closed the connection".into()));
+            match ready!(reader.inbox.poll_fill(&self.wire, cx, reader.needed, TURN_BYTES))? {
+                0 => return Poll::Ready(Ok("it closed the connection".into())),
+                length => allowance = allowance.saturating_sub(length),
             }
             let now = self.wire.reactor().now();
             self.last_progress.set(now);
@@ -198,12 +250,14 @@ impl Link {
             if let Some(oldest) = queue.pending.front() {
                 self.wire.reactor().pacer.note_round_trip(now - oldest.sent_at);
             }
+            let (waiting, mut largest) = (queue.pending.len(), 0);
             reader.needed = loop {
                 let length = match reader.scanner.scan(reader.inbox.unread()) {
                     Ok(Scanned::Reply(length)) => length,
                     Ok(Scanned::Partial(needed)) => break needed,
                     Err(error) => return Poll::Ready(Ok(error.to_string())),
                 };
+                largest = largest.max(length);
                 let was_expected = if length < LARGE {
                     let reply = Piece::Small(&reader.inbox.unread()[..length]);
                     let was_expected = self.deliver(&mut queue, reply, now, watches);
@@ -216,6 +270,12 @@ impl Link {
                     return Poll::Ready(Ok("it sent a reply that nobody asked for".into()));
                 }
             };
+            let answered = waiting - queue.pending.len();
+            queue.window.note_replies(answered, largest.max(reader.needed), waiting);
+            if cluster.gateways.are_paused.get() {
+                queue.window.adjust(0);
+            }
+            self.release(&mut queue);
             queue.compact();
         }
     }
@@ -226,7 +286,10 @@ impl Link {
             watches.on_push(&Reply::from_raw(reply.to_bytes()));
             return true;
         }
-        let Some(oldest) = queue.pending.front_mut() else { return false };
+        if queue.pending.len() == queue.held_back.requests {
+            return false;
+        }
+        let oldest = &mut queue.pending[0];
         if oldest.earlier_replies > 0 {
             oldest.earlier_replies -= 1;
             queue.verdict.note_earlier(&reply);
@@ -278,7 +341,7 @@ impl Link {
         }
         self.wire.close();
         self.closed.notify_one();
-        let (mut queue, refusal) = (self.queue.take(), self.node.unavailable(why));
+        let (mut queue, refusal) = (self.queue.replace(Queue::new(0)), self.node.unavailable(why));
         if !queue.pending.is_empty() {
             self.node.abandoned.borrow_mut().extend(self.client_id.get());
         }
@@ -300,7 +363,9 @@ impl Link {
             queue.shrink();
             return None;
         };
-        if sent > sent_before && sent < end {
+        if sent > sent_before && sent < end
+            || queue.window.size == 0 && queue.pending.len() == queue.held_back.requests
+        {
             self.last_progress.set(now);
         }
         let since = queue.pending.front()?.sent_at.max(self.last_progress.get());
@@ -308,7 +373,31 @@ impl Link {
     }
 }
 
+impl HeldBack {
+    #[cold]
+    fn add(&mut self, request: Piece<'_>) {
+        self.requests += 1;
+        match request {
+            Piece::Small(bytes) => self.small_bytes += bytes.len(),
+            Piece::Large(_) => self.large_requests += 1,
+        }
+    }
+}
+
 impl Queue {
+    fn new(reply_budget: usize) -> Self {
+        Self {
+            pending: VecDeque::new(),
+            window: Window::new(reply_budget),
+            held_back: HeldBack::default(),
+            retained: Vec::new(),
+            retained_start: 0,
+            retained_large: VecDeque::new(),
+            answered_bytes: 0,
+            verdict: Verdict::default(),
+        }
+    }
+
     fn end_of_oldest(&self) -> Option<u64> {
         let length = match self.pending.front()?.retained {
             0 => self.retained_large.front()?.len(),

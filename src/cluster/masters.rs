@@ -7,7 +7,10 @@ use std::rc::Rc;
 use futures_util::future::join_all;
 
 use super::topology::NodeLine;
-use super::{Cluster, Failure, Gateway, Hold, Node, Outcome, Profile, Reason, Refusal, Unit};
+use super::{
+    Cluster, Effect, Failure, Gateway, Hold, Node, Outcome, Profile, Reason, Refusal, Suspicion,
+    Target, Unit,
+};
 use crate::keyspace::{SLOT_COUNT, Slot};
 use crate::resp::Reply;
 
@@ -177,10 +180,11 @@ impl Gateway {
             let mut masters = self.cluster.survey().await?.masters;
             replies.retain(|(node, _)| masters.iter().any(|master| Rc::ptr_eq(master, node)));
             masters.retain(|master| !replies.iter().any(|(node, _)| Rc::ptr_eq(master, node)));
-            let outcomes = join_all(masters.iter().map(|it| self.ask(it, unit, false))).await;
+            let outcomes =
+                join_all(masters.iter().map(|it| self.ask_until_answered(it, unit))).await;
             let mut obstacle = None;
             for (master, outcome) in masters.into_iter().zip(outcomes) {
-                match self.judge(&master, unit, outcome)? {
+                match self.judge(&master, unit, outcome?)? {
                     Ok(reply) => replies.push((master, reply)),
                     Err(refusal) => obstacle = Some(refusal),
                 }
@@ -188,6 +192,29 @@ impl Gateway {
             match obstacle {
                 Some(refusal) => hold.wait_for(&refusal).await?,
                 None => return Ok(replies),
+            }
+        }
+    }
+
+    /// Like [`Self::ask`], but a read whose connection ends is sent to the node again.
+    pub async fn ask_until_answered(
+        self: &Rc<Self>,
+        node: &Rc<Node>,
+        unit: &Unit,
+    ) -> Result<Outcome, Failure> {
+        let (target, mut suspicion) =
+            (Target { node: node.clone(), asking: false }, Suspicion::default());
+        let (mut hold, mut was_lost) = (Hold::new(&self.cluster), false);
+        loop {
+            match self.attempt(&target, unit, false, &mut suspicion).await? {
+                Outcome::Lost if unit.effect == Effect::Read => was_lost = true,
+                // It may still be busy with the read, and must not get that on the link again.
+                Outcome::Refused(refusal)
+                    if was_lost && node.is_master() && !node.is_written_off() =>
+                {
+                    hold.wait_for(&refusal).await?
+                }
+                outcome => return Ok(outcome),
             }
         }
     }

@@ -45,6 +45,8 @@ pub struct Node {
     last_client_id: Cell<Option<i64>>,
     discovery: Arc<Discovery>,
     pub(super) leases: Arc<Semaphore>,
+    /// The connection for reads that may end it, and whose it is.
+    pub(super) suspects: tokio::sync::Mutex<Option<(Profile, Connection)>>,
     pub(super) timing: Arc<Timing>,
 }
 
@@ -69,6 +71,7 @@ impl Node {
             reprieved: Cell::new(None),
             abandoned: RefCell::default(),
             readers: RefCell::default(),
+            suspects: Default::default(),
             abandoned_until: Cell::new(None),
             run_id: RefCell::default(),
             last_client_id: Cell::new(None),

@@ -146,7 +146,7 @@ const PREFIX: &str = "ERR slotmux: ";
 const HOLD_EXPIRED: &str =
     "the command did not run: the cluster could not serve it within cluster.hold";
 
-/// Why the proxy gave up on a request. Only after [`Self::OutcomeUnknown`] may it have run.
+/// Why the proxy gave up on a request. Only after [`Self::OutcomeUnknown`] may it have changed anything.
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum Failure {
     #[error(
@@ -170,6 +170,17 @@ pub enum Failure {
     NoLease(usize),
     #[error("the command did not run: the cluster no longer accepts this user's credentials")]
     UserRevoked,
+    #[error(
+        "the node closed the connection each time that this read was sent, also when it was sent \
+         alone; its reply is probably over client-output-buffer-limit or maxmemory-clients"
+    )]
+    EndsConnection,
+    #[error(
+        "this read ran but was not answered within cluster.timeout ({}), also when it was sent \
+         alone; raise cluster.timeout if it needs longer",
+        humantime::format_duration(*.0)
+    )]
+    TooSlow(Duration),
 }
 
 impl Failure {
@@ -186,6 +197,8 @@ impl Failure {
             Self::WouldReorder => "order",
             Self::NoLease(_) => "leases",
             Self::UserRevoked => "user_revoked",
+            Self::EndsConnection => "ends_connection",
+            Self::TooSlow(_) => "too_slow",
         }
     }
 }

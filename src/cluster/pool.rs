@@ -1,6 +1,6 @@
 //! A thread's gateways: one for each profile, for as long as it is in use.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 use std::rc::Rc;
 use std::time::Duration;
@@ -11,12 +11,19 @@ use super::{Cluster, Gateway, Profile};
 
 /// How long the connections of a cluster user outlive its last client.
 const LINGER: Duration = Duration::from_secs(30);
+/// The bytes of replies that a node without limits is made to buffer, for all workers.
+const MOST_REPLY_BYTES: usize = 1 << 30;
 
 #[derive(Default)]
 pub(super) struct Gateways {
     current: RefCell<HashMap<Profile, Rc<Gateway>>>,
     /// Replaced since their credentials were refused. Their open links still need watching.
     revoked: RefCell<Vec<Rc<Gateway>>>,
+    /// Until when the nodes are taken to have a limit on replies that they do not report.
+    pub limited_until: Cell<Option<Instant>>,
+    /// The bytes of replies that the proxy has room for from one link, if that has been said.
+    reply_room: Cell<Option<usize>>,
+    pub(super) are_paused: Cell<bool>,
 }
 
 impl Cluster {
@@ -31,8 +38,42 @@ impl Cluster {
         gateway
     }
 
+    /// How many gateways act as this cluster user.
+    pub fn gateways_of(&self, username: &[u8]) -> usize {
+        let is_its =
+            |profile: &&Profile| profile.user.as_ref().is_some_and(|it| it.username == username);
+        self.gateways.current.borrow().keys().filter(is_its).count()
+    }
+
+    /// The bytes of replies that one link may have its node buffer.
+    pub(super) fn reply_budget(&self) -> usize {
+        if self.gateways.are_paused.get() {
+            return 0;
+        }
+        let limits =
+            [self.client_memory().map(|it| it / 2), self.view().facts.max_memory.map(|it| it / 8)];
+        let of_node = limits.into_iter().flatten().fold(MOST_REPLY_BYTES, usize::min);
+        let share = of_node / self.discovery.view.receiver_count().max(1);
+        share.min(self.gateways.reply_room.get().unwrap_or(usize::MAX)).max(1)
+    }
+
+    pub fn set_reply_room(&self, bytes: usize) {
+        self.gateways.reply_room.set(Some(bytes));
+    }
+
+    /// Holds back all requests, or lets them go. Returns whether they were held back before.
+    pub fn pause_links(&self, is_paused: bool) -> bool {
+        let was_paused = self.gateways.are_paused.replace(is_paused);
+        if was_paused && !is_paused {
+            let (current, budget) = (self.gateways.current.borrow(), self.reply_budget());
+            current.values().for_each(|gateway| gateway.adjust_windows(budget));
+        }
+        was_paused
+    }
+
     pub(super) fn inspect_gateways(&self) {
-        let Gateways { current, revoked } = &self.gateways;
+        let Gateways { current, revoked, .. } = &self.gateways;
+        self.close_suspects_connections();
         let all: Vec<_> = current.borrow().values().chain(&*revoked.borrow()).cloned().collect();
         for gateway in all {
             gateway.close_stale_idle_connections();

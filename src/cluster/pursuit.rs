@@ -1,19 +1,46 @@
 //! Decides what each redirect or outage leads to: another node, a wait, or giving up.
 
+use std::cell::Cell;
 use std::rc::Rc;
 use std::time::Duration;
 
 use tokio::time::{Instant, timeout};
 
-use super::{Cluster, Failure, Gateway, Node, Reason, Refusal};
+use super::{Cluster, Failure, Gateway, Node, Reason, Refusal, Suspicion, Unit};
 use crate::config::Address;
 use crate::keyspace::Slot;
+use crate::resp::Reply;
 
 /// Refusals in a row that are followed without a pause: a MOVED, an ASK, and one to spare.
 const FREE_HOPS: u32 = 3;
 const LONGEST_PAUSE: Duration = Duration::from_millis(32);
 /// How long into an outage a promotion is watched for closely, however short `cluster.hold` is.
 const CLOSE_WATCH: Duration = Duration::from_secs(60);
+
+tokio::task_local! {
+    static WAITED: Cell<Duration>;
+}
+
+/// How much of `cluster.hold` the request that the current task works on has used up. All of its
+/// holds share that time, and the wait behind its client's earlier requests counts too.
+pub struct Waited;
+
+impl Waited {
+    /// Runs the work for a request that arrived `waited` ago.
+    pub fn scope<F: Future>(waited: Duration, work: F) -> impl Future<Output = F::Output> {
+        WAITED.scope(Cell::new(waited), work)
+    }
+
+    pub fn so_far() -> Duration {
+        WAITED.try_with(Cell::get).unwrap_or_default()
+    }
+
+    /// For a request that the cluster has accepted, and that may meet another outage much later.
+    pub fn reset() {
+        // Work that no client waits for has no such time.
+        let _ = WAITED.try_with(Cell::take);
+    }
+}
 
 /// The patience of a request that has not run: pauses that grow, for up to `cluster.hold`.
 pub struct Hold {
@@ -50,7 +77,7 @@ impl Hold {
         let since = *self.since.get_or_insert_with(|| {
             discovery.counters.holds.inc();
             discovery.counters.held.inc();
-            Instant::now()
+            Instant::now() - Waited::so_far()
         });
         let hold = discovery.dialer().settings.hold;
         if since.min(began).elapsed() >= hold {
@@ -58,6 +85,7 @@ impl Hold {
         }
         // A change ends the pause early; its running out is just as good.
         let _ = timeout(self.pause, self.cluster.changed()).await;
+        let _ = WAITED.try_with(|waited| waited.set(waited.get().max(since.elapsed())));
         self.pause = (self.pause * 2).min(LONGEST_PAUSE);
         Ok(())
     }
@@ -87,6 +115,7 @@ pub struct Pursuit {
     hold: Hold,
     /// The request may use keys that it does not name, so an importer would serve it wrongly.
     pub needs_whole_slot: bool,
+    pub suspicion: Suspicion,
 }
 
 impl Pursuit {
@@ -99,6 +128,7 @@ impl Pursuit {
             hops: 0,
             hold,
             needs_whole_slot: false,
+            suspicion: Suspicion::default(),
         }
     }
 
@@ -125,6 +155,17 @@ impl Pursuit {
                 }
             }
         }
+    }
+
+    /// Sends a unit once, and fails for a write that may have run.
+    pub async fn attempt(
+        &mut self,
+        target: &Target,
+        unit: &Unit,
+        is_script: bool,
+    ) -> Result<Result<Reply, Refusal>, Failure> {
+        let outcome = self.gateway.attempt(target, unit, is_script, &mut self.suspicion).await?;
+        self.gateway.judge(&target.node, unit, outcome)
     }
 
     /// Learns from a refusal, and pauses if trying again at once would not help.

@@ -46,6 +46,8 @@ impl Unit {
         let (mut bytes, mut commands, mut effect) = (Vec::new(), 2, Effect::Read);
         bytes.put_strings(&["MULTI"]);
         for unit in units {
+            // With room for the EXEC, for which a large buffer would otherwise be doubled.
+            bytes.reserve(unit.bytes.len() + 16);
             bytes.put_raw(&unit.bytes);
             commands += unit.commands;
             if unit.effect == Effect::Write {

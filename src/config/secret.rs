@@ -31,6 +31,16 @@ impl Secret {
     }
 }
 
+impl Secret {
+    /// [`Self::read`] for a worker, whose clients must not wait for a slow disk.
+    pub async fn fetch(&self) -> io::Result<Vec<u8>> {
+        match self.clone() {
+            Self::Inline(password) => Ok(password),
+            file => tokio::task::spawn_blocking(move || file.read()).await?,
+        }
+    }
+}
+
 impl fmt::Debug for Secret {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {

@@ -20,6 +20,7 @@ use crate::resp::Protocol;
 pub struct Services {
     pub settings: LiveSettings,
     pub discovery: Arc<Discovery>,
+    pub budget: Arc<super::Budget>,
     pub hot_keys: Arc<hotkeys::Registry>,
     pub scripts: scripts::Store,
     pub pubsub: Arc<pubsub::Registry>,
@@ -35,6 +36,7 @@ impl Services {
         Arc::new(Self {
             hot_keys: hotkeys::Registry::new(settings.clone(), metrics),
             scripts: scripts::Store::new(metrics),
+            budget: super::Budget::new(settings.clone(), metrics),
             pubsub: pubsub::Registry::new(metrics),
             across: across::Shared::new(metrics),
             wide: wide::Shared::default(),

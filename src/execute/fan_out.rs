@@ -10,12 +10,15 @@ use crate::keyspace::{Slot, slot_of};
 use crate::resp::{Reply, Request, RequestBuf, RespWrite, split_aggregate, split_frame};
 
 /// The parts of one command that are in flight at a time, when it runs through [`run`].
-const CONCURRENT_PARTS: usize = 512;
+const CONCURRENT_PARTS: usize = 256;
+/// Splitting and merging a command with more arguments would keep a worker from its other clients.
+pub const MANY_ARGUMENTS: usize = 2048;
 
 /// A request's keys, grouped into parts.
 pub struct Split {
     merge: Merge,
     shape: Shape,
+    is_write: bool,
     /// Each key's slot and its number within the request, with a part's keys side by side.
     keys: Vec<(Slot, u32)>,
     by_key: bool,
@@ -66,7 +69,13 @@ impl Split {
         let shape = Shape { first, stride, shared: shared.ok_or_else(|| command.arity_error())? };
         let keys =
             (0..count).map(|number| (slot_of(request.arg(first + number * stride)), number as u32));
-        Ok(Self { merge, shape, keys: keys.collect(), by_key: true })
+        Ok(Self {
+            merge,
+            shape,
+            is_write: !command.flags.read_only,
+            keys: keys.collect(),
+            by_key: true,
+        })
     }
 
     /// The places of all keys among the request's arguments.
@@ -84,7 +93,8 @@ impl Split {
         let mut elements =
             vec![&b""[..]; if self.merge == Merge::Elements { self.keys.len() } else { 0 }];
         let (mut sum, mut verdict) = (0i64, None);
-        for (part, reply) in self.parts().zip(replies) {
+        let mut replies = self.parts().zip(replies).enumerate();
+        while let Some((number, (part, reply))) = replies.next() {
             let is_expected = match (self.merge, reply) {
                 (Merge::AllOk, [b'+', ..] | b":1\r\n") => verdict.get_or_insert(reply).len() > 1,
                 (Merge::AllOk, b"$-1\r\n" | b"_\r\n") => verdict.insert(reply).len() > 1,
@@ -92,6 +102,12 @@ impl Split {
                     .map(|it| sum = sum.saturating_add(it))
                     .is_some(),
                 (Merge::Elements, [b'*', ..]) => part.place(reply, &mut elements).is_some(),
+                (_, [b'-', error @ .., b'\r', b'\n'])
+                    if self.is_write
+                        && (number > 0 || replies.any(|(_, (_, it))| !it.starts_with(b"-"))) =>
+                {
+                    return out.put_line(b'-', &partial(error));
+                }
                 (_, [b'-' | b'!', ..]) => return out.put_raw(reply),
                 _ => false,
             };
@@ -105,6 +121,7 @@ impl Split {
             Merge::Sum => out.put_integer(sum),
             Merge::Elements => {
                 out.put_array(elements.len());
+                out.reserve(elements.iter().map(|element| element.len()).sum());
                 elements.iter().for_each(|element| out.put_raw(element));
             }
         }
@@ -165,14 +182,41 @@ impl Part<'_> {
     }
 }
 
+/// A part's error, which must not read as if nothing had been written.
+#[cold]
+fn partial(error: &[u8]) -> Vec<u8> {
+    const NOTE: &[u8] = b"slotmux: the command ran for only some of its keys";
+    match error.strip_prefix(b"ERR slotmux: ") {
+        Some(cause) => [b"ERR ", NOTE, b"; for the others, ", cause].concat(),
+        None => [error, b" (", NOTE, b")"].concat(),
+    }
+}
+
 pub async fn run(context: &Context, call: &Call) -> Reply {
-    let split = match Split::by_slot(call.command, call.view()) {
+    let (command, request) = (call.command, call.request.clone());
+    let split = match aside_if_large(call, move || Split::by_slot(command, request.view())).await {
         Ok(split) => split,
         Err(error) => return error,
     };
     let parts = stream::iter(split.parts())
         .map(async |part| run_part(context, call, part).await.unwrap_or_else(Reply::from));
-    merged(&split, &parts.buffered(CONCURRENT_PARTS).collect::<Vec<_>>().await)
+    let replies: Vec<_> = parts.buffered(CONCURRENT_PARTS).collect().await;
+    aside_if_large(call, move || merged(&split, &replies)).await
+}
+
+/// Does work that grows with a call's size on another thread, if the call is large.
+pub async fn aside_if_large<T: Send + 'static>(
+    call: &Call,
+    work: impl FnOnce() -> T + Send + 'static,
+) -> T {
+    if call.view().arg_count() <= MANY_ARGUMENTS {
+        return work();
+    }
+    match tokio::task::spawn_blocking(work).await {
+        Ok(result) => result,
+        // A panic ends the process, so the runtime is shutting down.
+        Err(_) => std::future::pending().await,
+    }
 }
 
 fn merged(split: &Split, replies: &[Reply]) -> Reply {

@@ -7,6 +7,7 @@
 
 pub mod across;
 pub mod blocking;
+mod budget;
 mod context;
 pub mod fan_out;
 mod interrupt;
@@ -19,6 +20,7 @@ pub mod transaction;
 pub mod wait;
 pub mod wide;
 
+pub use budget::{Budget, Pressure, Reservation};
 pub use context::{Context, Executor, Services};
 pub use interrupt::{Cause, Interrupt};
 

@@ -84,7 +84,7 @@ impl Inbox {
         Bytes::from(whole.into_boxed_slice()).slice(range)
     }
 
-    /// Reads once; zero means the end. `needed` is the least length of the first frame.
+    /// Reads up to `most` bytes; zero means the end. `needed` is the least length of the first frame.
     /// Call [`Self::release`] before the task yields.
     #[inline]
     pub fn poll_fill(
@@ -92,11 +92,11 @@ impl Inbox {
         wire: &Wire,
         cx: &mut Context<'_>,
         needed: usize,
+        most: usize,
     ) -> Poll<io::Result<usize>> {
         self.make_room(wire.reactor(), needed);
         let spare = self.buffer.spare_capacity_mut();
-        // Bounded, so that one connection with a backlog cannot take a whole turn.
-        let room = spare.len().min(8 * LARGE);
+        let room = spare.len().min(most);
         let mut spare = ReadBuf::uninit(&mut spare[..room]);
         ready!(wire.poll_read(cx, &mut spare))?;
         let read = spare.filled().len();

@@ -12,6 +12,6 @@ mod stream;
 mod wire;
 
 pub use inbox::{Inbox, LARGE, Piece};
-pub use reactor::Reactor;
+pub use reactor::{Reactor, TURN_BYTES};
 pub use stream::{Stream, keep_alive};
 pub use wire::Wire;

@@ -8,7 +8,7 @@ use std::task::{Context, Poll, ready};
 use bytes::{Buf, Bytes};
 use tokio::io::AsyncWrite;
 
-use super::Stream;
+use super::{Stream, TURN_BYTES};
 
 const MAX_SLICES: usize = 64;
 
@@ -17,6 +17,8 @@ const MAX_SLICES: usize = 64;
 pub struct Outbox {
     chunks: VecDeque<Bytes>,
     chunk_bytes: usize,
+    /// What has been written of the first chunk, which is freed only as a whole.
+    spent: usize,
     pub open: Vec<u8>,
     /// How much has ever been written.
     pub sent: u64,
@@ -26,6 +28,10 @@ impl Outbox {
     #[inline]
     pub fn unsent(&self) -> usize {
         self.chunk_bytes + self.open.len()
+    }
+
+    pub fn memory(&self) -> usize {
+        self.unsent() + self.spent
     }
 
     pub fn push_shared(&mut self, bytes: Bytes) {
@@ -45,18 +51,26 @@ impl Outbox {
         }
     }
 
+    /// Returns whether all has been written, rather than only a turn's share.
     pub fn poll_drain(
         &mut self,
         stream: &mut Stream,
         cx: &mut Context<'_>,
-    ) -> Poll<io::Result<()>> {
-        let mut stream = Pin::new(stream);
+    ) -> Poll<io::Result<bool>> {
+        let (mut stream, end_of_turn) = (Pin::new(stream), self.sent + TURN_BYTES as u64);
         while self.unsent() > 0 {
+            if self.sent >= end_of_turn {
+                return Poll::Ready(Ok(false));
+            }
             let written = if self.chunks.is_empty() {
                 ready!(stream.as_mut().poll_write(cx, &self.open))?
             } else {
                 let all = self.chunks.iter().map(|chunk| &chunk[..]).chain([&self.open[..]]);
-                let slices: Vec<_> = all.take(MAX_SLICES).map(IoSlice::new).collect();
+                let shares = all.take(MAX_SLICES).scan(TURN_BYTES, |left, chunk| {
+                    let share = &chunk[..chunk.len().min(*left)];
+                    (std::mem::replace(left, *left - share.len()) > 0).then(|| IoSlice::new(share))
+                });
+                let slices: Vec<_> = shares.collect();
                 ready!(stream.as_mut().poll_write_vectored(cx, &slices))?
             };
             if written == 0 {
@@ -64,13 +78,13 @@ impl Outbox {
             }
             self.advance(written);
         }
-        stream.poll_flush(cx)
+        stream.poll_flush(cx).map_ok(|()| true)
     }
 
     fn advance(&mut self, mut written: usize) {
         self.sent += written as u64;
         if written == self.unsent() {
-            (self.chunks, self.chunk_bytes) = (VecDeque::new(), 0);
+            (self.chunks, self.chunk_bytes, self.spent) = (VecDeque::new(), 0, 0);
             self.open.clear();
             return;
         }
@@ -80,8 +94,10 @@ impl Outbox {
         self.chunk_bytes -= written;
         while let Some(chunk) = self.chunks.front_mut() {
             if written < chunk.len() {
+                self.spent += written;
                 return chunk.advance(written);
             }
+            self.spent = 0;
             written -= chunk.len();
             self.chunks.pop_front();
         }

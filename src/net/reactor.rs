@@ -12,6 +12,8 @@ use super::pacer::Pacer;
 
 /// Output buffers that grew past this are freed instead of being kept for reuse.
 const MAX_SPARE_CAPACITY: usize = 512 * 1024;
+/// The most that one socket reads or writes before the others get their turn.
+pub const TURN_BYTES: usize = 512 * 1024;
 /// How often output that waits for more is written anyway.
 const LINGER: Duration = Duration::from_millis(2);
 
@@ -27,6 +29,9 @@ pub struct Reactor {
     flusher: Cell<Option<Waker>>,
     lingering: RefCell<Vec<Rc<Wire>>>,
     began_lingering: Notify,
+    /// Tasks that have had their turn and have more to do.
+    deferred: RefCell<Vec<Waker>>,
+    began_deferring: Notify,
     origin: Instant,
     now: Cell<Option<u64>>,
     pub(super) read_buffer: Cell<Vec<u8>>,
@@ -41,6 +46,8 @@ impl Reactor {
             flusher: Cell::new(None),
             lingering: RefCell::default(),
             began_lingering: Notify::new(),
+            deferred: RefCell::default(),
+            began_deferring: Notify::new(),
             origin: Instant::now(),
             now: Cell::new(None),
             read_buffer: Cell::default(),
@@ -49,6 +56,7 @@ impl Reactor {
         // The runtime's fairness budget would cut a flush of many sockets into pieces.
         tokio::task::spawn_local(tokio::task::unconstrained(reactor.clone().flush_each_turn()));
         tokio::task::spawn_local(tokio::task::unconstrained(reactor.clone().end_lingering()));
+        tokio::task::spawn_local(tokio::task::unconstrained(reactor.clone().wake_deferred()));
         reactor
     }
 
@@ -76,6 +84,13 @@ impl Reactor {
     #[inline]
     pub fn now(&self) -> u64 {
         self.now.get().unwrap_or_else(|| self.read_clock())
+    }
+
+    /// Wakes a task once the sockets have been polled again. One that woke itself would run first.
+    #[cold]
+    pub fn wake_next_turn(&self, task: &Waker) {
+        self.deferred.borrow_mut().push(task.clone());
+        self.began_deferring.notify_one();
     }
 
     /// Frees the buffers that a burst left behind.
@@ -124,6 +139,14 @@ impl Reactor {
     fn wake_flusher(&self) {
         if let Some(flusher) = self.flusher.take() {
             flusher.wake();
+        }
+    }
+
+    async fn wake_deferred(self: Rc<Self>) {
+        loop {
+            self.began_deferring.notified().await;
+            tokio::task::yield_now().await;
+            self.deferred.take().into_iter().for_each(Waker::wake);
         }
     }
 

@@ -26,7 +26,7 @@ enum State {
     Queued,
     /// Held back briefly, because more is about to follow.
     Lingering,
-    /// The socket is full, or not there yet. The owner is woken when it can go on.
+    /// The socket is full, has had its turn, or is not there yet. The owner is woken when it can go on.
     Blocked,
     /// Writing failed; output is discarded.
     Broken,
@@ -60,7 +60,9 @@ impl Wire {
     /// Makes the current task the owner, which must call [`Self::resume`] whenever it wakes.
     pub async fn attach(&self, stream: Stream) {
         self.owner.replace(std::future::poll_fn(|cx| Poll::Ready(cx.waker().clone())).await);
-        self.stream.replace(Some(stream));
+        if self.state.get() != State::Broken {
+            self.stream.replace(Some(stream));
+        }
     }
 
     #[inline]
@@ -147,6 +149,11 @@ impl Wire {
         self.outbox.borrow().unsent()
     }
 
+    /// The bytes that its output keeps from being freed.
+    pub fn memory(&self) -> usize {
+        self.outbox.borrow().memory()
+    }
+
     /// How many bytes the socket has ever taken.
     pub fn sent(&self) -> u64 {
         self.outbox.borrow().sent
@@ -181,7 +188,7 @@ impl Wire {
         }
     }
 
-    /// Writes now. Returns false if the socket is full; the owner is woken when it has room.
+    /// Writes now. Returns false if something is left; the owner is woken when it can go on.
     pub fn flush(&self) -> bool {
         let (mut stream, mut outbox) = (self.stream.borrow_mut(), self.outbox.borrow_mut());
         let Some(stream) = stream.as_mut().filter(|_| self.state.get() != State::Broken) else {
@@ -190,7 +197,11 @@ impl Wire {
         let owner = self.owner.borrow();
         let state = match outbox.poll_drain(stream, &mut Context::from_waker(&owner)) {
             Poll::Pending => State::Blocked,
-            Poll::Ready(Ok(())) => {
+            Poll::Ready(Ok(false)) => {
+                self.reactor.wake_next_turn(&owner);
+                State::Blocked
+            }
+            Poll::Ready(Ok(true)) => {
                 self.reactor.take_back(std::mem::take(&mut outbox.open));
                 State::Idle
             }

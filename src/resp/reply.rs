@@ -67,6 +67,7 @@ impl Reply {
     pub fn array(elements: &[Reply]) -> Self {
         Self::build(|out| {
             out.put_array(elements.len());
+            out.reserve_exact(elements.iter().map(|element| element.raw().len()).sum());
             elements.iter().for_each(|element| out.put_raw(element.raw()));
         })
     }

@@ -15,6 +15,7 @@ mod layers;
 mod life_cycle;
 mod migrating;
 mod monitoring;
+mod neighbours;
 mod pubsub;
 mod released;
 mod scripts;

@@ -153,6 +153,7 @@ impl Waiter<'_> {
             sleep(ROUTE_CHECK_PERIOD).await;
             // The node has accepted the command, so the next outage gets `cluster.hold` in full.
             self.pursuit = Pursuit::new(&self.context.gateway, slot);
+            crate::cluster::Waited::reset();
             while !has_moved() {
                 sleep(ROUTE_CHECK_PERIOD).await;
             }

@@ -165,7 +165,7 @@ async fn send(
     original: &Call,
     call: &Call,
 ) -> Result<Result<Reply, Reply>, Failure> {
-    let (gateway, unit) = (&context.gateway, Unit::from(call));
+    let unit = Unit::from(call);
     let slot = slot_for(context, call);
     let mut pursuit = pursuit(context, slot, needs_whole_slot(context, original)).await?;
     loop {
@@ -182,8 +182,7 @@ async fn send(
             }
             Ok(_) => {}
         }
-        let outcome = gateway.ask_script(&target.node, &unit, target.asking).await;
-        let finding = match gateway.judge(&target.node, &unit, outcome)? {
+        let finding = match pursuit.attempt(&target, &unit, true).await? {
             Ok(reply) => verify(context, &target, call, reply).await,
             Err(refusal) => Finding::Refused(refusal),
         };

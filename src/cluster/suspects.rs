@@ -1,0 +1,127 @@
+//! Sends a read again after its connection ended, which the read itself may have caused.
+//!
+//! A node hangs up on a reply that is over its limit, and the proxy on one that is too slow. On a
+//! shared link that would strike the other clients again and again. So the reads that a node has
+//! left unanswered go to it one at a time, on a connection of their own.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use tokio::time::{Instant, timeout};
+
+use super::{Cluster, Connection, Effect, Failure, Gateway, Node, Outcome, Target, Unit};
+
+const MOST_RETRIES: u32 = 2;
+/// A reply of this size can have taken a link over a limit, together with others like it.
+const TELLING_REPLY: usize = 32 << 10;
+/// The limit that a node is taken to have when it has shown one that it does not report.
+const PRESUMED_LIMIT: usize = 4 << 20;
+const PRESUMPTION_LASTS: Duration = Duration::from_secs(600);
+
+/// The node that has left a read unanswered, and how often it has done so again.
+#[derive(Default)]
+pub struct Suspicion(Option<(Rc<Node>, u32)>);
+
+impl Suspicion {
+    pub fn at(node: &Rc<Node>) -> Self {
+        Self(Some((node.clone(), 0)))
+    }
+}
+
+impl Gateway {
+    /// One attempt at a unit that is sent again if it is a read and its connection ends.
+    pub async fn attempt(
+        self: &Rc<Self>,
+        target: &Target,
+        unit: &Unit,
+        is_script: bool,
+        suspicion: &mut Suspicion,
+    ) -> Result<Outcome, Failure> {
+        let node = &target.node;
+        let Some((_, retries)) = suspicion.0.as_mut().filter(|(at, _)| Rc::ptr_eq(at, node)) else {
+            let outcome = self.ask_as(target, unit, is_script).await;
+            if matches!(outcome, Outcome::Lost) && unit.effect == Effect::Read {
+                *suspicion = Suspicion::at(node);
+            }
+            return Ok(outcome);
+        };
+        let (outcome, was_slow) = self.ask_alone(target, unit, is_script).await;
+        match &outcome {
+            Outcome::Replied(reply) if reply.raw().len() >= TELLING_REPLY => {
+                self.cluster.presume_limit();
+            }
+            Outcome::Lost if !node.is_written_off() => *retries += 1,
+            _ => {}
+        }
+        if *retries < MOST_RETRIES {
+            return Ok(outcome);
+        }
+        Err(self.cluster.count(if was_slow {
+            Failure::TooSlow(self.cluster.discovery.dialer().settings.timeout)
+        } else {
+            self.cluster.presume_limit();
+            Failure::EndsConnection
+        }))
+    }
+
+    /// Also returns whether `cluster.timeout` has passed. One that is slow would make the others
+    /// look so too, which is why they take turns, and each failure leads to a new handshake.
+    async fn ask_alone(&self, target: &Target, unit: &Unit, is_script: bool) -> (Outcome, bool) {
+        let (cluster, node) = (&self.cluster, &target.node);
+        let attempt = async {
+            let mut kept = node.suspects.lock().await;
+            let reusable = kept.take().filter(|(profile, _)| *profile == self.profile);
+            let mut reusable = reusable.map(|(_, connection)| connection);
+            let mut connection = match reusable.take_if(Connection::is_quiet) {
+                Some(connection) => connection,
+                None if node.is_down() => return (Outcome::Refused(node.connection_lost()), false),
+                None => match self.connect(node).await {
+                    Ok(connection) => connection,
+                    Err(error) => {
+                        if !self.is_revoked() {
+                            cluster.mark_down(node, &error.to_string());
+                        }
+                        return (Outcome::Refused(node.unavailable(error)), false);
+                    }
+                },
+            };
+            let patience = cluster.discovery.dialer().settings.timeout;
+            let exchange = connection.exchange(target, unit, is_script);
+            let Ok(outcome) = timeout(patience, exchange).await else {
+                return (Outcome::Lost, true);
+            };
+            if !matches!(outcome, Outcome::Lost) {
+                *kept = Some((self.profile.clone(), connection));
+            }
+            // Its keys were read without tracking.
+            if self.profile.tracking {
+                cluster.watches.invalidate_all();
+            }
+            (outcome, false)
+        };
+        tokio::select! {
+            biased;
+            result = attempt => result,
+            () = cluster.written_off(node) => (Outcome::Refused(node.unavailable("it failed")), false),
+        }
+    }
+}
+
+impl Cluster {
+    /// The bytes of replies at which a node ends a connection, if it does.
+    pub fn client_memory(&self) -> Option<usize> {
+        let is_presumed = self.gateways.limited_until.get().is_some_and(|end| Instant::now() < end);
+        self.view().facts.client_memory.or(is_presumed.then_some(PRESUMED_LIMIT))
+    }
+
+    fn presume_limit(&self) {
+        self.gateways.limited_until.set(Some(Instant::now() + PRESUMPTION_LASTS));
+        self.announce_change();
+    }
+
+    pub(super) fn close_suspects_connections(&self) {
+        for node in self.nodes.borrow().iter().flatten() {
+            drop(node.suspects.try_lock().map(|mut kept| kept.take()));
+        }
+    }
+}

@@ -1,0 +1,121 @@
+//! `clients.memory_limit` under loads that would take many times as much.
+
+use std::thread;
+use std::time::Duration;
+
+use super::*;
+
+const LIMIT: usize = 32 * MIB;
+
+struct Limited {
+    proxy: Proxy,
+    idle: usize,
+}
+
+impl Limited {
+    fn start(cluster: &Cluster) -> Self {
+        let proxy =
+            Proxy::launcher(cluster).config("clients: {memory_limit: 32mb}").workers(2).start();
+        Self { idle: proxy.memory("RssAnon") as usize, proxy }
+    }
+
+    #[track_caller]
+    fn assert_within_bound(&self, largest_value: usize) {
+        let peak = (self.proxy.memory("VmHWM") - self.proxy.memory("RssFile")) as usize - self.idle;
+        assert!(peak <= 2 * LIMIT + largest_value, "the proxy took {} MiB", peak / MIB);
+    }
+}
+
+/// Sends the requests, lets the replies pile up, and then has every client check its own.
+fn pile_up(clients: &mut [Client], requests: &[String], check: impl Fn(&mut Client) + Sync) {
+    clients.iter_mut().for_each(|client| _ = client.send_all(requests.iter().cloned()));
+    thread::sleep(Duration::from_secs(1));
+    thread::scope(|scope| clients.iter_mut().for_each(|it| _ = scope.spawn(|| check(it))));
+}
+
+#[test]
+fn replies_that_were_asked_for_before_their_size_was_known() {
+    let cluster = Cluster::start();
+    let limited = Limited::start(&cluster);
+    for (count, depth, size) in [(10, 40, MIB), (40, 2, 4 * MIB), (40, 200, 60_000)] {
+        let keys = store(&cluster, 3, size);
+        let mut clients = clients(&limited.proxy, count);
+        clients.iter_mut().for_each(|client| drop(client.pipeline(["STRLEN a"; 200])));
+        let request = |it: usize| [format!("GET {}", keys[it % 3]), format!("ECHO {it}")];
+        pile_up(&mut clients, &Vec::from_iter((0..depth).flat_map(request)), |client| {
+            for number in 0..depth {
+                assert_eq!(client.reply().bytes().len(), size);
+                assert_eq!(client.reply().text(), number.to_string());
+            }
+        });
+        cluster.client_for("a").ok("FLUSHALL");
+    }
+    limited.assert_within_bound(4 * MIB);
+}
+
+#[test]
+fn fan_outs_that_each_fit_and_together_do_not() {
+    let cluster = Cluster::start();
+    let (limited, keys) =
+        (Limited::start(&cluster), Vec::from_iter((0..12).map(|it| format!("key:{it}"))));
+    keys.iter()
+        .for_each(|key| drop(cluster.client_for(key).ok(format!("SETRANGE {key} 499999 x"))));
+    pile_up(&mut clients(&limited.proxy, 30), &[format!("MGET {}", keys.join(" "))], |client| {
+        assert!(client.reply().items().iter().map(|it| it.bytes().len()).eq([500_000; 12]));
+    });
+    limited.assert_within_bound(6 * MIB);
+}
+
+#[test]
+fn writes_with_large_replies() {
+    let cluster = Cluster::start();
+    let (limited, _) = (Limited::start(&cluster), store(&cluster, 1, 4 * MIB));
+    let requests = ["MULTI", "INCR {a}count", "GET {a}0", "EXEC", "GETEX {a}0"].map(String::from);
+    let mut deaf = clients(&limited.proxy, 40);
+    deaf.iter_mut().for_each(|client| _ = client.send_all(requests.clone()));
+    let dropped =
+        || limited.proxy.metric("slotmux_clients_dropped_total", &[("reason", "stalled")]);
+    eventually("those that do not read are dropped", || dropped() > 0.0);
+    assert_eq!(limited.proxy.client().call("INCR {a}other"), 1);
+    drop(deaf);
+    limited.proxy.wait_for_metric("slotmux_client_connections", &[], 0);
+
+    thread::scope(|scope| {
+        for mut client in clients(&limited.proxy, 20) {
+            let requests = requests.clone();
+            scope.spawn(move || {
+                let replies = client.pipeline(requests);
+                assert_eq!(replies[3].items()[1].bytes().len(), 4 * MIB);
+                assert_eq!(replies[4].bytes().len(), 4 * MIB);
+            });
+        }
+    });
+    limited.assert_within_bound(4 * MIB);
+}
+
+#[test]
+fn large_requests_that_wait_for_a_node() {
+    let cluster = Cluster::start();
+    let relay = cluster.put_behind_relay(2);
+    let limited = Limited::start(&cluster);
+    let set = Command::new("SET a").arg(vec![b'x'; 4 * MIB]);
+    let loads: [&[Command]; 3] = [
+        std::slice::from_ref(&set),
+        &["EXISTS a {a}2".into(), set.clone()],
+        &["MULTI".into(), "INCR {a}count".into(), set.clone(), "EXEC".into()],
+    ];
+    relay.stall();
+    thread::scope(|scope| {
+        for (mut client, load) in clients(&limited.proxy, 45).into_iter().zip(loads.iter().cycle())
+        {
+            scope.spawn(move || {
+                let replies = client.pipeline(*load);
+                assert!(!replies.iter().any(Value::is_error), "{replies:?}");
+            });
+        }
+        thread::sleep(Duration::from_secs(2));
+        assert_eq!(limited.proxy.client().call("SET b 1"), "OK", "a small request goes on");
+        relay.resume();
+    });
+    limited.assert_within_bound(4 * MIB);
+}

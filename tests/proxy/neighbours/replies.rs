@@ -1,0 +1,124 @@
+//! Replies that are too large or too slow for a connection that clients share.
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::thread;
+
+use super::*;
+
+fn limit_output(cluster: &Cluster) {
+    cluster.on_every_node(["CONFIG", "SET", "client-output-buffer-limit", "normal 8mb 0 0"]);
+}
+
+/// Has 200 clients read a value of `size` five times, all at the same moment.
+fn read_together(cluster: &Cluster, proxy: &Proxy, size: usize) {
+    let (key, mut clients) = (store(cluster, 1, size).remove(0), clients(proxy, 200));
+    for round in 0..5 {
+        let request = |number: usize| match (round + number) % 3 {
+            0 => vec!["MULTI".into(), format!("GET {key}"), "EXEC".into()],
+            _ => vec![format!("GET {key}")],
+        };
+        at_once(proxy, || {
+            clients
+                .iter_mut()
+                .enumerate()
+                .for_each(|(number, it)| _ = it.send_all(request(number)));
+        });
+        for (number, client) in clients.iter_mut().enumerate() {
+            let reply = client.replies(request(number).len()).pop().unwrap();
+            let value = if request(number).len() > 1 { &reply.items()[0] } else { &reply };
+            assert_eq!(value.bytes().len(), size);
+        }
+    }
+}
+
+#[test]
+fn a_limit_on_each_client_is_not_applied_to_all_together() {
+    for setting in [["client-output-buffer-limit", "normal 8mb 0 0"], ["maxmemory-clients", "8mb"]]
+    {
+        let cluster = Cluster::start();
+        cluster.on_every_node(Command::new("CONFIG SET").args(setting));
+        let proxy = Proxy::launcher(&cluster).workers(2).start();
+        read_together(&cluster, &proxy, 200_000);
+        assert_eq!(cluster.calls("get"), 1000, "no read was lost");
+        assert_eq!(statistic(&cluster, "evicted_clients"), 0);
+    }
+}
+
+#[test]
+fn a_limit_that_the_nodes_do_not_report_costs_no_error() {
+    let cluster = Cluster::start();
+    limit_output(&cluster);
+    cluster.on_every_node("ACL SETUSER proxy on >secret ~* &* +@all -config");
+    let proxy = Proxy::with_config(&cluster, "cluster: {username: proxy, password: secret}");
+    read_together(&cluster, &proxy, 200_000);
+    assert!(cluster.calls("get") < 1400, "the limit is learned");
+}
+
+#[test]
+fn replies_evict_no_keys() {
+    let cluster = Cluster::start();
+    cluster.on_every_node("CONFIG SET maxmemory 60mb maxmemory-policy allkeys-lru");
+    read_together(&cluster, &Proxy::start(&cluster), MIB / 2);
+    assert_eq!(statistic(&cluster, "evicted_keys"), 0);
+}
+
+#[test]
+fn a_read_that_ends_its_connection_goes_alone_and_costs_no_write() {
+    let cluster = Cluster::start();
+    limit_output(&cluster);
+    store(&cluster, 1, 10 * MIB);
+    let (proxy, is_over) = (Proxy::start(&cluster), AtomicBool::new(false));
+    let (mut reader, mut bystander) = (proxy.client(), proxy.client());
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            for count in (1..).take_while(|_| !is_over.load(Relaxed)) {
+                assert_eq!(bystander.call("INCR {a}count"), count);
+                assert_eq!(bystander.call("GET {a}count").text(), count.to_string());
+            }
+        });
+        let reads = ["GETRANGE {a}0 0 -1", "MGET b {a}0 {a}1", "MULTI|GETRANGE {a}0 0 -1|EXEC"];
+        let errors = reads.map(|read| reader.pipeline(read.split('|')).pop().unwrap());
+        is_over.store(true, Relaxed);
+        for error in errors {
+            assert!(error.error().contains("client-output-buffer-limit"), "{error:?}");
+        }
+    });
+    assert_eq!(cluster.calls_on(2, "getrange"), 6);
+    assert_eq!(cluster.calls_on(2, "mget"), 3);
+    assert_eq!(proxy.metric("slotmux_request_failures_total", &[]), 3.0);
+}
+
+#[test]
+fn a_slow_read_is_sent_three_times_and_says_so() {
+    const SLOW: &str = "local function now() local t = redis.call('time') return t[1] + t[2] / 1e6 end \
+        redis.call('strlen', KEYS[1]) local start = now() while now() < start + 0.9 do end";
+    let cluster = Cluster::start();
+    let proxy = Proxy::with_config(&cluster, "cluster: {timeout: 500ms}");
+    let reply = proxy.client().call(["EVAL_RO", SLOW, "1", "a"]);
+    assert!(reply.error().contains("ran but was not answered within cluster.timeout"), "{reply:?}");
+    assert_eq!(cluster.calls("strlen"), 3);
+}
+
+#[test]
+fn order_holds_where_reads_have_a_link_of_their_own() {
+    let cluster = Cluster::start();
+    limit_output(&cluster);
+    let both = Differential::new(Proxy::start(&cluster), cluster);
+    let mut random = fastrand::Rng::with_seed(1);
+    let commands = (0..5000).map(|_| {
+        let [name, key] = [&["GET", "INCR", "MGET c", "STRLEN"][..], &["a", "b", "{a}2"]];
+        format!("{} {}", random.choice(name).unwrap(), random.choice(key).unwrap())
+    });
+    both.connect(Protocol::Resp2).check_pipeline(commands);
+}
+
+#[test]
+fn a_split_write_that_fails_in_one_slot_says_that_the_others_ran() {
+    let cluster = Cluster::start();
+    cluster.client_for("a").ok("CONFIG SET maxmemory 1");
+    let proxy = Proxy::start(&cluster);
+    let mut client = proxy.client();
+    let reply = client.call("MSET a 1 b 2");
+    assert!(reply.error().starts_with("OOM") && reply.error().contains("only some of its keys"));
+    assert!(!client.call("MSET a 1 {a}2 2").error().contains("only some"));
+}

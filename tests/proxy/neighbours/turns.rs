@@ -1,0 +1,31 @@
+//! A client with much to do lets the others go in between.
+
+use super::*;
+
+/// MONITOR shows the order in which a worker takes requests.
+#[test]
+fn a_stream_of_local_commands_is_served_in_turns() {
+    let cluster = Cluster::start();
+    let proxy = Proxy::start(&cluster);
+    for flood in ["PING", "SELECT 0"] {
+        let [mut monitor, mut flooder, mut bystander] = clients(&proxy, 3).try_into().ok().unwrap();
+        monitor.ok("MONITOR");
+        at_once(&proxy, || {
+            flooder.send_raw(format!("{flood}\r\n").repeat(6000).as_bytes());
+            bystander.send("GET a");
+        });
+        let ahead = (0..).take_while(|_| !monitor.reply().text().contains("GET")).count();
+        assert!(ahead <= 2100, "{ahead} times {flood} went first");
+        assert_eq!(flooder.replies(6000).len(), 6000);
+    }
+}
+
+#[test]
+fn a_command_with_many_keys_keeps_its_place_in_the_order() {
+    compare(|pair| {
+        let keys: Vec<_> = (0..3000).map(|number| format!("key:{number}")).collect();
+        let mset = Command::new("MSET").args(keys.iter().flat_map(|key| [key, key]));
+        let [mget, del] = ["MGET", "DEL"].map(|name| Command::new(name).args(&keys));
+        pair.check_pipeline([mset, "APPEND key:7 x".into(), mget, del, "GET key:7".into()]);
+    });
+}
