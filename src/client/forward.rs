@@ -12,7 +12,7 @@ use super::recovery::Fate;
 use crate::cluster::{Effect, Gateway, Link, ReplicaRead};
 use crate::command::{Call, Command, Kind};
 use crate::execute::fan_out::Split;
-use crate::execute::{self, scripts};
+use crate::execute::{self, pubsub, scripts};
 use crate::hotkeys::HotRead;
 use crate::keyspace::slot_of;
 use crate::net::{LARGE, Piece};
@@ -92,10 +92,12 @@ impl Client {
         // The end of an outage could make a script's refusal look like its own error.
         let is_risky = matches!(call.command.kind, Kind::Script(_))
             && self.worker.snapshot().view.problem.is_some();
+        let must_pause =
+            call.command.name == "spublish" && pubsub::must_pause(&context, label.slot);
         let link = context
             .gateway
             .direct_link(label.slot)
-            .filter(|_| pipeline.unsettled.is_empty() && !is_risky);
+            .filter(|_| pipeline.unsettled.is_empty() && !is_risky && !must_pause);
         if link.as_ref().is_some_and(|link| scripts::send_body_ahead(&context, call, link)) {
             pipeline.hazards.note_fragile(label.slot, None);
         }

@@ -94,6 +94,9 @@ pub async fn run(context: &Context, call: &Call, interrupt: Option<&Interrupt>) 
             across::refuse(context, &command.name, &call.keys().collect::<Vec<_>>())
         }
         _ if call.spans_slots() => across::run(context, call, interrupt).await,
+        (Kind::Publish, ..) if command.name == "spublish" => {
+            pubsub::spublish(context, call).await.unwrap_or_else(Reply::from)
+        }
         (Kind::Script(_), ..) => scripts::run(context, call).await,
         (.., Some(interrupt)) if command.blocks(call.view()) => {
             blocking::run(context, call, interrupt).await
