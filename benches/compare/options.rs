@@ -6,6 +6,7 @@ use clap::Parser;
 use clap::builder::PossibleValuesParser;
 
 use crate::contender::Contender;
+use crate::scenarios::neighbours::floods;
 use crate::{Result, scenarios};
 
 /// Compares slotmux with twemproxy and any other proxy it is given.
@@ -25,6 +26,10 @@ pub struct Options {
     without: Vec<String>,
 
     /// What to measure
+    ///
+    /// speed and memory compare all proxies. instructions and neighbours compare this build with
+    /// the peers whose name starts with slotmux. hot-keys, growth and failover measure this build
+    /// alone.
     #[arg(
         long,
         value_delimiter = ',',
@@ -41,11 +46,19 @@ pub struct Options {
     )]
     pub loads: Vec<String>,
 
-    /// Measurements of each proxy under each load; their median is reported
+    /// The floods of the neighbours scenario [default: all]
+    #[arg(
+        long,
+        value_delimiter = ',',
+        value_parser = PossibleValuesParser::new(floods::ALL.iter().map(|flood| flood.name))
+    )]
+    pub floods: Vec<String>,
+
+    /// Measurements of each load in speed and growth; their median is reported
     #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u16).range(1..))]
     pub rounds: u16,
 
-    /// The rough length of one measurement
+    /// The rough length of one measurement in speed, growth and neighbours
     #[arg(long, default_value_t = 1.8)]
     pub seconds: f64,
 

@@ -5,6 +5,7 @@ mod growth;
 mod hot_keys;
 mod instructions;
 mod memory;
+pub mod neighbours;
 mod paced;
 pub mod speed;
 
@@ -25,4 +26,5 @@ pub const ALL: &[Scenario] = &[
     Scenario { name: "growth", run: growth::run },
     Scenario { name: "failover", run: failover::run },
     Scenario { name: "instructions", run: instructions::run },
+    Scenario { name: "neighbours", run: neighbours::run },
 ];
