@@ -105,7 +105,7 @@ impl Gateway {
     }
 
     /// The reply, or why the unit should be sent again. Fails for a write that may have run.
-    pub(super) fn judge(
+    pub fn judge(
         &self,
         node: &Rc<Node>,
         unit: &Unit,

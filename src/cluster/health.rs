@@ -8,6 +8,7 @@ use std::time::Duration;
 use tokio::task::spawn_local;
 use tokio::time::{Instant, sleep, timeout};
 
+use super::room::says_full;
 use super::{Cluster, Link, Node, Profile};
 
 /// After this much silence the topology is watched closely, in case the node is failed over.
@@ -87,9 +88,10 @@ impl Cluster {
         (since.elapsed() > grace).then_some("it is silent, and other nodes can serve")
     }
 
-    /// Keeps requests away from a node until a new connection to it succeeds.
+    /// Keeps requests away from a node until a new connection to it succeeds. One that is full is
+    /// alive, and its room sets the pace of dialling.
     pub(super) fn mark_down(self: &Rc<Self>, node: &Rc<Node>, why: &str) {
-        if node.is_down() || node.has_left.get() {
+        if node.is_down() || node.has_left.get() || says_full(why) {
             return;
         }
         tracing::warn!("node {} is unreachable: {why}", node.address);

@@ -1,17 +1,27 @@
 //! Connections lent to one request at a time, for commands that would stall or change a shared one.
 
+use std::collections::HashMap;
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::sync::OwnedSemaphorePermit;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::{Instant, timeout};
 
 use super::link::ASKING;
 use super::outcome::{Setback, Verdict};
-use super::{Connection, Failure, Gateway, Node, Outcome, Pursuit, Refusal, Target, Unit};
+use super::{
+    Connection, Failure, Gateway, Node, Outcome, Profile, Pursuit, Refusal, Target, Unit, Waited,
+};
+use crate::resp::Protocol;
 
 /// How long an unused connection is kept for the next lease.
 const IDLE_LIFETIME: Duration = Duration::from_secs(30);
+/// A gateway keeps this many for that long to each node, and the others only briefly.
+const FEW_IDLE: usize = 4;
+const SURPLUS_LIFETIME: Duration = Duration::from_secs(1);
+/// How long after a failed dial no other is made for a lease.
+const DIAL_PAUSE: Duration = Duration::from_millis(50);
 
 pub(super) struct IdleConnection {
     node: Rc<Node>,
@@ -31,6 +41,7 @@ pub struct Lease {
 struct Loan {
     gateway: Rc<Gateway>,
     _permit: OwnedSemaphorePermit,
+    long_permit: Option<OwnedSemaphorePermit>,
 }
 
 impl Drop for Loan {
@@ -52,41 +63,97 @@ impl Pursuit {
     }
 }
 
-impl Node {
-    pub fn has_free_lease(&self) -> bool {
-        self.leases.available_permits() > 0
-    }
-}
-
 impl Gateway {
-    /// Waits up to `cluster.hold` if the node's leases are all taken.
+    /// Waits for the rest of `cluster.hold` if the node's leases are all taken.
     pub async fn lease(
         self: &Rc<Self>,
         node: &Rc<Node>,
     ) -> Result<Result<Lease, Refusal>, Failure> {
+        let permit = self.wait_for_permit(&node.leases).await?;
+        Ok(self.lend(node, permit, self.take_idle(node)).await)
+    }
+
+    /// Like [`Self::lease`], for a command that waits for data and cannot do without.
+    pub async fn long_lease(
+        self: &Rc<Self>,
+        Target { node, asking }: &Target,
+    ) -> Result<Result<Lease, Refusal>, Failure> {
+        let began = Instant::now();
+        let permit = self.wait_for_permit(&node.long_leases).await?;
+        let lease = Waited::scope(Waited::so_far() + began.elapsed(), self.lease(node)).await?;
+        Ok(lease.map(|lease| lease.for_waiting(permit, *asking)))
+    }
+
+    /// For a command that can wait for data without a lease. `None` unless a quarter of the leases
+    /// is left to others, and the node has room.
+    pub async fn spare_lease(self: &Rc<Self>, Target { node, asking }: &Target) -> Option<Lease> {
+        let reserve = self.cluster.discovery.dialer().settings.max_leases.div_ceil(4);
+        if node.leases.available_permits() <= reserve {
+            return None;
+        }
+        let long_permit = node.long_leases.clone().try_acquire_owned().ok()?;
+        let permit = node.leases.clone().try_acquire_owned().ok()?;
+        let idle = self.take_idle(node);
+        let _dial = if idle.is_none() { Some(node.room.admit_waiter()?) } else { None };
+        let lease = self.lend(node, permit, idle).await.ok()?;
+        if !node.room.is_reported() {
+            self.open_links_for_waiters(node);
+        }
+        Some(lease.for_waiting(long_permit, *asking))
+    }
+
+    /// A node that does not say how full it is may have no room for them when they are needed.
+    fn open_links_for_waiters(self: &Rc<Self>, node: &Rc<Node>) {
+        let own = Profile { user: None, ..self.profile };
+        let tracking = Profile { tracking: true, ..Profile::own(Protocol::Resp3) };
+        for profile in [&self.profile, &own, &tracking] {
+            self.cluster.gateway(profile).link(node);
+        }
+    }
+
+    async fn wait_for_permit(
+        &self,
+        permits: &Arc<Semaphore>,
+    ) -> Result<OwnedSemaphorePermit, Failure> {
         let dialer = self.cluster.discovery.dialer();
-        let Ok(Ok(permit)) = timeout(
-            dialer.settings.hold.saturating_sub(super::Waited::so_far()),
-            node.leases.clone().acquire_owned(),
-        )
-        .await
-        else {
-            return Err(self.cluster.count(Failure::NoLease(dialer.settings.max_leases)));
-        };
+        let left = dialer.settings.hold.saturating_sub(Waited::so_far());
+        let permit = timeout(left, permits.clone().acquire_owned()).await.ok().and_then(Result::ok);
+        permit.ok_or_else(|| self.cluster.count(Failure::NoLease(dialer.settings.max_leases)))
+    }
+
+    async fn lend(
+        self: &Rc<Self>,
+        node: &Rc<Node>,
+        permit: OwnedSemaphorePermit,
+        idle: Option<Connection>,
+    ) -> Result<Lease, Refusal> {
         self.cluster.discovery.counters.leases.inc();
-        let loan = Loan { gateway: self.clone(), _permit: permit };
-        let connection = match self.take_idle(node) {
+        let loan = Loan { gateway: self.clone(), _permit: permit, long_permit: None };
+        let connection = match idle {
             Some(connection) => connection,
-            None => tokio::select! {
-                biased;
-                connection = self.connect(node) => match connection {
-                    Ok(connection) => connection,
-                    Err(error) => return Ok(Err(node.unavailable(error))),
-                },
-                () = self.cluster.written_off(node) => return Ok(Err(node.unavailable("it failed"))),
-            },
+            None => Box::pin(self.dial_for_lease(node)).await?,
         };
-        Ok(Ok(Lease { node: node.clone(), asking: false, connection, loan }))
+        Ok(Lease { node: node.clone(), asking: false, connection, loan })
+    }
+
+    async fn dial_for_lease(&self, node: &Rc<Node>) -> Result<Connection, Refusal> {
+        if let Some((_, why)) =
+            node.failed_lease.borrow().as_ref().filter(|(at, _)| at.elapsed() < DIAL_PAUSE)
+        {
+            return Err(node.unavailable(why));
+        }
+        let connection = tokio::select! {
+            biased;
+            connection = self.connect(node) => connection,
+            () = self.cluster.written_off(node) => return Err(node.unavailable("it failed")),
+        };
+        connection.map_err(|error| {
+            // One user's wrong password says nothing about the node.
+            if !self.is_revoked() {
+                node.failed_lease.replace(Some((Instant::now(), error.to_string())));
+            }
+            node.unavailable(error)
+        })
     }
 
     fn take_idle(&self, node: &Rc<Node>) -> Option<Connection> {
@@ -102,7 +169,14 @@ impl Gateway {
 
     pub(super) fn close_stale_idle_connections(&self) {
         let mut idle = self.idle_connections.borrow_mut();
-        idle.retain(|idle| idle.since.elapsed() < IDLE_LIFETIME && !idle.node.is_written_off());
+        let mut newer = HashMap::<_, usize>::new();
+        idle.iter().for_each(|idle| *newer.entry(idle.node.index).or_default() += 1);
+        idle.retain(|IdleConnection { node, since, .. }| {
+            let newer = *newer.entry(node.index).and_modify(|count| *count -= 1).or_default();
+            let lifetime = if newer < FEW_IDLE { IDLE_LIFETIME } else { SURPLUS_LIFETIME };
+            let is_in_the_way = node.room.is_full() || newer > 0 && node.room.is_crowded();
+            since.elapsed() < lifetime && !node.is_written_off() && !is_in_the_way
+        });
     }
 }
 
@@ -137,6 +211,11 @@ impl Connection {
 }
 
 impl Lease {
+    fn for_waiting(mut self, permit: OwnedSemaphorePermit, asking: bool) -> Self {
+        (self.loan.long_permit, self.asking) = (Some(permit), asking);
+        self
+    }
+
     /// Sends a unit and waits for its outcome, for as long as the node is not written off.
     /// If this is cancelled or the outcome is `Lost`, the lease must be dropped.
     pub async fn exchange(&mut self, unit: &Unit) -> Outcome {

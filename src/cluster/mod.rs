@@ -23,6 +23,7 @@ mod pursuit;
 mod refresher;
 mod replicas;
 mod report;
+mod room;
 mod routes;
 mod suspects;
 mod topology;

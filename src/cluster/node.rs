@@ -8,6 +8,7 @@ use std::time::Duration;
 use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep, timeout};
 
+use super::room::Room;
 use super::{
     Connection, DialError, Dialer, Discovery, NodeInfo, Profile, Reason, Refusal, info_field,
 };
@@ -45,6 +46,11 @@ pub struct Node {
     last_client_id: Cell<Option<i64>>,
     discovery: Arc<Discovery>,
     pub(super) leases: Arc<Semaphore>,
+    /// The part of the leases that may be held while waiting for data.
+    pub(super) long_leases: Arc<Semaphore>,
+    /// When and why the latest connection for a lease could not be opened.
+    pub(super) failed_lease: RefCell<Option<(Instant, String)>>,
+    pub(super) room: Arc<Room>,
     /// The connection for reads that may end it, and whose it is.
     pub(super) suspects: tokio::sync::Mutex<Option<(Profile, Connection)>>,
     pub(super) timing: Arc<Timing>,
@@ -58,7 +64,7 @@ impl Node {
         last_term: Rc<Cell<u32>>,
     ) -> Self {
         let timing = discovery.metrics.nodes.create(info.address.to_string());
-        let max_leases = discovery.dialer().settings.max_leases;
+        let max_leases = discovery.dialer().settings.max_leases.min(Semaphore::MAX_PERMITS);
         Self {
             id: info.id.clone(),
             address: info.address.clone(),
@@ -76,7 +82,10 @@ impl Node {
             run_id: RefCell::default(),
             last_client_id: Cell::new(None),
             discovery: discovery.clone(),
-            leases: Arc::new(Semaphore::new(max_leases.min(Semaphore::MAX_PERMITS))),
+            leases: Arc::new(Semaphore::new(max_leases)),
+            long_leases: Arc::new(Semaphore::new(max_leases - max_leases / 8)),
+            failed_lease: RefCell::default(),
+            room: Room::of(&info.address),
             timing,
         }
     }
@@ -150,12 +159,14 @@ impl Node {
         dialer: &Dialer,
         profile: &Profile,
     ) -> Result<Connection, DialError> {
+        self.room.admit_dial()?;
         let handshake = async {
             let earlier_id = self.last_client_id.get();
             let (mut connection, _) = dialer.dial_node(&self.address, profile.protocol).await?;
             let [id, info] =
-                connection.call_all([&["CLUSTER", "MYID"], &["INFO", "server"]]).await?;
+                connection.call_all([&["CLUSTER", "MYID"], &["INFO", "server", "clients"]]).await?;
             connection.prove_id(id, &self.id).await?;
+            self.room.note_success(&info.text());
             self.last_client_id.set(connection.id);
             let has_restarted = match info_field(&info.text(), "run_id") {
                 Some(run_id) => {
@@ -174,7 +185,9 @@ impl Node {
             }
             Ok(connection)
         };
-        timeout(dialer.settings.timeout, handshake).await?
+        timeout(dialer.settings.timeout, handshake)
+            .await?
+            .inspect_err(|error| self.room.note_failure(error))
     }
 
     fn note_restart(&self) {

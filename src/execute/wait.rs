@@ -5,13 +5,15 @@
 //! leased connection first: whoever has that write also has all earlier ones.
 
 use std::cell::{Cell, RefCell};
+use std::pin::pin;
 use std::rc::Rc;
 
 use futures_util::future::{OptionFuture, try_join_all};
+use tokio::time::Instant;
 
-use super::blocking::{GRACE, Timeout, wait_on};
+use super::blocking::{GRACE, ROUTE_CHECK_PERIOD, Timeout, wait_on};
 use super::{Cause, Context, Interrupt};
-use crate::cluster::{Effect, Hold, Lease, Node, Outcome, Pursuit, Refusal, Unit};
+use crate::cluster::{Effect, Hold, Lease, Node, Outcome, Pursuit, Refusal, Unit, Waited};
 use crate::command::Call;
 use crate::keyspace::own_key;
 use crate::resp::Reply;
@@ -207,19 +209,31 @@ impl<'a> Question<'a> {
     /// Nothing counts as acknowledged if the master is replaced or does not answer in time.
     async fn ask(&self, master: &Rc<Node>, has_writes: bool) -> Result<Acks, Reply> {
         let (term, mut hold) = (master.term(), Hold::new(self.context.cluster()));
+        let mut held_out = pin!(self.timeout.runs_out_in_hold());
         while master.term() == term && !master.is_written_off() {
             let lease = tokio::select! {
                 biased;
                 () = self.enough() => break,
                 lease = self.lease(master, has_writes) => lease?,
+                () = &mut held_out => break,
             };
+            let sent = Instant::now();
             let outcome = match lease {
                 Ok(lease) => self.exchange(lease).await,
                 Err(refusal) => Outcome::Refused(refusal),
             };
+            if sent.elapsed() > ROUTE_CHECK_PERIOD {
+                // The node had accepted the wait, so this outage gets `cluster.hold` in full.
+                hold = Hold::new(self.context.cluster());
+                Waited::reset();
+            }
             match outcome.or_refusal(master) {
                 Ok(reply) => return Ok(Acks::of(&reply.into_result()?)),
-                Err(refusal) => hold.wait_for(&refusal).await?,
+                Err(refusal) => tokio::select! {
+                    biased;
+                    () = &mut held_out => break,
+                    paused = hold.wait_for(&refusal) => paused?,
+                },
             }
         }
         Ok(Acks::default())

@@ -10,7 +10,7 @@ use crate::keyspace::slot_of;
 use crate::resp::Reply;
 
 /// The form of a command that takes one key and does not block.
-struct Pop<'a> {
+pub struct Pop<'a> {
     name: &'a str,
     kind: Collection,
     /// What follows the keys of LMPOP and ZMPOP; `None` for the pops that do not count their keys.
@@ -24,8 +24,7 @@ pub async fn run(
 ) -> Result<Reply, Reply> {
     let pop = Pop::parse(call)?;
     let keys: Vec<_> = call.keys().collect();
-    let wants = keys.iter().map(|key| Want { key: key.to_vec(), kind: pop.kind, detail: vec![] });
-    let waiter = Waiter::new(context, wants.collect(), Timeout::start(call)?.zip(interrupt));
+    let waiter = Waiter::new(context, pop.wants(call), Timeout::start(call)?.zip(interrupt));
     let reply = waiter.serve(async || attempt(context, &waiter, &pop, &keys).await).await?;
     let reply = reply.unwrap_or_else(|| Reply::null_array(context.protocol()));
     if interrupt.and_then(Interrupt::cause) == Some(Cause::ClientLeft) {
@@ -48,7 +47,7 @@ async fn attempt(
     }
     for (key, stock) in keys.iter().zip(stocks) {
         let reply = match stock {
-            Stock::Nothing => None,
+            Stock::Nothing | Stock::Owed => None,
             Stock::Pending => break,
             Stock::WrongType(error) => Some(error),
             Stock::Something => pop.take_from(context, key).await?,
@@ -62,7 +61,7 @@ async fn attempt(
 }
 
 impl<'a> Pop<'a> {
-    fn parse(call: &'a Call) -> Result<Self, Reply> {
+    pub fn parse(call: &'a Call) -> Result<Self, Reply> {
         let name = call.command.name.strip_prefix('b').unwrap_or(&call.command.name);
         let (kind, ends) = match name.starts_with('z') {
             true => (Collection::SortedSet, ["min", "max"]),
@@ -85,6 +84,48 @@ impl<'a> Pop<'a> {
             return Err(Reply::syntax_error());
         }
         Ok(Self { name, kind, options: Some(options) })
+    }
+
+    pub fn wants(&self, call: &Call) -> Vec<Want> {
+        call.keys().map(|key| Want { key: key.to_vec(), kind: self.kind, detail: vec![] }).collect()
+    }
+
+    /// Like [`Self::take_from`], in one step for keys of one slot. `found` is the first that had
+    /// something, and is used alone while a migration keeps them apart.
+    pub async fn take_from_first(
+        &self,
+        context: &Context,
+        keys: &[&[u8]],
+        found: &[u8],
+    ) -> Result<Option<Reply>, Reply> {
+        // If the first key yields, the others do not matter.
+        if keys[0] == found {
+            return self.take_from(context, found).await;
+        }
+        let (name, end): (&[u8], &[u8]) = match self.name {
+            "lpop" | "lmpop" => (b"LMPOP", b"LEFT"),
+            "rpop" => (b"LMPOP", b"RIGHT"),
+            "zpopmax" => (b"ZMPOP", b"MAX"),
+            _ => (b"ZMPOP", b"MIN"),
+        };
+        let (count, end) = (keys.len().to_string(), [end]);
+        let args =
+            [&[name, count.as_bytes()], keys, self.options.as_deref().unwrap_or(&end)].concat();
+        let Some(reply) =
+            context.gateway.run_unless_torn(slot_of(found), &Unit::write(&args)).await?
+        else {
+            return self.take_from(context, found).await;
+        };
+        if reply.is_null() || reply.is_error() || self.options.is_some() {
+            return Ok(Some(reply).filter(|reply| !reply.is_null()));
+        }
+        let mut parts: Vec<_> = reply.elements().collect();
+        let taken = parts.pop().and_then(|taken| taken.elements().next());
+        match self.kind {
+            Collection::List => parts.extend(taken),
+            _ => parts.extend(taken.iter().flat_map(Reply::elements)),
+        }
+        Ok(Some(Reply::array(&parts)))
     }
 
     /// The whole command's reply. `None` if someone else was quicker.

@@ -31,7 +31,18 @@ pub struct Turn {
     pub bell: Arc<Notify>,
 }
 
-type Line = BTreeMap<u64, Arc<Notify>>;
+impl Turn {
+    pub fn new(number: u64) -> Self {
+        Self { number, bell: Arc::default() }
+    }
+}
+
+#[derive(Default)]
+struct Line {
+    bells: BTreeMap<u64, Arc<Notify>>,
+    /// The latest look by its first waiter found nothing.
+    is_stalled: bool,
+}
 
 #[derive(Default)]
 pub struct Lines {
@@ -40,20 +51,36 @@ pub struct Lines {
 }
 
 impl Lines {
-    pub fn arrive(&self) -> Turn {
-        Turn { number: self.arrivals.fetch_add(1, Relaxed), bell: Arc::default() }
+    pub fn next_number(&self) -> u64 {
+        self.arrivals.fetch_add(1, Relaxed)
+    }
+
+    pub fn count(&self) -> usize {
+        self.lock().len()
+    }
+
+    pub fn is_stalled(&self, want: &Want) -> bool {
+        self.lock().get(want).is_some_and(|line| line.is_stalled)
+    }
+
+    /// Does nothing unless the waiter is the first.
+    pub fn set_stalled(&self, turn: &Turn, want: &Want, is_stalled: bool) {
+        let is_first = |line: &&mut Line| line.bells.keys().next() == Some(&turn.number);
+        if let Some(line) = self.lock().get_mut(want).filter(is_first) {
+            line.is_stalled = is_stalled;
+        }
     }
 
     pub fn join(&self, turn: &Turn, want: &Want) {
-        self.lock().entry(want.clone()).or_default().insert(turn.number, turn.bell.clone());
+        self.lock().entry(want.clone()).or_default().bells.insert(turn.number, turn.bell.clone());
     }
 
     /// Wakes the next waiter if that one is now first.
     pub fn leave(&self, turn: &Turn, want: &Want) {
         let mut lines = self.lock();
         let Some(line) = lines.get_mut(want) else { return };
-        line.remove(&turn.number);
-        match line.first_key_value() {
+        line.bells.remove(&turn.number);
+        match line.bells.first_key_value() {
             Some((next, bell)) if *next > turn.number => bell.notify_one(),
             Some(_) => {}
             None => drop(lines.remove(want)),
@@ -62,7 +89,9 @@ impl Lines {
 
     /// Whether one of `count` things is left when each waiter ahead has had one.
     pub fn reaches(&self, turn: &Turn, want: &Want, count: usize) -> bool {
-        let is_short = |line: &Line| line.range(..turn.number).nth(count - 1).is_none();
+        let is_short = |line: &Line| {
+            line.bells.len() < count || line.bells.range(..turn.number).nth(count - 1).is_none()
+        };
         count > 0 && self.lock().get(want).is_none_or(is_short)
     }
 

@@ -6,11 +6,13 @@
 //! blocking forms wait in [`waiting`].
 
 mod advice;
+mod alarm;
 mod first_of;
 mod gather;
 mod guard;
 mod lines;
 mod moves;
+mod one_slot;
 mod parcel;
 mod report;
 mod streams;
@@ -23,6 +25,7 @@ use futures_util::{Stream, StreamExt, stream};
 use tokio::sync::Semaphore;
 
 pub use moves::{cancel_moves, finish_abandoned_moves};
+pub use one_slot::{Served, SharedWait};
 pub use report::{note_emulation, note_refusal, refuse, remedy};
 
 use super::{Context, Interrupt};

@@ -17,7 +17,7 @@ use crate::resp::{Protocol, Reply, RespWrite};
 /// A consumer's history after this id is empty. The highest id of all is the server's own for `>`.
 const END_OF_HISTORY: &[u8] = b"18446744073709551615-18446744073709551614";
 
-struct Read<'a> {
+pub struct Read<'a> {
     context: &'a Context,
     effect: Effect,
     /// The arguments up to STREAMS, without BLOCK.
@@ -46,29 +46,18 @@ pub async fn run(
 ) -> Result<Reply, Reply> {
     let patience = Timeout::start(call)?.zip(interrupt);
     let call = &match patience {
-        Some(_) => resolve_last_ids(context, call).await?,
+        Some((timeout, _)) => timeout.unless_held(context, resolve_last_ids(context, call)).await?,
         None => call.clone(),
     };
     let read = Read::parse(context, call);
-    if read.effect == Effect::Write {
-        read.check().await?;
-    }
-    let wants = read.sources.iter().map(|source| Want {
-        key: source.key.into(),
-        kind: match (read.group, read.claim) {
-            (None, _) => Collection::Stream,
-            (Some(_), None) => Collection::GroupStream,
-            (Some(_), Some(_)) => Collection::ClaimedStream,
-        },
-        detail: [read.claim.unwrap_or_default(), b" ", read.group.unwrap_or(source.id)].concat(),
-    });
-    let waiter = Waiter::new(context, wants.collect(), patience);
+    let waiter = Waiter::new(context, read.wants(), patience);
+    waiter.patiently(read.check_group()).await??;
     let reply = waiter.serve(async || read.attempt(&waiter).await).await?;
     Ok(reply.unwrap_or_else(|| Reply::null_array(context.protocol())))
 }
 
 impl<'a> Read<'a> {
-    fn parse(context: &'a Context, call: &'a Call) -> Self {
+    pub fn parse(context: &'a Context, call: &'a Call) -> Self {
         let (request, keys) = (call.view(), stream_options(call.view()).keys);
         let (mut head, mut group, mut claim, mut index) = (vec![request.arg(0)], None, None, 1);
         while index < keys.start {
@@ -103,6 +92,25 @@ impl<'a> Read<'a> {
         }
     }
 
+    pub fn wants(&self) -> Vec<Want> {
+        let wants = self.sources.iter().map(|source| Want {
+            key: source.key.into(),
+            kind: match (self.group, self.claim) {
+                (None, _) => Collection::Stream,
+                (Some(_), None) => Collection::GroupStream,
+                (Some(_), Some(_)) => Collection::ClaimedStream,
+            },
+            detail: [self.claim.unwrap_or_default(), b" ", self.group.unwrap_or(source.id)]
+                .concat(),
+        });
+        wants.collect()
+    }
+
+    /// Must come before the first attempt.
+    pub async fn check_group(&self) -> Result<(), Reply> {
+        if self.effect == Effect::Write { self.check().await } else { Ok(()) }
+    }
+
     /// Fails with the error of the first stream that has one, and delivers nothing to a consumer.
     async fn check(&self) -> Result<(), Reply> {
         let trials = self.sources.iter().map(async |source| {
@@ -117,7 +125,7 @@ impl<'a> Read<'a> {
         concurrently(trials).try_collect().await
     }
 
-    async fn attempt(&self, waiter: &Waiter<'_>) -> Result<Option<Reply>, Reply> {
+    pub async fn attempt(&self, waiter: &Waiter<'_>) -> Result<Option<Reply>, Reply> {
         let stocks = waiter.take_stock(if waiter.has_waited() { self.sources.len() } else { 0 });
         let stocks = stocks.await?;
         // A key that is named twice goes into two parts, or their entries could not be told apart.
@@ -125,7 +133,8 @@ impl<'a> Read<'a> {
         for source in &self.sources {
             let mention = *mentions.entry(source.key).and_modify(|it| *it += 1).or_default();
             match stocks.get(source.number) {
-                Some(Stock::Nothing) => {}
+                Some(Stock::Nothing | Stock::Owed) => {}
+                None if source.id == b">" && waiter.must_queue(source.number) => {}
                 // A plain reader outwaits a key that has changed its type; a group is gone with it.
                 Some(Stock::WrongType(_)) if self.group.is_none() => {}
                 _ => parts.entry((slot_of(source.key), mention)).or_default().push(*source),
@@ -133,8 +142,15 @@ impl<'a> Read<'a> {
         }
         let yields =
             concurrently(parts.iter().map(|((slot, _), part)| self.read_slot(*slot, part)));
-        let mut yields = yields.concat().await;
+        let mut yields = match self.effect {
+            Effect::Read => waiter.patiently(yields.concat()).await?,
+            Effect::Write => yields.concat().await,
+        };
         yields.sort_by_key(|(source, _)| source.number);
+        for source in parts.values().flatten().filter(|source| source.id == b">") {
+            let found = yields.binary_search_by_key(&source.number, |(source, _)| source.number);
+            waiter.note_read(source.number, found.is_ok());
+        }
         let found = yields.iter().filter_map(|(source, it)| Some((source.key, it.as_ref().ok()?)));
         let found: Vec<_> = found.collect();
         let mut errors = yields.iter().filter_map(|(_, it)| it.as_ref().err());

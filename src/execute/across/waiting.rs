@@ -1,4 +1,4 @@
-//! Waits for data in several slots, without holding a connection.
+//! Waits for data without holding a connection.
 //!
 //! A waiter stands in one line for each of its keys. Only the first of a line has the key tracked,
 //! and polls it now and then in case a change goes unreported, so the load does not grow with the
@@ -8,16 +8,15 @@ use std::cell::Cell;
 use std::future::pending;
 use std::pin::pin;
 use std::rc::Rc;
-use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::TryStreamExt;
-use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
+use super::alarm::Alarm;
 use super::concurrently;
 use super::lines::{Collection, Lines, Turn, Want};
-use crate::cluster::{Gateway, Profile, Unit, Watcher};
+use crate::cluster::{Gateway, Profile, Unit, Waited, Watcher};
 use crate::execute::blocking::Timeout;
 use crate::execute::{Cause, Context, Interrupt};
 use crate::keyspace::slot_of;
@@ -30,13 +29,18 @@ const GROUP_POLL_PERIOD: Duration = Duration::from_millis(500);
 const UNTRACKED_POLL_PERIOD: Duration = Duration::from_millis(100);
 /// For a waiter whose element has arrived, in case someone else takes it before its turn.
 const EAGER_POLL_PERIOD: Duration = Duration::from_millis(20);
+/// With many lines, polls are this far apart on average, whatever their period.
+const POLL_SPACING: Duration = Duration::from_millis(2);
+/// The same where only a poll can find the data.
+const UNTRACKED_POLL_SPACING: Duration = Duration::from_micros(200);
 /// A waiter that a sick node holds up for this long lets those behind it pass.
 const LONGEST_TURN: Duration = Duration::from_secs(2);
 
 /// What a key holds for one waiter.
 pub enum Stock {
-    /// It is missing, or those ahead in its line will take all that it has.
     Nothing,
+    /// Those ahead in its line will take all that it has.
+    Owed,
     /// It has enough, but those ahead in its line take theirs first. No later key may be used.
     Pending,
     Something,
@@ -52,6 +56,10 @@ pub struct Waiter<'a> {
     alarm: Rc<dyn Watcher>,
     has_waited: Cell<bool>,
     is_eager: Cell<bool>,
+    is_in_line: Cell<bool>,
+    /// The latest look found a key of the wrong type.
+    saw_wrong_type: Cell<bool>,
+    spans_slots: bool,
 }
 
 impl<'a> Waiter<'a> {
@@ -60,31 +68,68 @@ impl<'a> Waiter<'a> {
         wants: Vec<Want>,
         patience: Option<(Timeout, &'a Interrupt)>,
     ) -> Self {
-        let turn = context.services().across.lines.arrive();
+        Self::numbered(context, wants, patience, context.services().across.lines.next_number())
+    }
+
+    /// Stands in line from the start, so that no later waiter gets to the node before it.
+    pub fn in_one_slot(
+        context: &'a Context,
+        wants: Vec<Want>,
+        patience: (Timeout, &'a Interrupt),
+        number: u64,
+    ) -> Self {
+        let mut waiter = Self::numbered(context, wants, Some(patience), number);
+        waiter.spans_slots = false;
+        waiter.join_lines();
+        waiter
+    }
+
+    fn numbered(
+        context: &'a Context,
+        wants: Vec<Want>,
+        patience: Option<(Timeout, &'a Interrupt)>,
+        number: u64,
+    ) -> Self {
+        let turn = Turn::new(number);
         let alarm = Rc::new(Alarm(turn.bell.clone()));
-        let (has_waited, is_eager) = Default::default();
-        Self { context, wants, patience, turn, alarm, has_waited, is_eager }
+        let (has_waited, is_eager, is_in_line, saw_wrong_type) = Default::default();
+        Self {
+            context,
+            wants,
+            patience,
+            turn,
+            alarm,
+            has_waited,
+            is_eager,
+            is_in_line,
+            saw_wrong_type,
+            spans_slots: true,
+        }
     }
 
     /// Repeats `attempt` whenever it might succeed, until it does. An attempt must begin with
     /// [`Self::take_stock`] of all keys once the waiter has waited. `None` if a command that does
     /// not block found nothing.
-    pub async fn serve(
+    pub async fn serve<T>(
         &self,
-        attempt: impl AsyncFn() -> Result<Option<Reply>, Reply>,
-    ) -> Result<Option<Reply>, Reply> {
-        let reply = attempt().await?;
+        attempt: impl AsyncFn() -> Result<Option<T>, Reply>,
+    ) -> Result<Option<T>, Reply> {
+        let reply = self.without_stalling_others(attempt()).await?;
         if reply.is_some() || self.patience.is_none() {
             return Ok(reply);
         }
         self.has_waited.set(true);
-        self.context.services().across.report.waiters.inc();
+        if self.spans_slots {
+            self.context.services().across.report.waiters.inc();
+        }
         self.join_lines();
         // The first attempt had nothing tracked, so a change since then would go unnoticed.
         if self.wants.iter().any(|want| self.should_track(want)) {
             self.turn.bell.notify_one();
         }
         loop {
+            // The cluster has answered, so the next outage gets `cluster.hold` in full.
+            Waited::reset();
             tokio::select! {
                 biased;
                 reply = self.end_of_patience() => return Err(reply),
@@ -102,14 +147,42 @@ impl<'a> Waiter<'a> {
         self.has_waited.get()
     }
 
-    /// Looks at the first `count` keys. Fails with the client's reply if its wait ends meanwhile.
-    pub async fn take_stock(&self, count: usize) -> Result<Vec<Stock>, Reply> {
-        let stocks = concurrently(self.wants[..count].iter().map(|want| self.stock_of(want)));
+    /// Whether sending the blocking command to the node would pass nobody, and have it wait on.
+    pub fn may_block_on_node(&self) -> bool {
+        let is_behind = |want: &Want| want.kind != Collection::Stream && !self.is_first_for(want);
+        !self.saw_wrong_type.get() && !self.wants.iter().any(is_behind)
+    }
+
+    /// Whether a newcomer must leave a stream's new entries to its group's line. One that moves
+    /// may be passed, or it would never dissolve under a backlog.
+    pub fn must_queue(&self, index: usize) -> bool {
+        let want = &self.wants[index];
+        self.patience.is_some()
+            && want.kind != Collection::Stream
+            && !self.is_first_for(want)
+            && self.lines().is_stalled(want)
+    }
+
+    pub fn note_read(&self, index: usize, has_entries: bool) {
+        if self.is_in_line.get() {
+            self.lines().set_stalled(&self.turn, &self.wants[index], !has_entries);
+        }
+    }
+
+    /// Runs work that may be cancelled. Fails with the client's reply if its wait ends meanwhile.
+    pub async fn patiently<T>(&self, work: impl Future<Output = T>) -> Result<T, Reply> {
         tokio::select! {
             biased;
             reply = self.end_of_patience() => Err(reply),
-            stocks = stocks.try_collect() => stocks,
+            outcome = work => Ok(outcome),
         }
+    }
+
+    /// Looks at the first `count` keys, [`Self::patiently`].
+    pub async fn take_stock(&self, count: usize) -> Result<Vec<Stock>, Reply> {
+        self.saw_wrong_type.set(false);
+        let stocks = concurrently(self.wants[..count].iter().map(|want| self.stock_of(want)));
+        self.patiently(stocks.try_collect()).await?
     }
 
     async fn stock_of(&self, want: &Want) -> Result<Stock, Reply> {
@@ -127,6 +200,7 @@ impl<'a> Waiter<'a> {
         let unit = Unit::read(&[command.as_bytes(), &want.key]);
         let length = gateway.run(slot_of(&want.key), &unit).await?;
         if length.is_error_of("WRONGTYPE") {
+            self.saw_wrong_type.set(true);
             return Ok(Stock::WrongType(length));
         }
         let length = length.into_result()?.as_integer().unwrap_or(0) as usize;
@@ -145,7 +219,8 @@ impl<'a> Waiter<'a> {
             _ => self.lines().reaches(&self.turn, want, length),
         };
         match (has_some, is_its_turn) {
-            (false, _) => Stock::Nothing,
+            (false, _) if length == 0 => Stock::Nothing,
+            (false, _) => Stock::Owed,
             (true, true) => Stock::Something,
             (true, false) => {
                 self.is_eager.set(true);
@@ -181,16 +256,21 @@ impl<'a> Waiter<'a> {
         let last_poll = last_poll.and_then(|deadline| deadline.checked_sub(EAGER_POLL_PERIOD));
         let now = Instant::now();
         let last_poll = last_poll.filter(|last| *last > now && period < POLL_PERIOD);
+        let spacing =
+            if period == UNTRACKED_POLL_PERIOD { UNTRACKED_POLL_SPACING } else { POLL_SPACING };
+        let spread = spacing.mul_f64(self.lines().count() as f64 * (0.5 + fastrand::f64()));
+        let period = period.max(spread);
         sleep_until(last_poll.map_or(now + period, |last| last.min(now + period))).await;
     }
 
-    /// However short its timeout, a command gets one whole attempt.
+    /// However short its timeout, a command gets one whole attempt, unless that is held.
     async fn end_of_patience(&self) -> Reply {
         let Some((timeout, interrupt)) = &self.patience else { return pending().await };
         let cause = tokio::select! {
             biased;
             cause = interrupt.raised() => cause,
             () = timeout.overdue_by(Duration::ZERO), if self.has_waited() => Cause::Timeout,
+            () = timeout.runs_out_in_hold() => return Timeout::did_not_run(self.context),
         };
         match cause {
             Cause::Error => Interrupt::UNBLOCKED,
@@ -198,10 +278,13 @@ impl<'a> Waiter<'a> {
         }
     }
 
-    async fn without_stalling_others<T>(&self, attempt: impl Future<Output = T>) -> T {
+    pub async fn without_stalling_others<T>(&self, attempt: impl Future<Output = T>) -> T {
         let mut attempt = pin!(attempt);
         if let Ok(outcome) = timeout(LONGEST_TURN, &mut attempt).await {
             return outcome;
+        }
+        if !self.is_in_line.get() {
+            return attempt.await;
         }
         self.leave_lines();
         let outcome = attempt.await;
@@ -212,10 +295,12 @@ impl<'a> Waiter<'a> {
     }
 
     fn join_lines(&self) {
+        self.is_in_line.set(true);
         self.wants.iter().for_each(|want| self.lines().join(&self.turn, want));
     }
 
     fn leave_lines(&self) {
+        self.is_in_line.set(false);
         self.wants.iter().for_each(|want| self.lines().leave(&self.turn, want));
     }
 
@@ -230,24 +315,16 @@ impl<'a> Waiter<'a> {
 
 impl Drop for Waiter<'_> {
     fn drop(&mut self) {
-        if self.has_waited() {
+        if self.is_in_line.get() {
             self.leave_lines();
+        }
+        if self.has_waited() {
             for want in &self.wants {
                 self.context.cluster().watches.remove(&want.key, &*self.alarm);
             }
-            self.context.services().across.report.waiters.dec();
+            if self.spans_slots {
+                self.context.services().across.report.waiters.dec();
+            }
         }
-    }
-}
-
-struct Alarm(Arc<Notify>);
-
-impl Watcher for Alarm {
-    fn key_changed(&self, _key: &[u8]) {
-        self.0.notify_one();
-    }
-
-    fn everything_changed(&self) {
-        self.0.notify_one();
     }
 }

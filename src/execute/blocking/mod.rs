@@ -1,7 +1,8 @@
 //! Commands that wait for data in one slot.
 //!
 //! The server does the waiting, on a leased connection. When the slot leaves that server, the
-//! command is sent to the next one with the time that is left.
+//! command is sent to the next one with the time that is left. When there is no lease to spare,
+//! or others are in line before it, the command shares a wait in the proxy.
 
 mod leased;
 mod put_back;
@@ -23,34 +24,60 @@ pub use timeout::Timeout;
 use leased::wait_until;
 use streams::NO_LAST_ID;
 
+use super::across::{Served, SharedWait};
 use super::{Cause, Context, Interrupt};
-use crate::cluster::{Failure, Lease, Node, Outcome, Pursuit, Refusal, Unit};
+use crate::cluster::{Failure, Lease, Node, Outcome, Pursuit, Refusal, Target, Unit};
 use crate::command::Call;
 use crate::keyspace::Slot;
 use crate::resp::Reply;
 
 /// How often a waiting command looks whether the routing table still leads to its node.
-const ROUTE_CHECK_PERIOD: Duration = Duration::from_millis(250);
+pub(super) const ROUTE_CHECK_PERIOD: Duration = Duration::from_millis(250);
 /// How long after its timeout a node may take to answer before it is prompted.
 pub(super) const GRACE: Duration = Duration::from_secs(1);
 
 /// Runs a prepared call that may block and whose keys are in one slot.
 pub async fn run(context: &Context, call: &Call, interrupt: &Interrupt) -> Reply {
     // A bad timeout is left to the server, which knows which of several errors to report.
-    let timeout = Timeout::start(call).ok().flatten();
-    let (call, can_resend) = match resolve_last_ids(context, call).await {
+    let timeout = Timeout::start(call);
+    let (is_module, timeout) = (matches!(timeout, Ok(None)), timeout.ok().flatten());
+    let resolved = match timeout {
+        Some(timeout) => timeout.unless_held(context, resolve_last_ids(context, call)).await,
+        None => Ok(call.clone()),
+    };
+    let (call, can_resend) = match resolved {
         Ok(call) => (call, true),
         Err(error) if error == NO_LAST_ID => (call.clone(), false),
         Err(error) => return error,
     };
+    let way = match timeout {
+        _ if is_module || !can_resend => Way::Leased,
+        Some(timeout) => {
+            SharedWait::new(context, &call, (timeout, interrupt)).map_or(Way::Rejected, Way::Shared)
+        }
+        None => Way::Rejected,
+    };
     let slot = super::slot_for(context, &call);
     let pursuit = Pursuit::new(&context.gateway, slot);
-    let mut waiter =
-        Waiter { context, call: &call, slot, timeout, interrupt, pursuit, can_resend, lost: None };
+    let mut waiter = Waiter {
+        context,
+        call: &call,
+        slot,
+        timeout,
+        interrupt,
+        pursuit,
+        way,
+        can_resend,
+        has_looked: false,
+        lost: None,
+    };
     let reply = match waiter.run().await {
         Ok(Some(reply)) => reply,
         _ if waiter.lost.is_some() => context.cluster().count(Failure::OutcomeUnknown).into(),
         Ok(None) if interrupt.cause() == Some(Cause::Error) => Interrupt::UNBLOCKED,
+        Ok(None) if interrupt.cause().is_none() && !waiter.has_looked => {
+            Timeout::did_not_run(context)
+        }
         Ok(None) => Timeout::reply(context.protocol()),
         Err(failure) => failure.into(),
     };
@@ -60,6 +87,16 @@ pub async fn run(context: &Context, call: &Call, interrupt: &Interrupt) -> Reply
     reply
 }
 
+/// How a command comes by its connection.
+enum Way<'a> {
+    /// It takes a lease only if one is to spare.
+    Shared(SharedWait<'a>),
+    /// Only a node can do its waiting.
+    Leased,
+    /// The node will answer with an error at once.
+    Rejected,
+}
+
 struct Waiter<'a> {
     context: &'a Context,
     call: &'a Call,
@@ -67,6 +104,9 @@ struct Waiter<'a> {
     timeout: Option<Timeout>,
     interrupt: &'a Interrupt,
     pursuit: Pursuit,
+    way: Way<'a>,
+    /// A node has accepted the command, so its keys had nothing.
+    has_looked: bool,
     /// False for an XREAD whose `$` only the node can look up.
     can_resend: bool,
     /// The node, with its run id, whose connection ended while it may have been popping.
@@ -76,13 +116,37 @@ struct Waiter<'a> {
 impl Waiter<'_> {
     /// `None` if it was interrupted or overdue before it got anything.
     async fn run(&mut self) -> Result<Option<Reply>, Failure> {
-        let mut was_sent = false;
+        let (mut was_sent, mut refusal) = (false, None);
         loop {
             let interrupt = self.interrupt;
-            let lease = tokio::select! {
+            // Whether a lost pop has run must be settled, however long that takes.
+            let timeout = self.timeout.filter(|_| self.lost.is_none());
+            let held_out =
+                async || OptionFuture::from(timeout.as_ref().map(Timeout::runs_out_in_hold)).await;
+            let target = tokio::select! {
                 biased;
                 _ = interrupt.raised() => return Ok(None),
-                lease = self.next_lease() => lease?,
+                target = self.next_target(refusal.take()) => target?,
+                Some(()) = held_out() => return Ok(None),
+            };
+            let lease = match &self.way {
+                Way::Shared(wait) => match Box::pin(wait.serve(target)).await {
+                    Ok(Served::Lease(lease)) => Ok(lease),
+                    Ok(Served::Reply(reply)) | Err(reply) => return Ok(Some(reply)),
+                },
+                _ => tokio::select! {
+                    biased;
+                    _ = interrupt.raised() => return Ok(None),
+                    lease = self.lease(&target) => lease?,
+                    Some(()) = OptionFuture::from(timeout.as_ref().map(|it| it.overdue_by(GRACE))) => return Ok(None),
+                },
+            };
+            let lease = match lease {
+                Ok(lease) => lease,
+                Err(refused) => {
+                    refusal = Some(refused);
+                    continue;
+                }
             };
             if replace(&mut was_sent, true) && !self.can_resend {
                 return Ok(Some(NO_LAST_ID));
@@ -95,8 +159,9 @@ impl Waiter<'_> {
             let (context, timeout) = (self.context, self.timeout);
             let (enough, over) = (self.enough(&node, asking), is_over(interrupt, timeout));
             let waited = wait_until(context, lease, &unit, enough, over).await;
-            let refusal = match waited.outcome {
+            refusal = Some(match waited.outcome {
                 Outcome::Replied(reply) if waited.was_cut_short && reply.is_null() => {
+                    self.has_looked = true;
                     if self.timeout.is_some_and(|timeout| timeout.has_run_out()) {
                         return Ok(None);
                     }
@@ -112,29 +177,48 @@ impl Waiter<'_> {
                         (!self.call.command.flags.read_only).then(|| (node.clone(), run_id));
                     node.connection_lost()
                 }
-            };
-            self.pursuit.absorb(refusal).await?;
+            });
         }
+    }
+
+    async fn lease(&self, target: &Target) -> Result<Result<Lease, Refusal>, Failure> {
+        let gateway = &self.context.gateway;
+        if matches!(self.way, Way::Leased) {
+            return gateway.long_lease(target).await;
+        }
+        let mut lease = gateway.lease(&target.node).await?;
+        lease.iter_mut().for_each(|lease| lease.asking = target.asking);
+        Ok(lease)
     }
 
     /// After a lost connection, a pop is sent again only if its server has gone as well. One that
     /// still serves the slot may have popped, and the client must learn that.
-    async fn next_lease(&mut self) -> Result<Lease, Failure> {
+    async fn next_target(&mut self, mut refusal: Option<Refusal>) -> Result<Target, Failure> {
         loop {
-            let mut lease = self.pursuit.lease().await?;
-            let is_same = |(node, run_id): &(Rc<Node>, String)| {
-                node.id == lease.node.id && *run_id == lease.node.run_id()
-            };
-            if !self.lost.as_ref().is_some_and(is_same) {
-                self.lost = None;
-                return Ok(lease);
+            if let Some(refusal) = refusal {
+                self.pursuit.absorb(refusal).await?;
             }
-            let outcome = lease.exchange_promptly(&self.probe()).await;
-            let Err(refusal) = outcome.or_refusal(&lease.node) else {
-                return Err(Failure::OutcomeUnknown);
+            let target = self.pursuit.target().await?;
+            let Some((_, run_id)) =
+                self.lost.as_ref().filter(|(node, _)| node.id == target.node.id)
+            else {
+                self.lost = None;
+                return Ok(target);
             };
-            drop(lease);
-            self.pursuit.absorb(refusal).await?;
+            // A new connection finds out whether the server has restarted.
+            refusal = Some(match self.context.gateway.lease(&target.node).await? {
+                Err(refusal) => refusal,
+                Ok(lease) if *run_id != lease.node.run_id() => {
+                    lease.release();
+                    self.lost = None;
+                    return Ok(target);
+                }
+                Ok(mut lease) => {
+                    lease.asking = target.asking;
+                    let outcome = lease.exchange_promptly(&self.probe()).await;
+                    outcome.or_refusal(&lease.node).err().ok_or(Failure::OutcomeUnknown)?
+                }
+            });
         }
     }
 
@@ -154,6 +238,7 @@ impl Waiter<'_> {
             // The node has accepted the command, so the next outage gets `cluster.hold` in full.
             self.pursuit = Pursuit::new(&self.context.gateway, slot);
             crate::cluster::Waited::reset();
+            self.has_looked = true;
             while !has_moved() {
                 sleep(ROUTE_CHECK_PERIOD).await;
             }

@@ -1,6 +1,6 @@
 //! Undoes a pop whose client has left.
 
-use crate::cluster::Unit;
+use crate::cluster::{Unit, Waited};
 use crate::command::Call;
 use crate::execute::Context;
 use crate::execute::across::{self, STRANDED_SECONDS};
@@ -25,6 +25,7 @@ const ADD_BACK: &str = "#!lua flags=allow-oom\n\
 /// entries read for a consumer group stay pending, so they are not lost.
 pub async fn put_back(context: &Context, call: &Call, reply: &Reply) {
     let Some(mut args) = undoing(call, reply) else { return };
+    Waited::reset();
     let (key, gateway) = (args[3].clone(), context.own_gateway());
     // The client's user may be allowed to pop only.
     let Err(error) = gateway.try_run(slot_of(&key), &Unit::write(&args)).await else { return };

@@ -2,10 +2,16 @@
 
 use std::time::{Duration, SystemTime};
 
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep, sleep_until};
 
+use crate::cluster::{Failure, Waited};
 use crate::command::{Call, Kind, Local, stream_options};
+use crate::execute::Context;
 use crate::resp::{Protocol, Reply, RequestBuf};
+
+/// However short its timeout, a command sits out a hold as brief as that of one key's migration.
+const LEAST_HOLD: Duration = Duration::from_millis(100);
+const HOLD_CHECK_PERIOD: Duration = Duration::from_millis(50);
 
 /// A timeout that has started to run.
 #[derive(Clone, Copy, Debug)]
@@ -24,12 +30,13 @@ enum TimeUnit {
 }
 
 impl Timeout {
-    /// Starts the call's timeout, or fails as the server would. `None` if the call does not wait,
-    /// or is a module's, whose arguments are unknown.
+    /// The call's timeout, counted from its arrival, or the server's error. `None` if the call does
+    /// not wait, or is a module's, whose arguments are unknown.
     pub fn start(call: &Call) -> Result<Option<Self>, Reply> {
         let Some((index, unit)) = locate(call) else { return Ok(None) };
         let millis = parse_millis(call.view().arg(index), unit)?;
-        let deadline = Instant::now().checked_add(Duration::from_millis(millis));
+        let deadline = Instant::now()
+            .checked_add(Duration::from_millis(millis).saturating_sub(Waited::so_far()));
         Ok(Some(Self { deadline: deadline.filter(|_| millis > 0), index, unit }))
     }
 
@@ -45,9 +52,48 @@ impl Timeout {
     /// Completes `grace` after the deadline, if there is one.
     pub async fn overdue_by(&self, grace: Duration) {
         match self.deadline {
-            Some(deadline) => tokio::time::sleep_until(deadline + grace).await,
+            Some(deadline) => sleep_until(deadline + grace).await,
             None => std::future::pending().await,
         }
+    }
+
+    /// Completes once the time is up while the task's request is held. A request that is merely on
+    /// its way is given the time that it takes.
+    pub async fn runs_out_in_hold(&self) {
+        let earliest = Instant::now() + LEAST_HOLD;
+        self.overdue_by(Duration::ZERO).await;
+        sleep_until(earliest).await;
+        loop {
+            let before = Waited::so_far();
+            sleep(HOLD_CHECK_PERIOD).await;
+            if Waited::so_far() > before {
+                return;
+            }
+        }
+    }
+
+    /// The reply of a command whose time ran out before it could look at its keys.
+    pub fn did_not_run(context: &Context) -> Reply {
+        let (hold, reason) =
+            (context.settings().cluster.hold, "its own timeout ran out first".into());
+        context.cluster().count(Failure::HoldExpired { hold, reason }).into()
+    }
+
+    /// Runs work that changes nothing, and gives it up if the time runs out while it is held.
+    pub async fn unless_held<T>(
+        &self,
+        context: &Context,
+        work: impl Future<Output = Result<T, Reply>>,
+    ) -> Result<T, Reply> {
+        tokio::select! {
+            biased;
+            outcome = work => outcome,
+            () = self.runs_out_in_hold() => Err(Self::did_not_run(context)),
+        }
+    }
+
+    pub fn briefest_request(&self, call: &Call) -> RequestBuf {
+        Self { deadline: Some(Instant::now()), ..*self }.remaining_request(call)
     }
 
     /// The call's request with the time that is left. That is never zero, which means forever.

@@ -1,6 +1,9 @@
 //! Commands that wait in one slot: pops, moves, stream reads, WAIT and WAITAOF.
 
 mod cluster_events;
+mod crowds;
+mod deadlines;
+mod full_node;
 mod leaving;
 mod replies;
 mod wait;

@@ -100,13 +100,13 @@ fn leases_are_capped_and_reused() {
     let cluster = Cluster::start();
     let proxy = Proxy::with_config(&cluster, "cluster: {max_leases: 2, hold: 1s}");
     let [mut first, mut second, mut third] = [(); 3].map(|()| proxy.client());
-    first.send("BLPOP a 0");
-    second.send("BLPOP a 0");
-    wait_until_blocked(&cluster, 2, 2);
-    assert!(third.call("BLPOP a 0").error().contains("cluster.max_leases"));
-    assert!(third.call("BLPOP b 0.01").is_nil());
-    third.ok("RPUSH a x y");
-    assert!(!first.reply().is_nil() && !second.reply().is_nil());
+    first.ok("WATCH a");
+    second.ok("WATCH a");
+    assert!(third.call("WATCH a").error().contains("cluster.max_leases"));
+    assert!(third.call("BLPOP a 0.01").is_nil());
+    first.ok("UNWATCH");
+    second.ok("UNWATCH");
+    proxy.wait_for_metric("slotmux_leased_connections", &[], 0);
 
     let greetings = cluster.calls_on(2, "hello");
     for _ in 0..100 {
