@@ -10,6 +10,10 @@ use crate::net::Stream;
 use crate::resp::{Reply, ReplyScanner, RespWrite, Scanned};
 
 const READ_SIZE: usize = 4096;
+/// After a read of this much, the thread's other tasks get a turn.
+const LONG_READ: usize = 256 << 10;
+/// The most that is set aside on a server's word alone.
+const LARGEST_RESERVE: usize = 512 << 20;
 
 pub struct Connection {
     /// What CLIENT ID would answer.
@@ -38,15 +42,22 @@ impl Connection {
     /// The next reply or push. Cancelling it loses nothing.
     pub async fn receive(&mut self) -> io::Result<Reply> {
         loop {
-            if let Scanned::Reply(length) =
-                self.scanner.scan(&self.buffer).map_err(io::Error::other)?
+            let needed = match self.scanner.scan(&self.buffer).map_err(io::Error::other)? {
+                Scanned::Reply(length) => return Ok(Reply::from_raw(self.take(length))),
+                Scanned::Partial(needed) => needed.saturating_sub(self.buffer.len()),
+            };
+            // With room to spare, so that the last small read does not double a large buffer.
+            if self.buffer.capacity() - self.buffer.len() < needed.clamp(READ_SIZE, LARGEST_RESERVE)
             {
-                return Ok(Reply::from_raw(self.take(length)));
+                self.buffer.reserve(needed.min(LARGEST_RESERVE) + READ_SIZE);
             }
-            self.buffer.reserve(READ_SIZE);
-            if self.stream.read_buf(&mut self.buffer).await? == 0 {
-                let closed = "the server closed the connection";
-                return Err(io::Error::new(io::ErrorKind::UnexpectedEof, closed));
+            match self.stream.read_buf(&mut self.buffer).await? {
+                0 => {
+                    let closed = "the server closed the connection";
+                    return Err(io::Error::new(io::ErrorKind::UnexpectedEof, closed));
+                }
+                LONG_READ.. => tokio::task::yield_now().await,
+                _ => {}
             }
         }
     }

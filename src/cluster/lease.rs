@@ -63,7 +63,23 @@ impl Pursuit {
     }
 }
 
+impl Node {
+    pub fn has_free_lease(&self) -> bool {
+        self.leases.available_permits() > 0
+    }
+
+    /// It has just turned a connection away, being at its `maxclients`.
+    pub fn is_full(&self) -> bool {
+        self.room.is_full()
+    }
+}
+
 impl Gateway {
+    /// Whether a request to the node needs no new connection. If not, one is opened.
+    pub fn is_linked(self: &Rc<Self>, node: &Rc<Node>) -> bool {
+        self.link(node).is_some_and(|link| link.is_established())
+    }
+
     /// Waits for the rest of `cluster.hold` if the node's leases are all taken.
     pub async fn lease(
         self: &Rc<Self>,

@@ -15,6 +15,8 @@ const FIRST_PAUSE: Duration = Duration::from_millis(25);
 const LONGEST_PAUSE: Duration = Duration::from_millis(500);
 /// How long waiters open no connection to a node that was short of room.
 const CROWDED_FOR: Duration = Duration::from_secs(1);
+/// The same for a node that does not say how full it is, which they would only fill again.
+const UNREPORTED_CROWDED_FOR: Duration = Duration::from_secs(60);
 /// A node tells how full it is only on a connection, so this is how far waiters can overshoot.
 const WAITERS_DIALS: usize = 4;
 
@@ -29,6 +31,7 @@ pub(super) struct Room {
 struct State {
     /// Since the node turned a connection away: the time of the next dial, and the pause before it.
     next_dial: Option<(Instant, Duration)>,
+    refused_at: Option<Instant>,
     crowded_until: Option<Instant>,
     is_reported: bool,
 }
@@ -67,7 +70,8 @@ impl Room {
         let (mut state, now) = (self.lock(), Instant::now());
         if says_full(&error.to_string()) {
             state.next_dial.get_or_insert((now + FIRST_PAUSE, FIRST_PAUSE));
-            state.crowded_until = Some(now + CROWDED_FOR);
+            let time = if state.is_reported { CROWDED_FOR } else { UNREPORTED_CROWDED_FOR };
+            (state.refused_at, state.crowded_until) = (Some(now), Some(now + time));
         } else {
             state.next_dial = None;
         }
@@ -86,7 +90,7 @@ impl Room {
 
     /// It has just turned a connection away.
     pub fn is_full(&self) -> bool {
-        self.is_crowded() && self.lock().next_dial.is_some()
+        self.lock().refused_at.is_some_and(|at| at.elapsed() < CROWDED_FOR)
     }
 
     pub fn is_crowded(&self) -> bool {

@@ -13,7 +13,7 @@ use tokio::time::Instant;
 
 use super::blocking::{GRACE, ROUTE_CHECK_PERIOD, Timeout, wait_on};
 use super::{Cause, Context, Interrupt};
-use crate::cluster::{Effect, Hold, Lease, Node, Outcome, Pursuit, Refusal, Unit, Waited};
+use crate::cluster::{Effect, Hold, Lease, Node, Outcome, Pursuit, Refusal, Target, Unit, Waited};
 use crate::command::Call;
 use crate::keyspace::own_key;
 use crate::resp::Reply;
@@ -246,7 +246,11 @@ impl<'a> Question<'a> {
         has_writes: bool,
     ) -> Result<Result<Lease, Refusal>, Reply> {
         let gateway = self.context.own_gateway();
-        let mut lease = match gateway.lease(master).await? {
+        let lease = match self.interrupt {
+            Some(_) => gateway.long_lease(&Target { node: master.clone(), asking: false }).await?,
+            None => gateway.lease(master).await?,
+        };
+        let mut lease = match lease {
             Ok(lease) if has_writes => lease,
             other => return Ok(other),
         };

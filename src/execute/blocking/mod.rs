@@ -223,7 +223,7 @@ impl Waiter<'_> {
     }
 
     /// Completes when there is no point in waiting on `node` any longer.
-    async fn enough(&mut self, node: &Node, asking: bool) {
+    async fn enough(&mut self, node: &Rc<Node>, asking: bool) {
         let (cluster, slot) = (self.context.cluster(), self.slot);
         // Once a migration begins, a missing key is created on the importer, and nothing wakes the
         // waiter until it ends. The importer takes no command with several missing keys, though.
@@ -232,6 +232,9 @@ impl Waiter<'_> {
             let is_owner = cluster.owner(slot).is_none_or(|owner| owner.id == node.id);
             !asking && (!is_owner || can_go_ahead && cluster.is_migrating(slot))
         };
+        // A waiter that can do without its lease gives it up to a full node, if it can tell that one.
+        let (context, can_share) = (self.context, matches!(self.way, Way::Shared(_)));
+        let is_in_the_way = || can_share && node.is_full() && context.own_gateway().is_linked(node);
         let over = is_over(self.interrupt, self.timeout);
         let rerouted = async {
             sleep(ROUTE_CHECK_PERIOD).await;
@@ -239,7 +242,7 @@ impl Waiter<'_> {
             self.pursuit = Pursuit::new(&self.context.gateway, slot);
             crate::cluster::Waited::reset();
             self.has_looked = true;
-            while !has_moved() {
+            while !has_moved() && !is_in_the_way() {
                 sleep(ROUTE_CHECK_PERIOD).await;
             }
         };

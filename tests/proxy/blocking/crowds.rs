@@ -152,3 +152,16 @@ fn a_user_who_may_run_only_the_blocking_form_shares_a_wait() {
         assert_eq!(waiter.reply().texts(), ["a", &number.to_string()]);
     }
 }
+
+#[test]
+fn clients_that_wait_for_replicas_leave_a_lease_to_watch() {
+    let cluster = Cluster::start();
+    let proxy = Proxy::with_config(&cluster, "cluster: {max_leases: 8}");
+    let _waiters = line_up(&proxy, 12, |_| {
+        let mut client = proxy.client();
+        client.ok("INCR a");
+        (client, "WAIT 1 0".into())
+    });
+    wait_until_blocked(&cluster, 2, 7);
+    assert_eq!(proxy.client().call("WATCH a"), "OK");
+}

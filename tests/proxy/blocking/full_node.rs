@@ -48,3 +48,20 @@ fn a_full_node_is_dialled_rarely_and_serves_on_its_links() {
     assert!(rejected < 100, "{rejected}");
     assert!(!proxy.log().contains("is unreachable"));
 }
+
+#[test]
+fn waiters_give_their_leases_back_to_a_node_that_does_not_say_how_full_it_is() {
+    let cluster = small_nodes();
+    cluster.on_every_node("ACL SETUSER default -info");
+    let proxy = Proxy::launcher(&cluster).workers(2).start();
+    let mut node = cluster.client(2);
+    let mut connections = || node.ok("CLIENT LIST").text().lines().count();
+    let mut waiters: Vec<_> = (0..100).map(|_| proxy.client()).collect();
+    waiters.iter_mut().for_each(|waiter| waiter.send("BLPOP a 0"));
+    eventually("the node fills", || connections() > 30);
+    eventually("it has room again", || connections() < 20);
+    let mut client = proxy.client();
+    assert_eq!(client.call("WATCH a"), "OK");
+    client.ok(Command::new("RPUSH a").args(["x"; 100]));
+    waiters.iter_mut().for_each(|waiter| assert_eq!(waiter.reply().texts(), ["a", "x"]));
+}
