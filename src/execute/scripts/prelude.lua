@@ -117,6 +117,9 @@ do
     end
 
     local i = kind == 'streams' and 1 or kind == 'radius' and 5 or 2
+    for at = 1, kind == 'info' and count or 0 do
+      if word(at) == 'keyspace' then kind = 'refused' end
+    end
     while kind and kind ~= 'info' and i < count do
       local option = word(i)
       if kind == 'streams' then
@@ -161,7 +164,7 @@ do
       return {err = 'ERR This instance has cluster support disabled'}
     elseif kind == 'select' and tostring(given[1]) == db then
       args[1] = 0
-    elseif kind == 'refused' or kind == 'select' or kind == 'info' and word(1) == 'keyspace' then
+    elseif kind == 'refused' or kind == 'select' then
       refuse("a script cannot call '" .. lower(name) .. "'")
     end
 

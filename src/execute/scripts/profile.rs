@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use arc_swap::ArcSwapOption;
 
-use super::lua::{Argument, Code, List, Part, Site};
+use super::lua::{Argument, Code, Condition, Conditions, List, Part, Site};
 use crate::command::{Call, Command, CommandTable, KeyLayout, Kind, Local, Wide};
 use crate::keyspace::is_reserved;
 use crate::resp::RequestBuf;
@@ -55,7 +55,7 @@ pub struct Profile {
     /// It may call commands at other places than its sites.
     pub has_hidden_calls: bool,
     /// The sites that can be refused. Those that may go beyond their keys come first.
-    pub sites: Vec<Site>,
+    pub sites: Vec<(Site, Condition)>,
     /// The starts of its strings, which its undeclared keys may be made of.
     pub literals: Vec<Vec<u8>>,
 }
@@ -99,7 +99,7 @@ impl Profile {
         };
         let sites = code.sites(writes).into_iter().map(|it| (risk(&it.arguments, commands), it));
         let mut sites: Vec<_> = sites.filter(|(risk, _)| *risk != Risk::None).collect();
-        sites.sort_by_key(|(risk, site)| (*risk, !site.is_sure));
+        sites.sort_by_key(|(risk, site)| (*risk, !site.is_direct));
         let has = |wanted| sites.iter().any(|(risk, _)| *risk == wanted);
         let has_unknown_commands = code.has_hidden_calls || has(Risk::UnknownCommand);
         let has_undeclared_keys = has_unknown_commands || !sites.is_empty();
@@ -113,6 +113,11 @@ impl Profile {
         }
         let spells_own_key =
             |site: &Site| site.arguments.iter().any(|argument| is_reserved(&stand_in(argument)));
+        let conditions = Conditions::new(code);
+        let with_condition = |(_, site): (_, Site)| {
+            let condition = conditions.of(site.id);
+            (site, condition)
+        };
         Self {
             version: 0,
             needs_prelude: has_unknown_commands
@@ -121,7 +126,7 @@ impl Profile {
                 || sites.iter().any(|(_, site)| spells_own_key(site)),
             has_undeclared_keys,
             has_hidden_calls: code.has_hidden_calls,
-            sites: sites.into_iter().map(|(_, site)| site).take(MOST_SITES).collect(),
+            sites: sites.into_iter().take(MOST_SITES).map(with_condition).collect(),
             literals,
         }
     }
@@ -132,11 +137,11 @@ const UNKNOWN: u8 = 0xff;
 /// An argument with a mark in place of all that is not written out.
 fn stand_in(argument: &Argument) -> Vec<u8> {
     let Argument::One(text) = argument else { return vec![UNKNOWN] };
-    let bytes = text.iter().flat_map(|part| match part {
+    let pieces = text.iter().map(|part| match part {
         Part::Literal(literal) => &literal[..],
         _ => &[UNKNOWN],
     });
-    bytes.copied().collect()
+    pieces.collect::<Vec<_>>().concat()
 }
 
 /// A call like those that a site makes, if the text names its command.

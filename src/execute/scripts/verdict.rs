@@ -1,6 +1,6 @@
 //! Decides from a call's arguments where a script runs, and whether it is refused before it does.
 
-use super::lua::{Argument, Condition, List, Part, Site, Text};
+use super::lua::{Argument, Condition, List, Part, Quantity, Site, Text};
 use super::profile::{Profile, Reach};
 use super::refusals::Objection;
 use super::wrapping::FIRST_KEY;
@@ -44,7 +44,7 @@ pub struct Run<'a> {
     call: &'a Call,
     profile: &'a Profile,
     /// Of the sites that it may reach, each with whether it is sure to.
-    acts: Vec<(Act, &'a Site, bool)>,
+    acts: Vec<(Act, &'a (Site, Condition), bool)>,
     pub home: Home,
 }
 
@@ -52,11 +52,10 @@ impl<'a> Run<'a> {
     pub fn new(context: &'a Context, call: &'a Call, profile: &'a Profile) -> Self {
         let mut run = Self { context, call, profile, acts: Vec::new(), home: Home::default() };
         let commands = &context.cluster().view().commands;
-        for site in &profile.sites {
-            let truths = || site.conditions.iter().map(|condition| run.truth(condition));
-            if truths().all(|truth| truth != Some(false)) {
-                let is_sure = site.is_sure && truths().all(|truth| truth.is_some());
-                run.acts.push((run.act(site, commands), site, is_sure));
+        for entry @ (site, condition) in &profile.sites {
+            let truth = run.truth(condition, false);
+            if truth != Some(false) {
+                run.acts.push((run.act(site, commands), entry, site.is_direct && truth.is_some()));
             }
         }
         run.home = run.find_home();
@@ -68,11 +67,12 @@ impl<'a> Run<'a> {
     pub fn check_script(&self) -> Result<(), Objection> {
         let is_plain = self.context.names().is_identity(self.context.db);
         let has_one_shard = || self.context.cluster().masters().len() == 1;
-        for (act, site, is_sure) in &self.acts {
+        for (act, (site, condition), is_sure) in &self.acts {
+            let may_come_late = || site.follows_write && self.truth(condition, true) != Some(false);
             match act {
                 Act::Uses(_) if *is_sure => self.check(act)?,
                 Act::Lists(_) if is_plain && has_one_shard() => {}
-                Act::Lists(_) | Act::Forbidden(_) if *is_sure || site.follows_write => {
+                Act::Lists(_) | Act::Forbidden(_) if *is_sure || may_come_late() => {
                     self.check(act)?;
                 }
                 _ => {}
@@ -250,7 +250,9 @@ impl<'a> Run<'a> {
         };
         let act = match Reach::of(command) {
             Reach::Shard => Some(Act::Forbidden(name)),
-            Reach::Info if values.len() > 1 && is(1, "keyspace") => Some(Act::Forbidden(name)),
+            Reach::Info if (1..values.len()).any(|it| is(it, "keyspace")) => {
+                Some(Act::Forbidden(name))
+            }
             Reach::Cluster => Some(Act::Doubtful(name)),
             Reach::Select => other_database(1),
             Reach::Copy => {
@@ -279,14 +281,47 @@ impl<'a> Run<'a> {
         })
     }
 
-    fn truth(&self, (left, right, are_equal): &Condition) -> Option<bool> {
+    /// `None` if it is not known. `may_guess` is for a caller that has the prelude to fall back on.
+    fn truth(&self, condition: &Condition, may_guess: bool) -> Option<bool> {
+        let decided_by = |parts: &[Condition], decisive: bool| {
+            let mut otherwise = Some(!decisive);
+            for part in parts {
+                match self.truth(part, may_guess) {
+                    Some(truth) if truth == decisive => return Some(decisive),
+                    truth => otherwise = truth.and(otherwise),
+                }
+            }
+            otherwise
+        };
         let known = |text: &Text| match (&text[..], self.value(text)) {
             ([Part::Item(list, Some(number))], _) if self.item(*list, *number).is_none() => {
                 Some(None)
             }
             (_, value) => value.is_whole.then_some(Some(value.start)),
         };
-        Some((known(left)? == known(right)?) == *are_equal)
+        let keys = self.call.key_positions.len();
+        let number = |quantity: &Quantity| match quantity {
+            Quantity::Spelled(text) => str::from_utf8(&known(text)??).ok()?.parse::<i32>().ok(),
+            Quantity::Length(List::Keys) => keys.try_into().ok(),
+            Quantity::Length(_) => {
+                (self.call.view().arg_count() - FIRST_KEY - keys).try_into().ok()
+            }
+        };
+        match condition {
+            Condition::Unknown => None,
+            Condition::All(parts) => decided_by(parts, false),
+            Condition::Any(parts) => decided_by(parts, true),
+            Condition::Not(inner) => self.truth(inner, may_guess).map(|truth| !truth),
+            Condition::Equal(left, right) => Some(known(left)? == known(right)?),
+            Condition::Compares(left, order, right) => {
+                Some(number(left)?.cmp(&number(right)?) == *order)
+            }
+            Condition::Has(list, number) => Some(self.item(*list, *number).is_some()),
+            Condition::Picks(name) => {
+                let mut arguments = self.call.view().args().skip(FIRST_KEY);
+                (may_guess && !arguments.any(|it| it.eq_ignore_ascii_case(name))).then_some(false)
+            }
+        }
     }
 
     fn value(&self, text: &Text) -> Value {

@@ -49,6 +49,9 @@ const WIDE: &str = r"
     redis.call('move', KEYS[1], 5) |
     redis.call('copy', KEYS[1], KEYS[1], 'db', 5) |
     redis.call('info', 'keyspace') |
+    redis.call('info', 'server', 'keyspace') |
+    local on = {} function on.wipe() redis.call('del', KEYS[1]) redis.call('flushdb') end on[ARGV[1]]() | wipe
+    if tonumber(ARGV[1]) >= 2 and not ARGV[2] or #KEYS > 1 then redis.call('flushdb') end | 2
     redis.call('pubsub', 'numsub', 'news') |
     if ARGV[1] == 'wipe' then redis.call('flushdb') end | wipe
     if redis.call('exists', KEYS[1]) == 1 then redis.call('flushdb') end |
@@ -81,6 +84,34 @@ fn a_script_that_would_see_one_shard_is_refused_before_it_writes() {
     }
     assert_unchanged(&mut clients);
     assert_eq!(proxy.metric(REFUSALS, &[("command", "eval")]), count);
+}
+
+/// As [`WIDE`], with arguments that do not lead to `WIPE`.
+const NOT_REACHED: &str = r"
+    if ARGV[1] then WIPE end |
+    if ARGV[2] ~= nil then WIPE end | x
+    if #ARGV > 1 or #KEYS <= 0 then WIPE end | x
+    if tonumber(ARGV[1]) == 1 then WIPE end | 0
+    if ARGV[1] == 'a' and redis.call('exists', KEYS[1]) == 1 then WIPE end | b
+    if not (ARGV[1] == 'a' or ARGV[1] == 'b') then WIPE end | b
+    local is_purge = ARGV[1] == 'purge' if is_purge then WIPE end | get
+    local is_debugging = false if is_debugging then WIPE end |
+    local function unused() WIPE end |
+    local function wipe() WIPE end if ARGV[1] == 'a' then wipe() elseif ARGV[1] == 'b' then wipe() end | c
+    local on = {} function on.get() end function on.wipe() WIPE end on[ARGV[1]]() | get
+    local function all() WIPE end local on = {get = tostring, wipe = function() all() end} on[ARGV[1]](1) | get";
+
+#[test]
+fn a_script_runs_if_its_arguments_keep_it_from_what_is_refused() {
+    let cluster = Cluster::start();
+    let proxy = Proxy::start(&cluster);
+    for client in &mut clients(&proxy) {
+        for (code, arguments) in NOT_REACHED.lines().filter_map(|line| line.split_once('|')) {
+            let code = code.replace("WIPE", &format!("{WRITE} redis.call('keys', '*')"));
+            let script = format!("{WRITE} {code} return 7");
+            assert_eq!(client.call(eval(&script, &format!("1 a {arguments}"))), 7, "{script}");
+        }
+    }
 }
 
 #[test]

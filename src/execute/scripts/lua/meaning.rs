@@ -1,6 +1,6 @@
 //! What is known of each expression's value before the code runs.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use super::syntax::{self, Call, Id, Node, Point, Syntax};
@@ -63,6 +63,8 @@ pub struct Code<'a> {
     parameters: HashMap<Point, Vec<Meaning<'a>>>,
     /// The lists that the code may change.
     pub(super) changed: Vec<List>,
+    /// The functions that may be called at places that are not known.
+    pub(super) escaped: HashSet<Point>,
     /// It may call commands at other places than its sites.
     pub has_hidden_calls: bool,
     /// It can go on after a command has failed.
@@ -81,6 +83,7 @@ impl<'a> Code<'a> {
             scope: Vec::new(),
             parameters: HashMap::new(),
             changed: Vec::new(),
+            escaped: HashSet::new(),
             has_hidden_calls: false,
             catches_errors: false,
         };
@@ -91,20 +94,21 @@ impl<'a> Code<'a> {
     /// From now on only `scope` counts, as run by a call of the function `entry`.
     pub(super) fn interpret(&mut self, entry: Point, scope: Vec<Id>) {
         (self.entry, self.scope, self.parameters) = (entry, scope, HashMap::new());
-        let mut lost = self.pass();
+        self.pass();
         for _ in 0..DEEPEST_HELPER {
-            let parameters = self.agreed_parameters(&lost);
+            let parameters = self.agreed_parameters();
             if parameters == self.parameters {
                 break;
             }
             self.parameters = parameters;
-            lost = self.pass();
+            self.pass();
         }
     }
 
-    /// Gives each expression its meaning. Returns those whose values are not followed.
-    fn pass(&mut self) -> Vec<Id> {
+    /// Gives each expression its meaning.
+    fn pass(&mut self) {
         (self.has_hidden_calls, self.catches_errors, self.changed) = (false, false, Vec::new());
+        self.escaped.clear();
         let mut lost = Vec::new();
         for &id in &self.scope {
             self.meanings[id] = self.meaning(id, &mut lost);
@@ -120,13 +124,13 @@ impl<'a> Code<'a> {
             match self.meanings[id] {
                 Meaning::Api | Meaning::Caller(_) => self.has_hidden_calls = true,
                 Meaning::List(list) if !self.changed.contains(&list) => self.changed.push(list),
+                Meaning::Function(entry) => drop(self.escaped.insert(entry)),
                 _ => {}
             }
         }
-        lost
     }
 
-    fn agreed_parameters(&self, lost: &[Id]) -> HashMap<Point, Vec<Meaning<'a>>> {
+    fn agreed_parameters(&self) -> HashMap<Point, Vec<Meaning<'a>>> {
         let mut parameters = HashMap::<_, Vec<_>>::new();
         for &id in &self.scope {
             let Node::Call(call) = &self.syntax.nodes[id] else { continue };
@@ -143,11 +147,7 @@ impl<'a> Code<'a> {
                 }
             }
         }
-        for id in lost {
-            if let Meaning::Function(helper) = &self.meanings[*id] {
-                parameters.remove(helper);
-            }
-        }
+        parameters.retain(|helper, _| !self.escaped.contains(helper));
         parameters
     }
 
@@ -186,7 +186,8 @@ impl<'a> Code<'a> {
             Node::Call(ref call) => return self.result(call, lost),
             Node::Table(ref fields) => lost.extend(fields.iter().map(|(_, value)| value)),
             Node::Other(ref values) => lost.extend(values),
-            Node::Compare(..) => {}
+            Node::And(left, right) | Node::Or(left, right) => lost.extend([left, right]),
+            Node::Compare(..) | Node::Constant(_) | Node::Not(_) | Node::Length(_) => {}
         }
         Meaning::Unknown
     }

@@ -1,17 +1,19 @@
 //! Reads Lua 5.1 without running it, to learn which commands a script or function can call.
 //!
 //! [`tokens`] and [`syntax`] turn the text into a list of expressions. [`meaning`] works out what
-//! can be known of their values, [`sites`] finds the calls of commands, and [`reach`] keeps what
-//! belongs to one function of a library.
+//! can be known of their values, [`sites`] finds the calls of commands, [`conditions`] says when
+//! they are made, and [`reach`] keeps what belongs to one function of a library.
 
+mod conditions;
 mod meaning;
 mod reach;
 mod sites;
 mod syntax;
 mod tokens;
 
+pub use conditions::{Condition, Conditions, Quantity};
 pub use meaning::{Code, List, Part, Text};
-pub use sites::{Argument, Condition, Site};
+pub use sites::{Argument, Site};
 
 /// A script's first line, if that is a shebang, and the rest.
 pub fn split_shebang(body: &[u8]) -> (&[u8], &[u8]) {

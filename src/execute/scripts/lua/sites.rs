@@ -5,9 +5,6 @@ use std::collections::{HashMap, HashSet};
 use super::meaning::{Code, List, Meaning, Part, Text};
 use super::syntax::{Call, Id, Node, Point};
 
-/// A site behind more conditions than this is not sure to be reached.
-const MOST_BRANCHES: usize = 64;
-
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Argument {
     One(Text),
@@ -17,25 +14,22 @@ pub enum Argument {
     Unknown,
 }
 
-/// Two strings, and whether they must be equal.
-pub type Condition = (Text, Text, bool);
-
 /// A place where the code calls a command.
 #[derive(Debug)]
 pub struct Site {
     /// The command's name comes first.
     pub arguments: Vec<Argument>,
-    /// It is not reached unless these hold.
-    pub conditions: Vec<Condition>,
-    /// It is reached if they do.
-    pub is_sure: bool,
+    /// The call, for [`super::Conditions::of`].
+    pub id: Id,
+    /// It is not inside a helper.
+    pub is_direct: bool,
     /// Another site may have written before it.
     pub follows_write: bool,
 }
 
 impl Code<'_> {
     /// Without what it takes from a list that may have changed.
-    fn settled(&self, text: Text) -> Text {
+    pub(super) fn settled(&self, text: Text) -> Text {
         let settle = |part| match part {
             Part::Item(list, _) if self.changed.contains(&list) => Part::Unknown,
             part => part,
@@ -72,7 +66,7 @@ impl Code<'_> {
                 (Meaning::Caller(_), arguments) => {
                     let arguments = self.arguments(arguments);
                     written.extend(writes(&arguments).then_some(effects).into_iter().flatten());
-                    found.push((call, arguments));
+                    found.push((id, call, arguments));
                 }
                 (Meaning::Function(entry), _) => {
                     calls.entry(call.before).or_default().push(*entry);
@@ -88,37 +82,12 @@ impl Code<'_> {
                 written.extend(calls.remove(&point).unwrap_or_default());
             }
         }
-        let site = |(call, arguments): (&Call, _)| {
-            let (conditions, is_sure) = self.conditions(call);
-            Site {
-                arguments,
-                conditions,
-                is_sure,
-                follows_write: follows_write.contains(&call.before),
-            }
+        let site = |(id, call, arguments): (_, &Call, _)| Site {
+            arguments,
+            id,
+            is_direct: call.function == self.entry,
+            follows_write: follows_write.contains(&call.before),
         };
         found.into_iter().map(site).collect()
-    }
-
-    fn conditions(&self, call: &Call) -> (Vec<Condition>, bool) {
-        let (mut conditions, mut is_sure, mut at) = (Vec::new(), true, call.branch);
-        for _ in 0..MOST_BRANCHES {
-            let branch = &self.syntax.branches[at];
-            if branch.parent == at {
-                return (conditions, is_sure && call.function == self.entry);
-            }
-            let is_text = |id: Id| matches!(self.meanings[id], Meaning::Text(_));
-            let text = |id| self.settled(self.text(id));
-            match branch.condition.map(|(test, truth)| (&self.syntax.nodes[test], truth)) {
-                Some((&Node::Compare(left, right, equal), truth))
-                    if is_text(left) && is_text(right) =>
-                {
-                    conditions.push((text(left), text(right), equal == truth));
-                }
-                _ => is_sure = false,
-            }
-            at = branch.parent;
-        }
-        (conditions, false)
     }
 }

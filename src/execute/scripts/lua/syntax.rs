@@ -1,5 +1,6 @@
 //! Parses Lua into a flat list of expressions, in which each comes after those that it is made of.
 
+use std::cmp::Ordering;
 use std::collections::HashMap;
 use std::ops::Range;
 
@@ -27,8 +28,14 @@ pub enum Node<'a> {
     Element(Id),
     Index(Id, Id),
     Join(Id, Id),
-    /// True for `==`, false for `~=`.
-    Compare(Id, Id, bool),
+    /// With `false` it is the opposite, as `~=` and `<=` are of `==` and `>`.
+    Compare(Id, Ordering, Id, bool),
+    /// `None` is nil.
+    Constant(Option<bool>),
+    Not(Id),
+    And(Id, Id),
+    Or(Id, Id),
+    Length(Id),
     Call(Call),
     /// Named by the point at which it begins. The next point stands for all that it does.
     Function(Point),
@@ -73,6 +80,8 @@ pub struct Syntax<'a> {
     pub successors: Vec<Vec<Point>>,
     /// Each value that is returned by itself, with the place in the text after its `return`.
     pub returns: Vec<(Id, usize)>,
+    /// Each value that is given to a named field, with whether the name is a node of its own.
+    pub fields: Vec<(Vec<u8>, Id, bool)>,
 }
 
 /// `None` if the code is not valid.
@@ -211,6 +220,7 @@ impl<'a> Parser<'a> {
             let names = self.names()?;
             (self.take("=") || self.take("in")).then_some(())?;
             let sources = self.expressions()?;
+            self.add(Node::Other(sources.clone()));
             for (number, name) in names.into_iter().enumerate() {
                 let element = (number == 1).then(|| self.add(Node::Element(sources[0])));
                 self.declare(name, element);
@@ -254,6 +264,13 @@ impl<'a> Parser<'a> {
     }
 
     fn assign(&mut self, targets: &[Id], mut values: Vec<Id>, first: Id) {
+        for (&target, &value) in targets.iter().zip(&values) {
+            if let Node::Index(_, key) = self.out.nodes[target] {
+                self.note_field(key, value);
+            }
+        }
+        // Part of each definition, as it says that the values are not followed.
+        let others = self.add(Node::Other(Vec::new()));
         for &target in targets {
             let mut root = target;
             while let Node::Index(table, _) = self.out.nodes[root] {
@@ -265,7 +282,13 @@ impl<'a> Parser<'a> {
             }
             values.push(root);
         }
-        self.add(Node::Other(values));
+        self.out.nodes[others] = Node::Other(values);
+    }
+
+    fn note_field(&mut self, key: Id, value: Id) {
+        if let Node::Text(name) = &self.out.nodes[key] {
+            self.out.fields.push((name.clone(), value, true));
+        }
     }
 
     fn function(&mut self) -> Option<Id> {
@@ -318,7 +341,11 @@ impl<'a> Parser<'a> {
                 parser.branch = branch;
                 left = parser.add(match sign {
                     ".." => Node::Join(left, right),
-                    "==" | "~=" => Node::Compare(left, right, sign == "=="),
+                    "==" | "~=" => Node::Compare(left, Ordering::Equal, right, sign == "=="),
+                    "<" | ">=" => Node::Compare(left, Ordering::Less, right, sign == "<"),
+                    ">" | "<=" => Node::Compare(left, Ordering::Greater, right, sign == ">"),
+                    "and" => Node::And(left, right),
+                    "or" => Node::Or(left, right),
                     _ => Node::Other(vec![left, right]),
                 });
             }
@@ -333,10 +360,11 @@ impl<'a> Parser<'a> {
         let node = match self.advance() {
             Token::Text(text) => Node::Text(text),
             Token::Number(Some(number)) => Node::Number(number),
-            Token::Number(None) | Token::Sign("nil" | "true" | "false" | "...") => {
-                Node::Other(vec![])
-            }
-            Token::Sign("not" | "-" | "#") => self.expression(8).map(|_| Node::Other(vec![]))?,
+            Token::Number(None) | Token::Sign("...") => Node::Other(vec![]),
+            Token::Sign(word @ ("nil" | "true" | "false")) => Node::Constant(word.parse().ok()),
+            Token::Sign("not") => Node::Not(self.expression(8)?),
+            Token::Sign("#") => Node::Length(self.expression(8)?),
+            Token::Sign("-") => self.expression(8).map(|_| Node::Other(vec![]))?,
             Token::Sign("function") => return self.function(),
             Token::Sign("{") => self.table()?,
             _ => return None,
@@ -347,9 +375,9 @@ impl<'a> Parser<'a> {
     fn table(&mut self) -> Option<Node<'a>> {
         let mut fields = Vec::new();
         while self.token != Token::Sign("}") {
-            let mut name = "";
+            let (mut name, mut key) = ("", None);
             if self.take("[") {
-                fields.push(("", self.expression(0)?));
+                fields.push(("", *key.insert(self.expression(0)?)));
                 self.expect("]")?;
                 self.expect("=")?;
             } else if matches!(self.token, Token::Name(_))
@@ -358,7 +386,13 @@ impl<'a> Parser<'a> {
                 name = self.name()?;
                 self.advance();
             }
-            fields.push((name, self.expression(0)?));
+            let value = self.expression(0)?;
+            fields.push((name, value));
+            match key {
+                Some(key) => self.note_field(key, value),
+                None if name.is_empty() => {}
+                None => self.out.fields.push((name.into(), value, false)),
+            }
             if !self.take(",") && !self.take(";") {
                 break;
             }
