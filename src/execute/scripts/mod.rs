@@ -138,8 +138,11 @@ pub async fn look_up(context: &Context, call: &Call) {
 /// Whether a prepared call may use keys that it does not declare. A node that is importing their
 /// slot would take those that it does not have yet for missing.
 pub fn needs_whole_slot(context: &Context, call: &Call) -> bool {
+    !call.key_positions.is_empty() && may_use_undeclared_keys(context, call)
+}
+
+pub fn may_use_undeclared_keys(context: &Context, call: &Call) -> bool {
     matches!(call.command.kind, Kind::Script(_))
-        && !call.key_positions.is_empty()
         && profile_of(context, call).is_none_or(|profile| profile.has_undeclared_keys)
 }
 

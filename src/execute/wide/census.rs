@@ -15,6 +15,7 @@ use tokio::task::spawn_local;
 use tokio::time::{Instant, timeout_at};
 
 use super::count::{EXACT_KEYS, Tallies, count};
+use super::first_keys::FirstKeys;
 use super::{Context, read_from};
 use crate::cluster::{Node, Unit, info_field};
 use crate::resp::Reply;
@@ -98,6 +99,7 @@ pub struct Counts {
     state: Mutex<State>,
     /// A bit for each database that a client has selected, by its number modulo 64.
     selected: AtomicU64,
+    pub first_keys: FirstKeys,
 }
 
 /// Each has an allowance of its own, so that routine writes do not delay the news of a database.
@@ -147,9 +149,11 @@ pub async fn current(context: &Context, probes: usize) -> Result<Arc<Census>, Re
         return Ok(latest);
     }
     let began = *counts.state().last_began.insert(Instant::now());
+    counts.first_keys.count_begins();
     let tallies = count(context, latest.as_ref().map_or(&none, |it| &it.tallies), probes).await?;
     let census = Arc::new(Census { tallies, began, probes });
     counts.state().latest = Some(census.clone());
+    counts.first_keys.count_ends(&census.tallies, began);
     Ok(census)
 }
 
@@ -183,7 +187,8 @@ pub async fn affordable(
         let mut state = counts.state();
         let spent_until = state.spent_until[occasion as usize].unwrap_or(now).max(now);
         let mut running = state.running.clone().filter(|(_, end)| end.has_changed().is_ok());
-        let is_free = changed <= FEW_KEYS;
+        let is_needed = is_resized && changed <= EXACT_KEYS && counts.first_keys.is_incomplete();
+        let is_free = changed <= FEW_KEYS || is_needed;
         // One that has yet to begin serves this caller too. A very long one gathers no queue.
         let is_waiting = running.as_ref().is_some_and(|(asked, _)| Some(*asked) > state.last_began);
         let has_room = running.is_none() || !is_waiting && changed <= EXACT_KEYS;

@@ -1,9 +1,13 @@
 //! CONFIG GET and CONFIG SET.
 
 use std::rc::Rc;
+use std::sync::PoisonError;
+use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::future::join_all;
+use tokio::task::spawn_local;
+use tokio::time::sleep;
 
 use super::nodes::{Spread, on_replicas};
 use super::{Context, inspector};
@@ -13,6 +17,14 @@ use crate::resp::{Reply, RespWrite};
 
 const SECRETS: [&str; 5] =
     ["requirepass", "masterauth", "primaryauth", "tls-key-file-pass", "tls-client-key-file-pass"];
+
+const EVENTS: &str = "notify-keyspace-events";
+const RETRY_AFTER: Duration = Duration::from_millis(250);
+
+pub fn only_asks_for_events(call: &Call) -> bool {
+    let request = call.view();
+    (2..request.arg_count()).step_by(2).all(|index| request.is(index, EVENTS))
+}
 
 /// What one node refuses is undone on the others.
 pub async fn set(context: &Context, call: &Call) -> Result<Reply, Reply> {
@@ -43,9 +55,40 @@ pub async fn set(context: &Context, call: &Call) -> Result<Reply, Reply> {
                 spread.done.retain(|(done, _)| !Rc::ptr_eq(done, node));
             }
         }
+    } else if only_asks_for_events(call) {
+        // Applications send this as they start, which a replica's outage must not prevent.
+        for replica in spread.unreached.drain(..) {
+            spawn_local(catch_up(context.clone(), replica));
+        }
     }
     context.cluster().discovery.relearn_commands();
     spread.conclude(call)
+}
+
+/// Gives a replica the masters' setting for events when it returns. That is read only then, as
+/// another proxy may have changed it since.
+async fn catch_up(context: Context, replica: Rc<Node>) {
+    let behind = || context.services().wide.behind.lock().unwrap_or_else(PoisonError::into_inner);
+    let (id, address) = (&replica.id, &replica.address);
+    if !behind().insert(id.clone()) {
+        return;
+    }
+    tracing::warn!("the replica {address} cannot be reached, and gets {EVENTS} when it returns");
+    let (own, question) = (inspector(&context), Unit::read(&["CONFIG", "GET", EVENTS]));
+    while let Some(node) = context.cluster().nodes().into_iter().find(|it| it.id == *id) {
+        let source =
+            context.cluster().masters().into_iter().find(|it| it.id != *id && !it.is_down());
+        if let Some(source) = source
+            && own.try_ask(&node, &question).await.is_ok()
+            && let Ok(setting) = own.try_ask(&source, &question).await
+            && restore(&context, &node, &setting).await
+        {
+            tracing::info!("the replica {address} has been given {EVENTS}");
+            break;
+        }
+        sleep(RETRY_AFTER).await;
+    }
+    behind().remove(id);
 }
 
 async fn restore(context: &Context, node: &Rc<Node>, settings: &Reply) -> bool {

@@ -149,23 +149,28 @@ async fn add(context: &Context, tally: &mut Tally, found: Found, is_calm: bool, 
 
 /// The share of the keys that expire, and their mean time to live. `None` if none could be asked.
 pub async fn expiry_of(context: &Context, keys: &[Bytes]) -> Option<(f64, f64)> {
+    let found = Vec::from_iter(expiry_times(context, keys).await?.into_iter().flatten());
+    let (expiring, ttl) =
+        (found.iter().flatten().count() as f64, found.iter().flatten().sum::<f64>());
+    (!found.is_empty()).then(|| (expiring / found.len() as f64, ttl / expiring.max(1.0)))
+}
+
+/// For each key that exists, its time to live, if it has one.
+pub async fn expiry_times(context: &Context, keys: &[Bytes]) -> Option<Vec<Option<Option<f64>>>> {
     let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_millis() as i64;
-    let (gateway, mut asked, mut expiring, mut ttl) = (inspector(context), 0.0, 0.0, 0.0);
+    let (gateway, mut times) = (inspector(context), Vec::new());
     for keys in keys.chunks(1000) {
         let questions = keys.iter().map(async |key| {
             let unit = Unit::read(&[&b"PEXPIRETIME"[..], key]);
             gateway.try_run(slot_of(key), &unit).await.ok()?.as_integer()
         });
         for time in join_all(questions).await {
-            match time? {
-                -1 => asked += 1.0,
-                ..0 => {}
-                time => {
-                    ttl += (time - now).max(0) as f64;
-                    (asked, expiring) = (asked + 1.0, expiring + 1.0);
-                }
-            }
+            times.push(match time? {
+                -1 => Some(None),
+                ..0 => None,
+                time => Some(Some((time - now).max(0) as f64)),
+            });
         }
     }
-    (asked > 0.0).then(|| (expiring / asked, ttl / f64::max(expiring, 1.0)))
+    Some(times)
 }

@@ -10,7 +10,7 @@ use super::census::{self, FEW_KEYS, Vitals};
 use super::count::{EXACT_KEYS, Figures, Tally, expiry_of};
 use super::keys::draw;
 use super::walk::listing;
-use super::{Context, inspector, visible};
+use super::{Context, first_keys, inspector, visible};
 use crate::cluster::{Node, Unit};
 use crate::resp::Reply;
 
@@ -104,15 +104,17 @@ pub async fn section(
         true => Some((census::current(context, PROBES).await?, true)),
         false => census::affordable(context, &masters).await,
     };
-    Ok(census.map(|(census, is_current)| {
-        let mut tallies = census.tallies.clone();
-        for (id, vitals) in &masters {
-            if let Some(tally) = tallies.get_mut(id) {
-                follow(tally, vitals, is_current);
-            }
+    let Some((census, is_current)) = census else { return Ok(None) };
+    let mut tallies = census.tallies.clone();
+    if !is_current {
+        first_keys::add_to(context, &mut tallies).await;
+    }
+    for (id, vitals) in &masters {
+        if let Some(tally) = tallies.get_mut(id) {
+            follow(tally, vitals, is_current);
         }
-        (lines(tallies.values()), (!is_current).then(|| census.began.elapsed().as_secs()))
-    }))
+    }
+    Ok(Some((lines(tallies.values()), (!is_current).then(|| census.began.elapsed().as_secs()))))
 }
 
 /// Puts down to a master's largest database what has changed since its count.

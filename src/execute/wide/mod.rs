@@ -6,6 +6,7 @@
 mod census;
 mod config;
 mod count;
+mod first_keys;
 mod flush;
 mod info;
 mod keys;
@@ -17,11 +18,14 @@ mod scan;
 mod walk;
 
 pub use census::note_selected;
+pub use first_keys::{note_call, note_written};
 pub use info::info;
 pub use nodes::check_admin;
 pub use walk::split_page;
 
+use std::collections::HashSet;
 use std::rc::Rc;
+use std::sync::Mutex;
 use std::sync::atomic::AtomicU64;
 
 use super::Context;
@@ -34,6 +38,8 @@ use crate::resp::{Protocol, Reply};
 #[derive(Default)]
 pub struct Shared {
     counts: census::Counts,
+    /// The ids of the replicas that are yet to be given `notify-keyspace-events`.
+    behind: Mutex<HashSet<String>>,
     /// The version of the latest survey that a SCAN made.
     scanned_version: AtomicU64,
 }

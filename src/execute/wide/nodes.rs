@@ -12,12 +12,8 @@ use crate::resp::Reply;
 
 /// Refuses a command that administers the servers, unless the settings allow that.
 pub fn check_admin(context: &Context, call: &Call) -> Result<(), Reply> {
-    let request = call.view();
-    let only_asks_for_events = || {
-        (2..request.arg_count()).step_by(2).all(|index| request.is(index, "notify-keyspace-events"))
-    };
     let needs_admin = match call.command.kind {
-        Kind::Wide(Wide::ConfigSet) => !only_asks_for_events(),
+        Kind::Wide(Wide::ConfigSet) => !config::only_asks_for_events(call),
         kind => matches!(kind, Kind::Wide(Wide::AdminEveryNode | Wide::AdminAnyMaster)),
     };
     if needs_admin && !context.settings().clients.allow_admin {
@@ -93,7 +89,7 @@ pub async fn on_replicas(context: &Context, unit: &Unit, spread: &mut Spread) {
     for (replica, outcome) in replicas.into_iter().zip(outcomes) {
         match outcome {
             Outcome::Replied(reply) => spread.extend([(replica, reply)]),
-            _ => spread.unreached.push(replica.address.to_string()),
+            _ => spread.unreached.push(replica),
         }
     }
 }
@@ -103,7 +99,7 @@ pub async fn on_replicas(context: &Context, unit: &Unit, spread: &mut Spread) {
 pub struct Spread {
     pub done: Vec<(Rc<Node>, Reply)>,
     pub refusal: Option<(Rc<Node>, Reply)>,
-    unreached: Vec<String>,
+    pub unreached: Vec<Rc<Node>>,
 }
 
 impl Spread {
@@ -134,7 +130,8 @@ impl Spread {
             (None, _) if lasts && !self.unreached.is_empty() => Err(Reply::error(format!(
                 "ERR slotmux: '{name}' ran on every node but the replica {}, which cannot be \
                  reached; send it again when that is back, or has been removed from the cluster",
-                self.unreached.join(" and ")
+                Vec::from_iter(self.unreached.iter().map(|it| it.address.to_string()))
+                    .join(" and ")
             ))),
             (None, done) => Ok(done.map_or(Reply::OK, |(_, reply)| reply)),
         }

@@ -41,6 +41,22 @@ fn by_default_only_keyspace_events_can_be_configured() {
 }
 
 #[test]
+fn a_replica_that_was_down_is_given_the_setting_for_events() {
+    let cluster = with_replicas();
+    let proxy = Proxy::with_config(&cluster, "clients: {allow_admin: true}");
+    let mut client = proxy.client();
+    cluster.server(5).kill();
+    client.ok("CONFIG SET notify-keyspace-events KA");
+    client.ok("CONFIG SET notify-keyspace-events Ex");
+    let error = client.call("CONFIG SET maxmemory-samples 7").error().to_owned();
+    assert!(error.contains(&cluster.address(5).to_string()), "{error}");
+    cluster.server(5).restart().unwrap();
+    eventually("every node has it", || {
+        setting_on_each_node(&cluster, "notify-keyspace-events") == ["xE"; 6]
+    });
+}
+
+#[test]
 fn with_allow_admin_settings_reach_every_node_but_none_can_be_stopped() {
     let cluster = with_replicas();
     let proxy = Proxy::with_config(&cluster, "clients: {allow_admin: true}");

@@ -114,6 +114,25 @@ fn plain_info_counts_only_so_much_and_then_states_its_age() {
     assert_eq!(databases(&client.ok("INFO"))[1], "db9:keys=1,expires=0");
     client.ok("MOVE {a}1 10");
     assert_eq!(databases(&client.ok("INFO keyspace"))[2], "db10:keys=1,expires=0");
+
+    let mut other = client_in(&proxy, 11);
+    let is_old = (0..100).any(|number| {
+        client.ok(format!("SET {{a}}newer{number} x"));
+        client.ok("INFO").field("slotmux_keyspace_age_seconds").is_some()
+    });
+    assert!(is_old);
+    let scans = cluster.calls("scan");
+    other.pipeline(["SET gone 1", "DEL gone"]);
+    assert_eq!(databases(&client.ok("INFO")).len(), 3);
+    other.pipeline(["SET a 1 EX 1000", "MSET b 1 c 1", "SELECT 12", "MULTI", "INCR a", "EXEC"]);
+    client.ok("MOVE {a}2 13");
+    assert_eq!(
+        databases(&client.ok("INFO"))[3..],
+        ["db11:keys=3,expires=1", "db12:keys=1,expires=0", "db13:keys=1,expires=0"]
+    );
+    assert_eq!(cluster.calls("scan"), scans);
+    client_in(&proxy, 14).ok(["EVAL", "redis.call('set', KEYS[1] .. 'x', 1)", "1", "{a}"]);
+    assert_eq!(databases(&client.ok("INFO"))[6], "db14:keys=1,expires=0");
 }
 
 #[test]
