@@ -35,6 +35,11 @@ impl Waited {
         WAITED.try_with(Cell::get).unwrap_or_default()
     }
 
+    /// Counts a wait other than a [`Hold`].
+    pub fn add(wait: Duration) {
+        let _ = WAITED.try_with(|waited| waited.set(waited.get() + wait));
+    }
+
     /// For a request that the cluster has accepted, and that may meet another outage much later.
     pub fn reset() {
         // Work that no client waits for has no such time.

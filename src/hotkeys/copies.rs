@@ -28,6 +28,10 @@ const BYTES_PER_READ: usize = 256;
 const REPAIR_DELAY: Duration = Duration::from_millis(100);
 /// After a blank reply, this many reads ask for proof at once instead of in a second round trip.
 const WARY_READS: u8 = 3;
+/// Dumps may take one part in so many of `clients.memory_limit`. Each is copied for every master.
+const DUMP_PARTS: usize = 32;
+const OVER_BUFFER_LIMIT: &str =
+    "its dump may be over the nodes' client-output-buffer-limit or maxmemory-clients";
 
 pub struct Copies {
     entry: Entry,
@@ -249,7 +253,8 @@ impl Copies {
         }
         let (this, copy, dump) = (self.clone(), copy.clone(), dump.clone());
         spawn_local(async move {
-            let outcome = copy.place(&this.entry.spreader.plain, &dump).await;
+            let spreader = &this.entry.spreader;
+            let outcome = copy.place(&spreader.plain, &spreader.registry.copies, &dump).await;
             copy.is_being_placed.set(false);
             copy.is_present.set(outcome.is_ok());
             match outcome {
@@ -262,12 +267,19 @@ impl Copies {
 
 /// `None` if the key is missing. Its size is asked first, as dumping a huge one stalls its master.
 async fn dump(warranty: &Warranty) -> Result<Option<Dump>, Obstacle> {
-    let (key, limit) = (&*warranty.key, warranty.spreader.settings().hot_keys.max_value);
-    match try_join(warranty.register(), questions::size(warranty)).await? {
+    let (key, spreader) = (&*warranty.key, &warranty.spreader);
+    let limit = spreader.settings().hot_keys.max_value;
+    let size = match try_join(warranty.register(), questions::size(warranty)).await? {
         ((), None) => return Ok(None),
         ((), Some(size)) if size > limit => return Err(Obstacle::TooLarge),
-        _ => {}
+        ((), Some(size)) => size,
+    };
+    // The dump travels on shared links, which a node would end.
+    if spreader.cluster().client_memory().is_some_and(|limit| size > limit / 2) {
+        return Err(Obstacle::Failed(OVER_BUFFER_LIMIT.into()));
     }
+    let capacity = async || spreader.settings().clients.memory_limit / DUMP_PARTS;
+    let share = spreader.registry.dumps.take(size, capacity).await;
     if questions::first_field_expiry(warranty).await?.is_some() {
         return Err(Obstacle::FieldsExpire);
     }
@@ -275,7 +287,7 @@ async fn dump(warranty: &Warranty) -> Result<Option<Dump>, Obstacle> {
     // The size of a collection was only an estimate.
     match payload.as_bytes() {
         Some(bytes) if bytes.len() > limit => Err(Obstacle::TooLarge),
-        Some(_) => Ok(Some(Dump::new(payload))),
+        Some(_) => Ok(Some(Dump::new(payload, size, Some(share)).await)),
         None => Ok(None),
     }
 }

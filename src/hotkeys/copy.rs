@@ -5,8 +5,9 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use super::entry::Obstacle;
-use crate::cluster::{Effect, Gateway, Node, Outcome, Unit};
+use crate::cluster::{Accounts, Effect, Gateway, Headroom, Node, Outcome, Share, Unit};
 use crate::keyspace::{RESERVED, Slot, tag_for_slot};
+use crate::net::LARGE;
 use crate::resp::{Reply, Request, RespWrite};
 
 pub const TIME_TO_LIVE: Duration = Duration::from_secs(10);
@@ -19,12 +20,30 @@ const LARGE_DUMP: usize = 4096;
 pub struct Dump {
     payload: Reply,
     pub digest: String,
+    /// What the value takes on a node.
+    memory: usize,
+    _share: Option<Share>,
+}
+
+/// A large dump is hashed on another thread.
+pub async fn digest_of(payload: &Reply) -> String {
+    let (is_large, payload) = (payload.raw().len() >= LARGE, payload.clone());
+    let digest = move || sha1_smol::Sha1::from(payload.raw()).digest().to_string();
+    if !is_large {
+        return digest();
+    }
+    match tokio::task::spawn_blocking(digest).await {
+        Ok(digest) => digest,
+        // A panic ends the process, so the runtime is shutting down.
+        Err(_) => std::future::pending().await,
+    }
 }
 
 impl Dump {
-    pub fn new(payload: Reply) -> Self {
-        let digest = sha1_smol::Sha1::from(payload.raw()).digest().to_string();
-        Self { payload, digest }
+    /// `share` counts the payload for as long as it is held.
+    pub async fn new(payload: Reply, memory: usize, share: Option<Share>) -> Self {
+        let (digest, memory) = (digest_of(&payload).await, memory.max(payload.raw().len()));
+        Self { payload, digest, memory, _share: share }
     }
 
     pub fn size(&self) -> usize {
@@ -54,21 +73,46 @@ pub struct KeyCopy {
     /// It was there when last seen.
     pub is_present: Cell<bool>,
     pub is_being_placed: Cell<bool>,
+    /// Its part of what copies may take on the node.
+    share: Cell<Option<Share>>,
 }
 
 impl KeyCopy {
     pub fn new(name: Vec<u8>, node: Rc<Node>) -> Rc<Self> {
-        Rc::new(Self { name, node, is_present: false.into(), is_being_placed: false.into() })
+        Rc::new(Self {
+            name,
+            node,
+            is_present: false.into(),
+            is_being_placed: false.into(),
+            share: None.into(),
+        })
     }
 
     /// Creates or renews it. The name stands for the value, so replacing it changes nothing.
-    pub async fn place(&self, gateway: &Rc<Gateway>, dump: &Dump) -> Result<(), Obstacle> {
+    pub async fn place(
+        &self,
+        gateway: &Rc<Gateway>,
+        accounts: &Accounts,
+        dump: &Dump,
+    ) -> Result<(), Obstacle> {
         let millis = TIME_TO_LIVE.as_millis().to_string();
         if dump.size() >= LARGE_DUMP {
             let renewed = self.write(gateway, &[b"PEXPIRE", &self.name, millis.as_bytes()]).await?;
             if renewed.as_integer() == Some(1) {
                 return Ok(());
             }
+        }
+        if dump.memory >= LARGE_DUMP {
+            self.share.take();
+            let (headroom, account) =
+                (Headroom::of(gateway, &self.node).await, accounts.of(&self.node));
+            let Some(share) = account.try_take(dump.memory, headroom.share) else {
+                let address = &self.node.address;
+                return Err(Obstacle::Failed(format!(
+                    "node {address}: it is too near its maxmemory"
+                )));
+            };
+            self.share.set(Some(share));
         }
         let restore = [b"RESTORE", &self.name[..], millis.as_bytes(), dump.bytes(), b"REPLACE"];
         self.write(gateway, &restore).await.map(drop)
@@ -147,9 +191,9 @@ mod tests {
     use super::*;
     use crate::keyspace::{Names, parse_stored, slot_of};
 
-    #[test]
-    fn a_copy_is_in_the_chosen_slot_and_belongs_to_no_database() {
-        let dump = Dump::new(Reply::bulk("payload"));
+    #[tokio::test]
+    async fn a_copy_is_in_the_chosen_slot_and_belongs_to_no_database() {
+        let dump = Dump::new(Reply::bulk("payload"), 0, None).await;
         for key in ["", "a", "{tag}a", "a{", "}a", "{}a", "a{}{b}", "{{a}}"] {
             for db in [0, 3] {
                 let name = dump.name_of_copy(&Names::default().stored(db, key.as_bytes()), 5461);

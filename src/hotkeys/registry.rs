@@ -12,7 +12,7 @@ use super::large_replies::LargeReplies;
 use super::ranking::{HotKey, rank};
 use super::sketch::Rates;
 use super::writes::Writes;
-use crate::cluster::Topology;
+use crate::cluster::{Account, Accounts, Topology};
 use crate::config::{HotKeyMode, LiveSettings, Settings};
 use crate::metrics::Metrics;
 
@@ -22,6 +22,10 @@ pub struct Registry {
     /// Present in the modes that spread reads.
     pub(super) writes: Option<Arc<Writes>>,
     pub(super) cache_bytes: AtomicUsize,
+    /// The dumps that are held to make copies from.
+    pub(super) dumps: Arc<Account>,
+    /// What the large copies take on each master.
+    pub(super) copies: Accounts,
     pub(super) tracking_warning: Once,
     pub(super) counters: Counters,
     findings: Mutex<Findings>,
@@ -67,6 +71,8 @@ impl Registry {
             mode,
             writes: matches!(mode, HotKeyMode::Copies | HotKeyMode::Cache).then(Writes::new),
             cache_bytes: AtomicUsize::new(0),
+            dumps: Arc::default(),
+            copies: Accounts::default(),
             tracking_warning: Once::new(),
             counters: Counters::new(metrics),
             findings: Mutex::default(),

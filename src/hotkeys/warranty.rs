@@ -17,7 +17,7 @@ use futures_util::FutureExt;
 use futures_util::future::{LocalBoxFuture, Shared};
 use tokio::task::spawn_local;
 
-use super::copy::Dump;
+use super::copy::{Dump, digest_of};
 use super::entry::Obstacle;
 use super::spreader::Spreader;
 use super::writes::Claim;
@@ -182,8 +182,11 @@ impl Warranty {
     async fn has_same_dump(&self) -> bool {
         let Some(digest) = self.digest.borrow().clone() else { return false };
         self.comparisons.update(|count| count.saturating_add(1));
-        self.comparisons.get() <= MAX_COMPARISONS
-            && self.ask(&[b"DUMP", &self.key]).await.is_ok_and(|it| Dump::new(it).digest == digest)
+        if self.comparisons.get() > MAX_COMPARISONS {
+            return false;
+        }
+        let Ok(payload) = self.ask(&[b"DUMP", &self.key]).await else { return false };
+        digest_of(&payload).await == digest
     }
 }
 

@@ -1,5 +1,6 @@
 #!lua flags=no-writes
 -- The rough size of a key in bytes, in a time that does not grow with it. Nil if nothing can tell.
+-- Without MEMORY, the number of its elements follows.
 local function estimate(key)
   local usage = redis.pcall('MEMORY', 'USAGE', key)
   if type(usage) == 'number' then return usage end
@@ -20,5 +21,5 @@ local function estimate(key)
   count = count and redis.pcall(count, key)
   if type(count) ~= 'number' then return nil end
   if not sample or count == 0 then return count end
-  return count * math.max(1, bytes(redis.pcall(unpack(sample))) / math.min(count, 8))
+  return count * math.max(1, bytes(redis.pcall(unpack(sample))) / math.min(count, 8)), count
 end

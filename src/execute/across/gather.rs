@@ -3,53 +3,228 @@
 //! The copies are made, used and deleted within one transaction, so that no one else sees them
 //! and no crash leaves them behind.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
 
-use futures_util::TryStreamExt;
 use futures_util::future::join;
+use futures_util::{StreamExt, TryStreamExt, stream};
+use tokio::task::coop::consume_budget;
 use tokio::time::Instant;
 
+use super::freight::Freight;
 use super::guard::{Allowance, DESTINATION_CHANGED, Guard, Guarded};
-use super::parcel::{Parcel, check_size, size_of_key};
+use super::parcel::{Parcel, Size, check_request, check_size, size_of_key};
+use super::room::{Denial, Need, Room, small_size, wait_until_settled};
 use super::{concurrently, scratch_key};
-use crate::cluster::{Effect, Failure, Unit};
+use crate::cluster::{Failure, Unit};
 use crate::command::{Call, KeyAccess};
+use crate::execute::fan_out::aside_if_large;
 use crate::execute::{Context, rights};
 use crate::keyspace::{Slot, slot_of};
 use crate::resp::{ABORTED, Reply};
 
+/// How many masters a read tries as its home, if the first ones are too full.
+const HOMES: usize = 3;
+/// The large dumps of one command that are in flight at a time, where the nodes have room.
+const CONCURRENT_DUMPS: usize = 4;
+
 /// A key that the command reads, and that exists.
-struct Operand<'a> {
-    key: &'a [u8],
-    size: usize,
-}
-
-/// An operand's value, and the name that it has in the home slot.
-struct StandIn {
-    name: Vec<u8>,
-    parcel: Parcel,
-}
-
-/// Where the command runs, and what keeps it from overwriting a later write there.
-struct Home {
+#[derive(Clone, Copy)]
+struct Operand {
+    /// Its place among the arguments.
+    index: usize,
     slot: Slot,
-    guard: Option<Guard>,
-    allowance: Allowance,
+    size: Size,
+}
+
+struct Gather<'a> {
+    context: &'a Context,
+    call: Arc<Call>,
+    /// Those outside the destination's slot, each once.
+    operands: Vec<Operand>,
+    /// The sum of their sizes for each slot that the command reads.
+    slots: BTreeMap<Slot, Size>,
+    destination: Option<usize>,
+    round_trip: Duration,
 }
 
 pub async fn run(context: &Context, call: &Call) -> Result<Reply, Reply> {
-    let (destination, began) = (destination_of(call), Instant::now());
-    let mut operands = measure(context, call, destination.map(slot_of)).await?;
-    let home = destination.map_or_else(|| cheapest_home(context, call, &operands), slot_of);
-    operands.retain(|operand| slot_of(operand.key) != home);
-    let bytes = operands.iter().map(|operand| operand.size).sum();
-    check_size(context, &call.keys().collect::<Vec<_>>(), bytes)?;
-    let allowance = Allowance::start(began.elapsed(), bytes);
-    let guard = async { Guard::set(context, &context.gateway, destination?).await };
-    let (guard, parcels) = join(guard, fetch(context, call, &operands)).await;
-    let parcels = parcels?;
+    let gather = Gather::measure(context, call).await?;
+    let homes = match gather.destination {
+        Some(index) => vec![slot_of(call.view().arg(index))],
+        None => gather.homes(),
+    };
+    let mut refusal = None;
+    for home in homes {
+        match gather.run_in(home).await {
+            Err(Denial::Full(error)) => refusal = refusal.or(Some(error)),
+            Err(Denial::Other(error)) => return Err(refusal.unwrap_or(error)),
+            Ok(reply) => return Ok(reply),
+        }
+    }
+    Err(refusal.unwrap_or_else(|| call.command.arity_error()))
+}
 
+/// The destination, and the keys to measure with their slots. Of several destinations of
+/// GEORADIUS, the server heeds the last.
+fn sort_keys(call: &Call) -> (Option<usize>, Vec<(usize, Slot)>) {
+    let (request, keys) = (call.view(), call.key_positions.iter());
+    let written = keys.clone().filter(|key| key.access != KeyAccess::Read).map(|key| key.index);
+    let destination = written.max().filter(|_| !call.command.flags.read_only);
+    let home = destination.map(|index| slot_of(request.arg(index)));
+    let read = keys.filter(|key| key.access != KeyAccess::Overwrite);
+    let read = read.map(|key| (key.index, slot_of(request.arg(key.index))));
+    let mut read: Vec<_> = read.filter(|(_, slot)| Some(*slot) != home).collect();
+    read.sort_unstable_by_key(|(index, _)| request.arg(*index));
+    read.dedup_by_key(|(index, _)| request.arg(*index));
+    (destination, read)
+}
+
+impl<'a> Gather<'a> {
+    async fn measure(context: &'a Context, call: &Call) -> Result<Self, Reply> {
+        let (request, key_positions) = (call.request.clone(), call.key_positions.clone());
+        let call = Arc::new(Call { command: call.command, request, key_positions });
+        let (began, shared) = (Instant::now(), call.clone());
+        let (destination, keys) = aside_if_large(&call, move || sort_keys(&shared)).await;
+        let (mut operands, mut slots) = (Vec::new(), BTreeMap::<_, Size>::new());
+        {
+            let mut sizes = pin!(concurrently(keys.into_iter().map(async |(index, slot)| {
+                Ok::<_, Reply>((index, slot, size_of_key(context, call.view().arg(index)).await?))
+            })));
+            while let Some((index, slot, size)) = sizes.try_next().await? {
+                *slots.entry(slot).or_default() += size.unwrap_or_default();
+                operands.extend(size.map(|size| Operand { index, slot, size }));
+                consume_budget().await;
+            }
+        }
+        Ok(Self { context, call, operands, slots, destination, round_trip: began.elapsed() })
+    }
+
+    fn size_outside(&self, home: Option<Slot>) -> Size {
+        let mut sum = Size::default();
+        self.slots.iter().filter(|(slot, _)| Some(**slot) != home).for_each(|(_, it)| sum += *it);
+        sum
+    }
+
+    /// A read goes to where most of its data is, unless that slot is migrating and would hold it
+    /// up. The next best slots are each on another master.
+    fn homes(&self) -> Vec<Slot> {
+        let (cluster, total) = (self.context.cluster(), self.size_outside(None).bytes);
+        let limit = self.context.settings().keyspace.gather_limit;
+        let merit = |(slot, size): &(&Slot, &Size)| {
+            (total - size.bytes <= limit && !cluster.is_migrating(**slot), size.bytes, **slot)
+        };
+        let master_of = |slot| cluster.owner(slot).map(|node| node.index);
+        let (mut homes, mut masters) = (Vec::new(), Vec::new());
+        for _ in 0..if total > small_size(self.context) { HOMES } else { 1 } {
+            let others =
+                self.slots.iter().filter(|(slot, _)| !masters.contains(&master_of(**slot)));
+            let Some((&slot, _)) = others.max_by_key(merit) else { break };
+            homes.push(slot);
+            masters.push(master_of(slot));
+        }
+        homes
+    }
+
+    async fn run_in(&self, home: Slot) -> Result<Reply, Denial> {
+        let (context, call, size) = (self.context, &self.call, self.size_outside(Some(home)));
+        check_size(context, call.keys(), size.bytes)?;
+        let small = small_size(context);
+        let is_large = size.memory > small;
+        if is_large {
+            wait_until_settled(context, home).await?;
+        }
+        // The reply to a read may hold all of its operands.
+        let has_long_reply = is_large && self.destination.is_none();
+        let reply_size = if has_long_reply { self.size_outside(None).bytes } else { 0 };
+        let dumps = self.operands_outside(home).filter(|operand| operand.size.bytes > small);
+        let dumps = dumps.map(|Operand { slot, size, .. }| Need {
+            slot,
+            expected: size.bytes,
+            least: size.bytes,
+            is_source: true,
+        });
+        // A value is in the connection's buffer, in the transaction, and then in its copy.
+        let expected = size.memory + 2 * size.bytes;
+        let load = Need { slot: home, expected, least: size.memory, is_source: false };
+        let held = 2 * size.bytes + reply_size;
+        let mut room = Room::take(context, size.memory, held, dumps.chain([load])).await?;
+
+        let allowance = Allowance::start(self.round_trip, size.bytes);
+        let destination = self.destination.map(|index| call.view().arg(index));
+        let guard = async { Guard::set(context, &context.gateway, destination?).await };
+        let (guard, parcels) = join(guard, self.fetch(home, room.is_tight)).await;
+        let (parcels, bytes) = parcels?;
+        room.resize(2 * bytes + reply_size);
+        room.check_home(size.memory.max(bytes) + bytes)?;
+
+        let shared = call.clone();
+        let (steps, preparations) =
+            aside_if_large(call, move || plan(&shared, home, parcels)).await;
+        check_request(context, call.keys(), steps.size())?;
+        let large = (is_large || steps.size() > small).then_some(expected.max(bytes));
+        let home = Home { slot: home, guard, allowance, large };
+        let mut replies = home.run(context, steps).await?.elements();
+        for reply in replies.by_ref().take(preparations) {
+            if reply.is_error() {
+                return Err(Denial::Other(Reply::error(format!(
+                    "ERR slotmux: the command did not run: one node could not load an operand that \
+                     another had dumped, as happens while their versions differ: {}",
+                    reply.text()
+                ))));
+            }
+            consume_budget().await;
+        }
+        let too_short = || Reply::error("ERR slotmux: a node's reply to EXEC was too short");
+        Ok(replies.next().ok_or_else(too_short)?)
+    }
+
+    fn operands_outside(&self, home: Slot) -> impl Iterator<Item = Operand> {
+        self.operands.iter().copied().filter(move |operand| operand.slot != home)
+    }
+
+    /// The operands' values by their places among the arguments, and the sum of their lengths.
+    async fn fetch(
+        &self,
+        home: Slot,
+        is_tight: bool,
+    ) -> Result<(Vec<(usize, Parcel)>, usize), Reply> {
+        let (context, call, small) = (self.context, &self.call, small_size(self.context));
+        let dump = async |Operand { index, size, .. }| {
+            let (key, large) = (call.view().arg(index), Some(size.bytes).filter(|it| *it > small));
+            let parcel = match takes_whole_key(call) {
+                true => Parcel::copy_of(&context.gateway, key, large).await?,
+                false => Parcel::value_of(&context.gateway, key, large).await?,
+            };
+            Ok::<_, Reply>(parcel.map(|parcel| (index, parcel)))
+        };
+        let (large, small): (Vec<_>, Vec<_>) =
+            self.operands_outside(home).partition(|operand| operand.size.bytes > small);
+        let large = stream::iter(large).map(&dump);
+        let large = large.buffered(if is_tight { 1 } else { CONCURRENT_DUMPS });
+        let mut dumps = pin!(stream::select(large, concurrently(small.into_iter().map(&dump))));
+        let (mut parcels, mut bytes) = (Vec::new(), 0);
+        while let Some(dump) = dumps.try_next().await? {
+            // The sizes were estimates, and the keys may have grown since.
+            bytes += dump.as_ref().map_or(0, |(_, parcel)| parcel.payload.len());
+            check_size(context, call.keys(), bytes)?;
+            parcels.extend(dump);
+            consume_budget().await;
+        }
+        context.services().across.report.copied_bytes.inc_by(bytes as u64);
+        Ok((parcels, bytes))
+    }
+}
+
+/// COPY takes a value of any type, and its expiry too.
+fn takes_whole_key(call: &Call) -> bool {
+    call.command.name == "copy"
+}
+
+/// The steps that run in the home slot, and how many of them come before the command itself.
+fn plan(call: &Call, home: Slot, parcels: Vec<(usize, Parcel)>) -> (Freight, usize) {
     let (mut args, mut names): (Vec<_>, _) = (call.view().args().collect(), HashMap::new());
     for key in call.keys().filter(|key| slot_of(key) != home) {
         let number = names.len();
@@ -58,123 +233,39 @@ pub async fn run(context: &Context, call: &Call) -> Result<Reply, Reply> {
     for key in &call.key_positions {
         args[key.index] = names.get(args[key.index]).map_or(args[key.index], Vec::as_slice);
     }
-    let command = Unit::new(Unit::from(call).effect, &args);
-    let stand_ins =
-        parcels.into_iter().map(|(key, parcel)| StandIn { name: names[key].clone(), parcel });
-    let home = Home { slot: home, guard, allowance };
-    compute(context, call, home, command, &stand_ins.collect::<Vec<_>>()).await
-}
-
-/// Of several destinations of GEORADIUS, the server heeds the last.
-fn destination_of(call: &Call) -> Option<&[u8]> {
-    let written = call.key_positions.iter().filter(|key| key.access != KeyAccess::Read);
-    let index = written.map(|key| key.index).max().filter(|_| !call.command.flags.read_only)?;
-    Some(call.view().arg(index))
-}
-
-/// The operands outside the destination's slot, each once.
-async fn measure<'a>(
-    context: &Context,
-    call: &'a Call,
-    destination: Option<Slot>,
-) -> Result<Vec<Operand<'a>>, Reply> {
-    let read = call.key_positions.iter().filter(|key| key.access != KeyAccess::Overwrite);
-    let mut keys: Vec<_> = read.map(|key| call.view().arg(key.index)).collect();
-    keys.retain(|key| Some(slot_of(key)) != destination);
-    keys.sort_unstable();
-    keys.dedup();
-    let operands = keys.into_iter().map(async |key| {
-        Ok::<_, Reply>(size_of_key(context, key).await?.map(|size| Operand { key, size }))
-    });
-    Ok(concurrently(operands).try_collect::<Vec<_>>().await?.into_iter().flatten().collect())
-}
-
-/// A read goes to where most of its data is, unless that slot is migrating and would hold it up.
-fn cheapest_home(context: &Context, call: &Call, operands: &[Operand<'_>]) -> Slot {
-    let mut sizes: HashMap<_, _> = call.keys().map(|key| (slot_of(key), 0)).collect();
-    for operand in operands {
-        *sizes.entry(slot_of(operand.key)).or_default() += operand.size;
-    }
-    let total: usize = sizes.values().sum();
-    let limit = context.settings().keyspace.gather_limit;
-    let merit = |(slot, size): &(Slot, usize)| {
-        (total - size <= limit && !context.cluster().is_migrating(*slot), *size, *slot)
-    };
-    sizes.into_iter().max_by_key(merit).map_or(0, |(slot, _)| slot)
-}
-
-async fn fetch<'a>(
-    context: &Context,
-    call: &Call,
-    operands: &[Operand<'a>],
-) -> Result<Vec<(&'a [u8], Parcel)>, Reply> {
-    let keys: Vec<_> = call.keys().collect();
-    let mut dumps = pin!(concurrently(operands.iter().map(async |Operand { key, .. }| {
-        let parcel = match takes_whole_key(call) {
-            true => Parcel::copy_of(&context.gateway, key).await?,
-            false => Parcel::value_of(&context.gateway, key).await?,
-        };
-        Ok::<_, Reply>(parcel.map(|parcel| (*key, parcel)))
-    })));
-    let (mut parcels, mut bytes) = (Vec::new(), 0);
-    while let Some(dump) = dumps.try_next().await? {
-        // The sizes were estimates, and the keys may have grown since.
-        bytes += dump.as_ref().map_or(0, |(_, parcel)| parcel.payload.len());
-        check_size(context, &keys, bytes)?;
-        parcels.extend(dump);
-    }
-    context.services().across.report.copied_bytes.inc_by(bytes as u64);
-    Ok(parcels)
-}
-
-/// COPY takes a value of any type, and its expiry too.
-fn takes_whole_key(call: &Call) -> bool {
-    call.command.name == "copy"
-}
-
-async fn compute(
-    context: &Context,
-    call: &Call,
-    home: Home,
-    command: Unit,
-    stand_ins: &[StandIn],
-) -> Result<Reply, Reply> {
     // A transaction goes on after a failed RESTORE, and the command would take the operand for
     // empty. So each name first holds a hash, on which the command fails. COPY would accept the
     // hash, but does nothing without its source.
     let needs_decoys = !call.command.flags.read_only && !takes_whole_key(call);
-    let mut steps = Vec::new();
-    for StandIn { name, parcel: Parcel { payload, expiry } } in stand_ins {
-        steps.extend(needs_decoys.then(|| Unit::write(&[&b"HSET"[..], name, b"", b""])));
-        let restore = [&b"RESTORE"[..], name, expiry.as_bytes(), payload, b"REPLACE", b"ABSTTL"];
-        steps.push(Unit::write(&restore));
+    let (mut steps, mut unlink) = (Freight::new(Unit::from(call).effect), vec![&b"UNLINK"[..]]);
+    for (index, Parcel { payload, expiry }) in parcels {
+        let name = args[index];
+        if needs_decoys {
+            steps.push(&[b"HSET", name, b"", b""]);
+        }
+        steps.push_with(&[b"RESTORE", name, expiry.as_bytes()], &payload, &[b"REPLACE", b"ABSTTL"]);
+        unlink.push(name);
     }
-    let (preparations, effect) = (steps.len(), command.effect);
-    steps.push(command);
-    if !stand_ins.is_empty() {
-        let names = stand_ins.iter().map(|stand_in| stand_in.name.as_slice());
-        steps.push(Unit::write(&[&b"UNLINK"[..]].into_iter().chain(names).collect::<Vec<_>>()));
+    let preparations = steps.commands() as usize;
+    steps.push(&args);
+    if preparations > 0 {
+        steps.push(&unlink);
     }
+    (steps, preparations)
+}
 
-    let mut replies = home.run(context, steps, effect).await?.elements();
-    if let Some(error) = replies.by_ref().take(preparations).find(Reply::is_error) {
-        return Err(Reply::error(format!(
-            "ERR slotmux: the command did not run: one node could not load an operand that \
-             another had dumped, as happens while their versions differ: {}",
-            error.text()
-        )));
-    }
-    replies.next().ok_or_else(|| Reply::error("ERR slotmux: a node's reply to EXEC was too short"))
+/// Where the command runs, and what keeps it from overwriting a later write there.
+struct Home {
+    slot: Slot,
+    guard: Option<Guard>,
+    allowance: Allowance,
+    /// What the node holds for the command, if that is much.
+    large: Option<usize>,
 }
 
 impl Home {
     /// The replies of the steps, as EXEC gives them.
-    async fn run(
-        self,
-        context: &Context,
-        steps: Vec<Unit>,
-        effect: Effect,
-    ) -> Result<Reply, Reply> {
+    async fn run(self, context: &Context, mut steps: Freight) -> Result<Reply, Reply> {
         if let Some(guard) = self.guard {
             match guard.commit(&steps).await {
                 Guarded::Ran(replies) => return Ok(replies),
@@ -187,14 +278,15 @@ impl Home {
                 Guarded::Changed | Guarded::Refused => {}
             }
         }
-        if let [command] = &steps[..] {
-            return Ok(Reply::array(&[context.gateway.run(self.slot, command).await?]));
+        if steps.commands() == 1 {
+            return Ok(Reply::array(&[steps.run(&context.gateway, self.slot, self.large).await?]));
         }
         // A node that denies MULTI runs the commands behind it one by one.
         rights::check(context, &[b"MULTI"]).await?;
-        let transaction = Unit { effect, ..Unit::transaction(steps) };
+        steps.push(&[b"EXEC"]);
+        let reply = steps.after_multi().run(&context.gateway, self.slot, self.large).await?;
         // The client has sent no transaction, so it gets the bare cause.
         let bare = |error: Reply| error.text().strip_prefix(ABORTED).map_or(error, Reply::error);
-        context.gateway.run(self.slot, &transaction).await?.into_result().map_err(bare)
+        reply.into_result().map_err(bare)
     }
 }

@@ -11,10 +11,11 @@ use std::time::Duration;
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::{Instant, timeout};
 
+use super::freight::Freight;
 use crate::cluster::{Gateway, Lease, Outcome, Unit};
 use crate::execute::Context;
 use crate::keyspace::slot_of;
-use crate::resp::{Reply, RespWrite};
+use crate::resp::Reply;
 
 /// The guards of one process, each of which holds a connection. Further commands do without.
 pub const MAX_GUARDS: usize = 32;
@@ -47,6 +48,7 @@ impl Allowance {
 
 /// A connection that watches one key, and is inside MULTI.
 pub struct Guard {
+    gateway: Rc<Gateway>,
     lease: Lease,
     _place: OwnedSemaphorePermit,
 }
@@ -77,24 +79,24 @@ impl Guard {
             succeeds(&mut lease, &[b"MULTI"]).await?.then_some(lease)
         };
         let lease = timeout(4 * LEAST_ALLOWANCE, lease).await.ok()??;
-        Some(Self { lease, _place: place })
+        Some(Self { gateway: gateway.clone(), lease, _place: place })
     }
 
-    /// Runs units of one command each as a transaction, unless the key has been written.
-    pub async fn commit(mut self, steps: &[Unit]) -> Guarded {
-        let mut bytes = Vec::new();
-        steps.iter().for_each(|step| bytes.put_raw(&step.bytes));
-        let exec = Unit::write(&["EXEC"]);
-        bytes.put_raw(&exec.bytes);
-        let unit = Unit { bytes: bytes.into(), commands: steps.len() as u32 + 1, ..exec };
-        let guarded = match self.lease.exchange_promptly(&unit).await {
+    /// Runs the steps as a transaction, unless the key has been written.
+    pub async fn commit(mut self, steps: &Freight) -> Guarded {
+        let mut steps = steps.clone();
+        steps.push(&[b"EXEC"]);
+        let Some(outcome) = steps.exchange(&self.gateway, &mut self.lease).await else {
+            return Guarded::Refused;
+        };
+        let guarded = match outcome {
             Outcome::Lost => return Guarded::Lost,
             Outcome::Refused(_) => return Guarded::Refused,
             Outcome::Replied(reply) if reply.is_error() => return Guarded::Refused,
             Outcome::Replied(reply) if reply.is_null() => Guarded::Changed,
             Outcome::Replied(reply) => Guarded::Ran(reply),
         };
-        self.lease.release();
+        steps.release(self.lease);
         guarded
     }
 }

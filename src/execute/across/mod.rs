@@ -8,6 +8,7 @@
 mod advice;
 mod alarm;
 mod first_of;
+mod freight;
 mod gather;
 mod guard;
 mod lines;
@@ -15,7 +16,9 @@ mod moves;
 mod one_slot;
 mod parcel;
 mod report;
+mod room;
 mod streams;
+mod turn;
 mod waiting;
 
 use std::hash::{BuildHasher, RandomState};
@@ -28,6 +31,7 @@ pub use moves::{cancel_moves, finish_abandoned_moves};
 pub use one_slot::{Served, SharedWait};
 pub use report::{note_emulation, note_refusal, refuse, remedy};
 
+use super::fan_out::MANY_ARGUMENTS;
 use super::{Context, Interrupt};
 use crate::cluster::Unit;
 use crate::command::{AcrossSlots, Call, sort_options};
@@ -46,6 +50,7 @@ pub struct Shared {
     report: report::Report,
     lines: lines::Lines,
     guards: Arc<Semaphore>,
+    rooms: room::Rooms,
 }
 
 impl Shared {
@@ -54,6 +59,7 @@ impl Shared {
             report: report::Report::new(metrics),
             lines: lines::Lines::default(),
             guards: Arc::new(Semaphore::new(guard::MAX_GUARDS)),
+            rooms: room::Rooms::default(),
         }
     }
 }
@@ -63,7 +69,7 @@ pub async fn run(context: &Context, call: &Call, interrupt: Option<&Interrupt>) 
     if let Some(refusal) = refusal_of(context, call) {
         return refusal;
     }
-    note_emulation(context, &call.command.name, &call.keys().collect::<Vec<_>>());
+    note_emulation(context, &call.command.name, &Vec::from_iter(call.keys().take(MANY_ARGUMENTS)));
     // Boxed, so that the future of every other command stays small.
     let (Ok(reply) | Err(reply)) = match call.command.across_slots {
         AcrossSlots::Move => Box::pin(moves::run(context, call, interrupt)).await,

@@ -1,11 +1,13 @@
 //! A value on its way from one slot to another, and the limit on its size.
 
+use std::ops::AddAssign;
 use std::rc::Rc;
 
 use bytes::Bytes;
 
+use super::freight::Freight;
 use super::report::remedy;
-use crate::cluster::{Gateway, Unit};
+use crate::cluster::{Effect, Failure, Gateway, Unit};
 use crate::execute::Context;
 use crate::keyspace::slot_of;
 use crate::resp::Reply;
@@ -16,11 +18,38 @@ const DUMP_WITH_EXPIRY: &str = "#!lua flags=no-writes\n\
 /// A key that looks small enough to copy is measured exactly, as a sample may mislead.
 const MEASURE: &str = concat!(
     include_str!("estimate.lua"),
-    "local size = estimate(KEYS[1])\n\
-     if size and size > tonumber(ARGV[1]) then return size end\n\
+    "local size, count = estimate(KEYS[1])\n\
+     if size and size > tonumber(ARGV[1]) then return {size} end\n\
      local dump = redis.call('DUMP', KEYS[1])\n\
-     return dump and #dump"
+     return dump and {#dump, size and math.max(size, #dump) + (count or 0) * ARGV[2]}"
 );
+/// What a node is taken to need for each element of a collection, beyond its bytes.
+const ELEMENT_OVERHEAD: &[u8] = b"64";
+/// How many elements MEMORY USAGE looks at. Its default of five misses a few large ones.
+const SAMPLES: &[u8] = b"4096";
+/// What a request may need around a value.
+const ENVELOPE: usize = 8192;
+
+#[derive(Clone, Copy, Default)]
+pub struct Size {
+    /// About the most that a dump takes.
+    pub bytes: usize,
+    /// What the value takes when it has been loaded.
+    pub memory: usize,
+}
+
+impl Size {
+    pub fn plain(bytes: usize) -> Self {
+        Self { bytes, memory: bytes }
+    }
+}
+
+impl AddAssign for Size {
+    fn add_assign(&mut self, other: Self) {
+        self.bytes += other.bytes;
+        self.memory += other.memory;
+    }
+}
 
 pub struct Parcel {
     /// As DUMP gives it.
@@ -30,16 +59,23 @@ pub struct Parcel {
 }
 
 impl Parcel {
-    /// The key's value alone. `None` if the key is missing.
-    pub async fn value_of(gateway: &Rc<Gateway>, key: &[u8]) -> Result<Option<Self>, Reply> {
-        let dump = gateway.try_run(slot_of(key), &Unit::read(&[b"DUMP", key])).await?;
-        Ok(Self::from_replies(std::iter::once(dump)))
+    /// The key's value alone, whose size is given if it is large. `None` if the key is missing.
+    pub async fn value_of(
+        gateway: &Rc<Gateway>,
+        key: &[u8],
+        large: Option<usize>,
+    ) -> Result<Option<Self>, Reply> {
+        Ok(Self::from_replies(std::iter::once(dump(gateway, key, &[b"DUMP", key], large).await?)))
     }
 
     /// The key's value and expiry, as they were at one moment.
-    pub async fn copy_of(gateway: &Rc<Gateway>, key: &[u8]) -> Result<Option<Self>, Reply> {
-        let unit = Unit::read(&[b"EVAL", DUMP_WITH_EXPIRY.as_bytes(), b"1", key]);
-        Ok(Self::from_replies(gateway.try_run(slot_of(key), &unit).await?.elements()))
+    pub async fn copy_of(
+        gateway: &Rc<Gateway>,
+        key: &[u8],
+        large: Option<usize>,
+    ) -> Result<Option<Self>, Reply> {
+        let command = [b"EVAL", DUMP_WITH_EXPIRY.as_bytes(), b"1", key];
+        Ok(Self::from_replies(dump(gateway, key, &command, large).await?.elements()))
     }
 
     /// From the reply to DUMP and, if it follows, that to PEXPIRETIME.
@@ -50,18 +86,37 @@ impl Parcel {
     }
 }
 
+pub const DUMP_TOO_LARGE: &str = "ERR slotmux: the command did not run: a node closed the \
+    connection each time that it dumped a value to copy between slots; raise its \
+    client-output-buffer-limit or maxmemory-clients, or give the keys one hash tag or a pin";
+
+async fn dump(
+    gateway: &Rc<Gateway>,
+    key: &[u8],
+    command: &[&[u8]],
+    large: Option<usize>,
+) -> Result<Reply, Reply> {
+    match Freight::of(Effect::Read, command).run(gateway, slot_of(key), large).await {
+        Err(Failure::EndsConnection) => Err(Reply::error(DUMP_TOO_LARGE)),
+        reply => reply?.into_result(),
+    }
+}
+
 /// The server's estimate of a key's size, which is quick where a DUMP may not be. `None` if the
 /// key is missing.
-pub async fn size_of_key(context: &Context, key: &[u8]) -> Result<Option<usize>, Reply> {
+pub async fn size_of_key(context: &Context, key: &[u8]) -> Result<Option<Size>, Reply> {
     let (gateway, slot) = (context.own_gateway(), slot_of(key));
-    let mut size = gateway.run(slot, &Unit::read(&[&b"MEMORY"[..], b"USAGE", key])).await?;
-    // Managed services remove or deny MEMORY.
-    if size.is_error() {
-        let limit = copy_limit(context).1.to_string();
-        let unit = Unit::read(&[b"EVAL", MEASURE.as_bytes(), b"1", key, limit.as_bytes()]);
-        size = gateway.try_run(slot, &unit).await?;
+    let number = |reply: Reply| usize::try_from(reply.as_integer()?).ok();
+    let usage = Unit::read(&[&b"MEMORY"[..], b"USAGE", key, b"SAMPLES", SAMPLES]);
+    let usage = gateway.run(slot, &usage).await?;
+    if !usage.is_error() {
+        return Ok(number(usage).map(Size::plain));
     }
-    Ok(size.as_integer().and_then(|size| size.try_into().ok()))
+    // Managed services remove or deny MEMORY.
+    let limit = copy_limit(context).1.to_string();
+    let script = [b"EVAL", MEASURE.as_bytes(), b"1", key, limit.as_bytes(), ELEMENT_OVERHEAD];
+    let mut sizes = gateway.try_run(slot, &Unit::read(&script)).await?.elements().map_while(number);
+    Ok(sizes.next().map(|bytes| Size { bytes, memory: sizes.next().unwrap_or(bytes) }))
 }
 
 /// The most bytes that one command may copy, and the setting that says so.
@@ -75,14 +130,41 @@ pub fn copy_limit(context: &Context) -> (&'static str, usize) {
 }
 
 /// Fails if a command on these stored keys may not copy so many bytes.
-pub fn check_size(context: &Context, keys: &[&[u8]], bytes: usize) -> Result<(), Reply> {
-    let (setting, limit) = copy_limit(context);
+pub fn check_size<'a>(
+    context: &Context,
+    keys: impl IntoIterator<Item = &'a [u8]>,
+    bytes: usize,
+) -> Result<(), Reply> {
+    check(context, keys, bytes, copy_limit(context))
+}
+
+/// The most bytes of values that a node takes in one command or transaction.
+pub fn request_limit(context: &Context) -> usize {
+    context.cluster().view().facts.limits.request_bytes.saturating_sub(ENVELOPE)
+}
+
+/// Fails if a node would hang up on being sent so many bytes.
+pub fn check_request<'a>(
+    context: &Context,
+    keys: impl IntoIterator<Item = &'a [u8]>,
+    bytes: usize,
+) -> Result<(), Reply> {
+    let setting = "what the cluster's client-query-buffer-limit allows";
+    check(context, keys, bytes, (setting, request_limit(context)))
+}
+
+fn check<'a>(
+    context: &Context,
+    keys: impl IntoIterator<Item = &'a [u8]>,
+    bytes: usize,
+    (setting, limit): (&str, usize),
+) -> Result<(), Reply> {
     if bytes <= limit {
         return Ok(());
     }
     Err(Reply::error(format!(
         "ERR slotmux: the command would copy {bytes} bytes between slots, and {setting} is \
          {limit}; raise it, or {}",
-        remedy(context, keys)
+        remedy(context, &Vec::from_iter(keys))
     )))
 }

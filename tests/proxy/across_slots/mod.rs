@@ -6,6 +6,7 @@ mod gather;
 mod hardened;
 mod interrupted_moves;
 mod late_moves;
+mod memory;
 mod moves;
 mod random;
 mod refusals;

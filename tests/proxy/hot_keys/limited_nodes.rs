@@ -49,3 +49,31 @@ fn reads_stay_right_while_the_other_masters_are_full() {
         }
     }
 }
+
+#[test]
+fn copies_evict_nothing_from_masters_that_have_little_room() {
+    let cluster = Cluster::start();
+    let keys = Vec::from_iter((0..12).map(|number| format!("{{a}}{number}")));
+    keys.iter()
+        .for_each(|key| drop(cluster.client_for(key).ok(format!("SETRANGE {key} 499999 x"))));
+    let number = |node, name| -> usize {
+        cluster.client(node).ok("INFO").field(name).unwrap().parse().unwrap()
+    };
+    for node in [0, 1] {
+        let limit = number(node, "used_memory") + (4 << 20);
+        cluster
+            .client(node)
+            .ok(format!("CONFIG SET maxmemory-policy allkeys-lru maxmemory {limit}"));
+    }
+    let proxy = Proxy::with_config(&cluster, "hot_keys: {mode: copies, always: ['*']}");
+    let mut client = proxy.client();
+    for key in &keys {
+        let dumps = cluster.calls("dump");
+        eventually("the key is dumped", || {
+            assert_eq!(read_batch(&mut client, format!("STRLEN {key}").as_str()), 500_000);
+            cluster.calls("dump") > dumps
+        });
+    }
+    assert!(cluster.calls("restore") > 0);
+    assert_eq!([0, 1].map(|node| number(node, "evicted_keys")), [0, 0]);
+}

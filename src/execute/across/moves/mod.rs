@@ -23,6 +23,7 @@
 //! without a guard is soon. Every other delivery is late, and is judged by the destination's mark.
 //! While the mover still has its permit no rescuer has seen the value, so it may call the move off.
 
+mod berth;
 mod intent;
 mod ledger;
 mod mark;
@@ -41,12 +42,13 @@ pub use rescue::{cancel_moves, finish_abandoned_moves};
 use super::ask_as_proxy;
 use super::guard::{Allowance, DESTINATION_CHANGED};
 use super::lines::{Collection, Want};
-use super::parcel::{check_size, size_of_key};
+use super::parcel::{Parcel, Size, check_request, check_size, size_of_key};
 use super::waiting::{Stock, Waiter};
 use crate::command::Call;
 use crate::execute::blocking::Timeout;
 use crate::execute::{Context, Interrupt};
 use crate::resp::Reply;
+use berth::Berth;
 use intent::{Action, Intent};
 use mark::Mark;
 use mover::Mover;
@@ -79,22 +81,40 @@ pub async fn run(
 }
 
 async fn attempt(context: &Context, intent: &Intent) -> Result<Reply, Reply> {
-    let mut first_mark = None;
-    for number in 0..ATTEMPTS {
+    let (mut first_mark, mut number) = (None, 0);
+    // The size that an earlier attempt found, and the room that was waited for.
+    let (mut found, mut awaited) = (0, None);
+    while number < ATTEMPTS {
         let began = Instant::now();
         let keys = Keys::inspect(context, intent).await?;
         if let Some(reply) = keys.foregone_reply(context, intent) {
             return Ok(reply);
         }
         let round_trip = began.elapsed();
+        let size = Size { bytes: keys.size.bytes.max(found), memory: keys.size.memory.max(found) };
+        let berth = match awaited.take() {
+            Some(berth) => berth,
+            None => match Berth::take(context, intent, size).await? {
+                // The keys may have changed during the wait.
+                berth if berth.large().is_some() => {
+                    try_dump(context, intent, size).await?;
+                    awaited = Some(berth);
+                    continue;
+                }
+                berth => berth,
+            },
+        };
+        let capacity = berth.capacity;
         let mark = keys.destination.in_detail(context, intent).await?;
         if *first_mark.get_or_insert(mark.clone()) != mark && intent.action.replaces() {
             return Err(Reply::error(DESTINATION_CHANGED));
         }
-        let allowance = Allowance::start(round_trip, keys.size);
-        let steps = Move::begin(context, Intent { mark: Some(mark), ..intent.clone() });
+        let allowance = Allowance::start(round_trip, size.bytes);
+        let steps = Move::begin(context, Intent { mark: Some(mark), ..intent.clone() }, berth);
         let mover = Mover { context, steps: &steps, allowance, may_start_over: number == 0 };
         let (reply, ending) = mover.carry_out().await?;
+        let excess = steps.excess_size.get();
+        steps.berth.take();
         let clearing = spawn_local(async move {
             steps.settle(ending).await?;
             steps.close().await
@@ -104,15 +124,33 @@ async fn attempt(context: &Context, intent: &Intent) -> Result<Reply, Reply> {
         if let Some(reply) = reply {
             return Ok(reply);
         }
+        match excess {
+            // It grows each time, up to the limits.
+            Some(bytes) => {
+                check_size(context, intent.keys(), bytes)?;
+                check_request(context, intent.keys(), bytes)?;
+                found = bytes.max(capacity);
+            }
+            None => number += 1,
+        }
     }
     Err(Reply::error("ERR slotmux: the command did not run: the cluster is too slow for a move"))
+}
+
+/// Finds out before anything is taken whether the source's node would hang up on the dump.
+async fn try_dump(context: &Context, intent: &Intent, size: Size) -> Result<(), Reply> {
+    let limit = context.cluster().client_memory();
+    if intent.action.takes_whole_key() && limit.is_some_and(|limit| size.bytes > limit / 2) {
+        Parcel::value_of(&context.own_gateway(), &intent.source, Some(size.bytes)).await?;
+    }
+    Ok(())
 }
 
 /// The two keys before a move.
 struct Keys {
     source_type: Option<String>,
-    /// Of a source that moves whole.
-    size: usize,
+    /// Of what moves, unless that is an element of a list.
+    size: Size,
     destination: Mark,
 }
 
@@ -120,15 +158,16 @@ impl Keys {
     async fn inspect(context: &Context, intent: &Intent) -> Result<Self, Reply> {
         let source_type = ask_as_proxy(context, &["TYPE"], &intent.source, &[]);
         let size = async {
-            match intent.action.takes_whole_key() {
-                true => size_of_key(context, &intent.source).await,
-                false => Ok(None),
+            match &intent.action {
+                Action::Key { .. } => size_of_key(context, &intent.source).await,
+                Action::Member(member) => Ok(Some(Size::plain(member.len()))),
+                Action::Element { .. } => Ok(None),
             }
         };
         let (source_type, destination, size) =
             try_join3(source_type, Mark::of_type(context, intent), size).await?;
         let source_type = Some(source_type.text()).filter(|name| name != "none");
-        Ok(Self { source_type, size: size.unwrap_or(0), destination })
+        Ok(Self { source_type, size: size.unwrap_or_default(), destination })
     }
 
     /// The reply, if nothing is to be taken.
@@ -149,7 +188,7 @@ impl Keys {
             (Action::Key { replaces: false }, _) if destination.is_some() => {
                 Some(Reply::integer(0))
             }
-            (Action::Key { .. }, _) => check_size(context, &intent.keys(), self.size).err(),
+            (Action::Key { .. }, _) => check_size(context, intent.keys(), self.size.bytes).err(),
         }
     }
 }

@@ -4,7 +4,7 @@ use futures_util::future::join;
 
 use super::mark::{HELD_UP, OVERWRITTEN};
 use super::steps::{Ending, Fate, Manner, Move, Taken, Ticket};
-use crate::cluster::{Effect, Failure};
+use crate::cluster::{Effect, Failure, Waited};
 use crate::execute::Context;
 use crate::execute::across::guard::{Allowance, DESTINATION_CHANGED, Guard, Guarded};
 use crate::execute::across::parcel::Parcel;
@@ -46,8 +46,14 @@ impl Mover<'_> {
         if self.may_start_over && self.allowance.is_spent() {
             return untaken(None);
         }
-        let parcel = match steps.take(&self.context.gateway).await {
-            Taken::Staged(parcel) => parcel,
+        let taken = steps.take(&self.context.gateway).await;
+        // What has been taken must be brought somewhere, however long the request has waited.
+        if matches!(taken, Taken::Staged(_) | Taken::TooLarge | Taken::InDoubt(_)) {
+            Waited::reset();
+        }
+        let parcel = match taken {
+            Taken::Staged(parcel) => Ok(parcel),
+            Taken::TooLarge => return self.withdraw(None).await,
             Taken::Nothing(reply) => return untaken(Some(reply)),
             Taken::NoPermit => return untaken(None),
             Taken::InDoubt(error) => match steps.staged_for_good().await.map_err(unfinished)? {
@@ -62,13 +68,13 @@ impl Mover<'_> {
         &self,
         guard: Option<Guard>,
         token: &[u8],
-        parcel: &Parcel,
+        parcel: &Result<Parcel, Reply>,
     ) -> Result<Conclusion, Reply> {
         let (steps, overtaken) = (self.steps, Reply::error(OVERTAKEN));
         let delivery = steps.delivery(token, parcel);
         let mut may_arrive = false;
         if let Some(guard) = guard {
-            match guard.commit(std::slice::from_ref(&delivery)).await {
+            match guard.commit(&delivery).await {
                 Guarded::Ran(replies) => return self.heed(replies.elements().next()).await,
                 Guarded::Changed if self.allowance.is_spent() => {
                     let error = Reply::error(DESTINATION_CHANGED);

@@ -3,18 +3,23 @@
 //! The scripts that touch several keys name one that does not exist, so a slot that is migrating
 //! refuses them before they start.
 
+use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 use std::time::Duration;
 
 use bytes::Bytes;
 
 use super::ATTEMPTS;
+use super::berth::Berth;
 use super::intent::{Action, Intent};
 use super::ledger::Ledger;
 use super::mark::{Mark, OVERWRITTEN};
-use crate::cluster::{Effect, Failure, Gateway, Unit};
+use crate::cluster::{Effect, Failure, Gateway, Unit, Waited};
 use crate::execute::Context;
-use crate::execute::across::parcel::{Parcel, check_size, copy_limit};
+use crate::execute::across::freight::Freight;
+use crate::execute::across::parcel::{
+    DUMP_TOO_LARGE, Parcel, check_request, check_size, copy_limit, request_limit, size_of_key,
+};
 use crate::execute::across::{STRANDED_SECONDS, ask_as_proxy, scratch_key, unique_id};
 use crate::keyspace::{quoted, slot_of};
 use crate::resp::Reply;
@@ -30,6 +35,10 @@ pub struct Move {
     id: String,
     ledger: Ledger,
     pub intent: Intent,
+    /// A rescuer has none until it reads the value.
+    pub berth: RefCell<Option<Berth>>,
+    /// The size of a value that the berth was too small for.
+    pub excess_size: Cell<Option<usize>>,
 }
 
 pub enum Ticket {
@@ -40,6 +49,8 @@ pub enum Ticket {
 
 pub enum Taken {
     Staged(Parcel),
+    /// It is staged, but there is no room to carry it.
+    TooLarge,
     /// The reply says why not.
     Nothing(Reply),
     NoPermit,
@@ -93,12 +104,20 @@ impl Ending {
 }
 
 impl Move {
-    pub fn begin(context: &Context, intent: Intent) -> Self {
-        Self::resume(context, Ledger::near(context.cluster(), &intent), unique_id(), intent)
+    pub fn begin(context: &Context, intent: Intent, berth: Berth) -> Self {
+        let ledger = Ledger::near(context.cluster(), &intent);
+        Self { berth: Some(berth).into(), ..Self::resume(context, ledger, unique_id(), intent) }
     }
 
     pub fn resume(context: &Context, ledger: Ledger, id: String, intent: Intent) -> Self {
-        Self { context: context.clone(), id, ledger, intent }
+        Self {
+            context: context.clone(),
+            id,
+            ledger,
+            intent,
+            berth: None.into(),
+            excess_size: None.into(),
+        }
     }
 
     pub async fn permit(&self) -> Result<(), Reply> {
@@ -145,78 +164,118 @@ impl Move {
     pub async fn take(&self, gateway: &Rc<Gateway>) -> Taken {
         let Intent { source, action, .. } = &self.intent;
         let [permit, staged, origin] = self.notes_at_source();
-        let limit = copy_limit(&self.context).1.to_string();
-        let args = [&[limit.as_bytes()], &action.command()[..]].concat();
-        let unit = script(include_str!("take.lua"), &[&permit, source, &staged, &origin], &args);
-        let reply =
-            match gateway.run(slot_of(source), &Unit { effect: Effect::Write, ..unit }).await {
-                Ok(reply) if reply.is_error() => return Taken::InDoubt(reply),
-                Err(failure @ Failure::OutcomeUnknown) => return Taken::InDoubt(failure.into()),
-                Err(failure) => return Taken::Nothing(failure.into()),
-                Ok(reply) => reply,
-            };
-        let mut replies = reply.elements();
-        match (replies.next(), Parcel::from_replies(replies)) {
-            (_, Some(parcel)) => Taken::Staged(parcel),
-            (None, None) => Taken::NoPermit,
-            // For an element, a number is the size of one that is too large.
-            (Some(reply), None) => match (action, reply.as_integer()) {
-                (Action::Element { .. }, Some(size)) => {
-                    self.excess(size as usize).map_or(Taken::NoPermit, Taken::Nothing)
-                }
-                _ => Taken::Nothing(reply),
-            },
+        let capacity = self.berth.borrow().as_ref().map_or(0, |berth| berth.capacity);
+        let limit = capacity.min(copy_limit(&self.context).1).min(request_limit(&self.context));
+        let (limit, body) = (limit.to_string(), include_str!("take.lua").as_bytes());
+        let args: [&[u8]; 8] =
+            [b"EVAL", body, b"4", &permit, source, &staged, &origin, limit.as_bytes()];
+        let script = Freight::of(Effect::Write, &[&args, &action.command()[..]].concat());
+        let reply = match script.run(gateway, slot_of(source), self.large()).await {
+            Ok(reply) if reply.is_error() => return Taken::InDoubt(reply),
+            Err(failure @ Failure::OutcomeUnknown) => return Taken::InDoubt(failure.into()),
+            Err(failure) => return Taken::Nothing(failure.into()),
+            Ok(reply) => reply,
+        };
+        let size = |reply: &Reply| reply.as_integer().filter(|_| reply.raw().starts_with(b":"));
+        match &reply.elements().collect::<Vec<_>>()[..] {
+            [] => Taken::NoPermit,
+            // For an element, a number is the size of one that was left where it is.
+            [reply] if matches!(action, Action::Element { .. }) && size(reply).is_some() => {
+                self.excess_size.set(size(reply).map(|size| size as usize));
+                Taken::NoPermit
+            }
+            [reply] => Taken::Nothing(reply.clone()),
+            [_, excess] => {
+                self.excess_size.set(size(excess).map(|size| size as usize));
+                Taken::TooLarge
+            }
+            [reply, dump @ ..] => Parcel::from_replies(dump.iter().cloned())
+                .map_or_else(|| Taken::InDoubt(reply.clone()), |it| Taken::Staged(self.load(it))),
         }
     }
 
-    /// Withdraws the permit, and then reads the staged value. If there is none, none will come.
-    pub async fn staged_for_good(&self) -> Result<Option<Parcel>, Reply> {
+    fn large(&self) -> Option<usize> {
+        self.berth.borrow().as_ref()?.large()
+    }
+
+    fn load(&self, parcel: Parcel) -> Parcel {
+        self.berth.borrow_mut().iter_mut().for_each(|berth| berth.load(parcel.payload.len()));
+        parcel
+    }
+
+    /// Withdraws the permit, and then reads the staged value, or finds why it cannot be carried. If
+    /// there is none, none will come.
+    pub async fn staged_for_good(&self) -> Result<Option<Result<Parcel, Reply>>, Reply> {
+        let (context, staged) = (&self.context, self.at_source("staged"));
         self.call("DEL", &self.at_source("permit"), &[]).await?;
-        Parcel::copy_of(&self.context.own_gateway(), &self.at_source("staged")).await
+        if self.large().is_none() {
+            self.berth.take();
+            let Some(size) = size_of_key(context, &staged).await? else { return Ok(None) };
+            match Berth::take(context, &self.intent, size).await {
+                Ok(berth) => self.berth.replace(Some(berth)),
+                Err(error) if error.is_error_of("OOM") => return Ok(Some(Err(error))),
+                Err(error) => return Err(error),
+            };
+        }
+        match Parcel::copy_of(&context.own_gateway(), &staged, self.large()).await {
+            Err(error) if error.is_error_of(DUMP_TOO_LARGE) => Ok(Some(Err(error))),
+            parcel => Ok(parcel?.map(|parcel| Ok(self.load(parcel)))),
+        }
     }
 
     /// The mover's delivery. Its reply holds the one on the ticket, or nothing if the token is void.
-    pub fn delivery(&self, token: &[u8], parcel: &Parcel) -> Unit {
-        let refusal = self.excess(parcel.payload.len());
-        self.delivery_by([MOVER, token], parcel, refusal, &self.intent.action, "")
+    pub fn delivery(&self, token: &[u8], parcel: &Result<Parcel, Reply>) -> Freight {
+        self.delivery_by([MOVER, token], self.deliverable(parcel), &self.intent.action, "")
     }
 
-    async fn late_delivery(&self, token: &[u8], parcel: &Parcel) -> Result<Unit, Reply> {
+    async fn late_delivery(
+        &self,
+        token: &[u8],
+        parcel: &Result<Parcel, Reply>,
+    ) -> Result<Freight, Reply> {
         let Intent { action, mark, .. } = &self.intent;
         let now = Mark::of_type(&self.context, &self.intent).await?;
         let now = now.in_detail(&self.context, &self.intent).await?;
         let objection = now.objection(mark.as_ref(), action).map(Reply::error);
-        let refusal = objection.or_else(|| self.excess(parcel.payload.len()));
+        let parcel = objection.map_or_else(|| self.deliverable(parcel), Err);
         let gentle = if action.takes_whole_key() { &action.undoing() } else { action };
-        Ok(self.delivery_by([RESCUER, token], parcel, refusal, gentle, OVERWRITTEN))
+        Ok(self.delivery_by([RESCUER, token], parcel, gentle, OVERWRITTEN))
     }
 
     fn delivery_by(
         &self,
         [field, token]: [&[u8]; 2],
-        parcel: &Parcel,
-        refusal: Option<Reply>,
+        parcel: Result<&Parcel, Reply>,
         action: &Action,
         instead_of_zero: &str,
-    ) -> Unit {
-        let (payload, refusal) = match &refusal {
-            None => (&parcel.payload[..], NOT_LOADED.as_bytes()),
-            Some(error) => (&b""[..], error.as_bytes().unwrap_or_default()),
+    ) -> Freight {
+        let (payload, expiry, refusal) = match &parcel {
+            Ok(parcel) => (parcel.payload.clone(), &parcel.expiry[..], NOT_LOADED.as_bytes()),
+            Err(error) => (Bytes::new(), "0", error.as_bytes().unwrap_or_default()),
         };
         self.context.services().across.report.copied_bytes.inc_by(payload.len() as u64);
         let (ticket, copy) = (self.at_destination("ticket"), self.at_destination("copy"));
         // RENAMENX may stand in for RENAME, whose client expects another reply.
         let stands_in: &[u8] = if *action == self.intent.action { b"" } else { b"OK" };
-        let (zero, expiry) = (instead_of_zero.as_bytes(), parcel.expiry.as_bytes());
-        let args = [field, token, refusal, zero, expiry, payload, stands_in];
-        let args = [&args, &action.command()[..]].concat();
-        script(include_str!("deliver.lua"), &[&ticket, &copy, &self.intent.destination], &args)
+        let (body, destination) =
+            (include_str!("deliver.lua").as_bytes(), &self.intent.destination);
+        let call: [&[u8]; 6] = [b"EVAL", body, b"3", &ticket, &copy, destination];
+        let args = [field, token, refusal, instead_of_zero.as_bytes(), expiry.as_bytes()];
+        let (mut delivery, rest) =
+            (Freight::new(Effect::Read), [vec![stands_in], action.command()]);
+        delivery.push_with(&[&call[..], &args].concat(), &payload, &rest.concat());
+        delivery
     }
 
     /// With `Effect::Write` a lost connection is a failure, so the caller knows of it.
-    pub async fn send_delivery(&self, delivery: &Unit, effect: Effect) -> Result<Reply, Failure> {
-        let (slot, unit) = (slot_of(&self.intent.destination), Unit { effect, ..delivery.clone() });
-        self.context.own_gateway().run(slot, &unit).await
+    pub async fn send_delivery(
+        &self,
+        delivery: &Freight,
+        effect: Effect,
+    ) -> Result<Reply, Failure> {
+        let (gateway, mut delivery) = (self.context.own_gateway(), delivery.clone());
+        delivery.effect = effect;
+        delivery.run(&gateway, slot_of(&self.intent.destination), self.large()).await
     }
 
     /// Goes on from any state up to a late delivery, and returns the reply on the ticket. `None`
@@ -260,6 +319,8 @@ impl Move {
     }
 
     pub async fn put_back(&self, manner: Manner) -> Result<Fate, Reply> {
+        // A delivery may have used up the hold.
+        Waited::reset();
         let Intent { source, action, .. } = &self.intent;
         let [permit, staged, origin] = self.notes_at_source();
         let (stranded, undoing) = (self.at_source("stranded"), action.undoing());
@@ -314,8 +375,11 @@ impl Move {
         ask_as_proxy(&self.context, &[command], key, args).await.map(drop)
     }
 
-    fn excess(&self, bytes: usize) -> Option<Reply> {
-        check_size(&self.context, &self.intent.keys(), bytes).err()
+    fn deliverable<'a>(&self, parcel: &'a Result<Parcel, Reply>) -> Result<&'a Parcel, Reply> {
+        let parcel = parcel.as_ref().map_err(Reply::clone)?;
+        check_size(&self.context, self.intent.keys(), parcel.payload.len())?;
+        check_request(&self.context, self.intent.keys(), parcel.payload.len())?;
+        Ok(parcel)
     }
 
     fn notes_at_source(&self) -> [Vec<u8>; 3] {

@@ -1,0 +1,262 @@
+//! Gives each gather and move the memory that it needs, on the nodes and in the proxy, in turn.
+//!
+//! Small work has a line of its own and asks no node: a link carries its values one at a time, and
+//! the link's window bounds the dumps. Large work takes a share of each node in the order of their
+//! ids, and then of the proxy's budget. Nobody asks while holding room, so no wait is circular.
+
+use std::cell::Cell;
+use std::collections::BTreeMap;
+use std::pin::pin;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep, timeout};
+
+use super::scratch_key;
+use super::turn::Turn;
+use crate::cluster::{Account, Accounts, Failure, Headroom, Node, Share, Unit, Waited};
+use crate::execute::{Context, Reservation, Services};
+use crate::keyspace::Slot;
+use crate::resp::Reply;
+
+const SMALL: usize = 256 << 10;
+/// What one proxy's work may take of a node that has no limits.
+const NODE_CAPACITY: usize = 256 << 20;
+/// How many large commands a node works for at a time. Each borrows connections.
+const COMMANDS_PER_NODE: usize = 16;
+/// Small work may take one part in so many of `clients.memory_limit`.
+const SMALL_PARTS: usize = 4;
+/// A line that has moved within this time is only long, and is not given up.
+const STANDSTILL: Duration = Duration::from_secs(1);
+/// A node may be full only for a moment, with another proxy's work or with values not yet freed.
+const LOOKS: u32 = 3;
+const LOOK_PAUSE: Duration = Duration::from_millis(50);
+
+#[derive(Default)]
+pub struct Rooms {
+    nodes: Accounts,
+    small: Arc<Account>,
+    /// How many large rooms have been given back.
+    vacated: AtomicU64,
+}
+
+/// The bytes that one command has a node hold.
+#[derive(Clone, Copy)]
+pub struct Need {
+    pub slot: Slot,
+    pub expected: usize,
+    /// With less than this free, the command is refused.
+    pub least: usize,
+    /// The node only dumps, which it does even when it is full.
+    pub is_source: bool,
+}
+
+pub enum Denial {
+    /// A node cannot spare the memory, which another may.
+    Full(Reply),
+    Other(Reply),
+}
+
+impl From<Reply> for Denial {
+    fn from(error: Reply) -> Self {
+        Self::Other(error)
+    }
+}
+
+impl From<Denial> for Reply {
+    fn from(denial: Denial) -> Self {
+        let (Denial::Full(error) | Denial::Other(error)) = denial;
+        error
+    }
+}
+
+/// Held until the values have been used.
+pub struct Room {
+    services: Arc<Services>,
+    turns: Vec<Turn>,
+    shares: Vec<Share>,
+    /// That of large work. Small work is charged without waiting behind it.
+    reservation: Option<Reservation>,
+    charged: usize,
+    /// The node that loads the values, and what it had to spare.
+    home: Option<(Rc<Node>, Headroom)>,
+    /// Some node has less to spare than the command was expected to take.
+    pub is_tight: bool,
+}
+
+/// The most bytes that count as small.
+pub fn small_size(context: &Context) -> usize {
+    context.cluster().client_memory().map_or(SMALL, |limit| SMALL.min(limit / 4))
+}
+
+/// Waits out a migration of the slot, which large work must not do while it holds room.
+pub async fn wait_until_settled(context: &Context, slot: Slot) -> Result<(), Reply> {
+    // Neither side of a migration serves two missing keys.
+    let [one, other] = ["one", "other"].map(|name| scratch_key(slot, name));
+    context.own_gateway().run(slot, &Unit::read(&[&b"EXISTS"[..], &one, &other])).await?;
+    Ok(())
+}
+
+impl Room {
+    /// For a command that copies `size` bytes, and has the proxy hold `held`.
+    pub async fn take(
+        context: &Context,
+        size: usize,
+        held: usize,
+        needs: impl Iterator<Item = Need>,
+    ) -> Result<Self, Denial> {
+        let services = &context.executor.services;
+        let mut room = Self::empty(services);
+        if size <= small_size(context) {
+            let capacity = async || context.settings().clients.memory_limit / SMALL_PARTS;
+            let share = services.across.rooms.small.take(held, capacity);
+            room.shares.push(in_time(context, "clients.memory_limit", share).await?);
+            room.charged = held;
+            services.budget.charge(held as i64);
+            return Ok(room);
+        }
+        let needs = by_node(context, needs);
+        for look in 1..=LOOKS {
+            match room.take_nodes(context, &needs).await {
+                Err(Denial::Full(_)) if look < LOOKS => room = Self::empty(services),
+                Err(denial) => return Err(denial),
+                Ok(()) => break,
+            }
+            sleep(LOOK_PAUSE).await;
+        }
+        let reservation = services.budget.reserve(held);
+        room.reservation = Some(in_time(context, "clients.memory_limit", reservation).await?);
+        Ok(room)
+    }
+
+    fn empty(services: &Arc<Services>) -> Self {
+        Self {
+            services: services.clone(),
+            turns: Vec::new(),
+            shares: Vec::new(),
+            reservation: None,
+            charged: 0,
+            home: None,
+            is_tight: false,
+        }
+    }
+
+    async fn take_nodes(
+        &mut self,
+        context: &Context,
+        needs: &[(Rc<Node>, Need)],
+    ) -> Result<(), Denial> {
+        let (gateway, limit) = (context.own_gateway(), context.cluster().client_memory());
+        let ceiling = limit.map_or(NODE_CAPACITY, |limit| NODE_CAPACITY.min(limit / 2));
+        for (node, need) in needs {
+            let seen = Cell::new(Headroom { most: 0, share: 0, evicts: false });
+            let capacity = async || {
+                seen.set(Headroom::of(&gateway, node).await);
+                seen.get().share.min(ceiling)
+            };
+            let account = context.services().across.rooms.nodes.of(node);
+            let share = account.take(need.expected.max(ceiling / COMMANDS_PER_NODE), capacity);
+            let what = format!("the memory of node {}", node.address);
+            self.shares.push(in_time(context, &what, share).await?);
+            let mut headroom = seen.get();
+            if need.expected > headroom.most / 2 && (headroom.evicts || !need.is_source) {
+                self.turns.extend(in_time(context, &what, Turn::wait(&gateway, node)).await?);
+                headroom = Headroom::of(&gateway, node).await;
+            }
+            if need.least > headroom.most && (headroom.evicts || !need.is_source) {
+                return Err(Denial::Full(too_full(node, need.least, headroom)));
+            }
+            self.is_tight |= need.expected > headroom.share.min(ceiling);
+            if !need.is_source {
+                self.home = Some((node.clone(), headroom));
+            }
+        }
+        Ok(())
+    }
+
+    pub fn is_large(&self) -> bool {
+        self.reservation.is_some()
+    }
+
+    /// Corrects what the proxy holds, without waiting.
+    pub fn resize(&mut self, held: usize) {
+        match &mut self.reservation {
+            Some(reservation) => reservation.resize(held),
+            None => {
+                let before = std::mem::replace(&mut self.charged, held);
+                self.services.budget.charge(held as i64 - before as i64);
+            }
+        }
+    }
+
+    /// Fails if the node that loads the values cannot spare so many bytes.
+    pub fn check_home(&self, bytes: usize) -> Result<(), Denial> {
+        match &self.home {
+            Some((node, headroom)) if bytes > headroom.most => {
+                Err(Denial::Full(too_full(node, bytes, *headroom)))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+impl Drop for Room {
+    fn drop(&mut self) {
+        self.services.budget.charge(-(self.charged as i64));
+        if self.is_large() {
+            self.services.across.rooms.vacated.fetch_add(1, Relaxed);
+        }
+    }
+}
+
+/// The nodes of which much is needed, in the order of their ids.
+fn by_node(context: &Context, needs: impl Iterator<Item = Need>) -> Vec<(Rc<Node>, Need)> {
+    let mut nodes = BTreeMap::<_, (_, Need)>::new();
+    for need in needs {
+        let Some(node) = context.cluster().owner(need.slot) else { continue };
+        let entry = nodes.entry(node.id.clone()).and_modify(|(_, sum)| {
+            sum.expected += need.expected;
+            // Dumps can be read one at a time, and all are gone before any is loaded.
+            sum.least = sum.least.max(need.least);
+            sum.is_source &= need.is_source;
+        });
+        entry.or_insert((node, need));
+    }
+    let small = small_size(context);
+    nodes.into_values().filter(|(_, need)| need.expected > small).collect()
+}
+
+/// Gives up when the request's `cluster.hold` is over and the line stands still.
+async fn in_time<T>(
+    context: &Context,
+    what: &str,
+    turn: impl Future<Output = T>,
+) -> Result<T, Denial> {
+    let (began, hold) = (Instant::now(), context.settings().cluster.hold);
+    let (mut turn, left) = (pin!(turn), hold.saturating_sub(Waited::so_far()));
+    let vacated = &context.services().across.rooms.vacated;
+    let mut watch = left.saturating_sub(STANDSTILL);
+    loop {
+        let before = vacated.load(Relaxed);
+        if let Ok(taken) = timeout(watch, &mut turn).await {
+            Waited::add(began.elapsed());
+            return Ok(taken);
+        }
+        if began.elapsed() >= left.max(STANDSTILL) && vacated.load(Relaxed) == before {
+            let reason = format!("other commands are using all that it may take of {what}").into();
+            let failure = context.cluster().count(Failure::HoldExpired { hold, reason });
+            return Err(Denial::Other(failure.into()));
+        }
+        watch = STANDSTILL;
+    }
+}
+
+fn too_full(node: &Node, bytes: usize, headroom: Headroom) -> Reply {
+    Reply::error(format!(
+        "OOM slotmux: the command did not run: copying between slots would take {bytes} bytes on \
+         node {}, which can spare {}; raise its maxmemory, or give the keys one hash tag or a pin",
+        node.address, headroom.most
+    ))
+}
