@@ -68,7 +68,10 @@ impl Guard {
     /// `None` if the user may not watch, or the key's master cannot lend a connection at once.
     pub async fn set(context: &Context, gateway: &Rc<Gateway>, key: &[u8]) -> Option<Self> {
         let place = Arc::clone(&context.services().across.guards).try_acquire_owned().ok()?;
-        let node = context.cluster().owner(slot_of(key)).filter(|node| !node.is_down())?;
+        let node = context
+            .cluster()
+            .owner(slot_of(key))
+            .filter(|node| !node.is_down() && node.has_free_lease())?;
         let lease = async {
             let mut lease = gateway.lease(&node).await.ok()?.ok()?;
             if !succeeds(&mut lease, &[b"WATCH", key]).await? {
