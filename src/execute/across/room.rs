@@ -16,7 +16,7 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::scratch_key;
 use super::turn::Turn;
-use crate::cluster::{Account, Accounts, Failure, Headroom, Node, Share, Unit, Waited};
+use crate::cluster::{Account, Accounts, Failure, Gateway, Headroom, Node, Share, Unit, Waited};
 use crate::execute::{Context, Reservation, Services};
 use crate::keyspace::Slot;
 use crate::resp::Reply;
@@ -32,7 +32,7 @@ const SMALL_PARTS: usize = 4;
 const STANDSTILL: Duration = Duration::from_secs(1);
 /// A node may be full only for a moment, with another proxy's work or with values not yet freed.
 const LOOKS: u32 = 3;
-const LOOK_PAUSE: Duration = Duration::from_millis(50);
+const LOOK_PAUSE: Duration = Duration::from_millis(25);
 
 #[derive(Default)]
 pub struct Rooms {
@@ -163,7 +163,7 @@ impl Room {
             let mut headroom = seen.get();
             if need.expected > headroom.most / 2 && (headroom.evicts || !need.is_source) {
                 self.turns.extend(in_time(context, &what, Turn::wait(&gateway, node)).await?);
-                headroom = Headroom::of(&gateway, node).await;
+                headroom = settled_headroom(&gateway, node, need.expected).await;
             }
             if need.least > headroom.most && (headroom.evicts || !need.is_source) {
                 return Err(Denial::Full(too_full(node, need.least, headroom)));
@@ -251,6 +251,19 @@ async fn in_time<T>(
         }
         watch = STANDSTILL;
     }
+}
+
+/// A node frees the values of the command before in the background, so this waits while it gains.
+async fn settled_headroom(gateway: &Rc<Gateway>, node: &Rc<Node>, wanted: usize) -> Headroom {
+    let mut headroom = Headroom::of(gateway, node).await;
+    while headroom.most < wanted {
+        sleep(LOOK_PAUSE).await;
+        let before = std::mem::replace(&mut headroom, Headroom::of(gateway, node).await);
+        if headroom.most < before.most + SMALL {
+            break;
+        }
+    }
+    headroom
 }
 
 fn too_full(node: &Node, bytes: usize, headroom: Headroom) -> Reply {

@@ -136,15 +136,18 @@ fn a_dump_over_the_output_limit_ends_no_shared_link() {
     cluster.on_every_node(["CONFIG", "SET", "client-output-buffer-limit", "normal 2mb 0 0"]);
     let proxy = Proxy::with_config(&cluster, "cluster: {hold: 2s}");
     let mut client = proxy.client();
-    client.pipeline(["INCR {a}count", "INCR {b}count", "GET {a}count", "GET {b}count"]);
     let connections = |marks: &[&str]| -> Vec<String> {
         let listing = [0, 2].map(|node| cluster.client(node).ok("CLIENT LIST").text()).concat();
         let lines = listing.lines().filter(|line| marks.iter().any(|mark| line.contains(mark)));
         lines.map(|line| line.split(' ').take(2).collect()).collect()
     };
-    // The search for abandoned moves shares the links.
-    let shared = connections(&["cmd=incr", "cmd=get", "cmd=hkeys"]);
-    assert!(shared.len() >= 2);
+    let mut shared = Vec::new();
+    // The proxy's own commands share the links, and may come last.
+    eventually("both links are found", || {
+        client.pipeline(["GET {a}count", "GET {b}count", "INCR {a}count", "INCR {b}count"]);
+        shared = connections(&["cmd=incr", "cmd=get "]);
+        connections(&["cmd=incr"]).len() == 2
+    });
     for command in ["SINTERCARD 2 a b", "COPY a c", "RENAME a c", "LMOVE {a}list c LEFT LEFT"] {
         let reply = client.call(command);
         assert!(reply.error().contains("client-output-buffer-limit"), "{command}: {reply:?}");
