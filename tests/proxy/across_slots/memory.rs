@@ -167,13 +167,13 @@ fn small_commands_pass_large_ones_that_wait_and_those_end_by_the_hold() {
     let proxy = Proxy::with_config(&cluster, "cluster: {hold: 1s, timeout: 20s}");
     let (mut first, mut second) = (proxy.client(), proxy.client());
     cluster.client(0).ok("CLIENT PAUSE 10000 WRITE");
-    first.send("SUNIONSTORE {b}1 a");
+    first.send("COPY a {b}1");
     eventually("the first has its dump", || cluster.calls("dump") == 1);
-    let reply = second.call("SUNIONSTORE {b}2 a");
+    let reply = second.call("COPY a {b}2");
     assert!(reply.error().contains("the memory of node"), "{reply:?}");
     assert_eq!(second.call("SINTERSTORE {a}new {c}small"), 1);
     cluster.client(0).ok("CLIENT UNPAUSE");
-    assert_eq!(first.reply(), 513);
+    assert_eq!(first.reply(), 1);
 }
 
 #[test]
