@@ -18,7 +18,6 @@ use crate::resp::Reply;
 
 pub enum Served {
     Reply(Reply),
-    /// The command must be sent on it at once, as its place in the lines is given up.
     Lease(Lease),
 }
 
@@ -61,7 +60,8 @@ impl<'a> SharedWait<'a> {
         Some(Self { context, call, slot, patience, form, number })
     }
 
-    pub async fn serve(&self, target: Target) -> Result<Served, Reply> {
+    /// Also returns its place in the lines, to be dropped once the command is on its way.
+    pub async fn serve(&self, target: Target) -> Result<(Served, Box<Waiter<'a>>), Reply> {
         let wants = match &self.form {
             Form::Pop(pop) => pop.wants(self.call),
             Form::Read(read) => read.wants(),
@@ -70,9 +70,9 @@ impl<'a> SharedWait<'a> {
                 vec![Want { key, kind: Collection::List, detail: vec![] }]
             }
         };
-        let waiter = Waiter::in_one_slot(self.context, wants, self.patience, self.number);
+        let waiter = Box::new(Waiter::in_one_slot(self.context, wants, self.patience, self.number));
         if let Some(lease) = self.lease(&waiter, Some(target)).await? {
-            return Ok(Served::Lease(lease));
+            return Ok((Served::Lease(lease), waiter));
         }
         let is_checked = Cell::new(false);
         let served = Box::pin(waiter.serve(async || {
@@ -94,7 +94,11 @@ impl<'a> SharedWait<'a> {
             let target = owner.map(|node| Target { node, asking: false });
             Ok(self.lease(&waiter, target).await?.map(Served::Lease))
         }));
-        Ok(served.await?.unwrap_or_else(|| Served::Reply(Timeout::reply(self.context.protocol()))))
+        let served = served.await?;
+        Ok((
+            served.unwrap_or_else(|| Served::Reply(Timeout::reply(self.context.protocol()))),
+            waiter,
+        ))
     }
 
     async fn lease(

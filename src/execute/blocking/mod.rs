@@ -129,10 +129,14 @@ impl Waiter<'_> {
                 target = self.next_target(refusal.take()) => target?,
                 Some(()) = held_out() => return Ok(None),
             };
+            let mut place = None;
             let lease = match &self.way {
                 Way::Shared(wait) => match Box::pin(wait.serve(target)).await {
-                    Ok(Served::Lease(lease)) => Ok(lease),
-                    Ok(Served::Reply(reply)) | Err(reply) => return Ok(Some(reply)),
+                    Ok((Served::Lease(lease), in_line)) => {
+                        place = Some(in_line);
+                        Ok(lease)
+                    }
+                    Ok((Served::Reply(reply), _)) | Err(reply) => return Ok(Some(reply)),
                 },
                 _ => tokio::select! {
                     biased;
@@ -157,7 +161,12 @@ impl Waiter<'_> {
                 unit.bytes = timeout.remaining_request(self.call).raw().clone();
             }
             let (context, timeout) = (self.context, self.timeout);
-            let (enough, over) = (self.enough(&node, asking), is_over(interrupt, timeout));
+            // First polled once the command is written, so the next in line cannot overtake it.
+            let enough = async {
+                drop(place);
+                self.enough(&node, asking).await;
+            };
+            let over = is_over(interrupt, timeout);
             let waited = wait_until(context, lease, &unit, enough, over).await;
             refusal = Some(match waited.outcome {
                 Outcome::Replied(reply) if waited.was_cut_short && reply.is_null() => {

@@ -1,23 +1,43 @@
 //! More waiters than leases.
 
+use std::io::{BufReader, Write};
+use std::net::TcpStream;
+
 use super::*;
 
 const FEW_LEASES: &str = "cluster: {max_leases: 4, hold: 2s}\nkeyspace: {cross_slot: refuse}";
 
 /// Each has begun to wait before the next one arrives.
-fn line_up(proxy: &Proxy, count: usize, start: impl Fn(usize) -> (Client, String)) -> Vec<Client> {
+fn line_up<T>(proxy: &Proxy, count: usize, start: impl Fn(usize) -> T) -> Vec<T> {
     let mut observer = proxy.client();
     // Needed only with cluster users.
     observer.call("AUTH default any");
     let mut blocked = || observer.ok("INFO clients").field("blocked_clients").unwrap();
     let join = |number| {
-        let (mut client, wait) = start(number);
-        client.send(wait);
+        let client = start(number);
         let expected = (number + 1).to_string();
         eventually("it waits", || (0..50).any(|_| blocked() == expected));
         client
     };
     (0..count).map(join).collect()
+}
+
+fn waiting(mut client: Client, wait: &str) -> Client {
+    client.send(wait);
+    client
+}
+
+/// Takes one file descriptor, where a `Client` takes two.
+fn waiting_cheaply(proxy: &Proxy, wait: &str) -> BufReader<TcpStream> {
+    let mut socket = TcpStream::connect(proxy.address()).unwrap();
+    socket.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
+    socket
+        .write_all(&[Command::new("PING").encode(), Command::new(wait).encode()].concat())
+        .unwrap();
+    let mut replies = BufReader::new(socket);
+    // Its worker has come to it, so a client of another worker cannot get ahead.
+    assert_eq!(Value::read(&mut replies).unwrap(), "PONG");
+    replies
 }
 
 fn others_are_served(proxy: &Proxy) {
@@ -31,11 +51,11 @@ fn others_are_served(proxy: &Proxy) {
 fn one_key_is_served_in_order(config: &str, count: usize) {
     let cluster = Cluster::start();
     let proxy = Proxy::launcher(&cluster).config(config).workers(2).start();
-    let mut waiters = line_up(&proxy, count, |_| (proxy.client(), "BLPOP {q}jobs 0".into()));
+    let mut waiters = line_up(&proxy, count, |_| waiting_cheaply(&proxy, "BLPOP {q}jobs 0"));
     others_are_served(&proxy);
     proxy.client().ok(Command::new("RPUSH {q}jobs").args((0..count).map(|it| it.to_string())));
     for (number, waiter) in waiters.iter_mut().enumerate() {
-        assert_eq!(waiter.reply().texts()[1], number.to_string());
+        assert_eq!(Value::read(waiter).unwrap().texts()[1], number.to_string());
     }
     assert!(cluster.calls("llen") < 10 * count as u64);
 }
@@ -43,11 +63,12 @@ fn one_key_is_served_in_order(config: &str, count: usize) {
 fn own_keys_are_served_with_few_polls(config: &str, count: usize) {
     let cluster = Cluster::start();
     let proxy = Proxy::launcher(&cluster).config(config).workers(2).start();
-    let mut waiters = line_up(&proxy, count, |it| (proxy.client(), format!("BRPOP {{q}}{it} 0")));
+    let mut waiters =
+        line_up(&proxy, count, |it| waiting_cheaply(&proxy, &format!("BRPOP {{q}}{it} 0")));
     others_are_served(&proxy);
     proxy.client().pipeline((0..count).map(|it| format!("RPUSH {{q}}{it} {it}")));
     for (number, waiter) in waiters.iter_mut().enumerate() {
-        assert_eq!(waiter.reply().texts()[1], number.to_string());
+        assert_eq!(Value::read(waiter).unwrap().texts()[1], number.to_string());
     }
     assert!(cluster.calls("llen") < 10 * count as u64);
 }
@@ -125,7 +146,7 @@ fn newcomers_do_not_pass_those_in_line() {
             "XREADGROUP GROUP g new BLOCK 1 STREAMS s >",
         ),
     ] {
-        let mut waiters = line_up(&proxy, 3, |_| (proxy.client(), wait.into()));
+        let mut waiters = line_up(&proxy, 3, |_| waiting(proxy.client(), wait));
         eventually("the first has looked", || cluster.calls(look) > 0);
         for waiter in &mut waiters {
             assert!(waiter.is_silent_for(Duration::from_millis(200)));
@@ -144,7 +165,7 @@ fn a_user_who_may_run_only_the_blocking_form_shares_a_wait() {
     let mut waiters = line_up(&proxy, 4, |_| {
         let mut client = proxy.client();
         client.ok("AUTH worker secret");
-        (client, "BLPOP a 0".into())
+        waiting(client, "BLPOP a 0")
     });
     assert!(waiters[3].is_silent_for(Duration::from_millis(1200)));
     cluster.client_for("a").ok("RPUSH a 0 1 2 3");
@@ -160,7 +181,7 @@ fn clients_that_wait_for_replicas_leave_a_lease_to_watch() {
     let _waiters = line_up(&proxy, 12, |_| {
         let mut client = proxy.client();
         client.ok("INCR a");
-        (client, "WAIT 1 0".into())
+        waiting(client, "WAIT 1 0")
     });
     wait_until_blocked(&cluster, 2, 7);
     assert_eq!(proxy.client().call("WATCH a"), "OK");
