@@ -50,7 +50,7 @@ clients:
   buffer_limit: 64mb        # unread replies of one client; 1mb is 1048576 bytes
   stall_timeout: 60s        # a client over buffer_limit that moves no byte this long is dropped
   query_limit: 1gb          # unprocessed requests of one client
-  memory_limit: 2gb         # buffers of all clients that hold 64kb or more, together
+  memory_limit: 2gb         # all that requests make the proxy hold
   socket_mode: 0660         # permissions of Unix sockets
   slowlog_threshold: 10ms
   slowlog_length: 128

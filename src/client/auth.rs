@@ -10,6 +10,7 @@ use super::session::printable_word;
 use super::{Client, Worker};
 use crate::cluster::{Credentials, Profile, Pursuit, Unit};
 use crate::config::AuthMode;
+use crate::execute::rights;
 use crate::resp::{Protocol, Reply, Request, RespWrite};
 
 /// Enough for a user with two passwords, in both protocols, with tracking and without.
@@ -128,6 +129,11 @@ impl Client {
         if !is_right {
             self.worker.clients.auth_failures.inc();
             return Err(WRONGPASS);
+        }
+        let db = self.session.borrow().db;
+        if settings.auth == AuthMode::Cluster {
+            // The nodes would not know that the user's next commands are in this database.
+            rights::check_databases(&self.worker.anonymous, username, db..db + 1).await?;
         }
         let mut session = self.session.borrow_mut();
         session.is_authenticated = true;

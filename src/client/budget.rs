@@ -190,6 +190,8 @@ impl Client {
             return;
         }
         self.account_with(pipeline);
+        // One huge reply is no reason, as the limit must not keep it from being served.
+        let bytes = bytes.saturating_sub(self.worker.snapshot().settings.clients.memory_limit / 8);
         if self.budget().pressure_with(-(bytes as i64)) == Pressure::Critical
             && !self.worker.executor.cluster.pause_links(true)
         {
@@ -201,9 +203,9 @@ impl Client {
 impl Worker {
     /// The reply to a write cannot be fetched again, so only sending no more stops such replies.
     /// That holds up every client, and so cannot last until `clients.stall_timeout`.
-    async fn make_room(self: Rc<Self>, latest_reply: usize) {
+    async fn make_room(self: Rc<Self>, excused: usize) {
         let (budget, began) = (&self.executor.services.budget, Instant::now());
-        let is_critical = || budget.pressure_with(-(latest_reply as i64)) == Pressure::Critical;
+        let is_critical = || budget.pressure_with(-(excused as i64)) == Pressure::Critical;
         let mut holders = Vec::new();
         self.each_client(|client| holders.extend((client.wire.unsent() > 0).then_some(client.id)));
         while is_critical() && began.elapsed() < LONGEST_PAUSE {

@@ -12,7 +12,7 @@ use super::recovery::Fate;
 use crate::cluster::{Effect, Gateway, Link, ReplicaRead};
 use crate::command::{Call, Command, Kind};
 use crate::execute::fan_out::Split;
-use crate::execute::{self, pubsub, scripts};
+use crate::execute::{self, pubsub, scripts, wide};
 use crate::hotkeys::HotRead;
 use crate::keyspace::slot_of;
 use crate::net::{LARGE, Piece};
@@ -51,6 +51,7 @@ impl Client {
                 return Flow::Park;
             }
             pipeline.hazards.note_write(label.slot);
+            wide::note_written(&context, key);
         }
         self.worker.executor.hot_keys.observe(key, label.effect());
         if !label.is_write && self.worker.detours_reads() {
@@ -127,6 +128,7 @@ impl Client {
             }
             if label.is_write {
                 pipeline.hazards.note_write(label.slot);
+                part.key_indexes().for_each(|it| wide::note_written(&context, request.arg(it)));
             }
             if part.key_indexes().len() > 1 {
                 pipeline.hazards.note_fragile(label.slot, None);

@@ -3,6 +3,7 @@
 use super::{Client, Worker};
 use crate::cluster::Effect;
 use crate::command::{Call, KeyAccess, Kind, Wide};
+use crate::execute::wide;
 use crate::keyspace::slot_of;
 use crate::resp::Request;
 
@@ -24,6 +25,7 @@ impl Client {
             );
             self.worker.executor.hot_keys.observe(key, effect);
         }
+        wide::note_call(&self.context.borrow(), call);
     }
 
     /// Tells hot keys and WAIT about a prepared call that has run or may have. Call it before the

@@ -6,6 +6,7 @@ use super::order::Label;
 use super::session::Replies;
 use super::{Client, Life};
 use crate::command::{Call, Kind, Local};
+use crate::execute::blocking::Timeout;
 use crate::execute::{self, Cause, Interrupt, scripts};
 use crate::net::Piece;
 use crate::resp::Reply;
@@ -24,7 +25,12 @@ impl Client {
         let interrupt = blocks.then(|| self.block());
         let request = call.request.clone();
 
-        let approval = self.approve(&call).await;
+        let approval = match blocks.then(|| Timeout::start(&call)) {
+            Some(Ok(Some(timeout))) => {
+                Box::pin(timeout.unless_held(&self.context(), self.approve(&call))).await
+            }
+            _ => self.approve(&call).await,
+        };
         if approval.is_ok() && scripts::is_unfamiliar(&self.context(), command, call.view()) {
             Box::pin(scripts::look_up(&self.context(), &call)).await;
         }

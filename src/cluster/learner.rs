@@ -168,7 +168,9 @@ impl Learner {
         }
         let (address, error) =
             owners.find_map(|it| Some((&it.info.address, it.error.as_ref()?)))?;
-        Some(format!("no master can be used, such as the one at {address}: {error}"))
+        Some(format!(
+            "cannot reach the cluster: no master can be used, such as the one at {address}: {error}"
+        ))
     }
 
     /// From the oldest version to the newest.

@@ -276,6 +276,8 @@ fn rules_about_databases_hold_on_valkey_9() {
     two.check_script("COPY z y DB 1 \n SELECT 1 \n GET y");
     assert_denied(&mut two, "SELECT 2 \n MOVE y 2");
 
+    assert!(two.proxied.call("AUTH zero letmein").error().starts_with("NOPERM"));
+
     let refusal = log_in(&both, "one").proxied.call("SELECT 1");
     assert!(refusal.error().contains("list that one too in each db= rule"));
 

@@ -16,6 +16,10 @@ fn a_wait_whose_slot_is_not_served_ends_with_its_timeout() {
     });
     for wait in [
         "BLPOP a 0.2",
+        "BLPOP a b 0.2",
+        "BLMOVE a b LEFT LEFT 0.2",
+        "XREAD BLOCK 200 STREAMS a b 0 0",
+        "XREADGROUP GROUP g me BLOCK 200 STREAMS a b > >",
         "BLMOVE a {a}b LEFT LEFT 0.2",
         "XREAD BLOCK 200 STREAMS a $",
         "XREADGROUP GROUP g me BLOCK 200 STREAMS a >",

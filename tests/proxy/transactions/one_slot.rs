@@ -155,7 +155,8 @@ fn the_queues_of_all_clients_share_the_memory_limit() {
     let commands = [&set[..]; 150];
     first.ok("MULTI");
     assert!(first.pipeline(commands).iter().all(|reply| *reply == "QUEUED"));
-    let replies = second.pipeline(wrapped(&commands));
+    assert_eq!(transact(&mut second, &commands).items().len(), 150, "one at a time may pass it");
+    let replies = second.pipeline(wrapped(&[&set[..]; 250]));
     let mut errors = replies.iter().filter(|reply| reply.is_error()).map(Value::error);
     assert!(errors.next().unwrap().contains("clients.memory_limit"));
     assert!(errors.next().unwrap().starts_with("EXECABORT"));
