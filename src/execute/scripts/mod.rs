@@ -87,14 +87,18 @@ pub fn prepare(context: &Context, call: Call) -> Result<Call, Reply> {
     }
     let run = Run::new(context, &call, &profile);
     run.check_script().map_err(|objection| objection.refuse(context, &call))?;
-    let wrapped = store.wrapped(&script, commands);
     if is_plain && call.command.kind == EVAL && script.is_yet_to_be_shared() {
-        // The nodes will know it by another digest, so only this tells the other proxies of it.
+        // Only this tells the other proxies what its digest stands for.
         let (context, script) = (context.clone(), script.clone());
         tokio::task::spawn_local(async move {
             shared::save(&context, shared::Origin::Evaluated, &script).await
         });
     }
+    if is_plain && !run.needs_prelude() && !may_reach_own_keys() {
+        drop(run);
+        return Ok(call);
+    }
+    let wrapped = store.wrapped(&script, commands);
     let name = hex(&wrapped.digest);
     let sent = if call.command.kind == EVAL { &wrapped.text[..] } else { &name };
     Ok(wrapping::wrap(names, db, &call, &run.home, script.digest, Some(sent)))

@@ -51,6 +51,8 @@ pub struct Profile {
     version: usize,
     /// It could get a wrong answer even where keys are stored under their own names.
     pub needs_prelude: bool,
+    /// And it does so whatever the arguments of a call are.
+    pub always_needs_prelude: bool,
     pub has_undeclared_keys: bool,
     /// It may call commands at other places than its sites.
     pub has_hidden_calls: bool,
@@ -113,6 +115,11 @@ impl Profile {
         }
         let spells_own_key =
             |site: &Site| site.arguments.iter().any(|argument| is_reserved(&stand_in(argument)));
+        let catches_errors = code.catches_errors || sites.iter().any(|(_, it)| it.is_protected);
+        let always_needs_prelude = code.has_hidden_calls
+            || sites.get(MOST_SITES).is_some_and(|(risk, _)| *risk < Risk::UndeclaredKey)
+            || has_undeclared_keys && (catches_errors || code.literals().any(is_reserved))
+            || sites.iter().any(|(_, site)| spells_own_key(site));
         let conditions = Conditions::new(code);
         let with_condition = |(_, site): (_, Site)| {
             let condition = conditions.of(site.id);
@@ -120,10 +127,8 @@ impl Profile {
         };
         Self {
             version: 0,
-            needs_prelude: has_unknown_commands
-                || has(Risk::WholeShard)
-                || has_undeclared_keys && (code.catches_errors || code.literals().any(is_reserved))
-                || sites.iter().any(|(_, site)| spells_own_key(site)),
+            needs_prelude: always_needs_prelude || has_unknown_commands || has(Risk::WholeShard),
+            always_needs_prelude,
             has_undeclared_keys,
             has_hidden_calls: code.has_hidden_calls,
             sites: sites.into_iter().take(MOST_SITES).map(with_condition).collect(),

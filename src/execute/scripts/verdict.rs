@@ -1,5 +1,7 @@
 //! Decides from a call's arguments where a script runs, and whether it is refused before it does.
 
+use std::cell::Cell;
+
 use super::lua::{Argument, Condition, List, Part, Quantity, Site, Text};
 use super::profile::{Profile, Reach};
 use super::refusals::Objection;
@@ -45,12 +47,15 @@ pub struct Run<'a> {
     profile: &'a Profile,
     /// Of the sites that it may reach, each with whether it is sure to.
     acts: Vec<(Act, &'a (Site, Condition), bool)>,
+    /// An option of COPY or INFO is not known, and may be one that is refused.
+    has_vague_options: Cell<bool>,
     pub home: Home,
 }
 
 impl<'a> Run<'a> {
     pub fn new(context: &'a Context, call: &'a Call, profile: &'a Profile) -> Self {
-        let mut run = Self { context, call, profile, acts: Vec::new(), home: Home::default() };
+        let (acts, has_vague_options, home) = Default::default();
+        let mut run = Self { context, call, profile, acts, has_vague_options, home };
         let commands = &context.cluster().view().commands;
         for entry @ (site, condition) in &profile.sites {
             let truth = run.truth(condition, false);
@@ -79,6 +84,14 @@ impl<'a> Run<'a> {
             }
         }
         Ok(())
+    }
+
+    /// Whether this call could go wrong without it, where keys are stored under their own names.
+    pub fn needs_prelude(&self) -> bool {
+        self.profile.always_needs_prelude
+            || self.has_vague_options.get()
+            || self.acts.iter().any(|(act, ..)| !matches!(act, Act::Uses(_)))
+            || self.used_keys().any(is_reserved)
     }
 
     /// Nothing watches a function as it runs, so what is in doubt is refused.
@@ -248,6 +261,9 @@ impl<'a> Run<'a> {
             Some(_) => Some(Act::Forbidden(name)),
             None => Some(Act::Doubtful(name)),
         };
+        if matches!(Reach::of(command), Reach::Copy | Reach::Info) && is_vague(1) {
+            self.has_vague_options.set(true);
+        }
         let act = match Reach::of(command) {
             Reach::Shard => Some(Act::Forbidden(name)),
             Reach::Info if (1..values.len()).any(|it| is(it, "keyspace")) => {

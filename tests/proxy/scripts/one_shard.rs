@@ -52,6 +52,8 @@ const WIDE: &str = r"
     redis.call('info', 'server', 'keyspace') |
     local on = {} function on.wipe() redis.call('del', KEYS[1]) redis.call('flushdb') end on[ARGV[1]]() | wipe
     if tonumber(ARGV[1]) >= 2 and not ARGV[2] or #KEYS > 1 then redis.call('flushdb') end | 2
+    redis.call(ARGV[2] and 'get' or 'dbsize') | x
+    local function run(name) redis.call(name) end run('ping') run('dbsize') |
     redis.call('pubsub', 'numsub', 'news') |
     if ARGV[1] == 'wipe' then redis.call('flushdb') end | wipe
     if redis.call('exists', KEYS[1]) == 1 then redis.call('flushdb') end |
@@ -111,6 +113,23 @@ fn a_script_runs_if_its_arguments_keep_it_from_what_is_refused() {
             let script = format!("{WRITE} {code} return 7");
             assert_eq!(client.call(eval(&script, &format!("1 a {arguments}"))), 7, "{script}");
         }
+    }
+}
+
+#[test]
+fn a_call_whose_commands_are_known_goes_to_the_node_unchanged() {
+    let cluster = Cluster::start();
+    let proxy = Proxy::start(&cluster);
+    for code in [
+        "redis.call(ARGV[1], KEYS[1], 1)",
+        "redis.call(redis.call('llen', KEYS[1]) > 0 and 'rpush' or 'lpush', KEYS[1] .. 'x', 1)",
+        "local function add(how) redis.call(how, KEYS[1], 1) end add('lpush') add('rpush')",
+        "if ARGV[1] == 'list' then redis.call('keys', KEYS[1] .. '*') end",
+        "redis.pcall('lpos', KEYS[1], 1) redis.call('llen', KEYS[1] .. 'x')",
+    ] {
+        let script = format!("{code} return 7");
+        assert_eq!(proxy.client().call(eval(&script, "1 {a} rpush")), 7, "{code}");
+        assert_eq!(cluster.client_for("a").call(evalsha(&script, "1 {a} rpush")), 7, "{code}");
     }
 }
 

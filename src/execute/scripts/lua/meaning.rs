@@ -8,6 +8,7 @@ use super::syntax::{self, Call, Id, Node, Point, Syntax};
 /// What is beyond these limits counts as unknown, which keeps the work linear.
 const MOST_PARTS: usize = 16;
 const LONGEST_LITERAL: usize = 256;
+const MOST_CHOICES: usize = 4;
 const DEEPEST_HELPER: usize = 3;
 
 /// Through these, code can reach `redis` without naming it.
@@ -36,6 +37,8 @@ pub(super) enum Meaning<'a> {
     Text(Text),
     /// A string in another letter case, which is good enough for a command's name.
     Recased(Text),
+    /// One of several strings, which is also of use only for a name.
+    Choice(Vec<Text>),
     Number(u32),
     Global(&'a str),
     /// KEYS or ARGV.
@@ -67,7 +70,7 @@ pub struct Code<'a> {
     pub(super) escaped: HashSet<Point>,
     /// It may call commands at other places than its sites.
     pub has_hidden_calls: bool,
-    /// It can go on after a command has failed.
+    /// It can catch the error of any command, and not only of those given to `redis.pcall`.
     pub catches_errors: bool,
 }
 
@@ -114,7 +117,7 @@ impl<'a> Code<'a> {
             self.meanings[id] = self.meaning(id, &mut lost);
             match self.meanings[id] {
                 Meaning::Global(name) if BACK_DOORS.contains(&name) => self.has_hidden_calls = true,
-                Meaning::Caller(true) | Meaning::Global("pcall" | "xpcall" | "coroutine") => {
+                Meaning::Global("pcall" | "xpcall" | "coroutine") => {
                     self.catches_errors = true;
                 }
                 _ => {}
@@ -136,14 +139,14 @@ impl<'a> Code<'a> {
             let Node::Call(call) = &self.syntax.nodes[id] else { continue };
             let (Meaning::Function(helper), arguments) = self.target(call) else { continue };
             let given = arguments.iter().map(|id| match self.single(*id) {
-                it @ (Meaning::Text(_) | Meaning::List(_)) => it,
+                it @ (Meaning::Text(_) | Meaning::Choice(_) | Meaning::List(_)) => it,
                 _ => Meaning::Unknown,
             });
             let agreed = parameters.entry(*helper).or_insert_with(|| given.clone().collect());
             agreed.truncate(arguments.len());
             for (agreed, given) in agreed.iter_mut().zip(given) {
                 if *agreed != given {
-                    *agreed = Meaning::Unknown;
+                    *agreed = either(agreed, &given);
                 }
             }
         }
@@ -186,7 +189,12 @@ impl<'a> Code<'a> {
             Node::Call(ref call) => return self.result(call, lost),
             Node::Table(ref fields) => lost.extend(fields.iter().map(|(_, value)| value)),
             Node::Other(ref values) => lost.extend(values),
-            Node::And(left, right) | Node::Or(left, right) => lost.extend([left, right]),
+            Node::And(left, right) => lost.extend([left, right]),
+            Node::Or(left, right) => {
+                lost.extend([left, right]);
+                let first = if let Node::And(_, it) = self.syntax.nodes[left] { it } else { left };
+                return either(&self.meanings[first], &self.meanings[right]);
+            }
             Node::Compare(..) | Node::Constant(_) | Node::Not(_) | Node::Length(_) => {}
         }
         Meaning::Unknown
@@ -307,6 +315,23 @@ impl<'a> Code<'a> {
         };
         self.syntax.returns.iter().filter(move |(id, _)| is_command(*id)).map(|(_, at)| *at)
     }
+}
+
+fn either<'a>(left: &Meaning<'a>, right: &Meaning<'a>) -> Meaning<'a> {
+    let mut choices = Vec::new();
+    for meaning in [left, right] {
+        let texts = match meaning {
+            Meaning::Text(text) => std::slice::from_ref(text),
+            Meaning::Choice(texts) => texts,
+            _ => return Meaning::Unknown,
+        };
+        for text in texts {
+            if !choices.contains(text) {
+                choices.push(text.clone());
+            }
+        }
+    }
+    if choices.len() <= MOST_CHOICES { Meaning::Choice(choices) } else { Meaning::Unknown }
 }
 
 fn literal(text: &[u8]) -> Text {

@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 
 use super::meaning::{Code, List, Meaning, Part, Text};
-use super::syntax::{Call, Id, Node, Point};
+use super::syntax::{Id, Node, Point};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Argument {
@@ -21,8 +21,10 @@ pub struct Site {
     pub arguments: Vec<Argument>,
     /// The call, for [`super::Conditions::of`].
     pub id: Id,
-    /// It is not inside a helper.
+    /// It is not inside a helper, nor one of several choices.
     pub is_direct: bool,
+    /// It is a call of `redis.pcall`.
+    pub is_protected: bool,
     /// Another site may have written before it.
     pub follows_write: bool,
 }
@@ -63,10 +65,22 @@ impl Code<'_> {
             let Node::Call(call) = &self.syntax.nodes[id] else { continue };
             let effects = [call.after, call.function + 1];
             match self.target(call) {
-                (Meaning::Caller(_), arguments) => {
-                    let arguments = self.arguments(arguments);
-                    written.extend(writes(&arguments).then_some(effects).into_iter().flatten());
-                    found.push((id, call, arguments));
+                (&Meaning::Caller(is_protected), ids) => {
+                    let choices = match ids.first().map(|name| &self.meanings[*name]) {
+                        Some(Meaning::Choice(names)) => names.iter().map(Some).collect(),
+                        _ => vec![None],
+                    };
+                    for name in choices {
+                        let mut arguments = self.arguments(ids);
+                        if let Some(name) = name {
+                            arguments[0] = Argument::One(self.settled(name.clone()));
+                        }
+                        written.extend(writes(&arguments).then_some(effects).into_iter().flatten());
+                        let is_direct = call.function == self.entry && name.is_none();
+                        let site =
+                            Site { arguments, id, is_direct, is_protected, follows_write: false };
+                        found.push((call.before, site));
+                    }
                 }
                 (Meaning::Function(entry), _) => {
                     calls.entry(call.before).or_default().push(*entry);
@@ -82,12 +96,7 @@ impl Code<'_> {
                 written.extend(calls.remove(&point).unwrap_or_default());
             }
         }
-        let site = |(id, call, arguments): (_, &Call, _)| Site {
-            arguments,
-            id,
-            is_direct: call.function == self.entry,
-            follows_write: follows_write.contains(&call.before),
-        };
+        let site = |(before, site)| Site { follows_write: follows_write.contains(&before), ..site };
         found.into_iter().map(site).collect()
     }
 }
