@@ -94,6 +94,8 @@ impl<'a> Walk<'a> {
                     None if slots.is_empty() => break,
                     None => hold.pause("slots keep moving").await?,
                 }
+                // What moved during the pause must not spoil the next pass.
+                self.survey = self.context.cluster().survey().await?;
             }
         }
         Ok(())
