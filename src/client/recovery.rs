@@ -142,8 +142,9 @@ impl Client {
     }
 
     async fn until_read(&self) {
-        // The connection's task is woken when the socket has taken more.
-        poll_fn(|_| if self.wire.unsent() < GRAIN { Poll::Ready(()) } else { Poll::Pending }).await;
+        // Only a write that the socket does not take in full has the connection's task woken.
+        let has_room = || self.wire.unsent() < GRAIN || self.wire.flush();
+        poll_fn(|_| if has_room() { Poll::Ready(()) } else { Poll::Pending }).await;
         self.account();
     }
 

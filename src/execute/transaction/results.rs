@@ -4,6 +4,7 @@ use super::plan::Part;
 use super::step::{Route, Step, is_refusal};
 use crate::cluster::Failure;
 use crate::execute::{self, Context};
+use crate::net::LARGE;
 use crate::resp::Reply;
 
 const SKIPPED: Reply = Reply::fixed(
@@ -26,6 +27,8 @@ pub struct Results<'a> {
     starts: Vec<usize>,
     /// The error that speaks for the whole transaction as long as nothing of it is known to have run.
     failure: Option<Reply>,
+    /// A part's large reply, which need not be copied if it turns out to be the whole reply.
+    large: Option<Reply>,
 }
 
 impl<'a> Results<'a> {
@@ -38,7 +41,13 @@ impl<'a> Results<'a> {
             };
             starts.push(count);
         }
-        Self { steps, fates: vec![Fate::DidNotRun(SKIPPED); count], starts, failure: None }
+        Self {
+            steps,
+            fates: vec![Fate::DidNotRun(SKIPPED); count],
+            starts,
+            failure: None,
+            large: None,
+        }
     }
 
     /// Nothing is started after a failure: it may depend on what did not run.
@@ -49,6 +58,7 @@ impl<'a> Results<'a> {
     pub fn record_part(&mut self, part: &Part, result: Result<Reply, Failure>) {
         let fate = match result {
             Ok(reply) if !reply.is_error() => {
+                self.large = (reply.raw().len() >= LARGE).then(|| reply.clone());
                 let mut replies = reply.elements();
                 return self.set(part, || replies.next().map_or(Fate::Unknown, Fate::Ran));
             }
@@ -103,7 +113,12 @@ impl<'a> Results<'a> {
             execute::amend(&context, step.original.command, prepared.request.raw(), reply.raw())
                 .unwrap_or(reply)
         });
-        Reply::array(&replies.collect::<Vec<_>>())
+        let replies: Vec<_> = replies.collect();
+        let is_whole = |large: &Reply| {
+            let place = |reply: &Reply| reply.raw().as_ptr_range();
+            large.elements().map(|it| place(&it)).eq(replies.iter().map(place))
+        };
+        self.large.filter(is_whole).unwrap_or_else(|| Reply::array(&replies))
     }
 }
 
