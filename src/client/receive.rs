@@ -34,7 +34,6 @@ impl Client {
     }
 
     /// Gives a request its final reply. `request` is empty if it is no longer at hand.
-    #[inline(always)]
     pub(super) fn complete(
         &self,
         pipeline: &mut Pipeline,
@@ -43,14 +42,20 @@ impl Client {
         reply: Piece<'_>,
         micros: u64,
     ) {
-        let (label, worker) = (pipeline.order.label(ticket), &self.worker);
-        if worker.spreads_hot_keys {
-            worker.executor.hot_keys.slot_answered(label.slot);
-            if label.is_write {
-                worker.parse_again(request, |request| worker.report_write(request));
-            }
+        let label = pipeline.order.label(ticket);
+        if self.worker.spreads_hot_keys {
+            self.tell_hot_keys(label, request);
         }
-        self.deliver(pipeline, ticket, request, reply, micros);
+        self.deliver_as(label, pipeline, ticket, request, reply, micros);
+    }
+
+    #[inline(never)]
+    fn tell_hot_keys(&self, label: Label, request: &[u8]) {
+        let worker = &self.worker;
+        worker.executor.hot_keys.slot_answered(label.slot);
+        if label.is_write {
+            worker.parse_again(request, |request| worker.report_write(request));
+        }
     }
 
     /// Like [`Self::complete`], for a reply that hot keys know of, as it came from them.
@@ -63,8 +68,20 @@ impl Client {
         reply: Piece<'_>,
         micros: u64,
     ) {
-        let (label, worker) = (pipeline.order.label(ticket), &self.worker);
-        let Some(command) = label.command else { return };
+        self.deliver_as(pipeline.order.label(ticket), pipeline, ticket, request, reply, micros);
+    }
+
+    #[inline(always)]
+    fn deliver_as(
+        &self,
+        label: Label,
+        pipeline: &mut Pipeline,
+        ticket: Ticket,
+        request: &[u8],
+        reply: Piece<'_>,
+        micros: u64,
+    ) {
+        let (Some(command), worker) = (label.command, &self.worker) else { return };
 
         let amended = label.needs_amending.then(|| self.amend(command, request, &reply)).flatten();
         let reply = amended.as_ref().map_or(reply, |amended| Piece::of(amended.raw()));
@@ -163,7 +180,10 @@ impl Receiver for Client {
                     self.writes.note(delivery.node);
                 }
                 pipeline.request_bytes -= delivery.request.len();
-                self.complete(pipeline, ticket, &delivery.request, reply, delivery.micros);
+                if self.worker.spreads_hot_keys {
+                    self.tell_hot_keys(label, &delivery.request);
+                }
+                self.deliver_as(label, pipeline, ticket, &delivery.request, reply, delivery.micros);
             }
             _ => self.receive_irregular(pipeline, ticket, delivery),
         }

@@ -209,7 +209,7 @@ impl Gateway {
         !node.has_left.get() && (!node.is_down() || is_linked())
     }
 
-    #[inline]
+    #[inline(always)]
     fn open_link(&self, place: usize) -> Option<Rc<Link>> {
         self.links.borrow().get(place)?.as_ref().filter(|link| !link.is_closed()).cloned()
     }

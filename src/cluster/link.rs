@@ -29,6 +29,7 @@ use crate::net::{Inbox, LARGE, Piece, Reactor, TURN_BYTES, Wire};
 use crate::resp::{Reply, ReplyScanner, Scanned};
 
 pub(super) const ASKING: &[u8] = b"*1\r\n$6\r\nASKING\r\n";
+const UNASKED: &str = "it sent a reply that nobody asked for";
 const MAX_REMEMBERED_SCRIPTS: usize = 4096;
 
 /// Told what became of a request. It must not send on a link from within the call.
@@ -267,9 +268,12 @@ impl Link {
                     self.deliver(&mut queue, Piece::Large(&reader.inbox.take(length)), now, watches)
                 };
                 if !was_expected {
-                    return Poll::Ready(Ok("it sent a reply that nobody asked for".into()));
+                    return Poll::Ready(Ok(UNASKED.into()));
                 }
             };
+            if queue.pending.len() < queue.held_back.requests {
+                return Poll::Ready(Ok(UNASKED.into()));
+            }
             let answered = waiting - queue.pending.len();
             queue.window.note_replies(answered, largest.max(reader.needed), waiting);
             if cluster.gateways.are_paused.get() {
@@ -286,10 +290,7 @@ impl Link {
             watches.on_push(&Reply::from_raw(reply.to_bytes()));
             return true;
         }
-        if queue.pending.len() == queue.held_back.requests {
-            return false;
-        }
-        let oldest = &mut queue.pending[0];
+        let Some(oldest) = queue.pending.front_mut() else { return false };
         if oldest.earlier_replies > 0 {
             oldest.earlier_replies -= 1;
             queue.verdict.note_earlier(&reply);

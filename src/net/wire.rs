@@ -1,6 +1,6 @@
 //! A socket that one task reads and any task of the worker may write to.
 
-use std::cell::{Cell, RefCell};
+use std::cell::{Cell, RefCell, RefMut};
 use std::io;
 use std::pin::Pin;
 use std::rc::Rc;
@@ -73,18 +73,28 @@ impl Wire {
     /// Appends whatever `write` adds to the buffer.
     #[inline(always)]
     pub fn write(self: &Rc<Self>, write: impl FnOnce(&mut Vec<u8>)) {
+        if let Some(mut buffer) = self.open_buffer() {
+            write(&mut buffer);
+        }
+    }
+
+    /// `None` if output is no longer wanted.
+    #[inline(always)]
+    fn open_buffer(self: &Rc<Self>) -> Option<RefMut<'_, Vec<u8>>> {
         let mut outbox = self.outbox.borrow_mut();
         let is_prepared = self.state.get() == State::Queued && outbox.open.len() < SEAL_AT;
-        if is_prepared || self.prepare(&mut outbox) {
-            write(&mut outbox.open);
-        }
+        (is_prepared || self.prepare(&mut outbox)).then(|| RefMut::map(outbox, |it| &mut it.open))
     }
 
     #[inline(always)]
     pub fn put(self: &Rc<Self>, piece: Piece<'_>) {
         match piece {
             Piece::Large(bytes) => self.put_shared(bytes),
-            Piece::Small(bytes) => self.write(|out| out.extend_from_slice(bytes)),
+            Piece::Small(bytes) => {
+                if let Some(mut buffer) = self.open_buffer() {
+                    buffer.extend_from_slice(bytes);
+                }
+            }
         }
     }
 
