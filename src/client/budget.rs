@@ -15,7 +15,7 @@ use std::time::Duration;
 use tokio::task::spawn_local;
 use tokio::time::{Instant, sleep};
 
-use super::order::Label;
+use super::order::Ticket;
 use super::pipeline::Pipeline;
 use super::sweep::Reason;
 use super::worker::Snapshot;
@@ -126,6 +126,8 @@ impl Client {
             if self.worker.is_short_of_memory() { STEP } else { TURN_BYTES }
         } else if unread + self.transaction.borrow().bytes() < STEP {
             STEP
+        } else if self.blocked.borrow().is_some() {
+            self.allowance_while_blocked(unread)
         } else if self.takes_privilege(is_incomplete) {
             LARGE
         } else {
@@ -136,6 +138,16 @@ impl Client {
             self.worker.retry_soon(&self.task);
         }
         allowance
+    }
+
+    /// What waits behind a blocking command may never be freed, so it must not pass the limit. Nor
+    /// can the socket stay unread for long: data would be popped for a client that has left.
+    fn allowance_while_blocked(&self, unread: usize) -> usize {
+        self.give_up_privilege();
+        if unread >= GRAIN && self.stillness() > LONGEST_PAUSE {
+            self.drop_for(Reason::QueryLimit);
+        }
+        if unread < GRAIN { STEP } else { 0 }
     }
 
     /// A whole pipeline that is written before any reading has no end that could be waited for.
@@ -170,17 +182,18 @@ impl Client {
 
     /// Whether a reply of a [`STEP`] or more is to be thrown away and fetched again later.
     #[inline(never)]
-    pub(super) fn must_shed(&self, pipeline: &Pipeline, label: Label, bytes: usize) -> bool {
+    pub(super) fn must_shed(&self, pipeline: &Pipeline, ticket: Ticket, bytes: usize) -> bool {
         let unread = self.wire.unsent() + pipeline.order.held_bytes();
-        if unread + bytes < GRAIN || !pipeline.may_repeat(label) {
+        if unread + bytes < GRAIN || pipeline.order.label(ticket).is_write {
             return false;
         }
         self.account_with(pipeline);
-        match self.budget().pressure() {
+        let lacks_room = match self.budget().pressure() {
             Pressure::None => false,
             Pressure::Over => unread >= GRAIN,
             Pressure::High | Pressure::Critical => true,
-        }
+        };
+        lacks_room && pipeline.may_repeat(ticket) && !pipeline.holds_up_data(ticket)
     }
 
     /// After the client has been given a reply of `bytes` that could not be put off.

@@ -1,8 +1,11 @@
 //! A client's requests in flight, and how many more may follow.
 
+use std::collections::HashSet;
+
 use super::hazards::Hazards;
 use super::order::{Label, ReplyOrder, Ticket};
 use super::recovery::{Fate, Unsettled};
+use crate::command::{Command, Kind};
 
 /// A new client's window. The size of its replies is unknown, and nothing can call them back.
 const FIRST_WINDOW: usize = 32;
@@ -85,8 +88,29 @@ impl Pipeline {
     }
 
     /// Whether a request can be sent again without a later write having overtaken it.
-    pub fn may_repeat(&self, label: Label) -> bool {
-        !label.is_write && !self.hazards.is_written(label.slot)
+    pub fn may_repeat(&self, ticket: Ticket) -> bool {
+        let Label { slot, is_write, .. } = self.order.label(ticket);
+        let is_overtaken = || self.behind(ticket).any(|it| it.is_write && it.slot == slot);
+        !(is_write || self.hazards.is_written(slot) && is_overtaken())
+    }
+
+    /// Whether a later request may get a large reply that cannot be fetched again. That would
+    /// have to be kept for as long as this one is put off.
+    pub fn holds_up_data(&self, ticket: Ticket) -> bool {
+        let mut written_later = HashSet::new();
+        self.hazards.has_writes()
+            && self.behind(ticket).rev().any(|label| match label.command {
+                Some(command) if label.is_write => {
+                    written_later.insert(label.slot);
+                    returns_data(command)
+                }
+                Some(_) => written_later.contains(&label.slot),
+                None => false,
+            })
+    }
+
+    fn behind(&self, ticket: Ticket) -> impl DoubleEndedIterator<Item = Label> {
+        (ticket + 1..self.order.oldest + self.order.len() as u64).map(|it| self.order.label(it))
     }
 
     pub fn unsettle(&mut self, request: Unsettled) {
@@ -109,4 +133,10 @@ impl Pipeline {
         }
         is_due
     }
+}
+
+/// Whether a write usually answers with stored values, rather than with a status or a count.
+fn returns_data(command: &Command) -> bool {
+    const WORDS: [&str; 6] = ["get", "pop", "lmove", "read", "claim", "sort"];
+    matches!(command.kind, Kind::Script(_)) || WORDS.iter().any(|it| command.name.contains(it))
 }

@@ -123,8 +123,8 @@ impl Client {
         let fate = match delivery.outcome {
             // A later read is repeated too, or it would show an older value than the one before it.
             Outcome::Replied(reply)
-                if pipeline.is_shedding && pipeline.may_repeat(label)
-                    || self.must_shed(pipeline, label, reply.len()) =>
+                if pipeline.is_shedding && pipeline.may_repeat(ticket)
+                    || self.must_shed(pipeline, ticket, reply.len()) =>
             {
                 pipeline.adapt_window(reply.len());
                 Fate::Shed(reply.len())
@@ -174,7 +174,7 @@ impl Receiver for Client {
             Outcome::Replied(reply)
                 if ticket < pipeline.first_unsettled
                     && !is_in_doubt(label, &reply)
-                    && (reply.len() < STEP || !self.must_shed(pipeline, label, reply.len())) =>
+                    && (reply.len() < STEP || !self.must_shed(pipeline, ticket, reply.len())) =>
             {
                 if label.is_write {
                     self.writes.note(delivery.node);

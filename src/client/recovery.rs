@@ -116,25 +116,35 @@ impl Client {
         let (mut steps, mut overdraft) = (Vec::from_iter(steps), None);
         steps.sort_by_key(|(_, step)| step.ticket);
         for (slot, mut step) in steps {
-            let mut _room = None;
+            let (mut _room, mut lane) = (None, None);
             if let Fate::Shed(bytes) = step.fate {
                 self.until_read().await;
                 if self.pipeline.borrow().order.held_bytes() == 0 {
                     overdraft = None;
                 }
-                // Replies that wait for this one are freed only when it has come.
-                let must_finish = self.pipeline.borrow().order.held_bytes() >= GRAIN;
+                // The requests and replies behind this one are freed only when it has come.
+                let must_finish = {
+                    let pipeline = self.pipeline.borrow();
+                    pipeline.order.held_bytes() + pipeline.request_bytes + self.usage.input()
+                        >= GRAIN
+                };
+                // A part would stay in memory after the lane has been given to the next.
+                let is_whole = self.pipeline.borrow().order.label(step.ticket).part == 0;
                 if overdraft.is_none() && bytes >= STEP {
                     tokio::select! {
                         biased;
                         () = poll_fn(|_| self.poll_killed()) => step.fate = Fate::Failed(Reply::OK),
                         room = self.budget().reserve(bytes) => _room = Some(room),
+                        Some(turn) = self.budget().side_lane(bytes), if is_whole => lane = Some(turn),
                         turn = self.budget().overdraft(), if must_finish => overdraft = Some(turn),
                     }
                 }
                 step.began = self.worker.now();
             }
             self.recover_slot(context, slot, std::slice::from_mut(&mut step)).await;
+            if lane.is_some() {
+                self.until_read().await;
+            }
         }
         if overdraft.is_some() {
             self.until_read().await;

@@ -62,6 +62,20 @@ impl Connection {
         }
     }
 
+    /// Reads the start of the next reply, and returns its least length if that is over `small`.
+    pub(super) async fn length_over(&mut self, small: usize) -> io::Result<Option<usize>> {
+        loop {
+            match self.scanner.scan(&self.buffer).map_err(io::Error::other)? {
+                Scanned::Partial(needed) if needed > small => return Ok(Some(needed)),
+                Scanned::Partial(_) => self.buffer.reserve(READ_SIZE),
+                Scanned::Reply(_) => return Ok(None),
+            }
+            if self.stream.read_buf(&mut self.buffer).await? == 0 {
+                return Ok(None);
+            }
+        }
+    }
+
     pub async fn call<T: AsRef<[u8]>>(&mut self, args: &[T]) -> io::Result<Reply> {
         let mut request = Vec::new();
         request.put_strings(args);

@@ -11,10 +11,12 @@ use tokio::time::{Instant, timeout};
 use super::link::ASKING;
 use super::outcome::{Setback, Verdict};
 use super::{
-    Connection, Failure, Gateway, Node, Outcome, Profile, Pursuit, Refusal, Target, Unit, Waited,
+    Cluster, Connection, Failure, Gateway, Node, Outcome, Profile, Pursuit, Refusal, Target, Unit,
+    Waited,
 };
 use crate::resp::Protocol;
 
+const SMALL_REPLY: usize = 32 << 10;
 /// How long an unused connection is kept for the next lease.
 const IDLE_LIFETIME: Duration = Duration::from_secs(30);
 /// A gateway keeps this many for that long to each node, and the others only briefly.
@@ -200,6 +202,7 @@ impl Connection {
     /// A script's error arrives as a reply, however it is worded.
     pub(super) async fn exchange(
         &mut self,
+        cluster: &Cluster,
         target: &Target,
         unit: &Unit,
         is_script: bool,
@@ -213,6 +216,10 @@ impl Connection {
             for _ in 1..unit.commands + u32::from(target.asking) {
                 verdict.note_earlier(self.receive().await?.raw());
             }
+            let _turn = match self.length_over(SMALL_REPLY).await? {
+                Some(length) => cluster.turn_to_receive(length).await,
+                None => None,
+            };
             let reply = self.receive().await?;
             std::io::Result::Ok(match verdict.conclude(reply.raw()) {
                 Some(Setback::Refused(reason)) if !is_script => {
@@ -239,7 +246,7 @@ impl Lease {
             (Target { node: self.node.clone(), asking: self.asking }, &self.loan.gateway.cluster);
         tokio::select! {
             biased;
-            outcome = self.connection.exchange(&target, unit, false) => outcome,
+            outcome = self.connection.exchange(cluster, &target, unit, false) => outcome,
             () = cluster.written_off(&target.node) => Outcome::Lost,
         }
     }

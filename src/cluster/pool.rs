@@ -5,7 +5,8 @@ use std::collections::HashMap;
 use std::rc::Rc;
 use std::time::Duration;
 
-use tokio::time::Instant;
+use tokio::sync::{Semaphore, SemaphorePermit};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::{Cluster, Gateway, Profile};
 
@@ -13,6 +14,18 @@ use super::{Cluster, Gateway, Profile};
 const LINGER: Duration = Duration::from_secs(30);
 /// The bytes of replies that a node without limits is made to buffer, for all workers.
 const MOST_REPLY_BYTES: usize = 1 << 30;
+/// How many large replies are read at once on connections other than links.
+const INTAKE_SHARES: usize = 8;
+const LONGEST_INTAKE_WAIT: Duration = Duration::from_secs(2);
+const PAUSE_POLL_PERIOD: Duration = Duration::from_millis(2);
+
+struct Intake(Semaphore);
+
+impl Default for Intake {
+    fn default() -> Self {
+        Self(Semaphore::new(INTAKE_SHARES))
+    }
+}
 
 #[derive(Default)]
 pub(super) struct Gateways {
@@ -24,6 +37,7 @@ pub(super) struct Gateways {
     /// The bytes of replies that the proxy has room for from one link, if that has been said.
     reply_room: Cell<Option<usize>>,
     pub(super) are_paused: Cell<bool>,
+    intake: Intake,
 }
 
 impl Cluster {
@@ -55,6 +69,22 @@ impl Cluster {
         let of_node = limits.into_iter().flatten().fold(MOST_REPLY_BYTES, usize::min);
         let share = of_node / self.discovery.view.receiver_count().max(1);
         share.min(self.gateways.reply_room.get().unwrap_or(usize::MAX)).max(1)
+    }
+
+    /// Leases have no window, and one push can answer them all. So their large replies stay on the
+    /// node until it is their turn, but never for so long that one could be taken for lost.
+    pub(super) async fn turn_to_receive(&self, bytes: usize) -> Option<SemaphorePermit<'_>> {
+        let Gateways { intake, are_paused, reply_room, .. } = &self.gateways;
+        let share = (reply_room.get()? / INTAKE_SHARES).max(1);
+        let turn = async {
+            let turn = intake.0.acquire_many(bytes.div_ceil(share).min(INTAKE_SHARES) as u32).await;
+            while are_paused.get() {
+                sleep(PAUSE_POLL_PERIOD).await;
+            }
+            turn.ok()
+        };
+        let patience = LONGEST_INTAKE_WAIT.min(self.discovery.dialer().settings.timeout / 2);
+        timeout(patience, turn).await.ok()?
     }
 
     pub fn set_reply_room(&self, bytes: usize) {

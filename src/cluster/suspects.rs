@@ -86,7 +86,7 @@ impl Gateway {
                 },
             };
             let patience = cluster.discovery.dialer().settings.timeout;
-            let exchange = connection.exchange(target, unit, is_script);
+            let exchange = connection.exchange(cluster, target, unit, is_script);
             let Ok(outcome) = timeout(patience, exchange).await else {
                 return (Outcome::Lost, true);
             };

@@ -31,6 +31,8 @@ pub struct Budget {
     reservations: AtomicUsize,
     line: Mutex<()>,
     overdraft: Mutex<()>,
+    /// One for each power of four.
+    side_lanes: [Mutex<()>; 32],
 }
 
 /// Counts until it is dropped.
@@ -48,6 +50,7 @@ impl Budget {
             reservations: AtomicUsize::new(0),
             line: Mutex::default(),
             overdraft: Mutex::default(),
+            side_lanes: Default::default(),
         })
     }
 
@@ -92,6 +95,15 @@ impl Budget {
     /// Lets one at a time pass the limit, whose memory is freed only when it has finished.
     pub async fn overdraft(&self) -> MutexGuard<'_, ()> {
         self.overdraft.lock().await
+    }
+
+    /// Lets one modest reply of each size pass the limit, so that it need not wait for clients
+    /// that leave far larger ones unread. `None` if it is not modest.
+    pub async fn side_lane(&self, bytes: usize) -> Option<MutexGuard<'_, ()>> {
+        if bytes > self.settings.borrow().clients.memory_limit / 16 {
+            return None;
+        }
+        Some(self.side_lanes[bytes.max(1).ilog(4) as usize].lock().await)
     }
 }
 

@@ -119,3 +119,71 @@ fn large_requests_that_wait_for_a_node() {
     });
     limited.assert_within_bound(4 * MIB);
 }
+
+#[test]
+fn reads_are_not_put_off_ahead_of_replies_that_must_be_kept() {
+    let cluster = Cluster::start();
+    let (limited, _) = (Limited::start(&cluster), store(&cluster, 1, 4 * MIB));
+    cluster.client_for("b").ok(format!("SETRANGE b {} x", 4 * MIB - 1));
+    thread::scope(|scope| {
+        for mut client in clients(&limited.proxy, 20) {
+            scope.spawn(move || {
+                let replies = client.pipeline(["GET {a}0", "GETEX b"].repeat(4));
+                assert!(replies.iter().all(|reply| reply.bytes().len() == 4 * MIB));
+            });
+        }
+    });
+    assert_eq!(limited.proxy.client().call("GET b").bytes().len(), 4 * MIB);
+}
+
+#[test]
+fn a_modest_reply_passes_a_client_that_leaves_a_huge_one_unread() {
+    let cluster = Cluster::start();
+    let (limited, _) = (Limited::start(&cluster), store(&cluster, 1, 40 * MIB));
+    cluster.client_for("b").ok("SETRANGE b 99999 x");
+    let mut deaf = limited.proxy.client();
+    deaf.send_all(["GET {a}0"]);
+    let used = || limited.proxy.metric("slotmux_client_buffer_bytes", &[]);
+    eventually("the reply has come", || used() >= (40 * MIB) as f64);
+    assert_eq!(limited.proxy.client().call("GET b").bytes().len(), 100_000);
+    assert_eq!(deaf.reply().bytes().len(), 40 * MIB);
+}
+
+#[test]
+fn a_blocked_client_cannot_keep_the_memory_for_ever() {
+    use std::io::Write;
+
+    let cluster = Cluster::start();
+    let limited = Limited::start(&cluster);
+    let mut hog = std::net::TcpStream::connect(limited.proxy.address()).unwrap();
+    hog.set_write_timeout(Some(Duration::from_secs(5))).unwrap();
+    hog.write_all(b"BLPOP q 0\r\n").unwrap();
+    assert!(hog.write_all(&b"PING\r\n".repeat(12 * MIB)).is_err());
+    limited.proxy.wait_for_metric("slotmux_clients_dropped_total", &[("reason", "query_limit")], 1);
+    limited.proxy.wait_for_metric("slotmux_client_connections", &[], 0);
+    let mut other = limited.proxy.client();
+    assert_eq!(other.call(Command::new("SET b").arg(vec![b'x'; MIB])), "OK");
+    assert_eq!(other.call("RPUSH q job"), 1);
+    assert_eq!(other.call("LLEN q"), 1);
+}
+
+#[test]
+fn one_large_entry_for_many_blocked_readers() {
+    let cluster = Cluster::start();
+    let limited = Limited::start(&cluster);
+    let mut readers = clients(&limited.proxy, 60);
+    readers.iter_mut().for_each(|it| _ = it.send_all(["XREAD BLOCK 0 STREAMS a 0"]));
+    let blocked = || limited.proxy.client().ok("INFO clients").field("blocked_clients").unwrap();
+    eventually("they all wait", || blocked() == "60");
+    thread::scope(|scope| {
+        for reader in &mut readers {
+            scope.spawn(|| {
+                let reply = reader.reply();
+                let entry = &reply.items()[0].items()[1].items()[0];
+                assert_eq!(entry.items()[1].items()[1].bytes().len(), 2 * MIB);
+            });
+        }
+        cluster.client_for("a").ok(Command::new("XADD a * field").arg(vec![b'x'; 2 * MIB]));
+    });
+    limited.assert_within_bound(2 * MIB);
+}
