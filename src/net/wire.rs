@@ -92,7 +92,7 @@ impl Wire {
             Piece::Large(bytes) => self.put_shared(bytes),
             Piece::Small(bytes) => {
                 if let Some(mut buffer) = self.open_buffer() {
-                    buffer.extend_from_slice(bytes);
+                    append(&mut buffer, bytes);
                 }
             }
         }
@@ -246,5 +246,17 @@ impl Wire {
             let _ = Pin::new(&mut stream).poll_shutdown(&mut Context::from_waker(Waker::noop()));
         }
         self.owner.replace(Waker::noop().clone()).wake();
+    }
+}
+
+/// `extend_from_slice`, which the compiler does not inline here, at a cost to every request.
+#[inline(always)]
+fn append(buffer: &mut Vec<u8>, bytes: &[u8]) {
+    buffer.reserve(bytes.len());
+    let length = buffer.len();
+    // SAFETY: there is room for the bytes, which cannot overlap a buffer that is borrowed mutably.
+    unsafe {
+        buffer.as_mut_ptr().add(length).copy_from_nonoverlapping(bytes.as_ptr(), bytes.len());
+        buffer.set_len(length + bytes.len());
     }
 }
