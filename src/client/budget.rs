@@ -155,6 +155,10 @@ impl Client {
         let (privileged, pipeline) = (&self.worker.clients.privileged, self.pipeline.borrow());
         let is_only_request = is_incomplete && pipeline.request_bytes < GRAIN;
         if !is_only_request && self.budget().pressure() >= Pressure::High {
+            // Until it reads, which may be never, it would keep the others from finishing a request.
+            if !is_incomplete {
+                self.give_up_privilege();
+            }
             return false;
         }
         let holder = privileged.compare_exchange(NOBODY, self.id, Relaxed, Relaxed);
@@ -223,14 +227,19 @@ impl Worker {
         self.each_client(|client| holders.extend((client.wire.unsent() > 0).then_some(client.id)));
         while is_critical() && began.elapsed() < LONGEST_PAUSE {
             sleep(ROOM_POLL_PERIOD).await;
+            // Replies that wait for earlier ones are freed only by sending more.
+            let mut may_free_some = self.executor.cluster.awaits_replies();
             for client in holders.iter().filter_map(|id| self.members.borrow().get(id).cloned()) {
-                if client.wire.unsent() > 0
-                    && client.stillness() > LONGEST_PAUSE / 2
-                    && is_critical()
-                {
+                // Output that has yet to be tried says nothing about the client.
+                let is_behind = client.wire.unsent() > 0 && !client.wire.flush();
+                if is_behind && client.stillness() > LONGEST_PAUSE / 2 && is_critical() {
                     client.drop_for(Reason::Stalled);
                 }
+                may_free_some |= is_behind;
                 client.account();
+            }
+            if !may_free_some {
+                break;
             }
         }
         self.executor.cluster.pause_links(false);

@@ -316,6 +316,10 @@ impl Gateway {
         }
     }
 
+    pub(super) fn awaits_replies(&self) -> bool {
+        self.links.borrow().iter().flatten().any(|link| link.awaits_reply())
+    }
+
     pub(super) fn adjust_windows(&self, budget: usize) {
         self.links.borrow().iter().flatten().for_each(|link| link.adjust_window(budget));
     }

@@ -207,6 +207,12 @@ impl Link {
         }
     }
 
+    /// Whether the node has been sent a request that it has not answered.
+    pub(super) fn awaits_reply(&self) -> bool {
+        let queue = self.queue.borrow();
+        queue.pending.len() > queue.held_back.requests
+    }
+
     pub(super) fn adjust_window(&self, reply_budget: usize) {
         let mut queue = self.queue.borrow_mut();
         queue.window.adjust(reply_budget);

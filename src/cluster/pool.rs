@@ -91,6 +91,10 @@ impl Cluster {
         self.gateways.reply_room.set(Some(bytes));
     }
 
+    pub fn awaits_replies(&self) -> bool {
+        self.gateways.current.borrow().values().any(|gateway| gateway.awaits_replies())
+    }
+
     /// Holds back all requests, or lets them go. Returns whether they were held back before.
     pub fn pause_links(&self, is_paused: bool) -> bool {
         let was_paused = self.gateways.are_paused.replace(is_paused);

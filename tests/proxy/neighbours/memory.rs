@@ -187,3 +187,57 @@ fn one_large_entry_for_many_blocked_readers() {
     });
     limited.assert_within_bound(2 * MIB);
 }
+
+#[test]
+fn mixed_pipelines_over_all_nodes_keep_their_order_and_their_connections() {
+    let cluster = Cluster::start();
+    let proxy =
+        Proxy::launcher(&cluster).config("clients: {memory_limit: 16mb}").workers(2).start();
+    thread::scope(|scope| {
+        for (mut client, seed) in clients(&proxy, 40).into_iter().zip(0..) {
+            scope.spawn(move || {
+                let mut random = fastrand::Rng::with_seed(seed);
+                let mut keys = Vec::from_iter((0..6).map(|it| {
+                    let size = [10, 70_000, 700_000][random.usize(..3)];
+                    let key = format!("{{{}}}{seed}:{it}", ["a", "b", "c"][it % 3]);
+                    client.ok(format!("SETRANGE {key} {} x", size - 1));
+                    (key, size)
+                }));
+                let (requests, sizes): (Vec<_>, Vec<_>) = (0..120)
+                    .map(|_| {
+                        let (key, size) = &mut keys[random.usize(..6)];
+                        if random.usize(..4) > 0 {
+                            return (format!("GET {key}"), Some(*size));
+                        }
+                        *size += 1;
+                        (format!("APPEND {key} y"), None)
+                    })
+                    .unzip();
+                client.send_all(requests);
+                for size in sizes {
+                    let reply = client.reply();
+                    assert!(!reply.is_error(), "{reply:?}");
+                    assert_eq!(size.map(|_| reply.bytes().len()), size);
+                }
+            });
+        }
+    });
+}
+
+#[test]
+fn a_large_request_passes_a_client_that_only_writes() {
+    use std::io::Write;
+
+    let cluster = Cluster::start();
+    let (limited, _) = (Limited::start(&cluster), store(&cluster, 1, 4 * MIB));
+    let mut hog = std::net::TcpStream::connect(limited.proxy.address()).unwrap();
+    hog.set_write_timeout(Some(Duration::from_secs(1))).unwrap();
+    hog.write_all(&b"GET {a}0\r\n".repeat(20)).unwrap();
+    assert!(hog.write_all(&b"PING\r\n".repeat(12 * MIB)).is_err());
+    let set = Command::new("SET b").arg(vec![b'x'; 300_000]);
+    assert_eq!(limited.proxy.client().call(set), "OK");
+    assert_eq!(
+        limited.proxy.metric("slotmux_clients_dropped_total", &[("reason", "stalled")]),
+        0.0
+    );
+}
