@@ -52,7 +52,10 @@ impl Reason {
             Self::SlowSubscriber => {
                 ("slow_subscriber", "its unread messages reached clients.buffer_limit")
             }
-            Self::QueryLimit => ("query_limit", "it sent clients.query_limit bytes while blocked"),
+            Self::QueryLimit => (
+                "query_limit",
+                "while blocked it sent clients.query_limit bytes, or more than clients.memory_limit had room for",
+            ),
             Self::Protocol => ("protocol", "it sent a malformed request"),
             Self::Http => ("http", "it sent an HTTP request to the data port"),
             Self::Revoked => ("revoked", "the cluster no longer accepts its credentials"),

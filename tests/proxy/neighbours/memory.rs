@@ -171,21 +171,22 @@ fn a_blocked_client_cannot_keep_the_memory_for_ever() {
 fn one_large_entry_for_many_blocked_readers() {
     let cluster = Cluster::start();
     let limited = Limited::start(&cluster);
-    let mut readers = clients(&limited.proxy, 60);
+    let mut readers = clients(&limited.proxy, 50);
     readers.iter_mut().for_each(|it| _ = it.send_all(["XREAD BLOCK 0 STREAMS a 0"]));
     let blocked = || limited.proxy.client().ok("INFO clients").field("blocked_clients").unwrap();
-    eventually("they all wait", || blocked() == "60");
+    eventually("they all wait", || blocked() == "50");
     thread::scope(|scope| {
         for reader in &mut readers {
             scope.spawn(|| {
                 let reply = reader.reply();
                 let entry = &reply.items()[0].items()[1].items()[0];
-                assert_eq!(entry.items()[1].items()[1].bytes().len(), 2 * MIB);
+                assert_eq!(entry.items()[1].items()[1].bytes().len(), 4 * MIB);
             });
         }
-        cluster.client_for("a").ok(Command::new("XADD a * field").arg(vec![b'x'; 2 * MIB]));
+        let add = Command::new("XADD a * field").arg(vec![b'x'; 4 * MIB]);
+        at_once(&limited.proxy, || drop(cluster.client_for("a").ok(add)));
     });
-    limited.assert_within_bound(2 * MIB);
+    limited.assert_within_bound(4 * MIB);
 }
 
 #[test]
