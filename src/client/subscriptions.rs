@@ -40,6 +40,7 @@ impl Client {
 
     pub(super) fn may_change_more_subscriptions(&self) -> bool {
         (1..MAX_PENDING_CHANGES).contains(&self.subscriptions.pending.get())
+            && self.subscriptions.held.borrow().as_ref().is_none_or(|held| !held.is_busy())
     }
 
     /// Such commands are pipelined with one another, and with nothing else.

@@ -42,6 +42,11 @@ impl Watches {
         self.edit(key, |watchers| watchers.remove(&address_of(watcher)));
     }
 
+    /// The same for one that may be gone already.
+    pub fn remove_weak(&self, key: &[u8], watcher: &Weak<dyn Watcher>) {
+        self.edit(key, |watchers| watchers.remove(&watcher.as_ptr().addr()));
+    }
+
     /// The watcher hears of every key that is reported, until everything has changed.
     pub fn add_for_any(&self, watcher: &Rc<dyn Watcher>) {
         self.of_any_key.borrow_mut().insert(address_of(&**watcher), Rc::downgrade(watcher));

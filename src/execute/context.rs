@@ -33,11 +33,12 @@ pub struct Services {
 impl Services {
     pub fn new(settings: LiveSettings, discovery: Arc<Discovery>) -> Arc<Self> {
         let metrics = &discovery.metrics;
+        let budget = super::Budget::new(settings.clone(), metrics);
         Arc::new(Self {
             hot_keys: hotkeys::Registry::new(settings.clone(), metrics),
             scripts: scripts::Store::new(metrics),
-            budget: super::Budget::new(settings.clone(), metrics),
-            pubsub: pubsub::Registry::new(metrics),
+            pubsub: pubsub::Registry::new(metrics, budget.clone()),
+            budget,
             across: across::Shared::new(metrics),
             wide: wide::Shared::default(),
             chores_are_taken: AtomicBool::new(false),

@@ -37,6 +37,10 @@ impl Audience {
         Rc::new(Self { topic, members: RefCell::default(), registry })
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.members.borrow().is_empty()
+    }
+
     pub fn admit(&self, gate: &Rc<Gate>) {
         if self.members.borrow_mut().insert(Rc::as_ptr(gate).addr(), gate.clone()).is_none() {
             self.registry.add_subscriber(&self.topic);

@@ -10,6 +10,7 @@ use tokio::sync::{Notify, oneshot};
 use tokio::time::{Instant, sleep};
 
 use super::loss::{Loss, has_failed};
+use super::share::Turn;
 use super::tally::Counts;
 use super::topic::Topic;
 use crate::cluster::{Cluster, DialError, Node, Profile, info_field};
@@ -74,6 +75,7 @@ pub struct Feed {
     run_id: RefCell<String>,
     was_written_off: Cell<bool>,
     lacks_memory_usage: Cell<bool>,
+    is_master: Cell<bool>,
 }
 
 impl Feed {
@@ -101,7 +103,9 @@ impl Feed {
             run_id: RefCell::default(),
             was_written_off: Cell::new(false),
             lacks_memory_usage: Cell::new(false),
+            is_master: Cell::new(node.is_master()),
         });
+        feed.ask_role();
         let running = feed.clone();
         tokio::task::spawn_local(async move {
             open_feeds.inc();
@@ -148,6 +152,21 @@ impl Feed {
     /// All that the node had to say before this time has been heard.
     pub fn heard_until(&self) -> Instant {
         self.heard_until.get()
+    }
+
+    /// By what the node has said so far. The topology can be older or newer than what is heard.
+    pub fn is_master(&self) -> bool {
+        self.is_master.get()
+    }
+
+    /// HELLO tells the role, needs no permission, and is answered in any state.
+    pub fn ask_role(self: &Rc<Self>) {
+        let feed = Rc::downgrade(self);
+        self.send(&["HELLO"], move |greeting| {
+            if let (Some(feed), Some(role)) = (feed.upgrade(), greeting.field("role")) {
+                feed.is_master.set(role.text() == "master");
+            }
+        });
     }
 
     /// That of the server when it was connected to.
@@ -248,6 +267,7 @@ impl Feed {
         let (dialer, profile) = (self.cluster.discovery.dialer(), Profile::own(Protocol::Resp3));
         let mut connection = Box::pin(self.node.connect(&dialer, &profile)).await?;
         self.run_id.replace(self.node.run_id());
+        let mut turn = Turn::begin();
         loop {
             let frame = tokio::select! {
                 biased;
@@ -265,7 +285,7 @@ impl Feed {
                 listener.hear(self, frame);
             }
             // One message can be work for thousands of subscribers, whose sockets need a turn.
-            tokio::task::coop::consume_budget().await;
+            turn.pass_if_over().await;
         }
     }
 
@@ -306,7 +326,7 @@ impl Feed {
             } else if tick.is_multiple_of(TICKS_BETWEEN_SURVEYS) {
                 self.survey(&outlook);
             } else if tick.is_multiple_of(TICKS_BETWEEN_PINGS) {
-                self.send(&["PING"], drop);
+                self.ask_role();
             }
         }
     }

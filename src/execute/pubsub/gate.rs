@@ -4,12 +4,18 @@ use std::cell::{Cell, RefCell};
 use std::rc::{Rc, Weak};
 
 use super::audience::Recipient;
+use super::share::Account;
+use crate::execute::Pressure;
 use crate::resp::{Protocol, Reply, RespWrite};
 
 const MAX_KEPT_BYTES: usize = 32 << 20;
 
+/// Shared by the gates of one client, and emptied to shut them all at once.
+pub type Addressee = Rc<RefCell<Option<Weak<dyn Recipient>>>>;
+
 pub struct Gate {
-    client: Weak<dyn Recipient>,
+    client: Addressee,
+    memory: Account,
     /// `None` once it is open.
     kept: RefCell<Option<Vec<u8>>>,
     has_overflowed: Cell<bool>,
@@ -18,9 +24,9 @@ pub struct Gate {
 }
 
 impl Gate {
-    pub fn closed(client: &Weak<dyn Recipient>, is_leaving: bool) -> Rc<Self> {
+    pub fn closed(client: &Addressee, memory: Account, is_leaving: bool) -> Rc<Self> {
         let (client, kept) = (client.clone(), RefCell::new(Some(Vec::new())));
-        Rc::new(Self { client, kept, has_overflowed: Cell::new(false), is_leaving })
+        Rc::new(Self { client, memory, kept, has_overflowed: Cell::new(false), is_leaving })
     }
 
     pub fn is_open(&self) -> bool {
@@ -30,7 +36,7 @@ impl Gate {
     /// Before its confirmation and its first message, a subscription can miss nothing.
     pub fn client_if_owed(&self) -> Option<Weak<dyn Recipient>> {
         let has_begun = self.kept.borrow().as_ref().is_none_or(|kept| !kept.is_empty());
-        (has_begun || self.is_leaving).then(|| self.client.clone())
+        self.client.borrow().clone().filter(|_| has_begun || self.is_leaving)
     }
 
     /// Whether it has had to drop a message, and with that all later ones.
@@ -40,16 +46,24 @@ impl Gate {
 
     /// Returns the messages that it has kept.
     pub fn open(&self) -> Vec<u8> {
+        self.memory.set(0);
         self.kept.take().unwrap_or_default()
     }
 
     pub fn pass<'a>(&self, encode: impl FnOnce(Protocol) -> &'a Reply) {
-        let Some(client) = self.client.upgrade() else { return };
+        let Some(client) = self.client.borrow().as_ref().and_then(Weak::upgrade) else { return };
         let frame = encode(client.protocol());
         match &mut *self.kept.borrow_mut() {
             None => client.send(frame),
-            Some(kept) if kept.len() < MAX_KEPT_BYTES => kept.put_raw(frame.raw()),
-            Some(_) => self.has_overflowed.set(true),
+            Some(_)
+                if self.has_overflowed() || self.memory.is_full(MAX_KEPT_BYTES, Pressure::High) =>
+            {
+                self.has_overflowed.set(true);
+            }
+            Some(kept) => {
+                kept.put_raw(frame.raw());
+                self.memory.set(kept.len());
+            }
         }
     }
 }

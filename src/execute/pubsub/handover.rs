@@ -1,8 +1,7 @@
 //! Finds where an importer's events turn real, at the end of an atomic migration.
 //!
 //! The importer reports the slot's keys as it loads them, then the exporter's later writes as it
-//! replays them, and then, with nothing to mark the change, its own clients' writes. A replica
-//! that is promoted does the last two.
+//! replays them, and then, with nothing to mark the change, its own clients' writes.
 
 use std::cell::RefCell;
 use std::collections::{HashMap, VecDeque};
@@ -19,8 +18,6 @@ const TRAIL_LENGTH: usize = 16;
 const TELLING_MATCH: usize = 3;
 /// An exporter's event of longer ago is not being replayed any more.
 const REPLAY_LAG: Duration = Duration::from_secs(5);
-/// The same for a planned failover. One after a crash takes longer, and repeats nothing.
-const PROMOTION_LAG: Duration = Duration::from_millis(500);
 /// What loading a key can show as, beside a stream's events.
 const LOADING: [&str; 10] =
     ["new", "restore", "set", "rpush", "sadd", "zadd", "hset", "hexpire", "expire", "loaded"];
@@ -96,26 +93,6 @@ impl Handovers {
             !is_expected && (!recent.is_empty() || is_of_loading(event))
         };
         events.iter().take_while(is_echo).count()
-    }
-
-    /// The same for a replica that has just been promoted. It loads no keys, so one match tells,
-    /// unless it had repeated all of its master's events before.
-    pub fn count_replicated(&self, slot: Slot, replica: usize, events: &[(&Event, bool)]) -> usize {
-        let originals = self.originals.borrow();
-        let others = originals.get(&slot).into_iter().flatten().filter(|(it, _)| **it != replica);
-        let latest = others.map(|(_, original)| original).max_by_key(|(_, at)| *at);
-        let Some((original, _)) = latest.filter(|(_, at)| at.elapsed() < PROMOTION_LAG) else {
-            return 0;
-        };
-        let mut echoed = self.echoes.borrow().get(&(slot, replica)).cloned().unwrap_or_default();
-        if original.shared_end(&echoed) > 0 {
-            return 0;
-        }
-        let scores = (1..).zip(events).map(|(count, (event, _))| {
-            echoed.push(self.digest(event));
-            (original.shared_end(&echoed), count)
-        });
-        scores.max().filter(|(score, _)| *score > 0).map_or(0, |(_, count)| count)
     }
 
     fn digest(&self, event: &Event) -> u64 {

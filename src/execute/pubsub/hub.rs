@@ -16,13 +16,14 @@ use super::event_names::{self, Event};
 use super::feed::{Feed, Listener};
 use super::publish::Destinations;
 use super::relay::Relay;
+use super::share::Turn;
 use super::sieve::Sieve;
 use super::source::{LateTaps, Source};
 use super::topic::{Family, Notice, Topic};
 use super::{Registry, loss, tracker};
 use crate::cluster::{Cluster, Node};
 use crate::config::LiveSettings;
-use crate::keyspace::Names;
+use crate::keyspace::{Names, Slot, slot_of};
 use crate::resp::Reply;
 
 const ROUND: Duration = Duration::from_millis(100);
@@ -70,10 +71,10 @@ impl Hub {
     ) -> Rc<Self> {
         let hub = Rc::new(Self {
             names: settings.borrow().keyspace.names.clone(),
-            sieve: Sieve::start(cluster.clone(), registry.dropped_events.clone()),
+            sieve: Sieve::start(cluster.clone(), &registry),
+            tracking: tracker::Table::new(&registry),
             cluster,
             registry,
-            tracking: tracker::Table::default(),
             broadcasts: RefCell::default(),
             destinations: Destinations::default(),
             interests: RefCell::default(),
@@ -126,9 +127,15 @@ impl Hub {
     pub(super) async fn place(self: &Rc<Self>, interests: &[Rc<Interest>]) -> Result<(), Reply> {
         let sources = || interests.iter().flat_map(|interest| &interest.sources);
         let relays = || interests.iter().filter_map(|interest| interest.relay.as_ref());
-        self.spread(sources());
-        let mut late = LateTaps::default();
+        let (mut late, mut turn) = (LateTaps::default(), Turn::begin());
+        let feeds = self.open_every_feed();
         for source in sources() {
+            source.spread(&feeds, &self.registry, &mut late);
+            turn.pass_if_over().await;
+        }
+        drop(std::mem::take(&mut late));
+        for source in sources() {
+            turn.pass_if_over().await;
             while !source.placed(&mut late).await? {
                 self.next_chance().await;
             }
@@ -137,6 +144,7 @@ impl Hub {
         loop {
             for relay in relays() {
                 relay.placed().await?;
+                turn.pass_if_over().await;
             }
             if relays().all(|relay| relay.tap().is_some()) {
                 return Ok(());
@@ -170,6 +178,19 @@ impl Hub {
 
     pub(super) fn open_feeds(&self) -> Vec<Rc<Feed>> {
         self.feeds.borrow().values().filter(|feed| !feed.is_closed()).cloned().collect()
+    }
+
+    /// Messages that were published on the channels of these slots may not have arrived.
+    pub(super) async fn report_gap_in(&self, has_slot: impl Fn(Slot) -> bool) {
+        let interests: Vec<_> = self.interests.borrow().values().cloned().collect();
+        let mut turn = Turn::begin();
+        for interest in interests.iter().filter_map(Weak::upgrade).filter(|it| it.relay.is_some()) {
+            let Topic { family, name } = &interest.audience.topic;
+            if *family == Family::Pattern || *family == Family::Channel && has_slot(slot_of(name)) {
+                interest.audience.report_gap();
+            }
+            turn.pass_if_over().await;
+        }
     }
 
     /// A short pause between attempts, which needs no timer for each topic.
@@ -276,17 +297,13 @@ impl Listener for Hub {
     }
 }
 
-/// The distinct feeds on which the messages of these topics come.
-pub(super) fn feeds_of<'a>(interests: impl Iterator<Item = &'a Rc<Interest>>) -> Vec<Rc<Feed>> {
-    let taps = interests.flat_map(|interest| {
-        let relayed = interest.relay.as_ref().and_then(|relay| relay.tap());
-        interest.sources.iter().flat_map(|source| source.taps()).chain(relayed)
-    });
-    let feeds: HashMap<_, _> = taps.map(|tap| (Rc::as_ptr(&tap.feed), tap.feed.clone())).collect();
-    feeds.into_values().collect()
-}
-
 impl Interest {
+    /// Those on which its messages come.
+    pub fn feeds(&self) -> impl Iterator<Item = Rc<Feed>> {
+        let relayed = self.relay.as_ref().and_then(|relay| relay.tap());
+        self.sources.iter().flat_map(|it| it.taps()).chain(relayed).map(|tap| tap.feed.clone())
+    }
+
     /// Waits until it is known what the loss of a tap, if there was one, has cost.
     pub async fn settled(&self) {
         if let Some(relay) = &self.relay {

@@ -18,6 +18,7 @@ use super::Hub;
 use super::audience::{Audience, Recipient};
 use super::feed::{Feed, Health};
 use crate::cluster::{Cluster, DialError, Node, Profile};
+use crate::keyspace::{SLOT_COUNT, Slot};
 use crate::resp::Protocol;
 
 /// How long later messages are kept back for a verdict, so that none follows a gap.
@@ -102,12 +103,28 @@ pub async fn watch(hub: Rc<Hub>, feed: Rc<Feed>) {
     if blindness.is_none() && feed.was_written_off() {
         let has_failed = has_failed(&feed.cluster, &feed.node);
         let since = Instant::now().checked_sub(NEWS_DELAY).unwrap_or(feed.heard_until());
+        if has_failed && feed.frames_heard() > 0 {
+            spawn_local(follow_cut_off(hub.clone(), feed.node.clone()));
+        }
         blindness =
             Some(Blindness { was_cut_off: has_failed, ..examine(&hub, &feed, since).await });
     }
     feed.loss.blindness.set(blindness);
     feed.loss.is_examined.set(true);
     feed.loss.changed.notify_waiters();
+}
+
+/// A master that is cut off takes the PUBLISHes of its slots until it is replaced or is back, and
+/// cannot pass them on. Subscribers on other nodes are told then, so that those who have subscribed
+/// again meanwhile are told too.
+async fn follow_cut_off(hub: Rc<Hub>, node: Rc<Node>) {
+    let owns = |slot| hub.cluster.owner(slot).is_some_and(|it| Rc::ptr_eq(&it, &node));
+    let slots: Vec<_> = (0..SLOT_COUNT as Slot).filter(|slot| owns(*slot)).collect();
+    let Some(first) = slots.first() else { return };
+    while owns(*first) && has_failed(&hub.cluster, &node) {
+        sleep(DIAL_PAUSE).await;
+    }
+    hub.report_gap_in(|slot| slots.binary_search(&slot).is_ok()).await;
 }
 
 async fn examine(hub: &Hub, feed: &Rc<Feed>, since: Instant) -> Blindness {

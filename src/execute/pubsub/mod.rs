@@ -27,6 +27,8 @@ mod publish;
 mod redirect;
 mod registry;
 mod relay;
+mod roles;
+mod share;
 mod sieve;
 mod source;
 mod subscriptions;

@@ -10,10 +10,12 @@ use bytes::Bytes;
 use prometheus::{IntCounter, IntGauge};
 
 use super::topic::{Family, Topic};
+use crate::execute::Budget;
 use crate::keyspace::glob_matches;
 use crate::metrics::Metrics;
 
 pub struct Registry {
+    pub(super) budget: Arc<Budget>,
     /// By family.
     usage: RwLock<[HashMap<Bytes, Usage>; 3]>,
     subscriptions: [IntGauge; 3],
@@ -61,10 +63,11 @@ pub(super) struct TapEntry {
 }
 
 impl Registry {
-    pub fn new(metrics: &Metrics) -> Arc<Self> {
+    pub fn new(metrics: &Metrics, budget: Arc<Budget>) -> Arc<Self> {
         let subscriptions =
             metrics.gauges("subscriptions", "Pub/sub subscriptions that clients hold.", &["kind"]);
         Arc::new(Self {
+            budget,
             usage: RwLock::default(),
             subscriptions: Family::ALL.map(|it| subscriptions.with_label_values(&[it.label()])),
             messages: metrics.counter(

@@ -20,10 +20,12 @@ use tokio::time::{Instant, sleep, timeout};
 use super::audience::Audience;
 use super::feed::Feed;
 use super::overlap::Overlap;
+use super::share::Account;
 use super::tap::Tap;
 use super::topic::Family;
 use super::{Hub, loss};
 use crate::cluster::{Node, Profile, Pursuit, Reason, Refusal};
+use crate::execute::Pressure;
 use crate::keyspace::{Slot, slot_of};
 use crate::resp::Reply;
 
@@ -45,7 +47,7 @@ pub struct Relay {
     current: RefCell<Option<Rc<Tap>>>,
     standby: RefCell<Option<Rc<Tap>>>,
     backlog: RefCell<Vec<Reply>>,
-    backlog_bytes: Cell<usize>,
+    backlog_memory: Account,
     /// An earlier standby was lost while the backlog was being collected.
     has_hole: Cell<bool>,
     /// While the tap is being moved.
@@ -69,7 +71,7 @@ impl Relay {
             current: RefCell::default(),
             standby: RefCell::default(),
             backlog: RefCell::default(),
-            backlog_bytes: Cell::new(0),
+            backlog_memory: Account::new(&hub.registry.budget),
             has_hole: Cell::new(false),
             overlap: RefCell::default(),
             repeats: RefCell::default(),
@@ -131,9 +133,9 @@ impl Relay {
                 self.audience.deliver(&frame);
             }
         } else if hears(&self.standby) {
-            self.backlog_bytes.set(self.backlog_bytes.get() + frame.raw().len());
+            self.backlog_memory.add(frame.raw().len());
             self.backlog.borrow_mut().push(frame);
-            match self.tap().filter(|_| self.backlog_bytes.get() > MAX_BACKLOG) {
+            match self.tap().filter(|_| self.backlog_memory.is_full(MAX_BACKLOG, Pressure::High)) {
                 Some(tap) if tap.is_troubled() => tap.feed.close(),
                 Some(_) => self.drop_standby(),
                 None => {}
@@ -369,7 +371,7 @@ impl Relay {
             self.hub.registry.restorations.inc_by(u64::from(former.has_ended()));
             former.end();
         }
-        self.backlog_bytes.set(0);
+        self.backlog_memory.set(0);
         self.has_hole.set(false);
         for frame in self.backlog.take().iter().filter(|frame| !self.is_repeat(frame)) {
             self.audience.deliver(frame);
@@ -378,7 +380,7 @@ impl Relay {
 
     fn drop_standby(&self) {
         self.standby.take().inspect(|tap| tap.end());
-        self.backlog_bytes.set(0);
+        self.backlog_memory.set(0);
         self.backlog.take();
         self.overlap.take();
     }

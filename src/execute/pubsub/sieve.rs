@@ -16,13 +16,17 @@ use prometheus::IntCounter;
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, timeout_at};
 
+use super::Registry;
 use super::event_names::Event;
 use super::feed::{Feed, existence_questions, is_denial};
 use super::handover::Handovers;
 use super::owners::Owners;
+use super::roles::{Repeats, Role};
+use super::share::{Account, Turn};
 use super::source::Source;
 use super::tally::Tally;
 use crate::cluster::{Cluster, Profile, Reason, Unit};
+use crate::execute::Pressure;
 use crate::keyspace::{Slot, slot_of};
 
 /// How long a batch waits to learn whether its deleted keys live on. In doubt, they do not.
@@ -43,7 +47,9 @@ pub struct Sieve {
     /// For a slot, when the last report came that the routing table belied.
     surprises: RefCell<HashMap<Slot, Instant>>,
     queue: RefCell<Vec<Report>>,
-    queued_bytes: Cell<usize>,
+    /// The queue, and the batch that is being judged.
+    memory: Account,
+    has_dropped: Cell<bool>,
     dropped: IntCounter,
     arrived: Notify,
     received: Cell<u64>,
@@ -57,9 +63,8 @@ struct Report {
     feed: Rc<Feed>,
     slot: Slot,
     heard_at: Instant,
-    /// By the topology.
-    is_from_replica: bool,
-    /// By what the node had said up to the report.
+    /// These two are by what the node had said up to the report.
+    is_from_master: bool,
     is_from_owner: bool,
     /// The routing table had the node as the slot's owner.
     is_routed: bool,
@@ -95,20 +100,21 @@ enum Verdict {
     Echo,
     /// Unless the key has only gone to another node.
     RealIfKeyIsGone,
-    /// It is from about the time at which an atomic migration or a failover made its node the owner.
+    /// It is from about the time at which an atomic migration made its node the owner.
     AtHandover,
 }
 
 impl Sieve {
-    pub fn start(cluster: Rc<Cluster>, dropped: IntCounter) -> Rc<Self> {
+    pub fn start(cluster: Rc<Cluster>, registry: &Registry) -> Rc<Self> {
         let sieve = Rc::new(Self {
             cluster,
             owners: Rc::default(),
             handovers: Handovers::default(),
             surprises: RefCell::default(),
             queue: RefCell::default(),
-            queued_bytes: Cell::new(0),
-            dropped,
+            memory: Account::new(&registry.budget),
+            has_dropped: Cell::new(false),
+            dropped: registry.dropped_events.clone(),
             arrived: Notify::new(),
             received: Cell::new(0),
             finished: Cell::new(0),
@@ -125,20 +131,21 @@ impl Sieve {
     }
 
     pub fn add(&self, feed: &Rc<Feed>, source: Rc<Source>, event: Event) {
-        if self.queued_bytes.get() > QUEUE_BUDGET {
+        if self.memory.is_full(QUEUE_BUDGET, Pressure::High) {
+            self.has_dropped.set(true);
             source.concerned_by(&event).iter().for_each(|audience| audience.report_gap());
             return self.dropped.inc();
         }
-        self.queued_bytes.update(|bytes| bytes + 2 * event.stored_key.len() + REPORT_OVERHEAD);
+        self.memory.add(cost_of(&event));
         let slot = slot_of(&event.stored_key);
         let (node, before, heard_at) = (feed.node.index, feed.counts.latest(), Instant::now());
         let is_from_owner = self.owners.owns(node, slot);
         let is_routed = self.cluster.owner(slot).is_some_and(|it| Rc::ptr_eq(&it, &feed.node))
             && !self.owners.is_route_outdated(node, slot);
         let mut is_expected = is_routed;
-        if is_from_owner {
+        if is_from_owner && feed.is_master() {
             self.handovers.note_original(slot, node, &event);
-        } else if feed.node.is_master() {
+        } else if feed.is_master() {
             // The sooner a tally shows a hand-over, the fewer reports are in doubt.
             feed.tally_closely();
             self.owners.note_contest(node, slot);
@@ -149,14 +156,14 @@ impl Sieve {
             // The table can overtake a feed that lags.
             is_expected &= surprises.get(&slot).is_none_or(|at| *at < feed.heard_until());
         }
-        let (feed, is_from_replica) = (feed.clone(), !feed.node.is_master());
+        let (feed, is_from_master) = (feed.clone(), feed.is_master());
         let report = Report {
             event,
             source,
             feed,
             slot,
             heard_at,
-            is_from_replica,
+            is_from_master,
             is_from_owner,
             is_routed,
             is_expected,
@@ -176,15 +183,12 @@ impl Sieve {
     }
 
     async fn run(self: Rc<Self>) {
+        let mut repeats = Repeats::new();
         loop {
             self.arrived.notified().await;
-            let (mut reports, received) = (self.queue.take(), self.received.get());
-            if self.queued_bytes.take() > QUEUE_BUDGET {
-                tracing::warn!(
-                    "keyspace events came faster than they could be passed on; some were dropped"
-                );
-            }
-            drop_those_of_replicas(&mut reports, &self.handovers).await;
+            let (batch, received) = self.take_batch().await;
+            let bytes = batch.iter().map(|(report, _)| cost_of(&report.event)).sum();
+            let reports = self.drop_repeats(batch, &mut repeats).await;
             let evidence = self.inquire(&reports).await;
             let verdicts = self.judge(&reports, &evidence).await;
             let deadline = Instant::now() + LOOKUP_PATIENCE;
@@ -197,9 +201,16 @@ impl Sieve {
                 is_real.then_some(report)
             });
             let mut checks = checks.buffered(CONCURRENT_LOOKUPS);
+            let mut turn = Turn::begin();
             while let Some(report) = checks.next().await {
                 report.inspect(|report| report.source.deliver(&report.event));
-                tokio::task::coop::consume_budget().await;
+                turn.pass_if_over().await;
+            }
+            self.memory.subtract(bytes);
+            if self.has_dropped.take() {
+                tracing::warn!(
+                    "keyspace events came faster than they could be passed on; some were dropped"
+                );
             }
             self.finished.set(received);
             self.progressed.notify_waiters();
@@ -207,6 +218,55 @@ impl Sieve {
                 sleep(TALLY_PAUSE).await;
             }
         }
+    }
+
+    /// The waiting reports with their nodes' roles, and how many have been received with them.
+    async fn take_batch(&self) -> (Vec<(Report, Role)>, u64) {
+        let mut batch = Vec::new();
+        loop {
+            let (reports, received) = (self.queue.take(), self.received.get());
+            let feeds: HashMap<_, _> = reports.iter().map(|it| (it.feed_id(), &it.feed)).collect();
+            feeds.values().for_each(|feed| feed.ask_role());
+            join_all(feeds.values().map(|feed| feed.call(&["PING"]))).await;
+            let mut sources = HashMap::new();
+            for report in reports {
+                let role = match (report.is_from_master, report.feed.is_master()) {
+                    (true, true) => Role::Master,
+                    (false, false) => Role::Replica,
+                    _ => {
+                        sources.insert(Rc::as_ptr(&report.source), report.source.clone());
+                        Role::Changing
+                    }
+                };
+                batch.push((report, role));
+            }
+            if sources.is_empty() {
+                return (batch, received);
+            }
+            // What other nodes have reported of the same writes belongs in this batch.
+            hear_out(sources.values()).await;
+        }
+    }
+
+    async fn drop_repeats(&self, batch: Vec<(Report, Role)>, repeats: &mut Repeats) -> Vec<Report> {
+        batch.first().inspect(|(report, _)| repeats.age(report.heard_at));
+        let (mut is_new, mut turn) = (vec![false; batch.len()], Turn::begin());
+        for is_changing in [false, true] {
+            for ((report, role), is_new) in batch.iter().zip(&mut is_new) {
+                if is_changing == (*role == Role::Changing) {
+                    let key = (Rc::as_ptr(&report.source), &report.event.stored_key);
+                    *is_new = repeats.admits(key, report.feed.node.index, *role);
+                    turn.pass_if_over().await;
+                }
+            }
+        }
+        let new = batch.into_iter().zip(is_new).filter(|(_, is_new)| *is_new);
+        new.map(|((mut report, role), _)| {
+            // A master that has stepped down can no longer be asked what it owned.
+            report.is_from_owner |= role == Role::Changing && report.is_from_master;
+            report
+        })
+        .collect()
     }
 
     async fn inquire(&self, reports: &[Report]) -> Evidence {
@@ -246,21 +306,13 @@ impl Sieve {
                 Verdict::RealIfKeyIsGone => {}
             }
         }
-        if !handovers.is_empty() {
-            // The exporters' last events may still be on their way.
-            let taps = handovers.values().flat_map(|indexes| reports[indexes[0]].source.taps());
-            let feeds: HashMap<_, _> =
-                taps.map(|it| (it.feed.node.index, it.feed.clone())).collect();
-            join_all(feeds.values().map(|feed| feed.call(&["PING"]))).await;
-        }
+        // The exporters' last events may still be on their way.
+        hear_out(handovers.values().map(|indexes| &reports[indexes[0]].source)).await;
         for ((_, slot), indexes) in handovers {
             let doubtful = indexes.iter().map(|index| &reports[*index]);
             let events: Vec<_> = doubtful.map(|it| (&it.event, it.is_expected)).collect();
             let node = reports[indexes[0]].feed.node.index;
-            let echoes = match reports[indexes[0]].is_from_replica {
-                true => self.handovers.count_replicated(slot, node, &events),
-                false => self.handovers.count_echoes(slot, node, &events),
-            };
+            let echoes = self.handovers.count_echoes(slot, node, &events);
             events[..echoes]
                 .iter()
                 .for_each(|(event, _)| self.handovers.note_echo(slot, node, event));
@@ -327,7 +379,6 @@ impl Report {
             Part::Owner | Part::None if is_foreign && was_amid(|it| it.migration_steps) => {
                 Verdict::AtHandover
             }
-            Part::Owner if is_foreign && self.is_from_replica => Verdict::AtHandover,
             _ if !is_restored() || !may_be_of(|it| it.imports) => Verdict::Real,
             _ if !may_be_of(|it| it.restores) => Verdict::Echo,
             // Without counts that tell, a node is taken to import what it did not own. A small slot
@@ -363,17 +414,15 @@ async fn tallies_after(reports: impl Iterator<Item = &Report>) -> HashMap<usize,
     join_all(tallies).await.into_iter().flatten().collect()
 }
 
-/// HELLO tells the role, needs no permission, and is answered in any state.
-async fn drop_those_of_replicas(reports: &mut Vec<Report>, handovers: &Handovers) {
-    let feeds: HashMap<_, _> = reports.iter().map(|it| (it.feed_id(), it.feed.clone())).collect();
-    let roles = join_all(feeds.into_iter().map(async |(id, feed)| {
-        let role = feed.call(&["HELLO"]).await.and_then(|greeting| greeting.field("role"));
-        (id, role.map_or(feed.node.is_master(), |role| role.text() == "master"))
-    }));
-    let is_master: HashMap<_, _> = roles.await.into_iter().collect();
-    for echo in reports.extract_if(.., |report| !is_master[&report.feed_id()]) {
-        handovers.note_echo(echo.slot, echo.feed.node.index, &echo.event);
-    }
+/// Waits for what all nodes have reported to these sources so far.
+async fn hear_out(sources: impl Iterator<Item = &Rc<Source>>) {
+    let taps = sources.flat_map(|source| source.taps());
+    let feeds: HashMap<_, _> = taps.map(|it| (it.feed.node.index, it.feed.clone())).collect();
+    join_all(feeds.values().map(|feed| feed.call(&["PING"]))).await;
+}
+
+fn cost_of(event: &Event) -> usize {
+    2 * event.stored_key.len() + REPORT_OVERHEAD
 }
 
 /// A probe with and without ASKING tells the part.

@@ -52,7 +52,7 @@ impl Source {
     /// Forgets the taps that have ended. A replica's carried nothing but echoes.
     pub fn report_losses(&self) {
         for (_, tap) in self.taps.borrow_mut().extract_if(|_, tap| tap.has_ended()) {
-            if tap.is_cut() && tap.feed.node.is_master() {
+            if tap.is_cut() && (tap.feed.is_master() || tap.feed.node.is_master()) {
                 self.audiences.borrow().values().for_each(|it| loss::report(&tap.feed, it));
             }
         }

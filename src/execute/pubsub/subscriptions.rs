@@ -2,10 +2,10 @@
 //!
 //! A command takes effect when it is read, without waiting for those before it: clients such as
 //! Celery do not await the confirmation, and count on the subscription right away. Only its reply
-//! waits for the nodes.
+//! waits for the nodes. One with very many names takes effect over several turns.
 
-use std::cell::RefCell;
-use std::collections::HashMap;
+use std::cell::{Cell, RefCell};
+use std::collections::{HashMap, VecDeque};
 use std::rc::{Rc, Weak};
 
 use bytes::Bytes;
@@ -14,16 +14,26 @@ use tokio::time::timeout;
 use super::Hub;
 use super::audience::Recipient;
 use super::event_names::is_about_fields;
-use super::gate::Gate;
-use super::hub::{Interest, feeds_of};
+use super::gate::{Addressee, Gate};
+use super::hub::Interest;
+use super::share::{AT_ONCE, Account, Turn, in_turns};
 use super::topic::{Family, Topic};
 use crate::cluster::Failure;
+use crate::execute::Pressure;
 use crate::resp::{Protocol, Reply, RespWrite};
+
+/// What a subscription takes beside four copies of its name, if no other client shares the topic.
+const SEAT_OVERHEAD: usize = 2048;
+/// The same if one does.
+const SHARED_SEAT_OVERHEAD: usize = 128;
 
 /// Dropping it ends them all.
 pub struct Subscriptions {
     hub: Rc<Hub>,
-    client: Weak<dyn Recipient>,
+    client: Addressee,
+    memory: Rc<Account>,
+    /// A command has not taken effect for all of its names yet.
+    is_busy: Cell<bool>,
     /// By family.
     held: RefCell<[HashMap<Bytes, Seat>; 3]>,
     /// Ended subscriptions that still take the messages that were on their way.
@@ -34,12 +44,18 @@ pub struct Subscriptions {
 struct Seat {
     interest: Rc<Interest>,
     gate: Rc<Gate>,
+    memory: Rc<Account>,
+    bytes: usize,
 }
 
 /// A command that has taken effect and has yet to be answered.
 pub struct Change {
     subscriptions: Rc<Subscriptions>,
     is_subscribe: bool,
+    protocol: Protocol,
+    family: Family,
+    /// The names that are still to be dealt with: their bytes, and the length of each.
+    rest: (Bytes, VecDeque<usize>),
     interests: Vec<Rc<Interest>>,
     gate: Rc<Gate>,
     confirmations: Vec<u8>,
@@ -47,7 +63,15 @@ pub struct Change {
 
 impl Subscriptions {
     pub fn new(hub: Rc<Hub>, client: Weak<dyn Recipient>) -> Rc<Self> {
-        Rc::new(Self { hub, client, held: RefCell::default(), leaving: RefCell::default() })
+        let client = Rc::new(RefCell::new(Some(client)));
+        let memory = Rc::new(Account::new(&hub.registry.budget));
+        let (is_busy, held, leaving) = Default::default();
+        Rc::new(Self { hub, client, memory, is_busy, held, leaving })
+    }
+
+    /// While this is so, no other command may begin.
+    pub fn is_busy(&self) -> bool {
+        self.is_busy.get()
     }
 
     pub fn count(&self, family: Family) -> usize {
@@ -65,18 +89,7 @@ impl Subscriptions {
         family: Family,
         names: &[&[u8]],
     ) -> Change {
-        let mut change = self.begin_change(true);
-        for name in names {
-            let interest = self.hub.interest(Topic::new(family, name));
-            let topic = &interest.audience.topic;
-            self.leaving.borrow_mut().remove(topic);
-            self.held.borrow_mut()[family as usize]
-                .entry(topic.name.clone())
-                .or_insert_with(|| Seat::take(&interest, &change.gate));
-            change.confirm(protocol, family, Some(name));
-            change.interests.push(interest);
-        }
-        change
+        self.begin_change(true, protocol, family, pack(names.iter().copied()))
     }
 
     /// Without names, ends all subscriptions of the family.
@@ -86,34 +99,73 @@ impl Subscriptions {
         family: Family,
         names: &[&[u8]],
     ) -> Change {
-        let mut change = self.begin_change(false);
-        let every_name = || self.held.borrow()[family as usize].keys().cloned().collect();
-        let all: Vec<_> = if names.is_empty() { every_name() } else { Vec::new() };
-        for name in names.iter().copied().chain(all.iter().map(|name| &name[..])) {
-            let seat = self.held.borrow_mut()[family as usize].remove(name);
-            // Behind a gate that is still closed, the user's rights are not known yet.
-            if let Some(Seat { interest, .. }) = &seat.filter(|seat| seat.gate.is_open()) {
-                let topic = interest.audience.topic.clone();
-                self.leaving.borrow_mut().insert(topic, Seat::take(interest, &change.gate));
-                change.interests.push(interest.clone());
-            }
-            change.confirm(protocol, family, Some(name));
-        }
+        let names = match names {
+            [] => pack(self.held.borrow()[family as usize].keys().map(|name| &name[..])),
+            names => pack(names.iter().copied()),
+        };
+        let mut change = self.begin_change(false, protocol, family, names);
         if change.confirmations.is_empty() {
-            change.confirm(protocol, family, None);
+            change.confirm(None);
         }
         change
     }
 
-    fn begin_change(self: &Rc<Self>, is_subscribe: bool) -> Change {
-        Change {
+    fn begin_change(
+        self: &Rc<Self>,
+        is_subscribe: bool,
+        protocol: Protocol,
+        family: Family,
+        rest: (Bytes, VecDeque<usize>),
+    ) -> Change {
+        let memory = Account::new(&self.hub.registry.budget);
+        let mut change = Change {
             subscriptions: self.clone(),
             is_subscribe,
+            protocol,
+            family,
+            rest,
             interests: Vec::new(),
-            gate: Gate::closed(&self.client, !is_subscribe),
+            gate: Gate::closed(&self.client, memory, !is_subscribe),
             confirmations: Vec::new(),
+        };
+        (0..AT_ONCE).take_while(|_| change.take_next_name()).for_each(drop);
+        self.is_busy.set(!change.rest.1.is_empty());
+        change
+    }
+
+    fn seat(&self, interest: &Rc<Interest>, gate: &Rc<Gate>) -> Seat {
+        let overhead =
+            if interest.audience.is_empty() { SEAT_OVERHEAD } else { SHARED_SEAT_OVERHEAD };
+        let bytes = 4 * interest.audience.topic.name.len() + overhead;
+        self.memory.add(bytes);
+        interest.audience.admit(gate);
+        Seat { interest: interest.clone(), gate: gate.clone(), memory: self.memory.clone(), bytes }
+    }
+
+    /// Ends a subscription, if it is still the one that was made with this gate.
+    fn give_up_seat(&self, topic: &Topic, gate: &Rc<Gate>) {
+        let is_own = |seat: &Seat| Rc::ptr_eq(&seat.gate, gate);
+        let held = &mut self.held.borrow_mut()[topic.family as usize];
+        if held.get(&topic.name).is_some_and(is_own) {
+            held.remove(&topic.name);
+        } else if self.leaving.borrow().get(topic).is_some_and(is_own) {
+            self.leaving.borrow_mut().remove(topic);
         }
     }
+}
+
+impl Drop for Subscriptions {
+    fn drop(&mut self) {
+        self.client.take();
+        let held = self.held.take().into_iter().flat_map(HashMap::into_values);
+        in_turns(held.chain(self.leaving.take().into_values()), drop);
+    }
+}
+
+fn pack<'a>(names: impl Iterator<Item = &'a [u8]>) -> (Bytes, VecDeque<usize>) {
+    let mut bytes = Vec::new();
+    let lengths = names.inspect(|name| bytes.extend_from_slice(name)).map(<[u8]>::len).collect();
+    (bytes.into(), lengths)
 }
 
 impl Change {
@@ -124,12 +176,54 @@ impl Change {
     /// Returns the confirmations, and the messages that go after those of a subscription or before
     /// the others. Queue them without awaiting. After an error, the subscription is undone.
     pub async fn finish(mut self) -> Result<(Reply, Vec<u8>), Reply> {
-        if self.is_subscribe {
-            self.take_hold().await?;
+        let mut turn = Turn::begin();
+        while !self.is_over_budget() && self.take_next_name() {
+            turn.pass_if_over().await;
+        }
+        if !self.rest.1.is_empty() || self.is_over_budget() {
+            self.give_up_seats().await;
+            return Err(Reply::error(
+                "OOM slotmux: there is no room for more subscriptions in clients.memory_limit",
+            ));
+        } else if self.is_subscribe {
+            if let Err(error) = self.take_hold().await {
+                self.give_up_seats().await;
+                return Err(error);
+            }
         } else {
             self.let_go().await;
         }
         Ok((Reply::from_raw(std::mem::take(&mut self.confirmations)), self.gate.open()))
+    }
+
+    fn is_over_budget(&self) -> bool {
+        self.is_subscribe && self.subscriptions.memory.is_full(usize::MAX, Pressure::Over)
+    }
+
+    /// Returns whether there was one.
+    fn take_next_name(&mut self) -> bool {
+        let Some(length) = self.rest.1.pop_front() else { return false };
+        let (name, all) = (self.rest.0.split_to(length), &self.subscriptions);
+        if self.is_subscribe {
+            let interest = all.hub.interest(Topic::new(self.family, &name));
+            let topic = &interest.audience.topic;
+            all.leaving.borrow_mut().remove(topic);
+            all.held.borrow_mut()[self.family as usize]
+                .entry(topic.name.clone())
+                .or_insert_with(|| all.seat(&interest, &self.gate));
+            self.interests.push(interest);
+        } else {
+            let seat = all.held.borrow_mut()[self.family as usize].remove(&name);
+            // Behind a gate that is still closed, the user's rights are not known yet.
+            if let Some(Seat { interest, .. }) = &seat.filter(|seat| seat.gate.is_open()) {
+                let topic = interest.audience.topic.clone();
+                all.leaving.borrow_mut().insert(topic, all.seat(interest, &self.gate));
+                self.interests.push(interest.clone());
+            }
+        }
+        all.is_busy.set(!self.rest.1.is_empty());
+        self.confirm(Some(&name));
+        true
     }
 
     /// Waits until every later message is sure to arrive.
@@ -160,35 +254,37 @@ impl Change {
     }
 
     async fn let_go(&mut self) {
+        let (mut feeds, mut turn) = (HashMap::new(), Turn::begin());
         for interest in &self.interests {
             interest.settled().await;
+            feeds.extend(interest.feeds().map(|feed| (Rc::as_ptr(&feed), feed)));
+            turn.pass_if_over().await;
         }
-        let (hub, feeds) = (self.subscriptions.hub.clone(), feeds_of(self.interests.iter()));
+        let (hub, feeds) = (self.subscriptions.hub.clone(), Vec::from_iter(feeds.into_values()));
         hub.catch_up(&feeds).await;
-        self.interests.iter().for_each(|interest| interest.report_losses());
-        if self.gate.has_overflowed() {
-            self.subscriptions.client.upgrade().inspect(|client| client.disconnect());
+        for interest in &self.interests {
+            interest.report_losses();
+            turn.pass_if_over().await;
         }
-        self.give_up_seats();
+        self.give_up_seats().await;
+        if let Some(client) = self.gate.client_if_owed().filter(|_| self.gate.has_overflowed()) {
+            client.upgrade().inspect(|client| client.disconnect());
+        }
         // From here on the nodes do not count a tap that this client was the last to need.
         hub.catch_up(&feeds).await;
     }
 
-    fn give_up_seats(&mut self) {
-        let is_own = |seat: &Seat| Rc::ptr_eq(&seat.gate, &self.gate);
-        let Subscriptions { held, leaving, .. } = &*self.subscriptions;
-        for interest in self.interests.drain(..) {
-            let topic = &interest.audience.topic;
-            let held = &mut held.borrow_mut()[topic.family as usize];
-            if held.get(&topic.name).is_some_and(is_own) {
-                held.remove(&topic.name);
-            } else if leaving.borrow().get(topic).is_some_and(is_own) {
-                leaving.borrow_mut().remove(topic);
-            }
+    async fn give_up_seats(&mut self) {
+        let mut turn = Turn::begin();
+        while let Some(interest) = self.interests.pop() {
+            self.subscriptions.give_up_seat(&interest.audience.topic, &self.gate);
+            drop(interest);
+            turn.pass_if_over().await;
         }
     }
 
-    fn confirm(&mut self, protocol: Protocol, family: Family, name: Option<&[u8]>) {
+    fn confirm(&mut self, name: Option<&[u8]>) {
+        let (protocol, family) = (self.protocol, self.family);
         let (out, count) =
             (&mut self.confirmations, |family| self.subscriptions.count(family) as i64);
         out.put_push(protocol, 3);
@@ -207,21 +303,20 @@ impl Change {
 /// A subscription that was not finished is undone.
 impl Drop for Change {
     fn drop(&mut self) {
-        if !self.gate.is_open() {
-            self.give_up_seats();
+        if !self.rest.1.is_empty() {
+            self.subscriptions.is_busy.set(false);
         }
-    }
-}
-
-impl Seat {
-    fn take(interest: &Rc<Interest>, gate: &Rc<Gate>) -> Self {
-        interest.audience.admit(gate);
-        Self { interest: interest.clone(), gate: gate.clone() }
+        if !self.gate.is_open() {
+            let (all, gate) = (self.subscriptions.clone(), self.gate.clone());
+            let undo = move |it: Rc<Interest>| all.give_up_seat(&it.audience.topic, &gate);
+            in_turns(std::mem::take(&mut self.interests), undo);
+        }
     }
 }
 
 impl Drop for Seat {
     fn drop(&mut self) {
         self.interest.audience.dismiss(&self.gate);
+        self.memory.subtract(self.bytes);
     }
 }

@@ -1,20 +1,23 @@
 //! The keys that one client may have cached, and the invalidations that it is owed.
 
-use std::cell::{Cell, RefCell};
+use std::cell::RefCell;
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::rc::{Rc, Weak};
 
-use super::Hub;
 use super::broadcast::Broadcast;
 use super::redirect::Invalidation;
+use super::share::{AT_ONCE, Account, in_turns};
+use super::{Hub, Registry};
 use crate::cluster::Watcher;
+use crate::execute::Pressure;
 use crate::resp::{Reply, RespWrite};
 
 /// The memory that one worker spends on remembering keys.
 const TABLE_BUDGET: usize = 64 << 20;
 /// What remembering a key takes beside two copies of its name.
 const ENTRY_OVERHEAD: usize = 200;
-/// When the budget is used up, each client is told to drop one in this many of its keys.
+/// When the budget is used up, each client is told to drop one in this many of its keys, up to
+/// [`AT_ONCE`].
 const SHED_SHARE: usize = 8;
 
 /// A client, as one who keeps what it has read.
@@ -27,11 +30,16 @@ pub trait Cache {
 }
 
 /// The trackers of one worker.
-#[derive(Default)]
 pub(super) struct Table {
     /// By address.
     trackers: RefCell<HashMap<usize, Weak<Tracker>>>,
-    bytes: Cell<usize>,
+    memory: Account,
+}
+
+impl Table {
+    pub fn new(registry: &Registry) -> Self {
+        Self { trackers: RefCell::default(), memory: Account::new(&registry.budget) }
+    }
 }
 
 /// Dropping it ends the tracking.
@@ -67,12 +75,12 @@ impl Tracker {
             return;
         }
         let table = &self.hub.tracking;
-        if table.bytes.get() > TABLE_BUDGET {
+        if table.memory.is_full(TABLE_BUDGET, Pressure::Over) {
             let trackers: Vec<_> = table.trackers.borrow().values().cloned().collect();
             trackers.iter().filter_map(Weak::upgrade).for_each(|tracker| tracker.shed());
         }
         self.keys.borrow_mut().insert(stored_key.into());
-        table.bytes.set(table.bytes.get() + cost_of(stored_key));
+        table.memory.add(cost_of(stored_key));
         self.hub.registry.tracked_keys.inc();
         self.hub.cluster.watches.add(stored_key, &(self.clone() as Rc<dyn Watcher>));
     }
@@ -140,23 +148,33 @@ impl Tracker {
     }
 
     fn shed(&self) {
-        let count = self.keys.borrow().len().div_ceil(SHED_SHARE);
+        let count = self.keys.borrow().len().div_ceil(SHED_SHARE).min(AT_ONCE);
         let shed: Vec<_> = self.keys.borrow_mut().extract_if(|_| true).take(count).collect();
         shed.iter().for_each(|key| self.release(key));
         self.invalidate(shed.iter().map(|key| &key[..]));
     }
 
     fn forget_all(&self) {
-        self.keys.take().iter().for_each(|key| self.release(key));
+        let (hub, this) = (self.hub.clone(), self.this.clone());
+        in_turns(self.keys.take(), move |key| {
+            uncount(&hub, &key);
+            // It may have been read again meanwhile.
+            if this.upgrade().is_none_or(|this| !this.keys.borrow().contains(&key)) {
+                hub.cluster.watches.remove_weak(&key, &(this.clone() as Weak<dyn Watcher>));
+            }
+        });
         self.hub.cluster.watches.remove_for_any(self);
     }
 
     fn release(&self, stored_key: &[u8]) {
-        let bytes = &self.hub.tracking.bytes;
-        bytes.set(bytes.get() - cost_of(stored_key));
-        self.hub.registry.tracked_keys.dec();
+        uncount(&self.hub, stored_key);
         self.hub.cluster.watches.remove(stored_key, self);
     }
+}
+
+fn uncount(hub: &Hub, stored_key: &[u8]) {
+    hub.tracking.memory.subtract(cost_of(stored_key));
+    hub.registry.tracked_keys.dec();
 }
 
 fn cost_of(stored_key: &[u8]) -> usize {

@@ -17,6 +17,8 @@ pub struct History {
     /// When nodes were killed or frozen, or the links between them were replaced.
     pub crashes: Vec<RangeInclusive<Instant>>,
     pub exposures: Vec<Exposure>,
+    /// When the cluster bus could lose or delay what was published on the channels of some slots.
+    pub bus_outages: Vec<Exposure>,
     /// The tokens in each key or on each shelf, read from the nodes at the end.
     pub remains: BTreeMap<String, Vec<String>>,
 }
@@ -176,12 +178,16 @@ pub struct Exposure {
     pub slots: HashSet<u16>,
 }
 
+impl Exposure {
+    pub fn covers(&self, operation: &Operation, key: &str) -> bool {
+        operation.overlaps(&self.time) && self.slots.contains(&slot_of(key))
+    }
+}
+
 impl History {
     /// Whether asynchronous replication may have undone what an operation did to `key`.
     pub fn is_exposed(&self, operation: &Operation, key: &str) -> bool {
-        let covers =
-            |it: &Exposure| operation.overlaps(&it.time) && it.slots.contains(&slot_of(key));
-        self.exposures.iter().any(covers)
+        self.exposures.iter().any(|it| it.covers(operation, key))
     }
 
     pub fn remains_of(&self, key: &str) -> &[String] {

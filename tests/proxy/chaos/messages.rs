@@ -19,6 +19,10 @@ impl<'a> Checker<'a> {
         let is_ordered = !matches!(subscription.kind, Kind::KeyEvents | Kind::KeyspacePattern);
         let was_told =
             |sent: &Operation| subscription.was_closed && *sent.time.end() + TOLD_WITHIN > end;
+        let is_stuck_on_bus = |sent: &Operation| {
+            matches!(subscription.kind, Kind::Channels | Kind::Pattern)
+                && history.bus_outages.iter().any(|it| it.covers(sent, &sent.keys[0]))
+        };
         let (mut heard, mut latest) = (HashSet::new(), HashMap::<&str, &Operation>::new());
         for token in &subscription.tokens {
             let topic = subscription.topics.iter().find(|topic| token.ends_with(*topic));
@@ -29,7 +33,7 @@ impl<'a> Checker<'a> {
             } else if let Some(later) = latest.get(topic.as_str()).filter(|it| it.id > sent.id) {
                 // A master that thaws still publishes what it had been sent.
                 let may_be_late = sent.is_in_doubt() || history.is_exposed(sent, topic);
-                if is_ordered && !may_be_late && !was_told(sent) {
+                if is_ordered && !may_be_late && !is_stuck_on_bus(sent) && !was_told(sent) {
                     self.report(Violation::Reordered, (subscription, sent, "came after", later));
                 }
             } else {
@@ -50,6 +54,7 @@ impl<'a> Checker<'a> {
             crashes
                 .any(|it| sent.overlaps(&(*it.start() - CRASH_MARGIN..=*it.end() + CRASH_MARGIN)))
                 || history.is_exposed(sent, &sent.keys[0])
+                || is_stuck_on_bus(sent)
         });
         self.missed_in_crashes += excused.len();
         if let Some(first) = missed.first() {

@@ -118,7 +118,9 @@ impl Nemesis<'_> {
             // The nodes drop their links to one another for this, with the messages in them.
             let start = Instant::now();
             self.bus.intercept(self.cluster);
-            self.history.crashes.push(start..=Instant::now());
+            let time = start..=Instant::now();
+            self.history.crashes.push(time.clone());
+            self.history.bus_outages.push(Exposure { time, slots: (0..16384).collect() });
         }
         let (cluster, bus) = (&*self.cluster, &*self.bus);
         let (server, slots) = (cluster.server(master), cluster.slots_of(master));
@@ -157,6 +159,10 @@ impl Nemesis<'_> {
         // Only a thawed master does not know that it has been away, and accepts writes at once.
         if event == FreezeMaster {
             expose(returned);
+        } else if event == CutOffMaster {
+            // It refuses writes once it knows that it is cut off, but never a PUBLISH.
+            let (time, slots) = (replicated..=Instant::now(), slots.iter().copied().collect());
+            self.history.bus_outages.push(Exposure { time, slots });
         }
     }
 

@@ -82,6 +82,12 @@ fn writes_amid_an_atomic_migration_are_reported_once_on_newer_servers() {
 
 #[test]
 #[ignore = "needs atomic slot migration"]
+fn another_proxys_writes_amid_an_atomic_migration_are_reported_once_on_newer_servers() {
+    writes_are_reported_once(Cluster::move_slot_atomically, true);
+}
+
+#[test]
+#[ignore = "needs atomic slot migration"]
 fn a_cache_ends_up_current_after_atomic_migrations_on_newer_servers() {
     let (cluster, proxy) = with_keys(10);
     let mut reader = proxy.client().speaking(Protocol::Resp3);

@@ -74,3 +74,39 @@ fn a_flood_of_events_is_cut_off_and_later_ones_arrive() {
     proxy.client().pipeline(["SELECT 1", "SET b 1"]);
     assert_eq!(next_line(&mut listener), "message __keyevent@1__:set b");
 }
+
+#[test]
+fn others_are_served_while_many_subscriptions_end() {
+    const CHANNELS: usize = 20_000;
+    let cluster = Cluster::start();
+    let proxy = Proxy::launcher(&cluster).workers(1).start();
+    let names = Vec::from_iter((0..CHANNELS).map(|number| format!("channel{number}")));
+    let mut listener = subscriber(&proxy, &format!("SUBSCRIBE {}", names.join(" ")));
+    let mut bystander = proxy.client();
+    listener.send("RESET");
+    let mut counts = std::collections::BTreeSet::new();
+    while !counts.contains(&0) {
+        let numbers = bystander.ok(Command::new("PUBSUB").arg("NUMSUB").args(&names[..50]));
+        counts.insert(numbers.items().iter().filter(|count| **count == 1).count());
+    }
+    assert!(counts.iter().any(|count| (1..50).contains(count)), "{counts:?}");
+    assert_eq!(next_line(&mut listener), "RESET");
+}
+
+#[test]
+fn subscriptions_count_against_the_memory_limit() {
+    let cluster = Cluster::start();
+    let proxy = Proxy::with_config(&cluster, "clients: {memory_limit: 4mb}");
+    let request = |count| {
+        let names = Vec::from_iter((0..count).map(|number| format!("channel{number}")));
+        format!("SUBSCRIBE {}", names.join(" "))
+    };
+    let mut listener = proxy.client();
+    listener.send(request(5000).as_str());
+    assert!(next_line(&mut listener).starts_with("OOM slotmux: there is no room"));
+    proxy.wait_for_metric("slotmux_subscriptions", &[], 0);
+    subscribe(&mut listener, &request(1000));
+    assert!(proxy.metric("slotmux_client_buffer_bytes", &[]) > 1e6);
+    drop(listener);
+    proxy.wait_for_metric("slotmux_client_buffer_bytes", &[], 0);
+}
