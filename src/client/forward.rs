@@ -11,10 +11,10 @@ use super::pipeline::Pipeline;
 use super::recovery::Fate;
 use crate::cluster::{Effect, Gateway, Link, ReplicaRead};
 use crate::command::{Call, Command, Kind};
-use crate::execute::fan_out::Split;
+use crate::execute::fan_out::{Part, Split};
 use crate::execute::{self, pubsub, scripts, wide};
 use crate::hotkeys::HotRead;
-use crate::keyspace::slot_of;
+use crate::keyspace::{Slot, slot_of};
 use crate::net::{LARGE, Piece};
 use crate::resp::{Reply, Request};
 
@@ -55,6 +55,9 @@ impl Client {
         }
         self.worker.executor.hot_keys.observe(key, label.effect());
         if !label.is_write && self.worker.detours_reads() {
+            if self.must_wait_to_go_apart(pipeline, label.slot) {
+                return Flow::Park;
+            }
             self.send_read(pipeline, &context.gateway, label, request);
         } else {
             self.send(pipeline, label, piece_of(request), context.gateway.direct_link(label.slot));
@@ -78,6 +81,8 @@ impl Client {
                 return Flow::Park;
             }
             pipeline.hazards.note_write(label.slot);
+        } else if self.must_wait_to_go_apart(pipeline, label.slot) {
+            return Flow::Park;
         }
         if likeness.is_some() {
             pipeline.hazards.note_fragile(label.slot, likeness);
@@ -115,6 +120,10 @@ impl Client {
     ) -> Flow {
         let (pipeline, context) = (&mut *self.pipeline.borrow_mut(), self.context.borrow());
         if label.is_write && split.parts().any(|it| pipeline.hazards.bars_write(it.slot(), None)) {
+            return Flow::Park;
+        }
+        let must_wait = |part: Part<'_>| self.must_wait_to_go_apart(pipeline, part.slot());
+        if !label.is_write && self.worker.parts_reads.get() && split.parts().any(must_wait) {
             return Flow::Park;
         }
         let (hot_keys, mut encoded) = (&self.worker.executor.hot_keys, self.worker.scratch.take());
@@ -157,6 +166,11 @@ impl Client {
             self.deliver(pipeline, ticket, &[], Piece::of(reply.raw()), 0);
         }
         Flow::Next
+    }
+
+    /// On a link of its own, a read could overtake the client's write.
+    fn must_wait_to_go_apart(&self, pipeline: &Pipeline, slot: Slot) -> bool {
+        self.worker.parts_reads.get() && pipeline.hazards.is_written(slot)
     }
 
     /// Without a link, or behind a request that was refused, it is left to recovery.
@@ -229,9 +243,7 @@ impl Client {
                 return None;
             }
         }
-        let goes_apart = self.worker.parts_reads.get()
-            && !gateway.profile.tracking
-            && !pipeline.hazards.is_written(slot);
+        let goes_apart = self.worker.parts_reads.get() && !gateway.profile.tracking;
         let link = if goes_apart {
             pipeline.hazards.note_fragile(slot, None);
             gateway.read_link(slot)

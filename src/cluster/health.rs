@@ -20,6 +20,7 @@ const REPLICA_GRACE: Duration = Duration::from_secs(2);
 const HANDOVER_GRACE: Duration = Duration::from_secs(11);
 /// An outage that nothing has run into for this long is taken to be over.
 const OUTAGE_MEMORY: Duration = Duration::from_secs(2);
+pub(super) const SILENT: &str = "it was silent for longer than cluster.timeout";
 const PROBE_DEADLINE: Duration = Duration::from_secs(3);
 const PROBE_PERIOD: Duration = Duration::from_millis(100);
 /// A node without slots is probed only at every so many periods.
@@ -70,7 +71,7 @@ impl Cluster {
                 .then_some("the cluster has written it off");
         };
         if silence > self.discovery.dialer().settings.timeout {
-            return Some("it was silent for longer than cluster.timeout");
+            return Some(SILENT);
         }
         if silence <= SUSPICIOUS_SILENCE {
             return None;

@@ -181,6 +181,11 @@ pub enum Failure {
         humantime::format_duration(*.0)
     )]
     TooSlow(Duration),
+    #[error(
+        "this read was sent, and its node has not answered since, within cluster.timeout or \
+         cluster.hold; the read may be what keeps it busy"
+    )]
+    StillBusy,
 }
 
 impl Failure {
@@ -193,7 +198,7 @@ impl Failure {
     pub(super) fn label(&self) -> &'static str {
         match self {
             Self::OutcomeUnknown => "outcome_unknown",
-            Self::HoldExpired { .. } => "hold_expired",
+            Self::HoldExpired { .. } | Self::StillBusy => "hold_expired",
             Self::WouldReorder => "order",
             Self::NoLease(_) => "leases",
             Self::UserRevoked => "user_revoked",

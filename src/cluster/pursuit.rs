@@ -150,7 +150,8 @@ impl Pursuit {
                 Some(node) => {
                     let why = node.down.borrow().as_ref().map(|(_, why)| why.clone());
                     let reason = format!("node {}: {}", node.address, why.unwrap_or_default());
-                    self.hold.wait_out(Some(&node), &reason).await?;
+                    let waited = self.hold.wait_out(Some(&node), &reason).await;
+                    waited.map_err(|failure| self.suspicion.explain(failure))?;
                 }
                 None => {
                     let problem = cluster.view().problem.clone();

@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use tokio::time::{Instant, timeout};
 
+use super::health::SILENT;
 use super::{Cluster, Connection, Effect, Failure, Gateway, Node, Outcome, Target, Unit};
 
 const MOST_RETRIES: u32 = 2;
@@ -25,6 +26,20 @@ pub struct Suspicion(Option<(Rc<Node>, u32)>);
 impl Suspicion {
     pub fn at(node: &Rc<Node>) -> Self {
         Self(Some((node.clone(), 0)))
+    }
+
+    /// A read that a node took, and went silent over, cannot be said not to have run.
+    pub(super) fn explain(&self, failure: Failure) -> Failure {
+        let is_silent = |(node, _): &(Rc<Node>, u32)| {
+            !node.is_written_off()
+                && node.down.borrow().as_ref().is_some_and(|(_, why)| &**why == SILENT)
+        };
+        match failure {
+            Failure::HoldExpired { .. } if self.0.as_ref().is_some_and(is_silent) => {
+                Failure::StillBusy
+            }
+            other => other,
+        }
     }
 }
 

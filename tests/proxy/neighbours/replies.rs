@@ -89,6 +89,26 @@ fn a_read_that_ends_its_connection_goes_alone_and_costs_no_write() {
 }
 
 #[test]
+fn a_read_behind_a_write_does_not_cost_it_its_reply() {
+    let cluster = Cluster::start();
+    limit_output(&cluster);
+    store(&cluster, 1, 10 * MIB);
+    let proxy = Proxy::start(&cluster);
+    for (count, read) in (1..).zip(["GET {a}0", "MGET b {a}0", "SORT_RO {a}none"]) {
+        assert_eq!(proxy.client().pipeline(["INCR {a}count", read])[0], count);
+    }
+}
+
+#[test]
+fn a_read_that_never_ends_is_not_said_not_to_have_run() {
+    let cluster = Cluster::with_plan(ClusterPlan::default());
+    cluster.on_every_node("CONFIG SET busy-reply-threshold 60000");
+    let proxy = Proxy::with_config(&cluster, "cluster: {timeout: 500ms, hold: 1s}");
+    let reply = proxy.client().call(["EVAL_RO", "while true do end", "1", "a"]);
+    assert!(reply.error().contains("this read was sent"), "{reply:?}");
+}
+
+#[test]
 fn a_slow_read_is_sent_three_times_and_says_so() {
     const SLOW: &str = "local function now() local t = redis.call('time') return t[1] + t[2] / 1e6 end \
         redis.call('strlen', KEYS[1]) local start = now() while now() < start + 0.9 do end";
