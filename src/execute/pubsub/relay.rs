@@ -199,9 +199,11 @@ impl Relay {
                 placing.await;
             }
         }
-        let has_gap = match (moved_since, former.filter(|former| former.is_cut())) {
+        let has_gap = match (moved_since, former.as_ref().filter(|former| former.is_cut())) {
             (Some(since), _) => {
-                !self.is_standby_on_owner().await || self.has_unheard_since(since).await
+                !self.is_standby_on_owner().await
+                    || self.has_unheard_since(since).await
+                    || self.has_missed_demoted(former.as_deref(), since).await
             }
             (None, Some(former)) => match loss::settled(&former.feed).await {
                 Some(blindness) if blindness.was_cut_off => true,
@@ -223,6 +225,20 @@ impl Relay {
     async fn is_standby_on_owner(&self) -> bool {
         let Some(standby) = self.standby.borrow().clone() else { return false };
         standby.feed.probe(self.slot, false).await.is_some_and(|it| !it.is_error_of("MOVED"))
+    }
+
+    /// A master that steps down drops its shard channels, and then runs the SPUBLISHes that the
+    /// failover has held up. They may reach its successor before the standby does.
+    async fn has_missed_demoted(&self, former: Option<&Tap>, since: Instant) -> bool {
+        let (Some(former), Some(standby)) = (former, self.standby.borrow().clone()) else {
+            return false;
+        };
+        former.feed.ask_role();
+        former.feed.call(&["PING"]).await;
+        let taken = former.feed.unheard_since(since).await.filter(|_| !former.feed.is_master());
+        let Some(taken @ 1..) = taken else { return false };
+        sleep(SPELL).await;
+        standby.feed.unheard_since(since).await.is_none_or(|unheard| taken + unheard > 0)
     }
 
     async fn has_unheard_since(&self, time: Instant) -> bool {

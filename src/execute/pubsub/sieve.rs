@@ -359,6 +359,7 @@ impl Report {
         };
         let (action, is_foreign) = (&self.event.action[..], !self.is_from_owner);
         let may_be_of = |count| self.may_be_of(&evidence.tallies, count);
+        let is_amid = |count| self.is_amid(&evidence.tallies, count) == Some(true);
         let is_restored = || {
             action == b"restore"
                 || action == b"new" && evidence.restored.contains(&std::ptr::from_ref(self).addr())
@@ -381,6 +382,10 @@ impl Report {
             }
             _ if !is_restored() || !may_be_of(|it| it.imports) => Verdict::Real,
             _ if !may_be_of(|it| it.restores) => Verdict::Echo,
+            // A client's RESTORE ran too, but the slot was still arriving.
+            _ if is_amid(|it| it.imports) && (is_foreign || is_amid(|it| it.slot_changes)) => {
+                Verdict::Echo
+            }
             // Without counts that tell, a node is taken to import what it did not own. A small slot
             // has changed hands by the time that the question is answered.
             _ if part == Part::Importer || is_foreign && !self.is_routed => Verdict::Echo,

@@ -2,7 +2,8 @@
 //!
 //! Two equal counts prove that the command did not run in between.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
+use std::collections::VecDeque;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -19,6 +20,8 @@ const CLOSE_PAUSE: Duration = Duration::from_millis(2);
 const CLOSE_SPELL: Duration = Duration::from_secs(1);
 /// Close tallies do not wait for one another, as they may be behind many events.
 const MAX_AWAITED: u32 = 200;
+/// How many changes of a sampled count are remembered.
+const CHANGES_KEPT: usize = 256;
 
 #[derive(Clone, Copy, Default)]
 pub struct Tally {
@@ -177,6 +180,13 @@ impl Feed {
         self.next_tally().await.is_none() || self.counts.unheard.may_have_risen_since(time)
     }
 
+    /// The SPUBLISH calls that it has taken since about then, less the shard messages that came.
+    pub async fn unheard_since(self: &Rc<Self>, time: Instant) -> Option<i64> {
+        self.next_tally().await?;
+        let changes = self.counts.unheard.changes.borrow();
+        Some(changes.iter().filter(|(at, _)| *at > time).map(|(_, change)| change).sum())
+    }
+
     /// Whether the node is known to have taken a PUBLISH at about that time or later.
     pub async fn has_published_since(self: &Rc<Self>, time: Instant) -> bool {
         if let Some(info) = self.call(&["CLUSTER", "INFO"]).await.filter(|it| !it.is_error()) {
@@ -191,18 +201,27 @@ impl Feed {
 struct Sampled {
     value: Cell<Option<i64>>,
     risen_at: Cell<Option<Instant>>,
+    changes: RefCell<VecDeque<(Instant, i64)>>,
 }
 
 impl Sampled {
     /// One whose first value counts as a rise, unless it is zero.
     fn from_zero() -> Self {
-        Self { value: Cell::new(Some(0)), risen_at: Cell::new(None) }
+        Self { value: Cell::new(Some(0)), ..Self::default() }
     }
 
     fn record(&self, value: i64) {
-        if self.value.replace(Some(value)).is_some_and(|before| before < value) {
+        let Some(before) = self.value.replace(Some(value)).filter(|it| *it != value) else {
+            return;
+        };
+        if before < value {
             self.risen_at.set(Some(Instant::now()));
         }
+        let mut changes = self.changes.borrow_mut();
+        if changes.len() == CHANGES_KEPT {
+            changes.pop_front();
+        }
+        changes.push_back((Instant::now(), value.wrapping_sub(before)));
     }
 
     fn may_have_risen_since(&self, time: Instant) -> bool {

@@ -20,7 +20,7 @@ impl<'a> Checker<'a> {
         let was_told =
             |sent: &Operation| subscription.was_closed && *sent.time.end() + TOLD_WITHIN > end;
         let is_stuck_on_bus = |sent: &Operation| {
-            matches!(subscription.kind, Kind::Channels | Kind::Pattern)
+            matches!(subscription.kind, Kind::Channels | Kind::Pattern | Kind::ShardChannels)
                 && history.bus_outages.iter().any(|it| it.covers(sent, &sent.keys[0]))
         };
         let (mut heard, mut latest) = (HashSet::new(), HashMap::<&str, &Operation>::new());
