@@ -212,11 +212,7 @@ pub async fn aside_if_large<T: Send + 'static>(
     if call.view().arg_count() <= MANY_ARGUMENTS {
         return work();
     }
-    match tokio::task::spawn_blocking(work).await {
-        Ok(result) => result,
-        // A panic ends the process, so the runtime is shutting down.
-        Err(_) => std::future::pending().await,
-    }
+    super::aside(work).await
 }
 
 fn merged(split: &Split, replies: &[Reply]) -> Reply {

@@ -118,6 +118,15 @@ pub fn amend(context: &Context, command: &Command, request: &[u8], reply: &[u8])
     }
 }
 
+/// Does long work on another thread, so that the worker's other clients need not wait for it.
+pub async fn aside<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
+    match tokio::task::spawn_blocking(work).await {
+        Ok(result) => result,
+        // A panic ends the process, so the runtime is shutting down.
+        Err(_) => std::future::pending().await,
+    }
+}
+
 pub fn refusal(command: &Command, reason: &str) -> Reply {
     Reply::error(format!("ERR slotmux does not support '{}': {reason}", command.name))
 }

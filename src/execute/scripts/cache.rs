@@ -24,6 +24,7 @@ pub async fn load(context: &Context, text: &[u8]) -> Result<Reply, Reply> {
     let digest = load_everywhere(&context.gateway, text).await.into_result()?;
     let store = &context.services().scripts;
     let script = store.add_loaded(text);
+    super::read_ahead(context, script.clone()).await;
     let commands = &context.cluster().view().commands;
     if needs_prelude || script.profile(commands).needs_prelude {
         let wrapped = store.wrapped(&script, commands);

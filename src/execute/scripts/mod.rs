@@ -50,6 +50,10 @@ const STRAGGLER_WAIT: Duration = Duration::from_secs(2);
 const NO_SCRIPT: [&[u8]; 2] =
     [b"-NOSCRIPT No matching script. Please use EVAL.\r\n", b"-NOSCRIPT No matching script.\r\n"];
 
+/// Reading a longer one would keep a worker from its other clients.
+const LONG_SCRIPT: usize = 4096;
+const MEMORY_TO_READ_A_BYTE: usize = 100;
+
 const EVAL: Kind = Kind::Script(command::Script::Eval);
 const EVALSHA: Kind = Kind::Script(command::Script::EvalSha);
 const FCALL: Kind = Kind::Script(command::Script::Function);
@@ -112,6 +116,9 @@ pub fn is_unfamiliar(context: &Context, command: &Command, request: Request<'_>)
             store.get(digest).is_none()
                 && !(context.names().is_identity(context.db) && store.is_foreign(digest))
         }),
+        EVAL => {
+            request.arg(1).len() > LONG_SCRIPT && store.get(store::digest(request.arg(1))).is_none()
+        }
         FCALL => context.db == 0 && !store.libraries.is_up_to_date(request.arg(1)),
         Kind::Wide(Wide::Scripting) => command.name == "script|load",
         _ => false,
@@ -123,12 +130,17 @@ pub async fn look_up(context: &Context, call: &Call) {
     let (store, request) = (&context.services().scripts, call.view());
     if call.command.kind == FCALL {
         store.libraries.refresh(context, request.arg(1)).await;
+    } else if call.command.kind == EVAL {
+        read_ahead(context, store.add_evaluated(request.arg(1))).await;
     } else if call.command.kind != EVALSHA {
         // The rest of a transaction is prepared before its SCRIPT LOAD has run.
-        let (text, commands) = (request.arg(2), &context.cluster().view().commands);
-        let code = || Code::read(split_shebang(text).1);
-        if ProfileCell::default().get(commands, code).needs_prelude {
-            store.add_evaluated(text);
+        let (load, commands) = (call.request.clone(), context.cluster().view().commands.clone());
+        let needs_prelude = move || {
+            let code = || Code::read(split_shebang(load.view().arg(2)).1);
+            ProfileCell::default().get(&commands, code).needs_prelude
+        };
+        if aside_if_long(context, request.arg(2).len(), needs_prelude).await {
+            store.add_evaluated(request.arg(2));
         }
     } else if let Some(digest) = digest_of(call)
         && shared::fetch(context, digest).await.is_none()
@@ -137,6 +149,31 @@ pub async fn look_up(context: &Context, call: &Call) {
     {
         store.set_foreign(digest, true);
     }
+}
+
+/// Has a script read, and wrapped if it may need that, so that its calls find this done.
+async fn read_ahead(context: &Context, script: Arc<Script>) {
+    let (services, commands) =
+        (context.executor.services.clone(), context.cluster().view().commands.clone());
+    let is_mapped = !context.names().is_identity(context.db);
+    aside_if_long(context, script.text.len(), move || {
+        if script.profile(&commands).needs_prelude || is_mapped {
+            services.scripts.wrapped(&script, &commands);
+        }
+    })
+    .await;
+}
+
+async fn aside_if_long<T: Send + 'static>(
+    context: &Context,
+    length: usize,
+    read: impl FnOnce() -> T + Send + 'static,
+) -> T {
+    if length <= LONG_SCRIPT {
+        return read();
+    }
+    let _room = context.services().budget.reserve(length * MEMORY_TO_READ_A_BYTE).await;
+    super::aside(read).await
 }
 
 /// Whether a prepared call may use keys that it does not declare. A node that is importing their

@@ -29,3 +29,14 @@ fn a_command_with_many_keys_keeps_its_place_in_the_order() {
         pair.check_pipeline([mset, "APPEND key:7 x".into(), mget, del, "GET key:7".into()]);
     });
 }
+
+#[test]
+fn a_long_script_is_read_while_others_are_served() {
+    let cluster = Cluster::start();
+    let proxy = Proxy::start(&cluster);
+    let [mut author, mut bystander] = clients(&proxy, 2).try_into().ok().unwrap();
+    let body = format!("local x {} return redis.call('get', KEYS[1])", "x = 1 ".repeat(50_000));
+    author.send(["EVAL", &body, "1", "a"]);
+    (0..30).for_each(|_| drop(bystander.ok("INCR a")));
+    assert!(author.reply().text().parse::<u32>().unwrap() >= 10);
+}
