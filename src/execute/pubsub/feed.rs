@@ -10,7 +10,7 @@ use tokio::sync::{Notify, oneshot};
 use tokio::time::{Instant, sleep};
 
 use super::loss::{Loss, has_failed};
-use super::share::Turn;
+use super::share::Work;
 use super::tally::Counts;
 use super::topic::Topic;
 use crate::cluster::{Cluster, DialError, Node, Profile, info_field};
@@ -24,6 +24,7 @@ const TICKS_BETWEEN_PINGS: u32 = 3;
 const TICKS_BETWEEN_SURVEYS: u32 = 9;
 const TICKS_UNTIL_DOUBTFUL: u32 = 5;
 const TICKS_UNTIL_SILENT: u32 = 20;
+const MAX_OPTIONAL_QUESTIONS: usize = 64;
 /// How long a node that could not be connected to is left alone.
 const RETRY_PAUSE: Duration = Duration::from_millis(250);
 
@@ -143,6 +144,11 @@ impl Feed {
     /// Whether it is closed and worth opening anew.
     pub fn is_due_for_retry(&self) -> bool {
         self.is_closed() && self.retry_at.get().is_none_or(|time| time <= Instant::now())
+    }
+
+    /// Whether so many answers are outstanding that optional questions would only add to its lag.
+    pub fn is_behind(&self) -> bool {
+        self.pending.borrow().len() >= MAX_OPTIONAL_QUESTIONS
     }
 
     pub fn frames_heard(&self) -> u64 {
@@ -267,7 +273,7 @@ impl Feed {
         let (dialer, profile) = (self.cluster.discovery.dialer(), Profile::own(Protocol::Resp3));
         let mut connection = Box::pin(self.node.connect(&dialer, &profile)).await?;
         self.run_id.replace(self.node.run_id());
-        let mut turn = Turn::begin();
+        let mut turn = Work::default();
         loop {
             let frame = tokio::select! {
                 biased;
@@ -281,11 +287,11 @@ impl Feed {
             self.set_health(Health::Well);
             if !frame.is_push() || is_confirmation(&frame) {
                 self.answer_oldest(frame);
+                tokio::task::coop::consume_budget().await;
             } else if let Some(listener) = listener.upgrade() {
-                listener.hear(self, frame);
+                // One message can be work for thousands of subscribers, whose sockets need a turn.
+                turn.spend(|| listener.hear(self, frame)).await;
             }
-            // One message can be work for thousands of subscribers, whose sockets need a turn.
-            turn.pass_if_over().await;
         }
     }
 

@@ -65,8 +65,8 @@ impl Owners {
         }
     }
 
-    pub fn is_contested(&self, slot: Slot) -> bool {
-        self.contested.borrow().get(&slot).is_some_and(|at| at.elapsed() < CONTEST)
+    pub fn was_contested(&self, slot: Slot, since: Instant) -> bool {
+        self.contested.borrow().get(&slot).is_some_and(|at| *at + CONTEST > since)
     }
 
     /// Completes when it is time to look again, which is after `round` unless slots are moving.
@@ -83,7 +83,7 @@ impl Owners {
     pub fn follow_contests(self: &Rc<Self>, feeds: &[Rc<Feed>]) {
         let mut contenders = self.contenders.borrow_mut();
         contenders.retain(|_, (_, at)| at.elapsed() < CONTEST);
-        for feed in feeds.iter().filter(|feed| feed.health() == Health::Well) {
+        for feed in feeds.iter().filter(|feed| feed.health() == Health::Well && !feed.is_behind()) {
             for (node, (slot, _)) in &*contenders {
                 if *node == feed.node.index || self.owns(feed.node.index, *slot) {
                     self.ask(feed, *slot);

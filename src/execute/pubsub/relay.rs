@@ -13,6 +13,7 @@ use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 use std::time::Duration;
 
+use futures_util::future::join_all;
 use tokio::sync::Notify;
 use tokio::task::{AbortHandle, spawn_local};
 use tokio::time::{Instant, sleep, timeout};
@@ -204,6 +205,7 @@ impl Relay {
                 !self.is_standby_on_owner().await
                     || self.has_unheard_since(since).await
                     || self.has_missed_demoted(former.as_deref(), since).await
+                    || self.has_missed_between(former.as_deref(), since).await
             }
             (None, Some(former)) => match loss::settled(&former.feed).await {
                 Some(blindness) if blindness.was_cut_off => true,
@@ -239,6 +241,19 @@ impl Relay {
         let Some(taken @ 1..) = taken else { return false };
         sleep(SPELL).await;
         standby.feed.unheard_since(since).await.is_none_or(|unheard| taken + unheard > 0)
+    }
+
+    /// A slot that has moved on at once had an owner that was never tapped. Only a node that has
+    /// taken part in a migration can have been that.
+    async fn has_missed_between(&self, former: Option<&Tap>, since: Instant) -> bool {
+        let owner = self.standby.borrow().clone();
+        let ends = [former, owner.as_deref()];
+        let mut feeds = self.hub.open_feeds();
+        feeds.retain(|feed| !ends.iter().flatten().any(|tap| Rc::ptr_eq(&tap.feed, feed)));
+        let answers = feeds.iter().filter(|feed| feed.is_master()).map(async |feed| {
+            feed.unheard_since(since).await > Some(0) && feed.counts.has_migrated_since(since)
+        });
+        join_all(answers).await.contains(&true)
     }
 
     async fn has_unheard_since(&self, time: Instant) -> bool {

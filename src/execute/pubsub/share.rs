@@ -32,6 +32,22 @@ impl Turn {
     }
 }
 
+/// The same for a loop that also waits, which must not count as its work.
+#[derive(Default)]
+pub struct Work(Duration);
+
+impl Work {
+    pub async fn spend(&mut self, work: impl FnOnce()) {
+        let began = Instant::now();
+        work();
+        self.0 += began.elapsed();
+        if self.0 >= TURN {
+            self.0 = Duration::ZERO;
+            yield_now().await;
+        }
+    }
+}
+
 /// Deals with a few items now, and with the rest in the background.
 pub fn in_turns<T>(
     items: impl IntoIterator<Item = T, IntoIter: 'static>,

@@ -98,6 +98,8 @@ struct Evidence {
 enum Verdict {
     Real,
     Echo,
+    /// Its node did not own the slot before, and does not say whether it does now.
+    Unknown,
     /// Unless the key has only gone to another node.
     RealIfKeyIsGone,
     /// It is from about the time at which an atomic migration made its node the owner.
@@ -270,8 +272,8 @@ impl Sieve {
     }
 
     async fn inquire(&self, reports: &[Report]) -> Evidence {
-        let slots = reports.iter().map(|report| report.slot);
-        let contested: HashSet<_> = slots.filter(|slot| self.owners.is_contested(*slot)).collect();
+        let contested = reports.iter().filter(|it| self.owners.was_contested(it.slot, it.heard_at));
+        let contested: HashSet<_> = contested.map(|report| report.slot).collect();
         let foreign = || reports.iter().filter(|report| !report.is_from_owner);
         // A slot can leave and return before its owner is seen to change.
         let arrivals = || {
@@ -303,6 +305,9 @@ impl Sieve {
                 Verdict::Echo => self.handovers.note_echo(slot, node, event),
                 Verdict::AtHandover => handovers.entry(report.question()).or_default().push(index),
                 Verdict::Real => self.handovers.note_original(slot, node, event),
+                Verdict::Unknown => {
+                    report.source.concerned_by(event).iter().for_each(|it| it.report_gap());
+                }
                 Verdict::RealIfKeyIsGone => {}
             }
         }
@@ -355,7 +360,7 @@ impl Report {
 
     fn judge(&self, evidence: &Evidence, owners: &Owners) -> Verdict {
         let Some(part) = evidence.parts.get(&self.question()).copied() else {
-            return Verdict::Real;
+            return if self.is_from_owner { Verdict::Real } else { Verdict::Unknown };
         };
         let (action, is_foreign) = (&self.event.action[..], !self.is_from_owner);
         let may_be_of = |count| self.may_be_of(&evidence.tallies, count);
@@ -367,7 +372,8 @@ impl Report {
         let was_amid = |count| self.is_amid(&evidence.last_tallies, count) == Some(true);
         let is_moving = part != Part::Owner
             || evidence.contested.contains(&self.slot)
-            || owners.is_contested(self.slot);
+            || owners.was_contested(self.slot, self.heard_at)
+            || is_amid(|it| it.slot_changes);
         let has_had_slot = was_amid(|it| it.slot_changes)
             || owners.has_gained_since(self.feed.node.index, self.slot, self.heard_at);
         match part {
@@ -377,15 +383,18 @@ impl Report {
             _ if action == b"del" && is_moving && may_be_of(|it| it.exports) => {
                 if may_be_of(|it| it.writes) { Verdict::RealIfKeyIsGone } else { Verdict::Echo }
             }
+            // The slot was still arriving key by key, whatever else the node was doing.
+            _ if is_restored()
+                && is_amid(|it| it.imports)
+                && (is_foreign || is_amid(|it| it.slot_changes)) =>
+            {
+                Verdict::Echo
+            }
             Part::Owner | Part::None if is_foreign && was_amid(|it| it.migration_steps) => {
                 Verdict::AtHandover
             }
             _ if !is_restored() || !may_be_of(|it| it.imports) => Verdict::Real,
             _ if !may_be_of(|it| it.restores) => Verdict::Echo,
-            // A client's RESTORE ran too, but the slot was still arriving.
-            _ if is_amid(|it| it.imports) && (is_foreign || is_amid(|it| it.slot_changes)) => {
-                Verdict::Echo
-            }
             // Without counts that tell, a node is taken to import what it did not own. A small slot
             // has changed hands by the time that the question is answered.
             _ if part == Part::Importer || is_foreign && !self.is_routed => Verdict::Echo,

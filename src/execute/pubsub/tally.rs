@@ -18,8 +18,6 @@ use crate::resp::Reply;
 /// How often and for how long a node is tallied when a slot may be about to become its own.
 const CLOSE_PAUSE: Duration = Duration::from_millis(2);
 const CLOSE_SPELL: Duration = Duration::from_secs(1);
-/// Close tallies do not wait for one another, as they may be behind many events.
-const MAX_AWAITED: u32 = 200;
 /// How many changes of a sampled count are remembered.
 const CHANGES_KEPT: usize = 256;
 
@@ -90,13 +88,24 @@ pub struct Counts {
     unheard: Sampled,
     /// The messages that it has passed to other nodes.
     publishes: Sampled,
+    /// The commands by which slots come and go.
+    migrations: Sampled,
 }
 
 impl Counts {
     pub fn new() -> Self {
         let (latest, awaited, arrived, close_until, shard_messages) = Default::default();
         let (unheard, publishes) = (Sampled::from_zero(), Sampled::default());
-        Self { latest, awaited, arrived, close_until, shard_messages, unheard, publishes }
+        Self {
+            latest,
+            awaited,
+            arrived,
+            close_until,
+            shard_messages,
+            unheard,
+            publishes,
+            migrations: Sampled::default(),
+        }
     }
 
     /// The last tally before what is being heard now.
@@ -107,6 +116,10 @@ impl Counts {
     /// Whatever the node has done so far concerns no subscriber.
     pub fn restart(&self) {
         self.unheard.value.take();
+    }
+
+    pub fn has_migrated_since(&self, time: Instant) -> bool {
+        self.migrations.may_have_risen_since(time)
     }
 
     pub fn note_shard_message(&self) {
@@ -120,6 +133,7 @@ impl Counts {
 
     fn record(&self, tally: Option<Tally>) {
         if let Some(tally) = tally {
+            self.migrations.record(tally.slot_changes.wrapping_add(tally.migration_steps) as i64);
             self.unheard
                 .record(tally.shard_publishes.wrapping_sub(self.shard_messages.get()) as i64);
         }
@@ -156,7 +170,7 @@ impl Feed {
         tokio::task::spawn_local(async move {
             while feed.counts.close_until.get() > Some(Instant::now()) {
                 sleep(CLOSE_PAUSE).await;
-                if feed.counts.awaited.get() < MAX_AWAITED {
+                if !feed.is_behind() {
                     feed.send_tally();
                 }
             }
