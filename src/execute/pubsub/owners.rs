@@ -21,6 +21,8 @@ const CONTEST: Duration = Duration::from_secs(2);
 /// behind many events.
 const CLOSE_PAUSE: Duration = Duration::from_millis(2);
 
+const MAX_CONTESTS_FOLLOWED: usize = 8;
+
 /// Nodes are given by their index.
 #[derive(Default)]
 pub struct Owners {
@@ -32,8 +34,8 @@ pub struct Owners {
     lost: RefCell<HashSet<(Slot, usize)>>,
     gained: RefCell<HashMap<(Slot, usize), Instant>>,
     contested: RefCell<HashMap<Slot, Instant>>,
-    /// The slot that each node has contested last.
-    contenders: RefCell<HashMap<usize, (Slot, Instant)>>,
+    /// The nodes and slots of the latest contests.
+    contenders: RefCell<HashMap<(usize, Slot), Instant>>,
     contest_began: Notify,
 }
 
@@ -60,8 +62,13 @@ impl Owners {
     /// A master that does not own the slot has reported one of its keys.
     pub fn note_contest(&self, node: usize, slot: Slot) {
         self.contested.borrow_mut().insert(slot, Instant::now());
-        if self.contenders.borrow_mut().insert(node, (slot, Instant::now())).is_none() {
+        let mut contenders = self.contenders.borrow_mut();
+        if contenders.insert((node, slot), Instant::now()).is_none() {
             self.contest_began.notify_one();
+        }
+        if contenders.len() > MAX_CONTESTS_FOLLOWED {
+            let oldest = contenders.iter().min_by_key(|(_, at)| **at).map(|(it, _)| *it);
+            contenders.retain(|it, _| Some(*it) != oldest);
         }
     }
 
@@ -82,9 +89,9 @@ impl Owners {
 
     pub fn follow_contests(self: &Rc<Self>, feeds: &[Rc<Feed>]) {
         let mut contenders = self.contenders.borrow_mut();
-        contenders.retain(|_, (_, at)| at.elapsed() < CONTEST);
+        contenders.retain(|_, at| at.elapsed() < CONTEST);
         for feed in feeds.iter().filter(|feed| feed.health() == Health::Well && !feed.is_behind()) {
-            for (node, (slot, _)) in &*contenders {
+            for (node, slot) in contenders.keys() {
                 if *node == feed.node.index || self.owns(feed.node.index, *slot) {
                     self.ask(feed, *slot);
                 }

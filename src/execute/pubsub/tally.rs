@@ -18,6 +18,8 @@ use crate::resp::Reply;
 /// How often and for how long a node is tallied when a slot may be about to become its own.
 const CLOSE_PAUSE: Duration = Duration::from_millis(2);
 const CLOSE_SPELL: Duration = Duration::from_secs(1);
+/// A few may be behind events. More would only add to the lag of a busy worker.
+const MAX_AWAITED: u32 = 6;
 /// How many changes of a sampled count are remembered.
 const CHANGES_KEPT: usize = 256;
 
@@ -156,7 +158,12 @@ impl Feed {
         let feed = Rc::downgrade(self);
         self.send(&Tally::QUESTION, move |reply| {
             let Some(feed) = feed.upgrade() else { return };
+            let before = feed.counts.migrations.value.get();
             feed.counts.record(Tally::parse(&reply, &feed.cluster.view().commands));
+            // A slot can move without an event that is listened to.
+            if before.is_some() && before != feed.counts.migrations.value.get() {
+                feed.cluster.discovery.refresh_soon();
+            }
         });
     }
 
@@ -170,7 +177,7 @@ impl Feed {
         tokio::task::spawn_local(async move {
             while feed.counts.close_until.get() > Some(Instant::now()) {
                 sleep(CLOSE_PAUSE).await;
-                if !feed.is_behind() {
+                if feed.counts.awaited.get() < MAX_AWAITED {
                     feed.send_tally();
                 }
             }
