@@ -344,7 +344,10 @@ impl Relay {
                 self.place_standby().await;
                 let Some(standby) = self.standby.borrow().clone() else { continue };
                 standby.until(|| standby.has_ended()).await;
-                self.has_hole.set(true);
+                // A replica drops its shard channels when it is promoted. Its counts tell the cost.
+                if standby.feed.is_closed() || !self.backlog.borrow().is_empty() {
+                    self.has_hole.set(true);
+                }
             }
         };
         tokio::select! {

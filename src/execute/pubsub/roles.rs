@@ -32,7 +32,8 @@ struct Counts {
 
 impl Counts {
     fn note(&mut self, node: u32) {
-        let place = self.reported.iter_mut().min_by_key(|(it, count)| (*it != node, *count));
+        let place =
+            self.reported.iter_mut().min_by_key(|(it, count)| (*it != node || *count == 0, *count));
         if let Some((index, count)) = place {
             *count = if std::mem::replace(index, node) == node { *count + 1 } else { 1 };
         }
@@ -107,6 +108,12 @@ mod tests {
     fn a_demoted_master_has_events_of_its_own_and_then_repeats() {
         assert_eq!(passed(&[(1, Replica), (1, Master), (0, Changing), (0, Changing)]), [1, 2]);
         assert_eq!(passed(&[(1, Master), (0, Changing)]), [0]);
+    }
+
+    #[test]
+    fn every_node_is_counted_in_full() {
+        let reports = [(1, Master), (0, Replica), (0, Changing), (0, Changing)];
+        assert_eq!(passed(&reports), [0, 2, 3]);
     }
 
     #[test]

@@ -229,11 +229,13 @@ impl Sieve {
             let (reports, received) = (self.queue.take(), self.received.get());
             let feeds: HashMap<_, _> = reports.iter().map(|it| (it.feed_id(), &it.feed)).collect();
             feeds.values().for_each(|feed| feed.ask_role());
-            join_all(feeds.values().map(|feed| feed.call(&["PING"]))).await;
+            let answers = feeds.iter().map(async |(id, feed)| (*id, feed.call(&["PING"]).await));
+            let answers: HashMap<_, _> = join_all(answers).await.into_iter().collect();
             let mut sources = HashMap::new();
             for report in reports {
                 let role = match (report.is_from_master, report.feed.is_master()) {
-                    (true, true) => Role::Master,
+                    // One that does not answer may have stepped down.
+                    (true, true) if answers[&report.feed_id()].is_some() => Role::Master,
                     (false, false) => Role::Replica,
                     _ => {
                         sources.insert(Rc::as_ptr(&report.source), report.source.clone());
@@ -265,7 +267,7 @@ impl Sieve {
         let new = batch.into_iter().zip(is_new).filter(|(_, is_new)| *is_new);
         new.map(|((mut report, role), _)| {
             // A master that has stepped down can no longer be asked what it owned.
-            report.is_from_owner |= role == Role::Changing && report.is_from_master;
+            report.is_from_owner |= role == Role::Changing && !report.feed.is_master();
             report
         })
         .collect()
