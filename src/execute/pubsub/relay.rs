@@ -34,6 +34,8 @@ use crate::resp::Reply;
 const SPELL: Duration = Duration::from_millis(250);
 /// How long after a move the new node may still repeat what the former has passed on.
 const MAX_LAG: Duration = Duration::from_secs(5);
+/// Long enough for the cluster to have replaced the node.
+const LONG_SILENCE: Duration = Duration::from_secs(1);
 /// How long the end of a subscription waits for a lost tap to be replaced.
 const SETTLING_PATIENCE: Duration = Duration::from_secs(2);
 /// Attempts in a row that are made without a pause: the owner, its successor, and two to spare.
@@ -57,6 +59,8 @@ pub struct Relay {
     repeats: RefCell<Option<(Box<Overlap>, Instant)>>,
     /// From when another node may have owned the slot, if the tap's node has given it away.
     moved_since: Cell<Option<Instant>>,
+    /// When the tap's node last came back from a long silence.
+    recovered_at: Cell<Option<Instant>>,
     /// What a node answered to the latest attempt, if trying again will not help.
     refusal: RefCell<Option<Reply>>,
     placed: Notify,
@@ -77,6 +81,7 @@ impl Relay {
             overlap: RefCell::default(),
             repeats: RefCell::default(),
             moved_since: Cell::new(None),
+            recovered_at: Cell::new(None),
             refusal: RefCell::default(),
             placed: Notify::new(),
             task: Cell::new(None),
@@ -202,7 +207,10 @@ impl Relay {
         }
         let has_gap = match (moved_since, former.as_ref().filter(|former| former.is_cut())) {
             (Some(since), _) => {
-                !self.is_standby_on_owner().await
+                // A master that wakes up replaced passes its last messages on twice: itself, and
+                // through its successor.
+                self.recovered_at.get().is_some_and(|at| at.elapsed() < MAX_LAG)
+                    || !self.is_standby_on_owner().await
                     || self.has_unheard_since(since).await
                     || self.has_missed_demoted(former.as_deref(), since).await
                     || self.has_missed_between(former.as_deref(), since).await
@@ -338,7 +346,7 @@ impl Relay {
 
     /// Covers for a silent node until it speaks again or is given up.
     async fn stand_by(&self, tap: &Tap) {
-        let heard = tap.feed.frames_heard();
+        let (heard, began) = (tap.feed.frames_heard(), Instant::now());
         let keep_standby = async {
             loop {
                 self.place_standby().await;
@@ -356,6 +364,7 @@ impl Relay {
             () = keep_standby => {}
         }
         if !tap.has_ended() || tap.feed.frames_heard() != heard {
+            self.recovered_at.set((began.elapsed() > LONG_SILENCE).then(Instant::now));
             self.has_hole.set(false);
             self.drop_standby();
         }

@@ -81,6 +81,8 @@ impl Source {
         }
         let is_placed = taps.iter().any(|tap| tap.is_live());
         if is_placed && !self.is_placed.replace(true) {
+            // A tap that ended meanwhile may have been replaced by one that is not confirmed yet.
+            let taps = self.taps();
             let unanswered = taps.iter().filter(|tap| !tap.is_live() && !tap.has_ended());
             unanswered.for_each(|tap| late.add(&tap.feed, self));
         }
