@@ -246,7 +246,7 @@ impl Client {
         let goes_apart = self.worker.parts_reads.get() && !gateway.profile.tracking;
         let link = if goes_apart {
             pipeline.hazards.note_fragile(slot, None);
-            gateway.read_link(slot)
+            gateway.read_link(slot, pipeline.is_heavy(self.worker.now()))
         } else {
             gateway.direct_link(slot)
         };

@@ -5,7 +5,7 @@ use std::rc::Rc;
 use tokio::task::spawn_local;
 
 use super::Client;
-use super::budget::STEP;
+use super::budget::{GRAIN, STEP};
 use super::order::{Label, Progress, Ticket};
 use super::pipeline::Pipeline;
 use super::recovery::{Fate, Unsettled};
@@ -105,6 +105,9 @@ impl Client {
 
     #[inline(never)]
     fn note_large_reply(&self, pipeline: &Pipeline, request: &[u8], bytes: usize) {
+        if bytes >= GRAIN {
+            pipeline.note_heavy(self.worker.now());
+        }
         if bytes >= LARGE_REPLY {
             self.worker
                 .parse_again(request, |request| self.worker.report_large_reply(request, bytes));

@@ -198,8 +198,11 @@ impl Client {
                     triage(context, steps);
                 }
             } else {
-                steps[0].fate =
-                    Fate::Ran(Waited::scope(waited, send_alone(context, slot, first)).await);
+                let reply = Waited::scope(waited, send_alone(context, slot, first)).await;
+                if matches!(first.fate, Fate::Unanswered(_)) && reply.is_error() {
+                    self.pipeline.borrow().note_heavy(self.worker.now());
+                }
+                steps[0].fate = Fate::Ran(reply);
             }
         }
     }

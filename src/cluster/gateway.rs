@@ -18,6 +18,8 @@ enum Purpose {
     Master,
     /// Reads from a master that hangs up on large replies, which must not cost a write its reply.
     Reads,
+    /// The same, of clients whose replies have been small, so that they wait behind no large ones.
+    LightReads,
     /// With READONLY.
     Replica,
 }
@@ -25,7 +27,7 @@ enum Purpose {
 impl Purpose {
     #[inline]
     fn place(self, node_index: usize) -> usize {
-        node_index * 3 + self as usize
+        node_index * 4 + self as usize
     }
 }
 
@@ -192,8 +194,9 @@ impl Gateway {
     }
 
     /// Like [`Self::direct_link`], for a read that is kept apart from writes.
-    pub fn read_link(self: &Rc<Self>, slot: Slot) -> Option<Rc<Link>> {
-        self.link_for(Purpose::Reads, &self.cluster.node(self.cluster.settled_owner(slot)?)?)
+    pub fn read_link(self: &Rc<Self>, slot: Slot, is_heavy: bool) -> Option<Rc<Link>> {
+        let purpose = if is_heavy { Purpose::Reads } else { Purpose::LightReads };
+        self.link_for(purpose, &self.cluster.node(self.cluster.settled_owner(slot)?)?)
     }
 
     /// `None` if the node is known to be down.
