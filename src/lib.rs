@@ -1,20 +1,20 @@
 //! slotmux makes a Redis or Valkey Cluster look like one standalone server.
 //!
-//! The public items exist for the binary, the tests and the benchmarks; they are not a stable API.
+//! Only what the binary, the tests and the benchmark import is public, and it is not a stable API.
 //! `docs/architecture.md` has the module map.
 
-pub mod admin;
+mod admin;
 pub mod cli;
-pub mod client;
-pub mod cluster;
+mod client;
+mod cluster;
 pub mod command;
 pub mod config;
 pub mod demo;
-pub mod execute;
-pub mod hotkeys;
+mod execute;
+mod hotkeys;
 pub mod keyspace;
-pub mod metrics;
-pub mod migrate;
-pub mod net;
+mod metrics;
+mod migrate;
+mod net;
 pub mod resp;
-pub mod server;
+mod server;

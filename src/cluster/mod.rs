@@ -47,6 +47,6 @@ pub use refresher::Refresher;
 pub use replicas::ReplicaRead;
 pub use routes::Cluster;
 pub use suspects::Suspicion;
-pub use topology::{NodeInfo, SlotRange, Topology};
+pub use topology::{NodeInfo, Topology};
 pub use unit::{Effect, Unit};
 pub use watches::{Watcher, Watches};

@@ -14,19 +14,20 @@ mod seeds;
 mod settings;
 #[cfg(test)]
 mod tests;
-pub mod tls;
+mod tls;
 mod values;
 mod yaml;
 
-pub use address::{Address, AddressError, ListenAddress};
-pub use error::ConfigError;
-pub use load::Flags;
-pub use secret::Secret;
-pub use settings::{
-    AdminRemote, AuthMode, ClientSettings, ClusterSettings, CrossSlot, HotKeyMode, HotKeySettings,
+pub(crate) use address::{Address, ListenAddress};
+pub(crate) use error::ConfigError;
+pub(crate) use load::Flags;
+pub(crate) use secret::Secret;
+pub(crate) use settings::{
+    AdminRemote, AuthMode, ClientSettings, ClusterSettings, CrossSlot, HotKeyMode,
     KeyspaceSettings, LogFormat, LogSettings, ReadFrom, Settings,
 };
-pub use tls::{ClientTls, ClusterTls};
+pub(crate) use tls::ClientTls;
+pub use tls::ClusterTls;
 
 /// The settings in force, which a reload replaces.
-pub type LiveSettings = tokio::sync::watch::Receiver<std::sync::Arc<Settings>>;
+pub(crate) type LiveSettings = tokio::sync::watch::Receiver<std::sync::Arc<Settings>>;

@@ -18,7 +18,7 @@ pub use process::Process;
 pub use server::{Server, companion_binary, server_binary};
 
 /// Starts three masters with one replica each.
-pub fn start_demo_cluster() -> io::Result<LocalCluster> {
+pub(crate) fn start_demo_cluster() -> io::Result<LocalCluster> {
     LocalCluster::start(ClusterPlan {
         masters: 3,
         replicas_per_master: 1,
@@ -29,7 +29,7 @@ pub fn start_demo_cluster() -> io::Result<LocalCluster> {
 }
 
 /// What is running and what to type next.
-pub fn instructions(
+pub(crate) fn instructions(
     proxy: SocketAddr,
     admin: Option<SocketAddr>,
     cluster: &LocalCluster,

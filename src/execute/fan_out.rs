@@ -155,7 +155,7 @@ impl Part<'_> {
         }
     }
 
-    pub fn to_unit(&self, whole: &Call) -> Unit {
+    pub fn to_unit(self, whole: &Call) -> Unit {
         let mut bytes = Vec::new();
         self.encode(whole.view().encoded_name(), whole.view(), &mut bytes);
         Unit { bytes: bytes.into(), ..Unit::from(whole) }

@@ -38,18 +38,6 @@ pub fn key_matches(pattern: &[u8], key: &[u8]) -> bool {
     pattern == b"*" || glob_matches(pattern, key)
 }
 
-/// The pattern that matches `literal` and nothing else.
-pub fn escape_glob(literal: &[u8]) -> Vec<u8> {
-    let mut pattern = Vec::with_capacity(literal.len());
-    for &byte in literal {
-        if is_special(byte) {
-            pattern.push(b'\\');
-        }
-        pattern.push(byte);
-    }
-    pattern
-}
-
 /// Bytes that every match of `pattern` starts with.
 pub(super) fn literal_prefix(pattern: &[u8]) -> &[u8] {
     let length = pattern.iter().take_while(|&&byte| !is_special(byte)).count();
@@ -177,11 +165,6 @@ mod tests {
             prop_assert_eq!(glob_matches(pattern, text), matches_by_trying_every_split(pattern, text));
         }
 
-        #[test]
-        fn an_escaped_literal_matches_only_itself(literal in r"[a*?\[\]\\]{0,3}", other in r"[a*\\]{0,3}") {
-            let pattern = escape_glob(literal.as_bytes());
-            prop_assert!(glob_matches(&pattern, literal.as_bytes()));
-            prop_assert_eq!(glob_matches(&pattern, other.as_bytes()), literal == other);
-        }
+
     }
 }

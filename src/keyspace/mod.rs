@@ -6,14 +6,16 @@ mod pin;
 mod reserved;
 mod slot;
 
-pub use glob::{escape_glob, glob_matches, key_matches};
-pub use names::{Names, parse_stored};
-pub use pin::{Pin, PinError};
-pub use reserved::{RESERVED, is_reserved, own_key};
-pub use slot::{SLOT_COUNT, Slot, slot_of, tag_for_slot};
+pub(crate) use glob::{glob_matches, key_matches};
+pub(crate) use names::{Names, parse_stored};
+pub(crate) use pin::Pin;
+pub use reserved::own_key;
+pub(crate) use reserved::{RESERVED, is_reserved};
+pub use slot::tag_for_slot;
+pub(crate) use slot::{SLOT_COUNT, Slot, slot_of};
 
 /// The start of a key, escaped, for a log line.
-pub fn quoted(key: &[u8]) -> String {
+pub(crate) fn quoted(key: &[u8]) -> String {
     const SHOWN_BYTES: usize = 100;
     format!("\"{}\"", key[..key.len().min(SHOWN_BYTES)].escape_ascii())
 }

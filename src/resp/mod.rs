@@ -11,13 +11,16 @@ mod write;
 mod tests;
 
 pub use parser::{Limits, Parsed, ProtocolError, RequestParser};
-pub use reply::{ABORTED, Elements, Reply};
-pub use request::{Request, RequestBuf, Span};
-pub use scanner::{MalformedReply, ReplyScanner, Scanned, split_aggregate, split_frame};
-pub use write::{Protocol, RespWrite};
+pub(crate) use reply::ABORTED;
+pub use reply::Reply;
+pub(crate) use request::{Request, RequestBuf, Span};
+pub(crate) use scanner::split_aggregate;
+pub use scanner::{ReplyScanner, Scanned, split_frame};
+pub(crate) use write::Protocol;
+pub use write::RespWrite;
 
 /// Parses a decimal integer as strictly as the server does: no `+`, spaces or leading zeros.
-pub fn parse_integer(text: &[u8]) -> Option<i64> {
+pub(crate) fn parse_integer(text: &[u8]) -> Option<i64> {
     let digits = text.strip_prefix(b"-").unwrap_or(text);
     if text != b"0" && !matches!(digits.first(), Some(b'1'..=b'9')) {
         return None;

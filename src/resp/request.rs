@@ -92,7 +92,7 @@ impl<'a> Request<'a> {
         super::parse_integer(self.arg(index))
     }
 
-    pub fn to_buf(&self) -> RequestBuf {
+    pub fn to_buf(self) -> RequestBuf {
         let raw = self.owner.cloned();
         RequestBuf {
             raw: raw.unwrap_or_else(|| Bytes::copy_from_slice(self.raw)),

@@ -49,7 +49,7 @@ fn reply_lengths(input: &[u8], cuts: impl IntoIterator<Item = usize>) -> (Vec<us
                     start += length;
                 }
                 Ok(Scanned::Partial(_)) => break,
-                Err(MalformedReply) => return (found, false),
+                Err(_) => return (found, false),
             }
         }
     }

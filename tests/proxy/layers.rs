@@ -17,7 +17,7 @@ fn a_module_uses_only_those_above_it() {
     let rows = ARCHITECTURE.lines().filter_map(|line| line.strip_prefix("| `")?.split_once("/` |"));
     let modules: Vec<_> = rows.map(|(name, _)| name).filter(|name| *name != "src").collect();
     let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("src");
-    assert_eq!(modules.len(), include_str!("../../src/lib.rs").matches("pub mod ").count());
+    assert_eq!(modules.len(), include_str!("../../src/lib.rs").matches("mod ").count());
     for (index, module) in modules.iter().enumerate() {
         let code = sources(&root.join(module));
         assert!(!code.contains("crate::{"), "{module} imports in a way that hides the module");
