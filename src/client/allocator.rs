@@ -1,6 +1,8 @@
 //! Has glibc give memory back to the system, which it is slow to do by itself.
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use crate::execute::Budget;
 
 /// Freed memory that lies below a live allocation is kept unless this is asked for.
 pub fn return_free_memory() {
@@ -11,17 +13,27 @@ pub fn return_free_memory() {
     }
 }
 
-/// While memory is short, each large buffer is a mapping of its own. That is slower, but the gaps
+/// Makes each buffer that is large for the budget a mapping of its own. That is slower, but the gaps
 /// that such buffers leave in the heap can take as much again as they do.
-pub fn set_frugal(is_frugal: bool) {
-    static IS_FRUGAL: AtomicBool = AtomicBool::new(false);
-    if IS_FRUGAL.load(Relaxed) == is_frugal || IS_FRUGAL.swap(is_frugal, Relaxed) == is_frugal {
+pub fn adapt_to(budget: &Budget) {
+    set_threshold(if budget.is_half_used() { 0 } else { budget.limit() / 16 });
+}
+
+pub fn set_frugal(_: bool) {
+    set_threshold(0);
+}
+
+fn set_threshold(share: usize) {
+    static THRESHOLD: AtomicUsize = AtomicUsize::new(0);
+    // These are the bounds of glibc's own adjustment.
+
+    let threshold = share.clamp(128 << 10, 32 << 20);
+    if THRESHOLD.load(Relaxed) == threshold || THRESHOLD.swap(threshold, Relaxed) == threshold {
         return;
     }
     #[cfg(target_env = "gnu")]
     {
-        // The larger size is where glibc's own adjustment ends.
-        let threshold = if is_frugal { 128 << 10 } else { 32 << 20 };
+        let threshold = threshold as libc::c_int;
         // SAFETY: `mallopt` takes the allocator's lock, and these options take a size.
         unsafe {
             libc::mallopt(libc::M_MMAP_THRESHOLD, threshold);

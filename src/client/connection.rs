@@ -240,6 +240,7 @@ impl Connection {
                     return None;
                 }
                 Ok(Parsed::Request(length)) => {
+                    client.pipeline.borrow_mut().links.note_heavy(client.worker.now());
                     owned = Some(Box::new(self.parser.request_buf(self.inbox.take(length))));
                 }
                 Ok(Parsed::Inline(_, request)) if is_http_request_line(request.view()) => {

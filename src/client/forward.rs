@@ -7,14 +7,14 @@ use super::Client;
 use super::dispatch::Flow;
 use super::hazards::Likeness;
 use super::order::{Label, Ticket};
-use super::pipeline::Pipeline;
+use super::pipeline::{Pipeline, returns_data};
 use super::recovery::Fate;
-use crate::cluster::{Effect, Gateway, Link, ReplicaRead};
+use crate::cluster::{Effect, Gateway, Link, LinkSet, ReplicaRead, Risk};
 use crate::command::{Call, Command, Kind};
-use crate::execute::fan_out::{Part, Split};
+use crate::execute::fan_out::Split;
 use crate::execute::{self, pubsub, scripts, wide};
 use crate::hotkeys::HotRead;
-use crate::keyspace::{Slot, slot_of};
+use crate::keyspace::slot_of;
 use crate::net::{LARGE, Piece};
 use crate::resp::{Reply, Request};
 
@@ -46,6 +46,10 @@ impl Client {
     ) -> Flow {
         let label = Label { slot: slot_of(key), ..label };
         let (pipeline, context) = (&mut *self.pipeline.borrow_mut(), self.context.borrow());
+        let follows_write = |it: &Pipeline| it.hazards.is_written(label.slot);
+        let Some(set) = self.choose_links(pipeline, label, request, follows_write) else {
+            return Flow::Park;
+        };
         if label.is_write {
             if pipeline.hazards.bars_write(label.slot, None) {
                 return Flow::Park;
@@ -54,13 +58,15 @@ impl Client {
             wide::note_written(&context, key);
         }
         self.worker.executor.hot_keys.observe(key, label.effect());
-        if !label.is_write && self.worker.detours_reads() {
-            if self.must_wait_to_go_apart(pipeline, label.slot) {
-                return Flow::Park;
-            }
-            self.send_read(pipeline, &context.gateway, label, request);
+        if !label.is_write && (self.worker.detours_reads() || set != LinkSet::MAIN) {
+            self.send_read(pipeline, &context.gateway, set, label, request);
         } else {
-            self.send(pipeline, label, piece_of(request), context.gateway.direct_link(label.slot));
+            self.send(
+                pipeline,
+                label,
+                piece_of(request),
+                context.gateway.direct_link(set, label.slot),
+            );
         }
         Flow::Next
     }
@@ -70,6 +76,10 @@ impl Client {
         let context = self.context.borrow();
         let label = Label { slot: execute::slot_for(&context, call), ..label };
         let pipeline = &mut *self.pipeline.borrow_mut();
+        let follows_write = |it: &Pipeline| it.hazards.is_written(label.slot);
+        let Some(set) = self.choose_links(pipeline, label, call.view(), follows_write) else {
+            return Flow::Park;
+        };
         let likeness = (call.key_positions.len() > 1).then(|| likeness_of(call)).flatten();
         if call.command.kind == Kind::Publish {
             // A message often announces a write, which its receiver then expects to see.
@@ -81,18 +91,16 @@ impl Client {
                 return Flow::Park;
             }
             pipeline.hazards.note_write(label.slot);
-        } else if self.must_wait_to_go_apart(pipeline, label.slot) {
-            return Flow::Park;
         }
         if likeness.is_some() {
             pipeline.hazards.note_fragile(label.slot, likeness);
         }
         self.observe_keys(call);
         if !label.is_write
-            && self.worker.detours_reads()
+            && (self.worker.detours_reads() || set != LinkSet::MAIN)
             && !matches!(call.command.kind, Kind::Script(_) | Kind::Publish)
         {
-            self.send_read(pipeline, &context.gateway, label, call.view());
+            self.send_read(pipeline, &context.gateway, set, label, call.view());
             return Flow::Next;
         }
         // The end of an outage could make a script's refusal look like its own error.
@@ -102,7 +110,7 @@ impl Client {
             call.command.name == "spublish" && pubsub::must_pause(&context, label.slot);
         let link = context
             .gateway
-            .direct_link(label.slot)
+            .direct_link(set, label.slot)
             .filter(|_| pipeline.unsettled.is_empty() && !is_risky && !must_pause);
         if link.as_ref().is_some_and(|link| scripts::send_body_ahead(&context, call, link)) {
             pipeline.hazards.note_fragile(label.slot, None);
@@ -122,10 +130,11 @@ impl Client {
         if label.is_write && split.parts().any(|it| pipeline.hazards.bars_write(it.slot(), None)) {
             return Flow::Park;
         }
-        let must_wait = |part: Part<'_>| self.must_wait_to_go_apart(pipeline, part.slot());
-        if !label.is_write && self.worker.parts_reads.get() && split.parts().any(must_wait) {
+        let follows_write =
+            |it: &Pipeline| split.parts().any(|part| it.hazards.is_written(part.slot()));
+        let Some(set) = self.choose_links(pipeline, label, request, follows_write) else {
             return Flow::Park;
-        }
+        };
         let (hot_keys, mut encoded) = (&self.worker.executor.hot_keys, self.worker.scratch.take());
         let detours = !label.is_write && self.worker.detours_reads();
         let whole = pipeline.order.reserve(label);
@@ -139,12 +148,12 @@ impl Client {
                 pipeline.hazards.note_write(label.slot);
                 part.key_indexes().for_each(|it| wide::note_written(&context, request.arg(it)));
             }
-            if part.key_indexes().len() > 1 {
+            if part.key_indexes().len() > 1 || pipeline.links.is_apart(set) {
                 pipeline.hazards.note_fragile(label.slot, None);
             }
             encoded.clear();
             part.encode(name, request, &mut encoded);
-            let link = || context.gateway.direct_link(label.slot);
+            let link = || context.gateway.direct_link(set, label.slot);
             if encoded.len() >= LARGE {
                 self.send(
                     pipeline,
@@ -154,7 +163,7 @@ impl Client {
                 );
             } else if detours {
                 self.worker.parse_again(&encoded, |part| {
-                    ready.extend(self.route_read(pipeline, &context.gateway, label, part));
+                    ready.extend(self.route_read(pipeline, &context.gateway, set, label, part));
                 });
             } else {
                 self.send(pipeline, label, Piece::Small(&encoded), link());
@@ -168,9 +177,46 @@ impl Client {
         Flow::Next
     }
 
-    /// On a link of its own, a read could overtake the client's write.
-    fn must_wait_to_go_apart(&self, pipeline: &Pipeline, slot: Slot) -> bool {
-        self.worker.parts_reads.get() && pipeline.hazards.is_written(slot)
+    /// `None` if the request must wait until the earlier ones have been answered.
+    #[inline(always)]
+    fn choose_links(
+        &self,
+        pipeline: &mut Pipeline,
+        label: Label,
+        request: Request<'_>,
+        follows_write: impl FnOnce(&Pipeline) -> bool,
+    ) -> Option<LinkSet> {
+        if !self.worker.parts_reads.get() && !pipeline.links.is_special() {
+            return Some(LinkSet::MAIN);
+        }
+        let follows_write = follows_write(pipeline);
+        self.choose_by_risk(pipeline, label.command?, request, follows_write)
+    }
+
+    #[inline(never)]
+    fn choose_by_risk(
+        &self,
+        pipeline: &mut Pipeline,
+        command: &Command,
+        request: Request<'_>,
+        follows_write: bool,
+    ) -> Option<LinkSet> {
+        let gateway = &self.context.borrow().gateway;
+        // On another link, a reply could come after the news that its key has changed.
+        if gateway.profile.tracking {
+            return Some(LinkSet::MAIN);
+        }
+        let has_get_option = || (3..request.arg_count()).any(|index| request.is(index, "get"));
+        let risk = match command.flags.read_only && !matches!(command.kind, Kind::Script(_)) {
+            true if follows_write => Risk::ReadAfterWrite,
+            true => Risk::Read,
+            false if returns_data(command) || has_get_option() => Risk::WriteWithData,
+            false => Risk::Write,
+        };
+        let (is_idle, has_limits) = (pipeline.order.is_empty(), self.worker.parts_reads.get());
+        pipeline
+            .links
+            .choose(risk, is_idle, has_limits, self.worker.now(), || gateway.free_private_set())
     }
 
     /// Without a link, or behind a request that was refused, it is left to recovery.
@@ -197,10 +243,11 @@ impl Client {
         self: &Rc<Self>,
         pipeline: &mut Pipeline,
         gateway: &Rc<Gateway>,
+        set: LinkSet,
         label: Label,
         request: Request<'_>,
     ) {
-        if let Some((ticket, reply)) = self.route_read(pipeline, gateway, label, request) {
+        if let Some((ticket, reply)) = self.route_read(pipeline, gateway, set, label, request) {
             self.deliver(pipeline, ticket, request.raw(), Piece::of(reply.raw()), 0);
         }
     }
@@ -210,6 +257,7 @@ impl Client {
         self: &Rc<Self>,
         pipeline: &mut Pipeline,
         gateway: &Rc<Gateway>,
+        set: LinkSet,
         label: Label,
         request: Request<'_>,
     ) -> Option<(Ticket, Reply)> {
@@ -243,14 +291,10 @@ impl Client {
                 return None;
             }
         }
-        let goes_apart = self.worker.parts_reads.get() && !gateway.profile.tracking;
-        let link = if goes_apart {
+        if pipeline.links.is_apart(set) {
             pipeline.hazards.note_fragile(slot, None);
-            gateway.read_link(slot, pipeline.is_heavy(self.worker.now()))
-        } else {
-            gateway.direct_link(slot)
-        };
-        self.send(pipeline, label, piece_of(request), link);
+        }
+        self.send(pipeline, label, piece_of(request), gateway.direct_link(set, slot));
         None
     }
 

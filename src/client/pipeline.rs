@@ -2,17 +2,16 @@
 
 use std::collections::HashSet;
 
-use std::cell::Cell;
-
 use super::hazards::Hazards;
 use super::order::{Label, ReplyOrder, Ticket};
 use super::recovery::{Fate, Unsettled};
+use crate::cluster::LinkChoice;
 use crate::command::{Command, Kind};
 
 /// A new client's window. The size of its replies is unknown, and nothing can call them back.
 const FIRST_WINDOW: usize = 32;
 const MAX_WINDOW: usize = 128;
-const HEAVY_MICROS: u64 = 10_000_000;
+
 /// The window is narrowed so that about this many bytes of replies are on their way.
 const REPLY_BYTES: usize = 4 << 20;
 /// No request follows once this many bytes of requests are unanswered.
@@ -31,9 +30,7 @@ pub struct Pipeline {
     pub first_unsettled: Ticket,
     /// One of them had a reply that there was no room for.
     pub is_shedding: bool,
-    /// Until when the client counts as one with large replies, on the worker's clock.
-    heavy_until: Cell<u64>,
-    is_heavy: bool,
+    pub links: LinkChoice,
     /// The routing table's generation when the requests in flight were sent.
     generation: u64,
     window: usize,
@@ -51,8 +48,7 @@ impl Default for Pipeline {
             unsettled: Vec::new(),
             first_unsettled: Ticket::MAX,
             is_shedding: false,
-            heavy_until: Cell::new(0),
-            is_heavy: false,
+            links: LinkChoice::default(),
             generation: 0,
             window: FIRST_WINDOW,
             wake_below: 0,
@@ -80,18 +76,6 @@ impl Pipeline {
     /// Has the task woken when half of the places are free again.
     pub fn await_room(&mut self) {
         self.wake_below = self.order.len().min(self.window) / 2 + 1;
-    }
-
-    pub fn note_heavy(&self, now: u64) {
-        self.heavy_until.set(now + HEAVY_MICROS);
-    }
-
-    /// It changes only while nothing is in flight, as reads on two links could pass each other.
-    pub fn is_heavy(&mut self, now: u64) -> bool {
-        if self.in_flight == 0 {
-            self.is_heavy = now < self.heavy_until.get();
-        }
-        self.is_heavy
     }
 
     pub fn await_drain(&mut self) {
@@ -156,7 +140,7 @@ impl Pipeline {
 }
 
 /// Whether a write usually answers with stored values, rather than with a status or a count.
-fn returns_data(command: &Command) -> bool {
-    const WORDS: [&str; 6] = ["get", "pop", "lmove", "read", "claim", "sort"];
+pub fn returns_data(command: &Command) -> bool {
+    const WORDS: [&str; 7] = ["get", "pop", "lmove", "read", "claim", "sort", "radius"];
     matches!(command.kind, Kind::Script(_)) || WORDS.iter().any(|it| command.name.contains(it))
 }

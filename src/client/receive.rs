@@ -104,9 +104,9 @@ impl Client {
     }
 
     #[inline(never)]
-    fn note_large_reply(&self, pipeline: &Pipeline, request: &[u8], bytes: usize) {
+    fn note_large_reply(&self, pipeline: &mut Pipeline, request: &[u8], bytes: usize) {
         if bytes >= GRAIN {
-            pipeline.note_heavy(self.worker.now());
+            pipeline.links.note_heavy(self.worker.now());
         }
         if bytes >= LARGE_REPLY {
             self.worker

@@ -200,7 +200,7 @@ impl Client {
             } else {
                 let reply = Waited::scope(waited, send_alone(context, slot, first)).await;
                 if matches!(first.fate, Fate::Unanswered(_)) && reply.is_error() {
-                    self.pipeline.borrow().note_heavy(self.worker.now());
+                    self.pipeline.borrow_mut().links.note_heavy(self.worker.now());
                 }
                 steps[0].fate = Fate::Ran(reply);
             }

@@ -5,6 +5,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use super::allocator;
+use super::budget::GRAIN;
 use super::{Client, Life, Worker};
 use crate::config::ClientSettings;
 
@@ -12,6 +13,8 @@ const PERIOD: Duration = Duration::from_millis(500);
 /// Memory is given back after a spike, and this often while there is no end of them.
 const SWEEPS_BETWEEN_TRIMS: u32 = 10;
 const TIME_TO_AUTHENTICATE: Duration = Duration::from_secs(10);
+/// While others wait for its memory, a client gets one part in so many of `clients.stall_timeout`.
+const STALL_PARTS: u32 = 10;
 
 /// Why the proxy ends a connection.
 #[derive(Clone, Copy)]
@@ -47,7 +50,7 @@ impl Reason {
             Self::Unauthenticated => ("unauthenticated", "it did not authenticate in time"),
             Self::Stalled => (
                 "stalled",
-                "it left its replies unread for clients.stall_timeout, or far past clients.memory_limit",
+                "it left its replies unread for clients.stall_timeout, or while clients.memory_limit was used up",
             ),
             Self::SlowSubscriber => {
                 ("slow_subscriber", "its unread messages reached clients.buffer_limit")
@@ -145,9 +148,11 @@ impl Client {
         let is_listening =
             session.is_monitor || self.is_subscribed() || self.blocked.borrow().is_some();
         let may_idle = settings.idle_timeout.is_zero() || is_listening || !owes_nothing;
+        let is_in_the_way = unsent >= GRAIN && self.budget().is_awaited();
+        let patience = settings.stall_timeout / if is_in_the_way { STALL_PARTS } else { 1 };
         if anonymous_for > TIME_TO_AUTHENTICATE {
             self.drop_for(Reason::Unauthenticated);
-        } else if is_full && stillness > settings.stall_timeout {
+        } else if is_full && stillness > patience {
             self.drop_for(Reason::Stalled);
         } else if !may_idle && stillness > settings.idle_timeout {
             self.drop_for(Reason::Idle);
@@ -167,7 +172,7 @@ impl Worker {
             let has_spike = self.take_spike();
             let budget = &self.executor.services.budget;
             self.note_pressure(budget.pressure());
-            allocator::set_frugal(budget.is_half_used());
+            allocator::adapt_to(budget);
             if sweeps_with_spikes > 0 && !has_spike || sweeps_with_spikes == SWEEPS_BETWEEN_TRIMS {
                 sweeps_with_spikes = 0;
                 self.executor.cluster.reactor.release_spares();

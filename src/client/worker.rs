@@ -183,13 +183,13 @@ impl Worker {
     fn renew_snapshot(&self) {
         let snapshot = Snapshot::take(&self.executor);
         let settings = &snapshot.settings;
-        self.executor.cluster.set_reply_room(settings.clients.memory_limit / 16);
+        let budget = self.executor.services.budget.clone();
+        super::allocator::adapt_to(&budget);
+        let has_memory = move |bytes| budget.pressure_with(bytes as i64 / 2) == Pressure::None;
+        self.executor.cluster.set_reply_room(settings.clients.memory_limit / 32, has_memory);
         self.parts_reads.set(self.executor.cluster.client_memory().is_some());
-        self.detours_reads.set(
-            self.spreads_hot_keys
-                || self.parts_reads.get()
-                || settings.cluster.read_from != ReadFrom::Master,
-        );
+        self.detours_reads
+            .set(self.spreads_hot_keys || settings.cluster.read_from != ReadFrom::Master);
         self.executor.cluster.reactor.pacer.set_limit(settings.batch_interval);
         self.slowlog.renew(&settings.clients);
         let denied = DenyList(&settings.clients.deny);

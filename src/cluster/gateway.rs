@@ -2,39 +2,27 @@
 
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
+use std::time::Duration;
 
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout};
 
 use super::lease::IdleConnection;
 use super::{
-    Cluster, Connection, DialError, Effect, Failure, Link, Node, Outcome, Profile, Pursuit, Reason,
-    Refusal, Target, Unit,
+    Cluster, Connection, DialError, Effect, Failure, Link, LinkSet, Node, Outcome, Profile,
+    Pursuit, Reason, Refusal, Target, Unit,
 };
 use crate::keyspace::Slot;
 use crate::resp::{Protocol, Reply};
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Purpose {
-    Master,
-    /// Reads from a master that hangs up on large replies, which must not cost a write its reply.
-    Reads,
-    /// The same, of clients whose replies have been small, so that they wait behind no large ones.
-    LightReads,
-    /// With READONLY.
-    Replica,
-}
-
-impl Purpose {
-    #[inline]
-    fn place(self, node_index: usize) -> usize {
-        node_index * 4 + self as usize
-    }
-}
+/// How long the writes on a broken link wait for it to be ended on the node as well.
+const KILL_DEADLINE: Duration = Duration::from_secs(3);
+/// How long a link other than the main one stays open without use.
+const IDLE_LIFETIME: Duration = Duration::from_secs(30);
 
 pub struct Gateway {
     pub cluster: Rc<Cluster>,
     pub profile: Profile,
-    /// A place for each [`Purpose`] of each node.
+    /// A place for each [`LinkSet`] of each node.
     links: RefCell<Vec<Option<Rc<Link>>>>,
     /// Links to nodes that have left the topology, which may still owe replies.
     departing: RefCell<Vec<Rc<Link>>>,
@@ -141,20 +129,22 @@ impl Gateway {
         unit: &Unit,
         is_script: bool,
     ) -> impl Future<Output = Outcome> + use<> {
-        let goes_apart = unit.effect == Effect::Read && self.keeps_reads_apart();
-        let purpose = if goes_apart { Purpose::Reads } else { Purpose::Master };
-        Self::ask_on(
-            self.link_for(purpose, &target.node),
-            &target.node,
-            unit,
-            target.asking,
-            is_script,
-        )
+        let is_limited = !self.profile.tracking && self.cluster.client_memory().is_some();
+        let set = match unit.effect {
+            _ if !is_limited || target.node.is_full() => LinkSet::MAIN,
+            Effect::Read => LinkSet::HEAVY,
+            Effect::Write => self.free_private_set().unwrap_or(LinkSet::OVERFLOW),
+        };
+        Self::ask_on(self.link_in(set, &target.node), &target.node, unit, target.asking, is_script)
     }
 
-    /// A tracking link must carry the reads, or an invalidation could overtake their replies.
-    pub fn keeps_reads_apart(&self) -> bool {
-        !self.profile.tracking && self.cluster.client_memory().is_some()
+    /// A private set that no request is using.
+    pub fn free_private_set(&self) -> Option<LinkSet> {
+        let links = self.links.borrow();
+        LinkSet::private().find(|set| {
+            let own = links.iter().skip(set.place(0)).step_by(LinkSet::COUNT.into());
+            own.flatten().all(|link| link.is_idle())
+        })
     }
 
     fn ask_on(
@@ -177,36 +167,29 @@ impl Gateway {
     /// The link for a request that needs no special care. `None` if the slot is migrating, has no
     /// owner, or has one that is down.
     #[inline(always)]
-    pub fn direct_link(self: &Rc<Self>, slot: Slot) -> Option<Rc<Link>> {
+    pub fn direct_link(self: &Rc<Self>, set: LinkSet, slot: Slot) -> Option<Rc<Link>> {
         let index = self.cluster.settled_owner(slot)?;
-        self.open_link(Purpose::Master.place(index)).or_else(|| self.link_by_index(index))
+        self.open_link(set.place(index)).or_else(|| self.link_by_index(set, index))
     }
 
     #[cold]
-    fn link_by_index(self: &Rc<Self>, index: usize) -> Option<Rc<Link>> {
-        self.link(&self.cluster.node(index)?)
+    fn link_by_index(self: &Rc<Self>, set: LinkSet, index: usize) -> Option<Rc<Link>> {
+        self.link_in(set, &self.cluster.node(index)?)
     }
 
     /// A link to a replica of the slot's owner, or `None` if the owner should serve the read.
     pub fn replica_link(self: &Rc<Self>, slot: Slot) -> Option<Rc<Link>> {
-        let replica = self.cluster.choose_replica(slot)?;
-        self.link_for(Purpose::Replica, &replica)
-    }
-
-    /// Like [`Self::direct_link`], for a read that is kept apart from writes.
-    pub fn read_link(self: &Rc<Self>, slot: Slot, is_heavy: bool) -> Option<Rc<Link>> {
-        let purpose = if is_heavy { Purpose::Reads } else { Purpose::LightReads };
-        self.link_for(purpose, &self.cluster.node(self.cluster.settled_owner(slot)?)?)
+        self.link_in(LinkSet::REPLICA, &self.cluster.choose_replica(slot)?)
     }
 
     /// `None` if the node is known to be down.
     pub fn link(self: &Rc<Self>, node: &Rc<Node>) -> Option<Rc<Link>> {
-        self.link_for(Purpose::Master, node)
+        self.link_in(LinkSet::MAIN, node)
     }
 
     pub(super) fn can_reach(&self, node: &Node) -> bool {
         let is_linked = || {
-            self.open_link(Purpose::Master.place(node.index))
+            self.open_link(LinkSet::MAIN.place(node.index))
                 .is_some_and(|link| link.is_established())
         };
         !node.has_left.get() && (!node.is_down() || is_linked())
@@ -217,8 +200,8 @@ impl Gateway {
         self.links.borrow().get(place)?.as_ref().filter(|link| !link.is_closed()).cloned()
     }
 
-    fn link_for(self: &Rc<Self>, purpose: Purpose, node: &Rc<Node>) -> Option<Rc<Link>> {
-        let place = purpose.place(node.index);
+    fn link_in(self: &Rc<Self>, set: LinkSet, node: &Rc<Node>) -> Option<Rc<Link>> {
+        let place = set.place(node.index);
         if node.has_left.get() {
             return None;
         }
@@ -229,12 +212,12 @@ impl Gateway {
             return None;
         }
         let link =
-            Link::new(node.clone(), self.cluster.reactor.clone(), self.cluster.reply_budget());
+            Link::new(node.clone(), set, self.cluster.reactor.clone(), self.cluster.reply_budget());
         let mut links = self.links.borrow_mut();
         let length = links.len().max(place + 1);
         links.resize(length, None);
         links[place] = Some(link.clone());
-        tokio::task::spawn_local(self.clone().drive(link.clone(), purpose == Purpose::Replica));
+        tokio::task::spawn_local(self.clone().drive(link.clone()));
         Some(link)
     }
 
@@ -277,13 +260,12 @@ impl Gateway {
         Ok((connection, companion))
     }
 
-    async fn drive(self: Rc<Self>, link: Rc<Link>, as_replica: bool) {
-        link.is_read_only.set(as_replica);
+    async fn drive(self: Rc<Self>, link: Rc<Link>) {
         let (cluster, tracking) = (self.cluster.clone(), self.profile.tracking);
         let connection = tokio::select! {
             biased;
             () = link.closed.notified() => return,
-            connection = Box::pin(self.prepare(&link.node, as_replica)) => connection,
+            connection = Box::pin(self.prepare(&link.node, link.set == LinkSet::REPLICA)) => connection,
         };
         let (connection, companion) = match connection {
             Ok(connection) => connection,
@@ -296,6 +278,7 @@ impl Gateway {
             }
         };
         // An open link must not keep a gateway that no client uses any more.
+        let gateway = Rc::downgrade(&self);
         drop(self);
         let connections = &cluster.discovery.counters.connections;
         let gauge = connections.with_label_values(&[link.node.address.to_string()]);
@@ -311,6 +294,9 @@ impl Gateway {
         gauge.dec();
         if !link.is_closed() {
             tracing::debug!("a connection to node {} ended: {why}", link.node.address);
+            if let Some(gateway) = gateway.upgrade() {
+                Box::pin(gateway.fence_off(&link, &why)).await;
+            }
             link.close(&why);
             cluster.discovery.relearn_from(&link.node.id);
         }
@@ -319,12 +305,32 @@ impl Gateway {
         }
     }
 
-    pub(super) fn awaits_replies(&self) -> bool {
-        self.links.borrow().iter().flatten().any(|link| link.awaits_reply())
+    /// The other links that may carry the next write of a client that has one on `link`.
+    fn successors(&self, link: &Link) -> Vec<Rc<Link>> {
+        let has_limits = self.cluster.client_memory().is_some();
+        let mut others = self.open_links();
+        others.retain(|it| Rc::ptr_eq(&it.node, &link.node) && it.set != link.set);
+        others.retain(|it| it.set.carries_writes(has_limits));
+        others.retain(|_| link.set.carries_writes(has_limits) && link.awaits_reply());
+        others
     }
 
-    pub(super) fn adjust_windows(&self, budget: usize) {
-        self.links.borrow().iter().flatten().for_each(|link| link.adjust_window(budget));
+    /// A write on a broken link must not run after its client's next one. Each new connection sees
+    /// to that, so one is made before the client is told, or else no open link is left.
+    async fn fence_off(&self, link: &Link, why: &str) {
+        if self.successors(link).is_empty() {
+            return;
+        }
+        link.abandon();
+        let (dialer, own) = (self.cluster.discovery.dialer(), Profile::default());
+        if !matches!(timeout(KILL_DEADLINE, link.node.connect(&dialer, &own)).await, Ok(Ok(_))) {
+            self.successors(link).iter().for_each(|other| other.close(why));
+        }
+    }
+
+    pub(super) fn open_links(&self) -> Vec<Rc<Link>> {
+        let (links, departing) = (self.links.borrow(), self.departing.borrow());
+        links.iter().flatten().chain(&*departing).filter(|it| !it.is_closed()).cloned().collect()
     }
 
     /// Closes the links that are not worth waiting on. Returns whether any owes a reply.
@@ -333,12 +339,18 @@ impl Gateway {
         // The place of a node that has left may go to another.
         departing.extend(links.iter_mut().filter_map(|it| it.take_if(|it| it.node.has_left.get())));
         departing.retain(|link| !link.is_closed());
-        let open = links.iter().flatten().filter(|link| !link.is_closed());
-        let open: Vec<_> = open.chain(departing.iter()).cloned().collect();
         drop((links, departing));
-        let budget = self.cluster.reply_budget();
-        open.iter().for_each(|link| link.adjust_window(budget));
-        open.iter().filter(|link| self.cluster.inspect_link(link)).count() > 0
+        let (open, budget) = (self.open_links(), self.cluster.reply_budget());
+        for link in &open {
+            link.adjust_window(budget);
+            if let Some(why) = self.cluster.case_against(link) {
+                self.cluster.mark_down(&link.node, why);
+                self.successors(link).iter().chain([link]).for_each(|link| link.close(why));
+            } else if link.set != LinkSet::MAIN && link.idle_time() > IDLE_LIFETIME {
+                link.close("it is not in use");
+            }
+        }
+        open.iter().any(|link| !link.is_idle())
     }
 }
 

@@ -9,7 +9,7 @@ use tokio::task::spawn_local;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::room::says_full;
-use super::{Cluster, Link, Node, Profile};
+use super::{Cluster, Link, LinkSet, Node, Profile};
 
 /// After this much silence the topology is watched closely, in case the node is failed over.
 const SUSPICIOUS_SILENCE: Duration = Duration::from_millis(500);
@@ -52,20 +52,11 @@ impl Cluster {
         }
     }
 
-    /// Closes a link that is not worth waiting on. Returns whether it owed a reply.
-    pub(super) fn inspect_link(self: &Rc<Self>, link: &Link) -> bool {
-        let silence = link.silence();
-        if let Some(why) = self.case_against(link, silence) {
-            self.mark_down(&link.node, why);
-            link.close(why);
-        }
-        silence.is_some()
-    }
-
-    fn case_against(&self, link: &Link, silence: Option<Duration>) -> Option<&'static str> {
+    /// Why a link is not worth waiting on, if it is not.
+    pub(super) fn case_against(&self, link: &Link) -> Option<&'static str> {
         let (node, needless_since) = (&link.node, link.needless_since.take());
         let has_failed = node.is_written_off() && !node.has_left.get();
-        let Some(silence) = silence else {
+        let Some(silence) = link.silence() else {
             // An idle link goes too, or the next write would vanish into it.
             return (node.has_left.get() || has_failed && node.is_down())
                 .then_some("the cluster has written it off");
@@ -85,7 +76,7 @@ impl Cluster {
         }
         let since = needless_since.unwrap_or_else(Instant::now);
         link.needless_since.set(Some(since));
-        let grace = if link.is_read_only.get() { REPLICA_GRACE } else { HANDOVER_GRACE };
+        let grace = if link.set == LinkSet::REPLICA { REPLICA_GRACE } else { HANDOVER_GRACE };
         (since.elapsed() > grace).then_some("it is silent, and other nodes can serve")
     }
 

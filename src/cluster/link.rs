@@ -24,13 +24,18 @@ use tokio::time::Instant;
 
 use super::outcome::{Setback, Verdict};
 use super::window::Window;
-use super::{Cluster, Connection, Node, Outcome, Refusal, Unit, Watches};
+use super::{Cluster, Connection, Flow, LinkSet, Node, Outcome, Refusal, Unit, Watches};
 use crate::net::{Inbox, LARGE, Piece, Reactor, TURN_BYTES, Wire};
 use crate::resp::{Reply, ReplyScanner, Scanned};
 
 pub(super) const ASKING: &[u8] = b"*1\r\n$6\r\nASKING\r\n";
 const UNASKED: &str = "it sent a reply that nobody asked for";
 const MAX_REMEMBERED_SCRIPTS: usize = 4096;
+
+thread_local! {
+    /// Numbers the requests that are held back on any of the thread's links.
+    static HELD_BACK: Cell<u64> = const { Cell::new(0) };
+}
 
 /// Told what became of a request. It must not send on a link from within the call.
 pub trait Receiver {
@@ -73,13 +78,15 @@ struct Queue {
 /// The newest pending requests, which are not on the wire yet.
 #[derive(Default)]
 struct HeldBack {
-    requests: usize,
+    /// Their numbers.
+    requests: VecDeque<u64>,
     small_bytes: usize,
     large_requests: usize,
 }
 
 pub struct Link {
     pub node: Rc<Node>,
+    pub(super) set: LinkSet,
     wire: Rc<Wire>,
     queue: RefCell<Queue>,
     is_established: Cell<bool>,
@@ -87,8 +94,7 @@ pub struct Link {
     pub(super) closed: Notify,
     last_progress: Cell<u64>,
     sent_at_last_check: Cell<u64>,
-    /// It is for reads from a replica.
-    pub(super) is_read_only: Cell<bool>,
+
     /// Since when the node has been both silent and without slots.
     pub(super) needless_since: Cell<Option<Instant>>,
     /// The node's name for the connection.
@@ -98,17 +104,24 @@ pub struct Link {
 
 impl Link {
     /// Requests queue up until [`Self::serve`] is given a connection.
-    pub(super) fn new(node: Rc<Node>, reactor: Rc<Reactor>, reply_budget: usize) -> Rc<Self> {
+    pub(super) fn new(
+        node: Rc<Node>,
+        set: LinkSet,
+        reactor: Rc<Reactor>,
+        reply_budget: usize,
+    ) -> Rc<Self> {
         Rc::new(Self {
             node,
+            set,
+            last_progress: Cell::new(reactor.now()),
             wire: Wire::new(reactor),
             queue: RefCell::new(Queue::new(reply_budget)),
             is_established: Cell::new(false),
             is_closed: Cell::new(false),
             closed: Notify::new(),
-            last_progress: Cell::new(0),
+
             sent_at_last_check: Cell::new(0),
-            is_read_only: Cell::new(false),
+
             needless_since: Cell::new(None),
             client_id: Cell::new(None),
             scripts: RefCell::default(),
@@ -131,7 +144,7 @@ impl Link {
     }
 
     /// Queues a unit at once, so that calls go out in the order in which they are made.
-    pub(super) fn call(
+    pub fn call(
         &self,
         unit: &Unit,
         asking: bool,
@@ -186,31 +199,51 @@ impl Link {
     /// Whatever is held back when this returns is past the window, so a new request stays behind it.
     #[inline]
     fn release(&self, queue: &mut Queue) {
-        while queue.held_back.requests > 0
-            && queue.pending.len() - queue.held_back.requests < queue.window.size
-        {
-            let held = &mut queue.held_back;
-            match queue.pending[queue.pending.len() - held.requests].retained as usize {
-                0 => {
-                    self.wire.put(Piece::Large(
-                        &queue.retained_large[queue.retained_large.len() - held.large_requests],
-                    ));
-                    held.large_requests -= 1;
-                }
-                length => {
-                    let start = queue.retained.len() - held.small_bytes;
-                    self.wire.put(Piece::Small(&queue.retained[start..start + length]));
-                    held.small_bytes -= length;
-                }
-            }
-            held.requests -= 1;
+        while !queue.held_back.requests.is_empty() && queue.in_flight() < queue.window.size {
+            self.release_one(queue);
         }
+    }
+
+    fn release_one(&self, queue: &mut Queue) {
+        let (next, held) = (queue.in_flight(), &mut queue.held_back);
+        match queue.pending[next].retained as usize {
+            0 => {
+                let index = queue.retained_large.len() - held.large_requests;
+                self.wire.put(Piece::Large(&queue.retained_large[index]));
+                held.large_requests -= 1;
+            }
+            length => {
+                let start = queue.retained.len() - held.small_bytes;
+                self.wire.put(Piece::Small(&queue.retained[start..start + length]));
+                held.small_bytes -= length;
+            }
+        }
+        held.requests.pop_front();
+    }
+
+    /// The number of the request that has been held back for longest. Lower ones are older.
+    pub(super) fn oldest_held_back(&self) -> Option<u64> {
+        self.queue.borrow().held_back.requests.front().copied()
+    }
+
+    /// Sends that request in spite of the window, unless `most` are in flight. Returns whether it did.
+    pub(super) fn release_oldest(&self, most: usize) -> bool {
+        let queue = &mut self.queue.borrow_mut();
+        (queue.in_flight() < most).then(|| self.release_one(queue)).is_some()
     }
 
     /// Whether the node has been sent a request that it has not answered.
     pub(super) fn awaits_reply(&self) -> bool {
-        let queue = self.queue.borrow();
-        queue.pending.len() > queue.held_back.requests
+        self.queue.borrow().in_flight() > 0
+    }
+
+    pub(super) fn is_idle(&self) -> bool {
+        self.queue.borrow().pending.is_empty()
+    }
+
+    pub(super) fn idle_time(&self) -> Duration {
+        let micros = self.wire.reactor().now() - self.last_progress.get();
+        Duration::from_micros(if self.is_idle() { micros } else { 0 })
     }
 
     pub(super) fn adjust_window(&self, reply_budget: usize) {
@@ -277,16 +310,18 @@ impl Link {
                     return Poll::Ready(Ok(UNASKED.into()));
                 }
             };
-            if queue.pending.len() < queue.held_back.requests {
+            if queue.pending.len() < queue.held_back.requests.len() {
                 return Poll::Ready(Ok(UNASKED.into()));
             }
             let answered = waiting - queue.pending.len();
             queue.window.note_replies(answered, largest.max(reader.needed), waiting);
-            if cluster.gateways.are_paused.get() {
-                queue.window.adjust(0);
-            }
-            self.release(&mut queue);
             queue.compact();
+            if cluster.gateways.flow.get() == Flow::Open {
+                self.release(&mut queue);
+            } else {
+                drop(queue);
+                cluster.regulate_links();
+            }
         }
     }
 
@@ -341,17 +376,23 @@ impl Link {
             .receive(pending.ticket, Delivery { outcome, request, micros, node: &self.node });
     }
 
+    /// Closes the socket, and has the next connection to the node end this one there.
+    pub(super) fn abandon(&self) {
+        self.wire.close();
+        if !self.is_idle() {
+            self.node.abandoned.borrow_mut().extend(self.client_id.take());
+        }
+    }
+
     /// Ends the link. Requests that the socket never took in full are refused, the rest are lost.
     pub(super) fn close(&self, why: &str) {
         if self.is_closed.replace(true) {
             return;
         }
-        self.wire.close();
+        self.abandon();
         self.closed.notify_one();
         let (mut queue, refusal) = (self.queue.replace(Queue::new(0)), self.node.unavailable(why));
-        if !queue.pending.is_empty() {
-            self.node.abandoned.borrow_mut().extend(self.client_id.get());
-        }
+
         while let Some(end) = queue.end_of_oldest() {
             let was_written = end <= self.wire.sent();
             let outcome =
@@ -370,9 +411,7 @@ impl Link {
             queue.shrink();
             return None;
         };
-        if sent > sent_before && sent < end
-            || queue.window.size == 0 && queue.pending.len() == queue.held_back.requests
-        {
+        if sent > sent_before && sent < end || queue.window.size == 0 && queue.in_flight() == 0 {
             self.last_progress.set(now);
         }
         let since = queue.pending.front()?.sent_at.max(self.last_progress.get());
@@ -383,7 +422,7 @@ impl Link {
 impl HeldBack {
     #[cold]
     fn add(&mut self, request: Piece<'_>) {
-        self.requests += 1;
+        self.requests.push_back(HELD_BACK.replace(HELD_BACK.get() + 1));
         match request {
             Piece::Small(bytes) => self.small_bytes += bytes.len(),
             Piece::Large(_) => self.large_requests += 1,
@@ -405,6 +444,10 @@ impl Queue {
         }
     }
 
+    fn in_flight(&self) -> usize {
+        self.pending.len() - self.held_back.requests.len()
+    }
+
     fn end_of_oldest(&self) -> Option<u64> {
         let length = match self.pending.front()?.retained {
             0 => self.retained_large.front()?.len(),
@@ -424,6 +467,7 @@ impl Queue {
     fn shrink(&mut self) {
         self.retained.shrink_to(LARGE);
         self.pending.shrink_to(1024);
+        self.held_back.requests.shrink_to(1024);
     }
 }
 

@@ -8,7 +8,7 @@ use std::time::Duration;
 use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::time::{Instant, sleep, timeout};
 
-use super::{Cluster, Gateway, Profile};
+use super::{Cluster, Gateway, Link, Profile};
 
 /// How long the connections of a cluster user outlive its last client.
 const LINGER: Duration = Duration::from_secs(30);
@@ -16,8 +16,25 @@ const LINGER: Duration = Duration::from_secs(30);
 const MOST_REPLY_BYTES: usize = 1 << 30;
 /// How many large replies are read at once on connections other than links.
 const INTAKE_SHARES: usize = 8;
-const LONGEST_INTAKE_WAIT: Duration = Duration::from_secs(2);
+/// How long such a reply waits for memory before it is read anyway.
+const LONGEST_INTAKE_WAIT: Duration = Duration::from_millis(500);
+/// The window of each link under [`Flow::InOrder`].
+const IN_ORDER_WINDOW: usize = 1;
 const PAUSE_POLL_PERIOD: Duration = Duration::from_millis(2);
+
+/// What the links may send.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub enum Flow {
+    #[default]
+    Open,
+    /// A few requests at a time, the oldest of any link first, so that few replies have to be kept
+    /// until earlier ones have come.
+    InOrder,
+    Paused,
+}
+
+/// Whether the proxy has memory for so many more bytes.
+type MemoryCheck = Box<dyn Fn(usize) -> bool>;
 
 struct Intake(Semaphore);
 
@@ -36,7 +53,8 @@ pub(super) struct Gateways {
     pub limited_until: Cell<Option<Instant>>,
     /// The bytes of replies that the proxy has room for from one link, if that has been said.
     reply_room: Cell<Option<usize>>,
-    pub(super) are_paused: Cell<bool>,
+    has_memory: RefCell<Option<MemoryCheck>>,
+    pub(super) flow: Cell<Flow>,
     intake: Intake,
 }
 
@@ -61,11 +79,12 @@ impl Cluster {
 
     /// The bytes of replies that one link may have its node buffer.
     pub(super) fn reply_budget(&self) -> usize {
-        if self.gateways.are_paused.get() {
+        if self.gateways.flow.get() != Flow::Open {
             return 0;
         }
+        // `maxmemory-clients` is for all connections together, and a worker has two for reads.
         let limits =
-            [self.client_memory().map(|it| it / 2), self.view().facts.max_memory.map(|it| it / 8)];
+            [self.client_memory().map(|it| it / 4), self.view().facts.max_memory.map(|it| it / 8)];
         let of_node = limits.into_iter().flatten().fold(MOST_REPLY_BYTES, usize::min);
         let share = of_node / self.discovery.view.receiver_count().max(1);
         share.min(self.gateways.reply_room.get().unwrap_or(usize::MAX)).max(1)
@@ -74,35 +93,66 @@ impl Cluster {
     /// Leases have no window, and one push can answer them all. So their large replies stay on the
     /// node until it is their turn, but never for so long that one could be taken for lost.
     pub(super) async fn turn_to_receive(&self, bytes: usize) -> Option<SemaphorePermit<'_>> {
-        let Gateways { intake, are_paused, reply_room, .. } = &self.gateways;
+        let Gateways { intake, flow, reply_room, has_memory, .. } = &self.gateways;
         let share = (reply_room.get()? / INTAKE_SHARES).max(1);
         let turn = async {
             let turn = intake.0.acquire_many(bytes.div_ceil(share).min(INTAKE_SHARES) as u32).await;
-            while are_paused.get() {
+            let began = Instant::now();
+            let lacks_memory = || has_memory.borrow().as_ref().is_some_and(|has| !has(bytes));
+            while flow.get() == Flow::Paused
+                || lacks_memory() && began.elapsed() < LONGEST_INTAKE_WAIT
+            {
                 sleep(PAUSE_POLL_PERIOD).await;
             }
             turn.ok()
         };
-        let patience = LONGEST_INTAKE_WAIT.min(self.discovery.dialer().settings.timeout / 2);
-        timeout(patience, turn).await.ok()?
+        timeout(self.discovery.dialer().settings.timeout / 2, turn).await.ok()?
     }
 
-    pub fn set_reply_room(&self, bytes: usize) {
+    /// Tells how many bytes of replies one link may have on their way, and how to ask for more.
+    pub fn set_reply_room(&self, bytes: usize, has_memory: impl Fn(usize) -> bool + 'static) {
         self.gateways.reply_room.set(Some(bytes));
+        self.gateways.has_memory.replace(Some(Box::new(has_memory)));
     }
 
     pub fn awaits_replies(&self) -> bool {
-        self.gateways.current.borrow().values().any(|gateway| gateway.awaits_replies())
+        let gateways = self.gateways.current.borrow();
+        gateways.values().flat_map(|it| it.open_links()).any(|link| link.awaits_reply())
     }
 
-    /// Holds back all requests, or lets them go. Returns whether they were held back before.
+    /// Returns whether they were held back before.
     pub fn pause_links(&self, is_paused: bool) -> bool {
-        let was_paused = self.gateways.are_paused.replace(is_paused);
-        if was_paused && !is_paused {
-            let (current, budget) = (self.gateways.current.borrow(), self.reply_budget());
-            current.values().for_each(|gateway| gateway.adjust_windows(budget));
-        }
+        let was_paused = self.flow() != Flow::Open;
+        self.set_flow(if is_paused { Flow::Paused } else { Flow::Open });
         was_paused
+    }
+
+    pub fn flow(&self) -> Flow {
+        self.gateways.flow.get()
+    }
+
+    /// Must not be called while a reply is being delivered, unless it is to pause.
+    pub fn set_flow(&self, flow: Flow) {
+        self.gateways.flow.set(flow);
+        if flow != Flow::Paused {
+            self.regulate_links();
+        }
+    }
+
+    /// Brings all windows in line with the flow.
+    #[cold]
+    pub(super) fn regulate_links(&self) {
+        let gateways = self.gateways.current.borrow();
+        let links: Vec<Rc<Link>> = gateways.values().flat_map(|it| it.open_links()).collect();
+        let budget = self.reply_budget();
+        links.iter().for_each(|link| link.adjust_window(budget));
+        let oldest = || {
+            let waiting = links.iter().filter_map(|link| Some((link.oldest_held_back()?, link)));
+            waiting.min_by_key(|(number, _)| *number).map(|(_, link)| link)
+        };
+        while self.flow() == Flow::InOrder
+            && oldest().is_some_and(|it| it.release_oldest(IN_ORDER_WINDOW))
+        {}
     }
 
     pub(super) fn inspect_gateways(&self) {

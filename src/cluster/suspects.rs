@@ -7,12 +7,15 @@
 use std::rc::Rc;
 use std::time::Duration;
 
-use tokio::time::{Instant, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::health::SILENT;
 use super::{Cluster, Connection, Effect, Failure, Gateway, Node, Outcome, Target, Unit};
 
 const MOST_RETRIES: u32 = 2;
+/// After a read has ended a connection of its own. Making such a reply keeps a node busy, and a
+/// client of one server would have to connect again.
+const PAUSE: Duration = Duration::from_millis(50);
 /// A reply of this size can have taken a link over a limit, together with others like it.
 const TELLING_REPLY: usize = 32 << 10;
 /// The limit that a node is taken to have when it has shown one that it does not report.
@@ -65,7 +68,10 @@ impl Gateway {
             Outcome::Replied(reply) if reply.raw().len() >= TELLING_REPLY => {
                 self.cluster.presume_limit();
             }
-            Outcome::Lost if !node.is_written_off() => *retries += 1,
+            Outcome::Lost if !node.is_written_off() => {
+                *retries += 1;
+                sleep(PAUSE).await;
+            }
             _ => {}
         }
         if *retries < MOST_RETRIES {
@@ -130,8 +136,11 @@ impl Cluster {
     }
 
     fn presume_limit(&self) {
+        let is_news = self.client_memory().is_none();
         self.gateways.limited_until.set(Some(Instant::now() + PRESUMPTION_LASTS));
-        self.announce_change();
+        if is_news {
+            self.announce_change();
+        }
     }
 
     pub(super) fn close_suspects_connections(&self) {

@@ -63,13 +63,22 @@ impl Budget {
         self.pressure_with(0)
     }
 
+    /// Whether some work waits for memory.
+    pub fn is_awaited(&self) -> bool {
+        self.line.try_lock().is_err()
+    }
+
+    pub fn limit(&self) -> usize {
+        self.settings.borrow().clients.memory_limit
+    }
+
     pub fn is_half_used(&self) -> bool {
         self.pressure_with(self.used.get()) >= Pressure::Over
     }
 
     /// What the pressure would be with so many more bytes, or fewer.
     pub fn pressure_with(&self, bytes: i64) -> Pressure {
-        let limit = self.settings.borrow().clients.memory_limit.max(1) as i128;
+        let limit = self.limit().max(1) as i128;
         match i128::from(self.used.get() + bytes) * 8 / limit {
             ..8 => Pressure::None,
             8 => Pressure::Over,
@@ -100,7 +109,7 @@ impl Budget {
     /// Lets one modest reply of each size pass the limit, so that it need not wait for clients
     /// that leave far larger ones unread. `None` if it is not modest.
     pub async fn side_lane(&self, bytes: usize) -> Option<MutexGuard<'_, ()>> {
-        if bytes > self.settings.borrow().clients.memory_limit / 16 {
+        if bytes > self.limit() / 16 {
             return None;
         }
         Some(self.side_lanes[bytes.max(1).ilog(4) as usize].lock().await)

@@ -231,7 +231,7 @@ pub fn send_body_ahead(context: &Context, call: &Call, link: &Link) -> bool {
     digest.iter_mut().zip(store.flushes().to_le_bytes()).for_each(|(byte, salt)| *byte ^= salt);
     let script = link.meets_script(digest).then(|| body_of(context, call.view())).flatten();
     let load = |script: Arc<Script>| Unit::read(&[b"SCRIPT", &b"LOAD"[..], &script.text]);
-    script.map(|script| drop(context.gateway.ask(&link.node, &load(script), false))).is_some()
+    script.map(|script| drop(link.call(&load(script), false, false))).is_some()
 }
 
 /// A prepared EVALSHA as an EVAL, if the body is known. For a node that may lack it.

@@ -10,19 +10,24 @@ const LIMIT: usize = 32 * MIB;
 struct Limited {
     proxy: Proxy,
     idle: usize,
+    limit: usize,
 }
 
 impl Limited {
     fn start(cluster: &Cluster) -> Self {
-        let proxy =
-            Proxy::launcher(cluster).config("clients: {memory_limit: 32mb}").workers(2).start();
-        Self { idle: proxy.memory("RssAnon") as usize, proxy }
+        Self::to(cluster, LIMIT)
+    }
+
+    fn to(cluster: &Cluster, limit: usize) -> Self {
+        let config = format!("clients: {{memory_limit: {}mb}}", limit / MIB);
+        let proxy = Proxy::launcher(cluster).config(&config).workers(2).start();
+        Self { idle: proxy.memory("RssAnon") as usize, limit, proxy }
     }
 
     #[track_caller]
     fn assert_within_bound(&self, largest_value: usize) {
         let peak = (self.proxy.memory("VmHWM") - self.proxy.memory("RssFile")) as usize - self.idle;
-        assert!(peak <= 2 * LIMIT + largest_value, "the proxy took {} MiB", peak / MIB);
+        assert!(peak <= 2 * self.limit + largest_value, "the proxy took {} MiB", peak / MIB);
     }
 }
 
@@ -150,6 +155,20 @@ fn a_modest_reply_passes_a_client_that_leaves_a_huge_one_unread() {
 }
 
 #[test]
+fn a_client_that_does_not_read_gives_way_to_one_that_waits() {
+    let cluster = Cluster::start();
+    store(&cluster, 1, 40 * MIB);
+    let proxy = Proxy::with_config(&cluster, "clients: {memory_limit: 16mb, stall_timeout: 1m}");
+    let [mut first, mut second] = clients(&proxy, 2).try_into().ok().unwrap();
+    first.send("GET {a}0");
+    let used = || proxy.metric("slotmux_client_buffer_bytes", &[]);
+    eventually("the reply has come", || used() >= (32 * MIB) as f64);
+    second.send("GET {a}0");
+    assert_eq!(second.reply().bytes().len(), 40 * MIB);
+    assert_eq!(proxy.metric("slotmux_clients_dropped_total", &[("reason", "stalled")]), 1.0);
+}
+
+#[test]
 fn a_blocked_client_cannot_keep_the_memory_for_ever() {
     use std::io::Write;
 
@@ -192,10 +211,9 @@ fn one_large_entry_for_many_blocked_readers() {
 #[test]
 fn mixed_pipelines_over_all_nodes_keep_their_order_and_their_connections() {
     let cluster = Cluster::start();
-    let proxy =
-        Proxy::launcher(&cluster).config("clients: {memory_limit: 16mb}").workers(2).start();
+    let limited = Limited::to(&cluster, 16 * MIB);
     thread::scope(|scope| {
-        for (mut client, seed) in clients(&proxy, 40).into_iter().zip(0..) {
+        for (mut client, seed) in clients(&limited.proxy, 40).into_iter().zip(0..) {
             scope.spawn(move || {
                 let mut random = fastrand::Rng::with_seed(seed);
                 let mut keys = Vec::from_iter((0..6).map(|it| {

@@ -89,6 +89,44 @@ fn a_read_that_ends_its_connection_goes_alone_and_costs_no_write() {
 }
 
 #[test]
+fn a_write_that_ends_its_connection_costs_no_other_write() {
+    let cluster = Cluster::start();
+    limit_output(&cluster);
+    store(&cluster, 1, 10 * MIB);
+    let proxy = Proxy::start(&cluster);
+    let script = |key| Command::from(["EVAL", "return redis.call('getex', KEYS[1])", "1", key]);
+    let exec = |key| ["MULTI", "INCR {a}other", key, "EXEC"].map(Command::from).to_vec();
+    let [mut culprit, mut counter, mut author, mut sender] =
+        clients(&proxy, 4).try_into().ok().unwrap();
+    counter.ok("SET {a}small 1");
+    let loads = [vec![script("{a}0")], exec("GET {a}0"), vec!["GETEX {a}0".into()]];
+    for (count, load) in (1..).zip(loads) {
+        at_once(&proxy, || {
+            culprit.send_all(load.clone());
+            counter.send("INCR {a}count");
+            author.send(script("{a}small"));
+            sender.send_all(exec("GET {a}small"));
+        });
+        assert!(culprit.replies(load.len()).pop().unwrap().error().contains("outcome is unknown"));
+        assert_eq!(counter.reply(), count);
+        assert_eq!(author.reply(), "1");
+        assert_eq!(sender.replies(4)[3].items()[1], "1");
+    }
+}
+
+#[test]
+fn reads_and_writes_in_turn_are_still_pipelined() {
+    let cluster = Cluster::start();
+    limit_output(&cluster);
+    let proxy = Proxy::start(&cluster);
+    let before = statistic(&cluster, "total_reads_processed");
+    let replies = proxy.client().pipeline(["INCR a", "GET a"].repeat(2000));
+    assert_eq!(replies[3999], "2000");
+    let reads = statistic(&cluster, "total_reads_processed") - before;
+    assert!(reads < 1000, "{reads} round trips");
+}
+
+#[test]
 fn a_read_behind_a_write_does_not_cost_it_its_reply() {
     let cluster = Cluster::start();
     limit_output(&cluster);
