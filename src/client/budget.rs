@@ -18,9 +18,9 @@ use tokio::time::{Instant, sleep};
 use super::order::Ticket;
 use super::pipeline::Pipeline;
 use super::sweep::Reason;
-use super::worker::Snapshot;
+
 use super::{Client, Worker};
-use crate::execute::{Budget, Pressure};
+use crate::execute::{Budget, Pressure, Snapshot};
 use crate::net::{LARGE, TURN_BYTES};
 
 /// A client that holds less than this is not slowed down at the limit itself.

@@ -11,9 +11,9 @@ use super::budget::GRAIN;
 use super::dispatch::{Flow, Lane, Operation};
 use super::sweep::Reason;
 use super::unknown::is_http_request_line;
-use super::worker::Snapshot;
 use super::{Client, Life};
 use crate::cluster::Waited;
+use crate::execute::Snapshot;
 use crate::net::{Inbox, LARGE, Piece, TURN_BYTES};
 use crate::resp::{Limits, Parsed, ProtocolError, Reply, Request, RequestBuf, RequestParser};
 

@@ -8,10 +8,10 @@ use futures_util::future::LocalBoxFuture;
 use super::Client;
 use super::order::Label;
 use super::session::Replies;
-use super::worker::Snapshot;
+
 use crate::command::{Call, Command, Kind, Local, Wide};
 use crate::execute::{
-    self,
+    self, Snapshot,
     fan_out::{self, Split},
     rights, scripts,
 };
@@ -77,7 +77,7 @@ impl Client {
         let (mut encoded, mut flow) = (self.worker.scratch.take(), Flow::Next);
         encoded.clear();
         request.write_with_key(&key, &mut encoded);
-        self.worker.parse_again(&encoded, |request| {
+        self.worker.executor.parse_again(&encoded, |request| {
             flow = self.forward_sole(Label { needs_amending: true, ..label }, &key, request);
         });
         self.worker.scratch.set(encoded);
@@ -177,7 +177,8 @@ impl Client {
             return self.fan_out(label, command, request);
         }
         let call = || Call::new(command, request.to_buf());
-        if scripts::is_unfamiliar(&self.context.borrow(), command, request) {
+        let context = self.context();
+        if scripts::is_unfamiliar(&context, command, request) {
             return self.operation(label, call());
         }
         let needs_approval = has_user || rights::runs_as_another(command);
@@ -201,7 +202,7 @@ impl Client {
             }
             _ if command.blocks(request) => self.operation(label, call()),
             _ => {
-                let prepared = execute::prepare(&self.context.borrow(), call());
+                let prepared = execute::prepare(&context, call());
                 match prepared {
                     Ok(_) if needs_approval && command.kind == Kind::BetweenDatabases => {
                         self.operation(label, call())
@@ -220,9 +221,7 @@ impl Client {
     }
 
     fn forward_prepared(self: &Rc<Self>, label: Label, command: &Command, call: &Call) -> Flow {
-        let needs_amending = self.mode.get().maps_names
-            || matches!(command.kind, Kind::Script(_) | Kind::Publish | Kind::BetweenDatabases)
-            || command.name.starts_with("sort");
+        let needs_amending = self.mode.get().maps_names || command.needs_amending();
         let label = Label { needs_amending, ..label };
         let flow = if call.command.fans_out() {
             match Split::by_slot(call.command, call.view()) {

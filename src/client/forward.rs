@@ -7,12 +7,12 @@ use super::Client;
 use super::dispatch::Flow;
 use super::hazards::Likeness;
 use super::order::{Label, Ticket};
-use super::pipeline::{Pipeline, returns_data};
+use super::pipeline::Pipeline;
 use super::recovery::Fate;
 use crate::cluster::{Effect, Gateway, Link, LinkSet, ReplicaRead, Risk};
 use crate::command::{Call, Command, Kind};
 use crate::execute::fan_out::Split;
-use crate::execute::{self, pubsub, scripts, wide};
+use crate::execute::{self, Finished, Ran, pubsub, scripts, wide};
 use crate::hotkeys::HotRead;
 use crate::keyspace::slot_of;
 use crate::net::{LARGE, Piece};
@@ -22,6 +22,11 @@ impl Label {
     #[inline]
     pub fn of(command: &'static Command) -> Self {
         Self { command: Some(command), is_write: !command.flags.read_only, ..Self::default() }
+    }
+
+    #[inline]
+    pub fn finished<'a>(&self, request: &'a [u8], ran: Ran<'a>) -> Finished<'a> {
+        Finished::Forwarded { slot: self.slot, is_write: self.is_write, request, ran }
     }
 
     #[inline]
@@ -73,7 +78,7 @@ impl Client {
 
     /// Forwards any prepared call of one slot.
     pub(super) fn forward_call(self: &Rc<Self>, label: Label, call: &Call) -> Flow {
-        let context = self.context.borrow();
+        let context = self.context();
         let label = Label { slot: execute::slot_for(&context, call), ..label };
         let pipeline = &mut *self.pipeline.borrow_mut();
         let follows_write = |it: &Pipeline| it.hazards.is_written(label.slot);
@@ -95,7 +100,7 @@ impl Client {
         if likeness.is_some() {
             pipeline.hazards.note_fragile(label.slot, likeness);
         }
-        self.observe_keys(call);
+        context.before_sending(call);
         if !label.is_write
             && (self.worker.detours_reads() || set != LinkSet::MAIN)
             && !matches!(call.command.kind, Kind::Script(_) | Kind::Publish)
@@ -106,8 +111,7 @@ impl Client {
         // The end of an outage could make a script's refusal look like its own error.
         let is_risky = matches!(call.command.kind, Kind::Script(_))
             && self.worker.snapshot().view.problem.is_some();
-        let must_pause =
-            call.command.name == "spublish" && pubsub::must_pause(&context, label.slot);
+        let must_pause = call.command.flags.sharded && pubsub::must_pause(&context, label.slot);
         let link = context
             .gateway
             .direct_link(set, label.slot)
@@ -162,7 +166,7 @@ impl Client {
                     link(),
                 );
             } else if detours {
-                self.worker.parse_again(&encoded, |part| {
+                self.worker.executor.parse_again(&encoded, |part| {
                     ready.extend(self.route_read(pipeline, &context.gateway, set, label, part));
                 });
             } else {
@@ -210,7 +214,7 @@ impl Client {
         let risk = match command.flags.read_only && !matches!(command.kind, Kind::Script(_)) {
             true if follows_write => Risk::ReadAfterWrite,
             true => Risk::Read,
-            false if returns_data(command) || has_get_option() => Risk::WriteWithData,
+            false if command.flags.returns_data || has_get_option() => Risk::WriteWithData,
             false => Risk::Write,
         };
         let (is_idle, has_limits) = (pipeline.order.is_empty(), self.worker.parts_reads.get());
@@ -279,7 +283,7 @@ impl Client {
                 }
             }
             // Other replies about several keys would not show that one of them has migrated.
-            if (has_one_key || command.name == "mget")
+            if (has_one_key || command.flags.shows_each_key)
                 && pipeline.unsettled.is_empty()
                 && let Some(replica) = gateway.replica_link(slot)
             {

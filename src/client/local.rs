@@ -6,7 +6,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use super::Client;
 use super::session::{Replies, Session, printable_word};
-use crate::command::{Call, Command, Local, Wide};
+use crate::command::{Call, Command, Local, Log, Wide};
 use crate::execute::names::database_numbered;
 use crate::execute::{Interrupt, refusal, wait, wide};
 use crate::resp::{Reply, Request, RequestBuf, RespWrite};
@@ -70,14 +70,12 @@ impl Client {
             Local::Multi | Local::Exec | Local::Discard | Local::Watch | Local::Unwatch => {
                 Ok(Box::pin(self.transaction_command(local, call)).await)
             }
-            Local::Wait => {
+            Local::Wait | Local::WaitAof => {
                 Ok(Box::pin(wait::run(&self.context(), &call, &self.writes, interrupt)).await)
             }
             Local::Monitor => Ok(self.start_monitoring()),
-            Local::SlowLog if request.is(0, "commandlog") => {
-                Box::pin(self.command_log(&call)).await
-            }
-            Local::SlowLog => self.worker.clients.slowlog.answer(request),
+            Local::CommandLog(it) => Box::pin(self.command_log(it, &call)).await,
+            Local::SlowLog(it) => self.worker.clients.slowlog.answer(it, request),
             Local::Subscription(kind) => Ok(Box::pin(self.subscription_command(kind, &call)).await),
         };
         result.unwrap_or_else(|error| error)
@@ -143,14 +141,14 @@ impl Client {
     }
 
     /// Valkey's COMMANDLOG, whose type is its last argument. That of slow commands is SLOWLOG.
-    async fn command_log(&self, call: &Call) -> Result<Reply, Reply> {
+    async fn command_log(&self, subcommand: Log, call: &Call) -> Result<Reply, Reply> {
         let (request, last) = (call.view(), call.view().arg_count() - 1);
         if request.is(last, "slow") {
             let without_type = RequestBuf::new(&Vec::from_iter(request.args().take(last)));
-            return self.worker.clients.slowlog.answer(without_type.view());
+            return self.worker.clients.slowlog.answer(subcommand, without_type.view());
         }
         let is_large = request.is(last, "large-request") || request.is(last, "large-reply");
-        if is_large && !request.is(1, "len") {
+        if is_large && subcommand != Log::Len {
             return Err(refusal(
                 call.command,
                 "the nodes log large commands; connect to one directly",

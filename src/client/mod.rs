@@ -48,7 +48,7 @@ pub use worker::Worker;
 use crate::cluster::Profile;
 use crate::command::Command;
 use crate::execute::wait::WriteLog;
-use crate::execute::{Cause, Context, Interrupt};
+use crate::execute::{Caller, Cause, Context, Interrupt};
 use crate::net::{Piece, Wire};
 use crate::resp::Protocol;
 use dispatch::Lane;
@@ -84,7 +84,7 @@ struct Client {
     task: Waker,
     life: Cell<Life>,
     mode: Cell<Mode>,
-    context: RefCell<Context>,
+    context: RefCell<Caller>,
     session: RefCell<Session>,
     pipeline: RefCell<Pipeline>,
     last_command: Cell<Option<&'static Command>>,
@@ -125,7 +125,7 @@ impl Client {
     }
 
     fn context(&self) -> Context {
-        self.context.borrow().clone()
+        self.context.borrow().context()
     }
 
     fn protocol(&self) -> Protocol {
@@ -137,7 +137,7 @@ impl Client {
         let (session, executor) = (self.session.borrow(), &self.worker.executor);
         let tracking = self.is_tracking();
         let profile = Profile { protocol: session.protocol, user: session.user.clone(), tracking };
-        let mut context = self.context();
+        let mut context = self.context.borrow().clone();
         if context.gateway.profile != profile || context.gateway.is_revoked() {
             context.gateway = executor.cluster.gateway(&profile);
         }

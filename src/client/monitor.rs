@@ -84,7 +84,7 @@ impl Client {
         };
         let (seconds, micros, db) = (now.as_secs(), now.subsec_micros(), self.session.borrow().db);
         let mut line = format!("+{seconds}.{micros:06} [{db} {origin}]").into_bytes();
-        for arg in without_secrets(command, request.args()) {
+        for arg in command.without_secrets(request.args()) {
             line.push(b' ');
             quote(arg, &mut line);
         }
@@ -92,20 +92,6 @@ impl Client {
         let line = Bytes::from(line);
         monitors.edit(|feeds| feeds.retain(|(_, feed)| feed.try_send(line.clone()).is_ok()));
     }
-}
-
-/// The arguments, with those that may hold a password replaced.
-pub fn without_secrets<'a>(
-    command: &Command,
-    args: impl Iterator<Item = &'a [u8]>,
-) -> impl Iterator<Item = &'a [u8]> {
-    let shown = match command.name.as_str() {
-        "auth" | "migrate" => 1,
-        "hello" | "config|set" | "acl|dryrun" | "module|load" | "module|loadex" => 2,
-        "acl|setuser" => 3,
-        _ => usize::MAX,
-    };
-    args.enumerate().map(move |(index, arg)| if index < shown { arg } else { b"(redacted)" })
 }
 
 /// Quotes as the server does, which clients parse.

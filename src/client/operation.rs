@@ -7,7 +7,7 @@ use super::session::Replies;
 use super::{Client, Life};
 use crate::command::{Call, Kind, Local};
 use crate::execute::blocking::Timeout;
-use crate::execute::{self, Cause, Interrupt, scripts};
+use crate::execute::{self, Cause, Finished, Interrupt, scripts};
 use crate::net::Piece;
 use crate::resp::Reply;
 
@@ -15,8 +15,7 @@ impl Client {
     pub(super) async fn operate(self: Rc<Self>, call: Call, mut is_silent: bool) {
         let (command, began) = (call.command, self.worker.now());
         let is_queued = self.is_queued(command);
-        let blocks =
-            !is_queued && (command.blocks(call.view()) || command.kind == Kind::Local(Local::Wait));
+        let blocks = !is_queued && command.blocks(call.view());
         // Pushes queue up behind a place. They must not wait for data that may never come, nor
         // trail a reply after which they would be out of place.
         let lets_pushes_pass = blocks || command.kind == Kind::Local(Local::Hello);
@@ -104,7 +103,7 @@ impl Client {
         };
         self.before_sending(&call);
         let reply = Box::pin(execute::run(&context, &call, interrupt)).await;
-        self.after_running(&call);
+        self.after_running(Finished::Call(&call));
         execute::amend(&context, command, call.request.raw(), reply.raw()).unwrap_or(reply)
     }
 }

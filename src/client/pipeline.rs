@@ -6,7 +6,6 @@ use super::hazards::Hazards;
 use super::order::{Label, ReplyOrder, Ticket};
 use super::recovery::{Fate, Unsettled};
 use crate::cluster::LinkChoice;
-use crate::command::{Command, Kind};
 
 /// A new client's window. The size of its replies is unknown, and nothing can call them back.
 const FIRST_WINDOW: usize = 32;
@@ -106,7 +105,7 @@ impl Pipeline {
             && self.behind(ticket).rev().any(|label| match label.command {
                 Some(command) if label.is_write => {
                     written_later.insert(label.slot);
-                    returns_data(command)
+                    command.flags.returns_data
                 }
                 Some(_) => written_later.contains(&label.slot),
                 None => false,
@@ -137,10 +136,4 @@ impl Pipeline {
         }
         is_due
     }
-}
-
-/// Whether a write usually answers with stored values, rather than with a status or a count.
-pub fn returns_data(command: &Command) -> bool {
-    const WORDS: [&str; 7] = ["get", "pop", "lmove", "read", "claim", "sort", "radius"];
-    matches!(command.kind, Kind::Script(_)) || WORDS.iter().any(|it| command.name.contains(it))
 }

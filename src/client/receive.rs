@@ -11,7 +11,7 @@ use super::pipeline::Pipeline;
 use super::recovery::{Fate, Unsettled};
 use crate::cluster::{Delivery, Node, Outcome, Receiver, Target};
 use crate::command::{Call, Command, Kind};
-use crate::execute::{self, scripts};
+use crate::execute::{self, Ran, scripts};
 use crate::hotkeys::LARGE_REPLY;
 use crate::net::Piece;
 use crate::resp::{Reply, RequestBuf};
@@ -34,31 +34,6 @@ impl Client {
     }
 
     /// Gives a request its final reply. `request` is empty if it is no longer at hand.
-    pub(super) fn complete(
-        &self,
-        pipeline: &mut Pipeline,
-        ticket: Ticket,
-        request: &[u8],
-        reply: Piece<'_>,
-        micros: u64,
-    ) {
-        let label = pipeline.order.label(ticket);
-        if self.worker.spreads_hot_keys {
-            self.tell_hot_keys(label, request);
-        }
-        self.deliver_as(label, pipeline, ticket, request, reply, micros);
-    }
-
-    #[inline(never)]
-    fn tell_hot_keys(&self, label: Label, request: &[u8]) {
-        let worker = &self.worker;
-        worker.executor.hot_keys.slot_answered(label.slot);
-        if label.is_write {
-            worker.parse_again(request, |request| worker.report_write(request));
-        }
-    }
-
-    /// Like [`Self::complete`], for a reply that hot keys know of, as it came from them.
     #[inline(always)]
     pub(super) fn deliver(
         &self,
@@ -110,6 +85,7 @@ impl Client {
         }
         if bytes >= LARGE_REPLY {
             self.worker
+                .executor
                 .parse_again(request, |request| self.worker.report_large_reply(request, bytes));
         }
         self.account_for_reply(pipeline, bytes);
@@ -135,9 +111,7 @@ impl Client {
             Outcome::Replied(reply) => {
                 let reply = Reply::from_raw(reply.to_bytes());
                 pipeline.request_bytes += reply.raw().len();
-                if label.is_write {
-                    self.writes.note(delivery.node);
-                }
+                self.after_running(label.finished(&delivery.request, Ran::On(delivery.node)));
                 match is_in_doubt(label, reply.raw()) {
                     true => self.begin_verifying(delivery.node, delivery.request, reply),
                     false => Fate::Ran(reply),
@@ -153,9 +127,8 @@ impl Client {
 
     fn begin_verifying(&self, node: &Rc<Node>, request: Piece<'_>, reply: Reply) -> Fate {
         let (context, target) = (self.context(), Target { node: node.clone(), asking: false });
-        let call = RequestBuf::decode(request.to_bytes()).and_then(|request| {
-            Some(Call::new(context.cluster().view().commands.find(request.view())?, request))
-        });
+        let call = RequestBuf::decode(request.to_bytes())
+            .and_then(|request| Some(Call::new(context.commands().find(request.view())?, request)));
         let Some(call) = call else { return Fate::Ran(reply) };
         Fate::InDoubt(spawn_local(
             async move { scripts::verify(&context, &target, &call, reply).await },
@@ -179,13 +152,8 @@ impl Receiver for Client {
                     && !is_in_doubt(label, &reply)
                     && (reply.len() < STEP || !self.must_shed(pipeline, ticket, reply.len())) =>
             {
-                if label.is_write {
-                    self.writes.note(delivery.node);
-                }
+                self.after_running(label.finished(&delivery.request, Ran::On(delivery.node)));
                 pipeline.request_bytes -= delivery.request.len();
-                if self.worker.spreads_hot_keys {
-                    self.tell_hot_keys(label, &delivery.request);
-                }
                 self.deliver_as(label, pipeline, ticket, &delivery.request, reply, delivery.micros);
             }
             _ => self.receive_irregular(pipeline, ticket, delivery),

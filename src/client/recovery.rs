@@ -19,7 +19,7 @@ use super::{Client, Life};
 use crate::cluster::{Failure, Node, Outcome, Pursuit, Reason, Refusal, Suspicion, Unit, Waited};
 use crate::command::{Call, Kind};
 use crate::execute::scripts::{Finding, claims_not_to_have_run};
-use crate::execute::{self, Context};
+use crate::execute::{self, Context, Ran};
 use crate::keyspace::Slot;
 use crate::net::Piece;
 use crate::resp::{Reply, RequestBuf};
@@ -238,17 +238,11 @@ impl Client {
     }
 
     fn settle(&self, step: &Step, reply: &Reply) {
-        if step.is_write() && matches!(step.fate, Fate::Ran(_)) {
-            self.note_written_shards(&step.call);
-        }
+        let ran = if matches!(step.fate, Fate::Ran(_)) { Ran::InSlot } else { Ran::Unknown };
         let (request, micros) = (step.call.request.raw(), self.worker.now() - step.began);
-        self.complete(
-            &mut self.pipeline.borrow_mut(),
-            step.ticket,
-            request,
-            Piece::of(reply.raw()),
-            micros,
-        );
+        let pipeline = &mut *self.pipeline.borrow_mut();
+        self.after_running(pipeline.order.label(step.ticket).finished(request, ran));
+        self.deliver(pipeline, step.ticket, request, Piece::of(reply.raw()), micros);
     }
 }
 

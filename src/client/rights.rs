@@ -29,7 +29,7 @@ impl Client {
             return Ok(());
         }
         let mut context = self.context();
-        context.db = self.transaction.borrow().selected().unwrap_or(context.db);
+        context.caller.db = self.transaction.borrow().selected().unwrap_or(context.db);
         Box::pin(rights::approve(&context, call)).await
     }
 }

@@ -6,8 +6,8 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use super::Client;
-use super::monitor::without_secrets;
-use crate::command::{Call, Command, KeyLayout, sort_options};
+
+use crate::command::{Call, Command, KeyLayout, Log, sort_options};
 use crate::config::ClientSettings;
 use crate::execute::scripts;
 use crate::resp::{Reply, Request, RespWrite};
@@ -56,13 +56,13 @@ impl SlowLog {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub fn answer(&self, request: Request<'_>) -> Result<Reply, Reply> {
+    pub fn answer(&self, subcommand: Log, request: Request<'_>) -> Result<Reply, Reply> {
         let entries = &mut self.entries().newest_first;
-        if request.is(1, "reset") {
+        if subcommand == Log::Reset {
             entries.clear();
             return Ok(Reply::OK);
         }
-        if request.is(1, "len") {
+        if subcommand == Log::Len {
             return Ok(Reply::integer(entries.len() as i64));
         }
         let count = match request.arg_count() {
@@ -82,7 +82,7 @@ impl Client {
     #[cold]
     pub(super) fn log_slow_forward(&self, encoded: &[u8], micros: u64) {
         let snapshot = self.worker.snapshot();
-        self.worker.parse_again(encoded, |request| {
+        self.worker.executor.parse_again(encoded, |request| {
             let Some(command) = snapshot.view.commands.find(request) else { return };
             let (call, names) =
                 (Call::new(command, request.to_buf()), &snapshot.settings.keyspace.names);
@@ -112,7 +112,7 @@ impl Client {
             }
             _ => arg.to_vec(),
         };
-        let mut args: Vec<_> = without_secrets(command, args).take(kept).map(shorten).collect();
+        let mut args: Vec<_> = command.without_secrets(args).take(kept).map(shorten).collect();
         args.extend(
             (kept < count).then(|| format!("... ({} more arguments)", count - kept).into()),
         );

@@ -120,7 +120,7 @@ impl Client {
     /// Call it after each command, once the reply has its place.
     pub(super) fn conclude_tracking(&self, command: &Command) {
         let Some(tracking) = &*self.tracking.own.borrow() else { return };
-        if !self.in_multi() && !command.name.starts_with("client|") {
+        if !self.in_multi() && !command.flags.about_client {
             tracking.is_reversed.set(false);
         }
         tracking.tracker.invalidate(tracking.unwatchable.take().iter().map(Vec::as_slice));

@@ -6,8 +6,8 @@ use std::rc::Rc;
 use super::Client;
 use super::budget::STEP;
 use crate::command::{Call, Local};
-use crate::execute::Context;
 use crate::execute::transaction::{Host, Transaction};
+use crate::execute::{Context, Finished};
 use crate::resp::Reply;
 
 pub(super) type State = RefCell<Transaction>;
@@ -91,6 +91,6 @@ impl Host for Rc<Client> {
     }
 
     fn after_running(&self, prepared: &Call) {
-        Client::after_running(self, prepared);
+        Client::after_running(self, Finished::Call(prepared));
     }
 }

@@ -10,6 +10,7 @@ use super::dispatch::Flow;
 use super::order::Label;
 use super::sweep::Reason;
 use crate::cluster::{Hold, Pursuit, Unit};
+use crate::command::is_http;
 use crate::resp::{Reply, Request, RequestBuf};
 
 /// The server's error quotes this many bytes, so no more of a request is needed to get it.
@@ -109,11 +110,6 @@ fn unknown_error(args: &[&[u8]], words: usize) -> Reply {
     }
     let (name, quoted) = (text(args[0]), text(&quoted));
     Reply::error(format!("ERR unknown command '{name}', with args beginning with: {quoted}"))
-}
-
-/// A web page can make a browser send a request whose body would be read as commands.
-fn is_http(request: Request<'_>) -> bool {
-    request.is(0, "post") || request.is(0, "host:")
 }
 
 /// Whether an inline request is the first line of an HTTP request, which `GET / HTTP/1.1` makes

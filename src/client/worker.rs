@@ -17,61 +17,35 @@ use super::session::Session;
 use super::shared::{Clients, Errand};
 use super::slowlog::Gate;
 use super::{Client, Peer};
-use crate::cluster::View;
 use crate::command::{Command, CommandTable, DenyList};
-use crate::config::{ReadFrom, Settings};
-use crate::execute::{Context, Executor, Pressure};
+use crate::config::ReadFrom;
+use crate::execute::{self, Caller, Executor, Pressure, Snapshot};
 use crate::metrics::Timing;
 use crate::net::{Stream, Wire};
-use crate::resp::{Limits, Parsed, Request, RequestParser};
 
 /// The end of a drain that is kept for ending blocked commands cleanly, at most.
 const DRAIN_RESERVE: Duration = Duration::from_secs(1);
 const THROTTLE_PERIOD: Duration = Duration::from_millis(5);
 const WOKEN_AT_ONCE: usize = 128;
 
-/// The settings and the cluster's view, held so that reading them touches nothing shared.
-pub(super) struct Snapshot {
-    pub settings: Arc<Settings>,
-    pub view: Arc<View>,
-    /// The view's commands without the denied ones, which so cost the others no check.
-    pub allowed: Arc<CommandTable>,
-    pub limits: Limits,
-    generation: u64,
-}
-
-impl Snapshot {
-    fn take(executor: &Executor) -> Rc<Self> {
-        let (settings, view) =
-            (executor.services.settings.borrow().clone(), executor.cluster.view());
-        let request_bytes = view.facts.limits.request_bytes.min(settings.clients.query_limit);
-        let limits = Limits { request_bytes, ..view.facts.limits };
-        let allowed = match &settings.clients.deny[..] {
-            [] => view.commands.clone(),
-            rules => Arc::new(view.commands.without(DenyList(rules))),
-        };
-        Rc::new(Self { settings, view, allowed, limits, generation: executor.cluster.generation() })
-    }
-}
-
 /// The clients of one thread.
 pub struct Worker {
     pub(super) clients: Arc<Clients>,
     pub(super) executor: Rc<Executor>,
     /// The context that a client starts with.
-    pub(super) anonymous: Context,
+    pub(super) anonymous: Caller,
     pub(super) members: RefCell<BTreeMap<u64, Rc<Client>>>,
-    snapshot: RefCell<Rc<Snapshot>>,
+
     timings: Box<[OnceCell<Arc<Timing>>]>,
     unknown_timing: OnceCell<Arc<Timing>>,
-    pub(super) spreads_hot_keys: bool,
+
     detours_reads: Cell<bool>,
     /// The nodes hang up on large replies, so reads have links of their own.
     pub(super) parts_reads: Cell<bool>,
     pub(super) slowlog: Gate,
     /// Where the parts of a fan-out are encoded.
     pub(super) scratch: Cell<Vec<u8>>,
-    parser: Cell<RequestParser>,
+
     has_spike: Cell<bool>,
     is_short_of_memory: Cell<bool>,
     /// Clients that are not read from for want of memory.
@@ -83,21 +57,21 @@ pub struct Worker {
 impl Worker {
     /// Call once on each worker thread, inside its local runtime.
     pub fn start(clients: Arc<Clients>) -> Rc<Self> {
-        let executor = Executor::start(clients.services.clone());
+        let executor = execute::start(clients.services.clone());
         let errands = clients.open_mailbox();
         let worker = Rc::new(Self {
             clients,
-            anonymous: executor.own_context(),
+            anonymous: executor.own_caller(),
             members: RefCell::default(),
-            snapshot: RefCell::new(Snapshot::take(&executor)),
+
             timings: vec![OnceCell::new(); CommandTable::CAPACITY].into(),
             unknown_timing: OnceCell::new(),
-            spreads_hot_keys: executor.hot_keys.spreads(),
+
             detours_reads: Cell::new(false),
             parts_reads: Cell::new(false),
             slowlog: Gate::default(),
             scratch: Cell::default(),
-            parser: Cell::default(),
+
             has_spike: Cell::new(false),
             is_short_of_memory: Cell::new(false),
             throttled: RefCell::default(),
@@ -105,10 +79,13 @@ impl Worker {
             emptied: Notify::new(),
             executor,
         });
-        let settings = worker.clients.services.settings.clone();
+
         worker.executor.cluster.reactor.pace_thread();
-        worker.renew_snapshot();
-        spawn_local(worker.clone().attend(errands, settings));
+        let listener = Rc::downgrade(&worker);
+        worker
+            .executor
+            .on_new_snapshot(move |new| listener.upgrade().iter().for_each(|it| it.adopt(new)));
+        spawn_local(worker.clone().attend(errands));
         spawn_local(worker.clone().keep_sweeping());
         spawn_local(worker.clone().keep_verifying_users());
         spawn_local(worker.clone().keep_checking_subscribers());
@@ -157,31 +134,18 @@ impl Worker {
         }
     }
 
-    async fn attend(
-        self: Rc<Self>,
-        mut errands: mpsc::UnboundedReceiver<Errand>,
-        mut settings: crate::config::LiveSettings,
-    ) {
-        loop {
-            tokio::select! {
-                Some(errand) = errands.recv() => errand(&self),
-                Ok(()) = settings.changed() => self.renew_snapshot(),
-                else => return,
-            }
+    async fn attend(self: Rc<Self>, mut errands: mpsc::UnboundedReceiver<Errand>) {
+        while let Some(errand) = errands.recv().await {
+            errand(&self);
         }
     }
 
     #[inline]
     pub(super) fn snapshot(&self) -> Rc<Snapshot> {
-        if self.snapshot.borrow().generation != self.executor.cluster.generation() {
-            self.renew_snapshot();
-        }
-        self.snapshot.borrow().clone()
+        self.executor.snapshot()
     }
 
-    #[cold]
-    fn renew_snapshot(&self) {
-        let snapshot = Snapshot::take(&self.executor);
+    fn adopt(&self, snapshot: &Snapshot) {
         let settings = &snapshot.settings;
         let budget = self.executor.services.budget.clone();
         super::allocator::adapt_to(&budget);
@@ -189,7 +153,7 @@ impl Worker {
         self.executor.cluster.set_reply_room(settings.clients.memory_limit / 32, has_memory);
         self.parts_reads.set(self.executor.cluster.client_memory().is_some());
         self.detours_reads
-            .set(self.spreads_hot_keys || settings.cluster.read_from != ReadFrom::Master);
+            .set(self.executor.spreads_hot_keys || settings.cluster.read_from != ReadFrom::Master);
         self.executor.cluster.reactor.pacer.set_limit(settings.batch_interval);
         self.slowlog.renew(&settings.clients);
         let denied = DenyList(&settings.clients.deny);
@@ -199,7 +163,6 @@ impl Worker {
                 .into_iter()
                 .for_each(|it| self.executor.services.warn_once(it));
         }
-        self.snapshot.replace(snapshot);
     }
 
     /// From the live settings, by which the client was admitted; the snapshot may lag a reload.
@@ -290,15 +253,5 @@ impl Worker {
     #[cold]
     fn create_timing(&self, name: &str) -> Arc<Timing> {
         self.clients.services.discovery.metrics.commands.create(name.to_owned())
-    }
-
-    /// Finds the arguments of an encoded request, if there is one, without allocating.
-    pub(super) fn parse_again(&self, encoded: &[u8], inspect: impl FnOnce(Request<'_>)) {
-        let mut parser = self.parser.take();
-        if let Ok(Parsed::Request(length)) = parser.parse(encoded, &Limits::NONE) {
-            inspect(parser.request(&encoded[..length]));
-            parser.shrink();
-            self.parser.set(parser);
-        }
     }
 }

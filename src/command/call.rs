@@ -1,6 +1,6 @@
 //! An owned request together with what is known about it.
 
-use super::{AcrossSlots, Command, Frame, KeyPosition};
+use super::{AcrossSlots, Command, End, Frame, KeyPosition, Take};
 use crate::keyspace::{Slot, slot_of};
 use crate::resp::{Request, RequestBuf};
 
@@ -25,6 +25,22 @@ impl Call {
 
     pub fn keys(&self) -> impl Iterator<Item = &[u8]> + Clone {
         self.key_positions.iter().map(|key| self.view().arg(key.index))
+    }
+
+    /// The end that a pop takes from. `None` if it is no pop, or names no valid end.
+    pub fn popped_end(&self) -> Option<End> {
+        match self.command.takes? {
+            Take::Pop(end) => Some(end),
+            Take::MultiPop(ends) => {
+                End::at(self.view(), self.key_positions.last()?.index + 1, ends)
+            }
+            _ => None,
+        }
+    }
+
+    /// The ends that an element is moved from and to, if the call does that and is valid.
+    pub fn moved_ends(&self) -> Option<[End; 2]> {
+        self.command.takes?.moved_ends(self.view(), 3)
     }
 
     /// The slot of the first key.

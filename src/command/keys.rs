@@ -72,23 +72,12 @@ impl KeyLayout {
     }
 
     /// `specs` is the key specification field of the command's `COMMAND` entry.
-    pub fn learn(name: &str, specs: &Reply) -> Self {
+    pub fn learn(specs: &Reply) -> Self {
         let specs: Vec<_> = specs.elements().filter_map(|spec| KeySpec::learn(&spec)).collect();
-        match (name, &specs[..]) {
-            ("sort" | "sort_ro", _) => Self::Sort,
-            ("georadius" | "georadiusbymember", _) => Self::Radius,
-            ("xread", _) => Self::Streams(KeyAccess::Read),
-            ("xreadgroup", _) => Self::Streams(KeyAccess::Update),
-            (
-                _,
-                [
-                    KeySpec {
-                        access,
-                        begin: Begin::Index(1),
-                        extent: Extent::Range { last: 0, .. },
-                    },
-                ],
-            ) => Self::Sole(*access),
+        match &specs[..] {
+            [KeySpec { access, begin: Begin::Index(1), extent: Extent::Range { last: 0, .. } }] => {
+                Self::Sole(*access)
+            }
             _ => Self::Specs(specs),
         }
     }

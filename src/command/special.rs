@@ -1,324 +1,311 @@
-//! The commands that slotmux does not simply send to the owner of their keys.
+//! The table of all that slotmux knows about a command and a server does not say.
+//!
+//! A command has at most one row. The row of a container, such as `cluster`, also covers those of
+//! its subcommands that have none. A command without a row goes to the owner of its keys.
 
-/// How a command is served.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kind {
-    /// Sent to the owner of its keys.
-    Keyed,
-    /// Has no keys, and any master gives the answer.
-    AnyMaster,
-    /// Waits for data, on a connection of its own.
-    Blocking,
-    /// XREAD and XREADGROUP: keyed, or blocking when they have BLOCK.
-    StreamRead,
-    Script(Script),
-    /// PUBLISH and SPUBLISH, routed by the slot of their channel.
-    Publish,
-    /// MOVE and COPY, which can name another database.
-    BetweenDatabases,
-    /// Concerns the client's own connection, or this proxy.
-    Local(Local),
-    /// Concerns the whole cluster.
-    Wide(Wide),
-    /// Refused on purpose, for this reason.
-    Refused(&'static str),
-    /// A command without keys that slotmux has never heard of. It might change the state of a
-    /// shared connection, so it is not passed on.
-    Unlisted,
+use super::columns::{
+    AcrossSlots, Admin, End, Frame, Kind, Latency, Local, Log, Merge, PubSub, Query, Script,
+    Scripting, Take, TimeoutAt, Wide,
+};
+use super::keys::{KeyAccess, KeyLayout, KeySpec};
+
+/// Most of these set the field of [`super::Command`] or [`super::Flags`] that has their name.
+#[derive(Clone, Copy)]
+pub enum Column {
+    Is(Kind),
+    /// Served without the cluster, so it has this arity and these ACL categories until a server
+    /// has told them, and on servers that lack it.
+    Own(Local, i64, &'static str),
+    Across(AcrossSlots),
+    Timeout(TimeoutAt),
+    Takes(Take),
+    SecretFrom(usize),
+    /// In place of a key specification that misleads.
+    Keys(fn() -> KeyLayout),
+    /// The same for a command that declares only its first key, at least in some versions.
+    HiddenKeys(fn() -> Vec<KeySpec>),
+    PureRead(bool),
+    Wakes,
+    NoAuth,
+    Unmonitored,
+    Sharded,
+    ReadOnlyScript,
+    BlankIfMissing,
+    ShowsEachKey,
+    NamesInReply,
+    Pairs,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Script {
-    Eval,
-    EvalSha,
-    Function,
+use Column::*;
+use End::{Left, Max, Min, Right};
+use KeyAccess::{Read, Update};
+use TimeoutAt::{Block, FirstInSeconds, LastInMilliseconds, LastInSeconds};
+
+const GATHER: Column = Across(AcrossSlots::Gather);
+const STREAMS: Column = Across(AcrossSlots::Streams);
+const ANY_MASTER: Column = Is(Kind::AnyMaster);
+const ONE_NODE: Column = refused("it concerns a single node; connect to that node directly");
+
+const CONNECTION: &str = "@connection";
+const TRANSACTION: &str = "@transaction";
+const ADMIN: &str = "@admin @dangerous";
+const CLIENT_ADMIN: &str = "@admin @dangerous @connection";
+
+const fn local(local: Local) -> Column {
+    Is(Kind::Local(local))
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Local {
-    Ping,
-    Echo,
-    Quit,
-    Reset,
-    Select,
-    Hello,
-    Auth,
-    WhoAmI,
-    Role,
-    Time,
-    Info,
-    /// What a standalone server says to CLUSTER and its relatives.
-    ClusterDisabled,
-    ClientId,
-    ClientGetName,
-    ClientSetName,
-    ClientSetInfo,
-    ClientInfo,
-    ClientList,
-    ClientKill,
-    ClientUnblock,
-    ClientReply,
-    ClientNoEvict,
-    ClientCapa,
-    ClientTracking,
-    ClientCaching,
-    ClientTrackingInfo,
-    ClientGetRedir,
-    Multi,
-    Exec,
-    Discard,
-    Watch,
-    Unwatch,
-    Wait,
-    Monitor,
-    SlowLog,
-    Subscription(PubSub),
+const fn subscription(kind: PubSub, arity: i64) -> Column {
+    Own(Local::Subscription(kind), arity, "@pubsub")
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum PubSub {
-    Subscribe,
-    Unsubscribe,
-    PatternSubscribe,
-    PatternUnsubscribe,
-    ShardSubscribe,
-    ShardUnsubscribe,
+const fn wide(wide: Wide) -> Column {
+    Is(Kind::Wide(wide))
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Wide {
-    Scan,
-    Keys,
-    DbSize,
-    RandomKey,
-    FlushDb,
-    FlushAll,
-    ConfigGet,
-    ConfigSet,
-    /// SCRIPT's and FUNCTION's subcommands.
-    Scripting,
-    /// PUBSUB's subcommands.
-    PubSubQuery,
-    /// The smallest integer that a master answers.
-    Minimum,
-    /// The sum of the integers that the masters answer.
-    Sum,
-    /// Must succeed on every master.
-    EveryMaster,
-    /// Needs `clients.allow_admin`, and must succeed on every node.
-    AdminEveryNode,
-    /// Needs `clients.allow_admin`, and any master gives the answer.
-    AdminAnyMaster,
-    MemoryStats,
-    /// LATENCY's reports.
-    Latency,
-    /// A module's command on all keys, such as a search. Only the module can make it cover all shards.
-    Module,
+const fn scripting(subcommand: Scripting) -> Column {
+    wide(Wide::Scripting(subcommand))
 }
 
-/// What is done when a command's keys are in several slots.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum AcrossSlots {
-    /// Split by slot; each key comes with `stride - 1` values.
-    FanOut {
-        merge: Merge,
-        stride: usize,
-        frame: Frame,
-    },
-    /// XREAD and XREADGROUP: split by slot, each key with its id.
-    Streams,
-    /// Computed by the server in one slot, over temporary copies of the other operands.
-    Gather,
-    /// Takes from the first key and delivers to the second.
-    Move,
-    /// Pops from the first key that has something.
-    FirstOf,
-    Refuse,
+const fn every_node(changes: Admin) -> Column {
+    wide(Wide::AdminEveryNode(changes))
 }
 
-/// What a fan-out has beside its keys and their values.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Frame {
-    Bare,
-    /// A last argument that applies to all keys.
-    LastShared,
-    /// The number of keys before them, and options after them.
-    Counted,
+const fn refused(reason: &'static str) -> Column {
+    Is(Kind::Refused(reason))
 }
 
-/// How the replies to the parts of a fan-out become one.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Merge {
-    /// One element for each key, in the order asked.
-    Elements,
-    Sum,
-    /// Success, unless a part answers null.
-    AllOk,
+const fn fan_out(merge: Merge, stride: usize, frame: Frame) -> Column {
+    Across(AcrossSlots::FanOut { merge, stride, frame })
 }
 
-/// Commands served without the cluster, with their arity. They work before it has been reached,
-/// and on servers that lack them.
-pub const LOCAL: &[(&str, i64, Local)] = &[
-    ("ping", -1, Local::Ping),
-    ("echo", 2, Local::Echo),
-    ("quit", -1, Local::Quit),
-    ("reset", 1, Local::Reset),
-    ("select", 2, Local::Select),
-    ("hello", -1, Local::Hello),
-    ("auth", -2, Local::Auth),
-    ("acl|whoami", 2, Local::WhoAmI),
-    ("role", 1, Local::Role),
-    ("time", 1, Local::Time),
-    ("info", -1, Local::Info),
-    ("client|id", 2, Local::ClientId),
-    ("client|getname", 2, Local::ClientGetName),
-    ("client|setname", 3, Local::ClientSetName),
-    ("client|setinfo", 4, Local::ClientSetInfo),
-    ("client|info", 2, Local::ClientInfo),
-    ("client|list", -2, Local::ClientList),
-    ("client|kill", -3, Local::ClientKill),
-    ("client|unblock", -3, Local::ClientUnblock),
-    ("client|reply", 3, Local::ClientReply),
-    ("client|no-evict", 3, Local::ClientNoEvict),
-    ("client|tracking", -3, Local::ClientTracking),
-    ("client|caching", 3, Local::ClientCaching),
-    ("client|trackinginfo", 2, Local::ClientTrackingInfo),
-    ("client|getredir", 2, Local::ClientGetRedir),
-    ("multi", 1, Local::Multi),
-    ("exec", 1, Local::Exec),
-    ("discard", 1, Local::Discard),
-    ("unwatch", 1, Local::Unwatch),
-    ("wait", 3, Local::Wait),
-    ("monitor", 1, Local::Monitor),
-    ("slowlog|get", -2, Local::SlowLog),
-    ("slowlog|len", 2, Local::SlowLog),
-    ("slowlog|reset", 2, Local::SlowLog),
-    ("subscribe", -2, Local::Subscription(PubSub::Subscribe)),
-    ("unsubscribe", -1, Local::Subscription(PubSub::Unsubscribe)),
-    ("psubscribe", -2, Local::Subscription(PubSub::PatternSubscribe)),
-    ("punsubscribe", -1, Local::Subscription(PubSub::PatternUnsubscribe)),
-    ("ssubscribe", -2, Local::Subscription(PubSub::ShardSubscribe)),
-    ("sunsubscribe", -1, Local::Subscription(PubSub::ShardUnsubscribe)),
+#[rustfmt::skip]
+const ROWS: &[(&str, &[Column])] = &[
+    // The client's own connection, and this proxy.
+    ("ping",                &[Own(Local::Ping, -1, CONNECTION)]),
+    ("echo",                &[Own(Local::Echo, 2, CONNECTION)]),
+    ("quit",                &[Own(Local::Quit, -1, CONNECTION), NoAuth]),
+    ("reset",               &[Own(Local::Reset, 1, CONNECTION), NoAuth]),
+    ("select",              &[Own(Local::Select, 2, CONNECTION)]),
+    ("hello",               &[Own(Local::Hello, -1, CONNECTION), NoAuth, SecretFrom(2)]),
+    ("auth",                &[Own(Local::Auth, -2, CONNECTION), NoAuth, SecretFrom(1)]),
+    ("acl|whoami",          &[Own(Local::WhoAmI, 2, "")]),
+    ("role",                &[Own(Local::Role, 1, ADMIN), Unmonitored]),
+    ("time",                &[Own(Local::Time, 1, "")]),
+    ("info",                &[Own(Local::Info, -1, "@dangerous")]),
+    ("client|id",           &[Own(Local::ClientId, 2, CONNECTION)]),
+    ("client|getname",      &[Own(Local::ClientGetName, 2, CONNECTION)]),
+    ("client|setname",      &[Own(Local::ClientSetName, 3, CONNECTION)]),
+    ("client|setinfo",      &[Own(Local::ClientSetInfo, 4, CONNECTION)]),
+    ("client|info",         &[Own(Local::ClientInfo, 2, CONNECTION)]),
+    ("client|list",         &[Own(Local::ClientList, -2, CLIENT_ADMIN), Unmonitored]),
+    ("client|kill",         &[Own(Local::ClientKill, -3, CLIENT_ADMIN), Unmonitored]),
+    ("client|unblock",      &[Own(Local::ClientUnblock, -3, CLIENT_ADMIN)]),
+    ("client|reply",        &[Own(Local::ClientReply, 3, CONNECTION)]),
+    ("client|no-evict",     &[Own(Local::ClientNoEvict, 3, CLIENT_ADMIN)]),
+    ("client|tracking",     &[Own(Local::ClientTracking, -3, CONNECTION)]),
+    ("client|caching",      &[Own(Local::ClientCaching, 3, CONNECTION)]),
+    ("client|trackinginfo", &[Own(Local::ClientTrackingInfo, 2, CONNECTION)]),
+    ("client|getredir",     &[Own(Local::ClientGetRedir, 2, CONNECTION)]),
+    ("client|capa",         &[local(Local::ClientCapa)]),
+    ("multi",               &[Own(Local::Multi, 1, TRANSACTION)]),
+    ("exec",                &[Own(Local::Exec, 1, TRANSACTION)]),
+    ("discard",             &[Own(Local::Discard, 1, TRANSACTION)]),
+    ("unwatch",             &[Own(Local::Unwatch, 1, TRANSACTION)]),
+    ("watch",               &[local(Local::Watch)]),
+    ("wait",                &[Own(Local::Wait, 3, CONNECTION), Timeout(LastInMilliseconds)]),
+    ("waitaof",             &[local(Local::WaitAof), Timeout(LastInMilliseconds)]),
+    ("monitor",             &[Own(Local::Monitor, 1, ADMIN), Unmonitored]),
+    ("slowlog|get",         &[Own(Local::SlowLog(Log::Get), -2, ADMIN), Unmonitored]),
+    ("slowlog|len",         &[Own(Local::SlowLog(Log::Len), 2, ADMIN), Unmonitored]),
+    ("slowlog|reset",       &[Own(Local::SlowLog(Log::Reset), 2, ADMIN), Unmonitored]),
+    ("commandlog|get",      &[local(Local::CommandLog(Log::Get))]),
+    ("commandlog|len",      &[local(Local::CommandLog(Log::Len))]),
+    ("commandlog|reset",    &[local(Local::CommandLog(Log::Reset))]),
+    ("cluster cluster|help asking readonly readwrite clusterscan trimslots", &[local(Local::ClusterDisabled)]),
+
+    // Pub/sub.
+    ("subscribe",            &[subscription(PubSub::Subscribe, -2)]),
+    ("unsubscribe",          &[subscription(PubSub::Unsubscribe, -1)]),
+    ("psubscribe",           &[subscription(PubSub::PatternSubscribe, -2)]),
+    ("punsubscribe",         &[subscription(PubSub::PatternUnsubscribe, -1)]),
+    ("ssubscribe",           &[subscription(PubSub::ShardSubscribe, -2)]),
+    ("sunsubscribe",         &[subscription(PubSub::ShardUnsubscribe, -1)]),
+    ("publish",              &[Is(Kind::Publish)]),
+    ("spublish",             &[Is(Kind::Publish), Sharded]),
+    ("pubsub|channels",      &[wide(Wide::PubSubQuery(Query::Channels))]),
+    ("pubsub|shardchannels", &[wide(Wide::PubSubQuery(Query::Channels)), Sharded]),
+    ("pubsub|numsub",        &[wide(Wide::PubSubQuery(Query::Subscribers))]),
+    ("pubsub|shardnumsub",   &[wide(Wide::PubSubQuery(Query::Subscribers)), Sharded]),
+    ("pubsub|numpat",        &[wide(Wide::PubSubQuery(Query::Patterns))]),
+    ("pubsub",               &[refused("its replies cannot be merged")]),
+
+    // Scripts and functions.
+    ("eval",                           &[Is(Kind::Script(Script::Eval))]),
+    ("eval_ro",                        &[Is(Kind::Script(Script::Eval)), ReadOnlyScript]),
+    ("evalsha",                        &[Is(Kind::Script(Script::EvalSha))]),
+    ("evalsha_ro",                     &[Is(Kind::Script(Script::EvalSha)), ReadOnlyScript]),
+    ("fcall fcall_ro",                 &[Is(Kind::Script(Script::Function))]),
+    ("script|load",                    &[scripting(Scripting::LoadScript)]),
+    ("script|exists",                  &[scripting(Scripting::ScriptExists)]),
+    ("script|flush",                   &[scripting(Scripting::FlushScripts)]),
+    ("script|show",                    &[scripting(Scripting::ShowScript)]),
+    ("script|kill function|kill",      &[scripting(Scripting::Kill)]),
+    ("function|stats",                 &[scripting(Scripting::Stats)]),
+    ("function|list function|dump",    &[scripting(Scripting::ReadLibraries)]),
+    ("function|load",                  &[scripting(Scripting::LoadLibrary)]),
+    ("function|restore",               &[scripting(Scripting::RestoreLibraries)]),
+    ("function|delete function|flush", &[scripting(Scripting::RemoveLibraries)]),
+    ("script function",                &[refused("it is not known which nodes it concerns")]),
+
+    // Pops, moves and stream reads.
+    ("blpop",      &[Takes(Take::Pop(Left)), Timeout(LastInSeconds)]),
+    ("brpop",      &[Takes(Take::Pop(Right)), Timeout(LastInSeconds)]),
+    ("bzpopmin",   &[Takes(Take::Pop(Min)), Timeout(LastInSeconds)]),
+    ("bzpopmax",   &[Takes(Take::Pop(Max)), Timeout(LastInSeconds)]),
+    ("lmpop",      &[Takes(Take::MultiPop([Left, Right]))]),
+    ("blmpop",     &[Takes(Take::MultiPop([Left, Right])), Timeout(FirstInSeconds)]),
+    ("zmpop",      &[Takes(Take::MultiPop([Min, Max]))]),
+    ("bzmpop",     &[Takes(Take::MultiPop([Min, Max])), Timeout(FirstInSeconds)]),
+    ("lmove",      &[Takes(Take::Element(None)), Wakes]),
+    ("blmove",     &[Takes(Take::Element(None)), Wakes, Timeout(LastInSeconds)]),
+    ("rpoplpush",  &[Takes(Take::Element(Some([Right, Left]))), Wakes]),
+    ("brpoplpush", &[Takes(Take::Element(Some([Right, Left]))), Wakes, Timeout(LastInSeconds)]),
+    ("smove",      &[Takes(Take::Member), Wakes]),
+    ("rename",     &[Takes(Take::Key { replaces: true }), Wakes]),
+    ("renamenx",   &[Takes(Take::Key { replaces: false }), Wakes]),
+    ("xread",      &[Is(Kind::StreamRead), STREAMS, Timeout(Block), Keys(|| KeyLayout::Streams(Read))]),
+    ("xreadgroup", &[Is(Kind::StreamRead), STREAMS, Timeout(Block), Keys(|| KeyLayout::Streams(Update))]),
+
+    // Other commands with several keys.
+    ("mget",       &[fan_out(Merge::Elements, 1, Frame::Bare), BlankIfMissing, ShowsEachKey]),
+    ("mset",       &[fan_out(Merge::AllOk, 2, Frame::Bare)]),
+    ("msetex",     &[fan_out(Merge::AllOk, 2, Frame::Counted)]),
+    ("msetnx",     &[Pairs]),
+    ("del unlink", &[fan_out(Merge::Sum, 1, Frame::Bare)]),
+    ("exists",     &[fan_out(Merge::Sum, 1, Frame::Bare), BlankIfMissing]),
+    ("touch",      &[fan_out(Merge::Sum, 1, Frame::Bare), PureRead(false)]),
+    ("move",       &[Is(Kind::BetweenDatabases), Wakes]),
+    ("copy",       &[Is(Kind::BetweenDatabases), GATHER, Wakes]),
+    ("sort",       &[GATHER, Keys(|| KeyLayout::Sort), Wakes]),
+    ("sort_ro",    &[Keys(|| KeyLayout::Sort), PureRead(false)]),
+    ("pfcount",    &[GATHER, PureRead(false)]),
+    ("georadius georadiusbymember", &[GATHER, Keys(|| KeyLayout::Radius), Wakes]),
+    ("zinterstore zunionstore zdiffstore zrangestore geosearchstore", &[GATHER, Wakes]),
+    ("sinter sunion sdiff sintercard sinterstore sunionstore sdiffstore zinter zunion zdiff \
+      zintercard bitop pfmerge lcs", &[GATHER]),
+
+    // Commands with one key.
+    ("lpush rpush zadd zincrby xadd geoadd restore", &[Wakes]),
+    ("get getrange substr strlen getbit bitcount hget hmget hlen hexists hstrlen lindex llen \
+      lrange scard sismember smismember xlen xrange xrevrange zcard zcount zlexcount zscore \
+      zmscore zrank zrevrank zrange zrevrange zrangebyscore zrevrangebyscore zrangebylex \
+      zrevrangebylex geodist geopos geosearch", &[BlankIfMissing]),
+    // Their order varies between servers, but means nothing by itself.
+    ("hgetall smembers", &[BlankIfMissing, PureRead(true)]),
+    // These answer from what is stored beside the value.
+    ("expiretime pexpiretime memory|usage", &[PureRead(false)]),
+    // Not every server tips these as nondeterministic.
+    ("httl hpttl hexpiretime hpexpiretime vrandmember", &[PureRead(false)]),
+    // Consumer groups change without the key being reported as changed.
+    ("xinfo|groups xinfo|stream", &[PureRead(false)]),
+
+    // The well-known modules.
+    ("json.mget", &[fan_out(Merge::Elements, 1, Frame::LastShared), HiddenKeys(|| vec![KeySpec::range(Read, 1, -2)])]),
+    ("json.mset", &[fan_out(Merge::AllOk, 3, Frame::Bare)]),
+    ("ts.madd",   &[fan_out(Merge::Elements, 3, Frame::Bare)]),
+    ("ts.info",   &[NamesInReply]),
+    ("ts.createrule ts.deleterule", &[HiddenKeys(|| vec![KeySpec::range(Update, 1, 1)])]),
+    ("cms.merge tdigest.merge", &[GATHER, HiddenKeys(|| vec![KeySpec::range(Update, 1, 0), KeySpec::counted(Read, 2)])]),
+
+    // The whole cluster.
+    ("scan",                           &[wide(Wide::Scan)]),
+    ("keys",                           &[wide(Wide::Keys)]),
+    ("dbsize",                         &[wide(Wide::DbSize)]),
+    ("randomkey",                      &[wide(Wide::RandomKey)]),
+    ("flushdb",                        &[wide(Wide::FlushDb)]),
+    ("flushall",                       &[wide(Wide::FlushAll)]),
+    ("lastsave",                       &[wide(Wide::Minimum)]),
+    ("memory|stats",                   &[wide(Wide::MemoryStats)]),
+    ("memory|purge",                   &[wide(Wide::EveryMaster)]),
+    ("latency|latest",                 &[wide(Wide::Latency(Latency::Latest))]),
+    ("latency|history",                &[wide(Wide::Latency(Latency::History))]),
+    ("latency|histogram",              &[wide(Wide::Latency(Latency::Histogram))]),
+    ("latency|doctor latency|graph",   &[wide(Wide::Latency(Latency::Text))]),
+    ("latency|reset",                  &[every_node(Admin::LatencyEvents)]),
+    ("config|get",                     &[wide(Wide::ConfigGet)]),
+    ("config|set",                     &[wide(Wide::ConfigSet), SecretFrom(2)]),
+    ("config|resetstat",               &[every_node(Admin::Statistics)]),
+    ("config|rewrite",                 &[every_node(Admin::Settings)]),
+    ("acl|deluser acl|load acl|save",  &[every_node(Admin::Settings)]),
+    ("acl|setuser",                    &[every_node(Admin::Settings), SecretFrom(3)]),
+    ("acl|list acl|users acl|getuser", &[wide(Wide::AdminAnyMaster)]),
+    ("acl|dryrun",                     &[wide(Wide::AdminAnyMaster), SecretFrom(2)]),
+    ("module|load module|loadex",      &[every_node(Admin::Modules), SecretFrom(2)]),
+    ("module|unload",                  &[every_node(Admin::Modules)]),
+    ("save bgsave bgrewriteaof",       &[every_node(Admin::Nothing)]),
+    ("command lolwut pfselftest acl|cat acl|genpass module|list", &[ANY_MASTER]),
+
+    // Refused.
+    ("acl|log memory|doctor memory|malloc-stats client|pause client|unpause commandlog hotkeys \
+      debug shutdown pfdebug", &[ONE_NODE]),
+    ("script|debug client|no-touch client|import-source",
+        &[refused("it would affect the other clients that share a connection to the node")]),
+    ("sync psync replconf replicaof slaveof failover",
+        &[refused("replication belongs to the cluster; connect to a node directly")]),
+    ("migrate restore-asking",
+        &[refused("it moves keys behind the proxy's back; use DUMP and RESTORE"), SecretFrom(1)]),
+    ("swapdb", &[refused("a database is part of each key's stored name")]),
 ];
 
-/// The ACL categories of a local command, for as long as no server has told them.
-pub fn local_categories(name: &str) -> &'static [&'static str] {
-    match name {
-        "client|list" | "client|kill" | "client|unblock" | "client|no-evict" => {
-            &["@admin", "@dangerous", "@connection"]
+fn rows() -> impl Iterator<Item = (&'static str, &'static [Column])> {
+    ROWS.iter().flat_map(|(names, row)| names.split(' ').map(move |name| (name, *row)))
+}
+
+pub fn row(name: &str) -> &'static [Column] {
+    let find = |wanted| rows().find(|(name, _)| *name == wanted).map(|(_, row)| row);
+    let inherited = || match name.split_once('|')? {
+        (_, "help") => Some(&[ANY_MASTER][..]),
+        (container, _) => find(container),
+    };
+    find(name).or_else(inherited).unwrap_or_default()
+}
+
+/// The commands that are served without the cluster.
+pub fn own_names() -> impl Iterator<Item = &'static str> {
+    rows().filter(|(_, row)| matches!(row, [Own(..), ..])).map(|(name, _)| name)
+}
+
+/// What the command of this name takes, whether or not the servers have it.
+pub fn take_of(name: &str) -> Option<Take> {
+    let take = |column: &Column| if let Takes(take) = column { Some(*take) } else { None };
+    row(&name.to_lowercase()).iter().find_map(take)
+}
+
+/// Whether a module's command reads or changes an index of all keys. Some versions of the search
+/// module declare the index's name as a key.
+pub fn uses_index(name: &str) -> bool {
+    match name.trim_start_matches('_').split_once('.') {
+        Some(("ft", command)) => !command.starts_with("sug"),
+        Some(("ts", command)) => {
+            matches!(command, "mget" | "mrange" | "mrevrange" | "queryindex" | "querylabels")
         }
-        "monitor" | "role" | "slowlog|get" | "slowlog|len" | "slowlog|reset" => {
-            &["@admin", "@dangerous"]
-        }
-        "info" => &["@dangerous"],
-        "time" | "acl|whoami" => &[],
-        "multi" | "exec" | "discard" | "unwatch" => &["@transaction"],
-        _ if name.ends_with("subscribe") => &["@pubsub"],
-        _ => &["@connection"],
+        _ => false,
     }
 }
 
-const ONE_NODE: &str = "it concerns a single node; connect to that node directly";
-const REPLICATION: &str = "replication belongs to the cluster; connect to a node directly";
-const SHARED: &str = "it would affect the other clients that share a connection to the node";
-
-/// The kind of a listed command.
-pub fn kind_of(name: &str) -> Option<Kind> {
-    if let Some((_, _, local)) = LOCAL.iter().find(|(listed, ..)| *listed == name) {
-        return Some(Kind::Local(*local));
-    }
-    let (family, subcommand) = name.split_once('|').unwrap_or((name, ""));
-    Some(match (family, subcommand) {
-        ("cluster" | "asking" | "readonly" | "readwrite" | "clusterscan" | "trimslots", _) => {
-            Kind::Local(Local::ClusterDisabled)
-        }
-        (_, "help") | ("command" | "lolwut" | "pfselftest", _) => Kind::AnyMaster,
-        ("acl", "cat" | "genpass") | ("module", "list") => Kind::AnyMaster,
-        ("watch", _) => Kind::Local(Local::Watch),
-        ("waitaof", _) => Kind::Local(Local::Wait),
-        ("client", "capa") => Kind::Local(Local::ClientCapa),
-        ("xread" | "xreadgroup", _) => Kind::StreamRead,
-        ("eval" | "eval_ro", _) => Kind::Script(Script::Eval),
-        ("evalsha" | "evalsha_ro", _) => Kind::Script(Script::EvalSha),
-        ("fcall" | "fcall_ro", _) => Kind::Script(Script::Function),
-        ("publish" | "spublish", _) => Kind::Publish,
-        ("move" | "copy", _) => Kind::BetweenDatabases,
-        ("scan", _) => Kind::Wide(Wide::Scan),
-        ("keys", _) => Kind::Wide(Wide::Keys),
-        ("dbsize", _) => Kind::Wide(Wide::DbSize),
-        ("randomkey", _) => Kind::Wide(Wide::RandomKey),
-        ("flushdb", _) => Kind::Wide(Wide::FlushDb),
-        ("flushall", _) => Kind::Wide(Wide::FlushAll),
-        ("config", "get") => Kind::Wide(Wide::ConfigGet),
-        ("config", "set") => Kind::Wide(Wide::ConfigSet),
-        ("script", "debug") | ("client", "no-touch" | "import-source") => Kind::Refused(SHARED),
-        ("script" | "function", _) => Kind::Wide(Wide::Scripting),
-        ("pubsub", _) => Kind::Wide(Wide::PubSubQuery),
-        ("lastsave", _) => Kind::Wide(Wide::Minimum),
-        ("latency", "latest" | "history" | "histogram" | "doctor" | "graph") => {
-            Kind::Wide(Wide::Latency)
-        }
-        ("memory", "stats") => Kind::Wide(Wide::MemoryStats),
-        ("commandlog", "get" | "len" | "reset") => Kind::Local(Local::SlowLog),
-        ("memory", "purge") => Kind::Wide(Wide::EveryMaster),
-        ("config", "rewrite" | "resetstat")
-        | ("acl", "setuser" | "deluser" | "load" | "save")
-        | ("module", "load" | "loadex" | "unload")
-        | ("latency", "reset")
-        | ("save" | "bgsave" | "bgrewriteaof", _) => Kind::Wide(Wide::AdminEveryNode),
-        ("acl", "list" | "users" | "getuser" | "dryrun") => Kind::Wide(Wide::AdminAnyMaster),
-        ("acl", "log")
-        | ("memory", "doctor" | "malloc-stats")
-        | ("client", "pause" | "unpause")
-        | ("commandlog" | "hotkeys" | "debug" | "shutdown" | "pfdebug", _) => {
-            Kind::Refused(ONE_NODE)
-        }
-        ("sync" | "psync" | "replconf" | "replicaof" | "slaveof" | "failover", _) => {
-            Kind::Refused(REPLICATION)
-        }
-        ("migrate" | "restore-asking", _) => {
-            Kind::Refused("it moves keys behind the proxy's back; use DUMP and RESTORE")
-        }
-        ("swapdb", _) => Kind::Refused("a database is part of each key's stored name"),
-        _ => return None,
-    })
+/// Whether a write is likely to answer with stored values. The words cover modules' commands too.
+pub fn returns_data(name: &str) -> bool {
+    ["get", "pop", "lmove", "read", "claim", "sort", "radius"]
+        .iter()
+        .any(|word| name.contains(word))
 }
 
-pub fn across_slots(name: &str) -> AcrossSlots {
-    let fan_out = |merge, stride, frame| AcrossSlots::FanOut { merge, stride, frame };
-    match name {
-        "mget" => fan_out(Merge::Elements, 1, Frame::Bare),
-        "mset" => fan_out(Merge::AllOk, 2, Frame::Bare),
-        "msetex" => fan_out(Merge::AllOk, 2, Frame::Counted),
-        "del" | "unlink" | "exists" | "touch" => fan_out(Merge::Sum, 1, Frame::Bare),
-        "xread" | "xreadgroup" => AcrossSlots::Streams,
-        "sinter" | "sunion" | "sdiff" | "sintercard" | "sinterstore" | "sunionstore"
-        | "sdiffstore" | "zinter" | "zunion" | "zdiff" | "zintercard" | "zinterstore"
-        | "zunionstore" | "zdiffstore" | "zrangestore" | "geosearchstore" | "georadius"
-        | "georadiusbymember" | "sort" | "bitop" | "pfcount" | "pfmerge" | "lcs" | "copy" => {
-            AcrossSlots::Gather
-        }
-        "rename" | "renamenx" | "lmove" | "rpoplpush" | "smove" | "blmove" | "brpoplpush" => {
-            AcrossSlots::Move
-        }
-        "lmpop" | "zmpop" | "blpop" | "brpop" | "blmpop" | "bzpopmin" | "bzpopmax" | "bzmpop" => {
-            AcrossSlots::FirstOf
-        }
-        _ => super::modules::across_slots(name),
-    }
-}
-
-/// Whether a read-only command answers from the value of its key alone, given its tips.
-pub fn is_pure_read(name: &str, tips: &[String]) -> bool {
-    match name {
-        // Their order varies between servers, but means nothing by itself.
-        "hgetall" | "smembers" => true,
-        // These answer from, or act on, what is stored beside the value.
-        "expiretime" | "pexpiretime" | "touch" | "memory|usage" | "pfcount" | "sort_ro" => false,
-        // Not every server tips these as nondeterministic.
-        "httl" | "hpttl" | "hexpiretime" | "hpexpiretime" | "vrandmember" => false,
-        // Consumer groups change without the key being reported as changed.
-        "xinfo|groups" | "xinfo|stream" => false,
-        _ => !tips.iter().any(|tip| tip.starts_with("nondeterministic")),
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn no_command_has_two_rows() {
+        let mut seen = std::collections::HashSet::new();
+        super::rows().for_each(|(name, _)| assert!(seen.insert(name), "{name:?}"));
     }
 }

@@ -1,8 +1,7 @@
 //! The table of known commands.
 
 use super::keys::KeyLayout;
-use super::special::{self, LOCAL};
-use super::{AcrossSlots, Command, DenyList, Flags, Kind, Wide, modules};
+use super::{Admin, Command, DenyList, Flags, Kind, Wide, special};
 use crate::resp::{Reply, Request};
 
 /// Open addressing at a low load, so that a look-up is one probe.
@@ -25,26 +24,12 @@ impl Default for CommandTable {
     /// The commands that need no cluster.
     fn default() -> Self {
         let mut table = Self::empty();
-        for &(name, arity, local) in LOCAL {
-            if let Some((family, _)) = name.split_once('|') {
+        for name in special::own_names() {
+            if let Some((container, _)) = name.split_once('|') {
                 let flags = Flags { container: true, ..Flags::default() };
-                table.add(family, -2, Kind::Unlisted, flags, KeyLayout::none(), Vec::new());
+                table.define(Command::new(container, -2, flags, KeyLayout::none()));
             }
-            let flags = Flags {
-                no_auth: matches!(name, "quit" | "reset" | "hello" | "auth"),
-                admin: matches!(name, "monitor" | "role" | "client|list" | "client|kill")
-                    || name.starts_with("slowlog"),
-                ..Flags::default()
-            };
-            let categories = special::local_categories(name).iter().map(|it| it.to_string());
-            table.add(
-                name,
-                arity,
-                Kind::Local(local),
-                flags,
-                KeyLayout::none(),
-                categories.collect(),
-            );
+            table.define(Command::new(name, 0, Flags::default(), KeyLayout::none()));
         }
         table
     }
@@ -84,14 +69,12 @@ impl CommandTable {
     pub fn forget(&mut self) {
         let Self { buckets, shortcuts, .. } = Self::empty();
         (self.buckets, self.shortcuts) = (buckets, shortcuts);
-        for local in Self::local_names() {
+        for local in
+            special::own_names().flat_map(|name| [name, name.split('|').next().unwrap_or(name)])
+        {
             let command = self.commands.iter().find(|command| command.name == local).copied();
             command.inspect(|command| self.enter(command));
         }
-    }
-
-    fn local_names() -> impl Iterator<Item = &'static str> {
-        LOCAL.iter().flat_map(|(name, ..)| [*name, name.split('|').next().unwrap_or(name)])
     }
 
     /// Adds the commands of a `COMMAND` reply, and redefines those that it describes otherwise.
@@ -106,43 +89,37 @@ impl CommandTable {
             let words = |list: &Reply| list.elements().map(|word| word.text()).collect::<Vec<_>>();
             let (name, flags, tips) = (name.text().to_lowercase(), words(flags), words(tips));
             let has = |wanted: &str| flags.iter().any(|flag| flag == wanted);
-            let hidden_keys = modules::hidden_keys(&name);
-            let hides_keys = hidden_keys.is_some();
-            let keys = match hidden_keys {
-                Some(keys) => keys,
-                None if modules::uses_index(&name) => KeyLayout::none(),
-                None => KeyLayout::learn(&name, key_specs),
-            };
-            let kind = special::kind_of(&name).unwrap_or_else(|| match () {
-                () if modules::uses_index(&name) => Kind::Wide(Wide::Module),
-                () if keys.is_empty() && has("module") => {
-                    modules::keyless_kind(&tips, has("readonly") || has("write"))
+            let is_own = special::own_names().any(|own| own == name);
+            let mut command = match self.named(&name).filter(|_| is_own) {
+                Some(own) => own.clone(),
+                None => {
+                    let flags = Flags {
+                        read_only: has("readonly"),
+                        pure_read: !tips.iter().any(|tip| tip.starts_with("nondeterministic")),
+                        no_multi: has("no_multi"),
+                        admin: has("admin"),
+                        container: subcommands.elements().next().is_some(),
+                        module: has("module"),
+                        ..Flags::default()
+                    };
+                    let keys = if special::uses_index(&name) {
+                        KeyLayout::none()
+                    } else {
+                        KeyLayout::learn(key_specs)
+                    };
+                    let mut command =
+                        Command::new(&name, arity.as_integer().unwrap_or(-1), flags, keys);
+                    if command.kind == Kind::Unlisted {
+                        command.kind = usual_kind(&command, has, &tips);
+                    }
+                    command.flags.read_only |= command.kind == Kind::AnyMaster && !has("write");
+                    command.flags.pure_read &=
+                        command.flags.read_only && command.kind == Kind::Keyed;
+                    command
                 }
-                () if keys.is_empty() => Kind::Unlisted,
-                () if has("blocking") => Kind::Blocking,
-                () => Kind::Keyed,
-            });
-            let read_only = has("readonly") || kind == Kind::AnyMaster && !has("write");
-            let flags = Flags {
-                read_only,
-                pure_read: read_only && kind == Kind::Keyed && special::is_pure_read(&name, &tips),
-                no_multi: has("no_multi"),
-                no_script: has("noscript"),
-                admin: has("admin"),
-                container: subcommands.elements().next().is_some(),
-                hides_keys,
-                module: has("module"),
-                ..Flags::default()
             };
-            let (arity, categories) = (arity.as_integer().unwrap_or(-1), words(categories));
-            match self.named(&name).filter(|_| LOCAL.iter().any(|(local, ..)| *local == name)) {
-                Some(own) => self.define(Command {
-                    categories,
-                    flags: Flags { no_script: flags.no_script, ..own.flags },
-                    ..own.clone()
-                }),
-                None => self.add(&name, arity, kind, flags, keys, categories),
-            }
+            (command.categories, command.flags.no_script) = (words(categories), has("noscript"));
+            self.define(command);
             self.learn(subcommands);
         }
     }
@@ -205,25 +182,9 @@ impl CommandTable {
         bucket
     }
 
-    fn add(
-        &mut self,
-        name: &str,
-        arity: i64,
-        kind: Kind,
-        flags: Flags,
-        keys: KeyLayout,
-        categories: Vec<String>,
-    ) {
-        let index = self.commands.iter().position(|known| known.name == name);
-        let index = index.unwrap_or(self.commands.len());
-        let across_slots =
-            if keys.is_empty() { AcrossSlots::Refuse } else { special::across_slots(name) };
-        let flags = Flags { subcommand: name.contains('|'), ..flags };
-        let name = name.to_owned();
-        self.define(Command { name, index, kind, across_slots, flags, arity, keys, categories });
-    }
-
-    fn define(&mut self, command: Command) {
+    fn define(&mut self, mut command: Command) {
+        let index = self.commands.iter().position(|known| known.name == command.name);
+        command.index = index.unwrap_or(self.commands.len());
         let known = self.commands.get(command.index).copied();
         if let Some(known) = known.filter(|known| **known == command) {
             return self.enter(known);
@@ -255,6 +216,31 @@ impl CommandTable {
             self.shortcuts[place] = (word, Some(command));
         }
     }
+}
+
+/// The kind of a command that the table gives none. A module's tips say how to route one without keys.
+fn usual_kind(command: &Command, has_flag: impl Fn(&str) -> bool, tips: &[String]) -> Kind {
+    let tip = |name: &str| tips.iter().find_map(|tip| tip.strip_prefix(name));
+    match (tip("request_policy:"), tip("response_policy:")) {
+        _ if special::uses_index(&command.name) => Kind::Wide(Wide::Module),
+        _ if !command.keys.is_empty() && has_flag("blocking") => Kind::Blocking,
+        _ if !command.keys.is_empty() => Kind::Keyed,
+        _ if !command.flags.module => Kind::Unlisted,
+        (None, _) if has_flag("readonly") || has_flag("write") => Kind::Wide(Wide::Module),
+        (None, _) => Kind::AnyMaster,
+        (Some("all_shards"), Some("all_succeeded")) => Kind::Wide(Wide::EveryMaster),
+        (Some("all_shards"), Some("agg_sum")) => Kind::Wide(Wide::Sum),
+        (Some("all_shards"), Some("agg_min")) => Kind::Wide(Wide::Minimum),
+        (Some("all_nodes"), Some("all_succeeded")) => {
+            Kind::Wide(Wide::AdminEveryNode(Admin::Nothing))
+        }
+        _ => Kind::Refused("its replies from several nodes cannot be merged"),
+    }
+}
+
+/// A web page can make a browser send a request whose body would be read as commands.
+pub fn is_http(request: Request<'_>) -> bool {
+    request.is(0, "post") || request.is(0, "host:")
 }
 
 /// A name of up to eight bytes with its letters in lower case, and its place among the shortcuts.

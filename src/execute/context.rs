@@ -1,20 +1,22 @@
-//! What commands run with: one part for the process, one for the worker, one for the client.
+//! What commands run with: one part each for the process, the worker, the client and the request.
 
-use std::cell::{Cell, RefCell};
-use std::collections::HashSet;
+use std::cell::{Cell, OnceCell, RefCell};
+use std::ops::Deref;
 use std::rc::Rc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
+use dashmap::DashSet;
 use tokio::task::spawn_local;
 
-use super::{across, pubsub, scripts, wide};
-use crate::cluster::{Cluster, Discovery, Gateway, Profile};
+use super::{Snapshot, across, pubsub, scripts, wide};
+use crate::cluster::{Cluster, Discovery, Gateway, Profile, ServerFacts};
+use crate::command::CommandTable;
 use crate::config::{LiveSettings, Settings};
 use crate::hotkeys::{self, HotKeys};
 use crate::keyspace::Names;
 use crate::net::Reactor;
-use crate::resp::Protocol;
+use crate::resp::{Limits, Parsed, Protocol, Request, RequestParser};
 
 /// Shared by all threads.
 pub struct Services {
@@ -26,8 +28,8 @@ pub struct Services {
     pub pubsub: Arc<pubsub::Registry>,
     pub across: across::Shared,
     pub wide: wide::Shared,
-    chores_are_taken: AtomicBool,
-    warnings: Mutex<HashSet<String>>,
+    pub(super) chores_are_taken: AtomicBool,
+    warnings: DashSet<String>,
 }
 
 impl Services {
@@ -42,7 +44,7 @@ impl Services {
             across: across::Shared::new(metrics),
             wide: wide::Shared::default(),
             chores_are_taken: AtomicBool::new(false),
-            warnings: Mutex::default(),
+            warnings: DashSet::new(),
             settings,
             discovery,
         })
@@ -50,7 +52,7 @@ impl Services {
 
     /// For what is wrong with the set-up. The text must hold nothing that a client chooses.
     pub fn warn_once(&self, text: String) {
-        if self.warnings.lock().unwrap_or_else(PoisonError::into_inner).insert(text.clone()) {
+        if self.warnings.insert(text.clone()) {
             tracing::warn!("{text}");
         }
     }
@@ -62,76 +64,99 @@ pub struct Executor {
     pub cluster: Rc<Cluster>,
     pub hot_keys: Rc<HotKeys>,
     pub hub: Rc<pubsub::Hub>,
-    /// Pins are not reloaded, so requests need not contend for the shared settings to read them.
-    names: Names,
-    settings: RefCell<Arc<Settings>>,
+    /// `hot_keys.mode` is `copies` or `cache`.
+    pub spreads_hot_keys: bool,
+    /// With the generation of the routing table that it was taken at.
+    snapshot: RefCell<(u64, Rc<Snapshot>)>,
+    on_new_snapshot: OnceCell<SnapshotListener>,
+    parser: Cell<RequestParser>,
     /// The nodes have refused ACL DRYRUN to the proxy's own user.
     pub(super) lacks_dry_run: Cell<bool>,
 }
 
+type SnapshotListener = Box<dyn Fn(&Snapshot)>;
+
 impl Executor {
-    /// The first executor of a process also does its background chores.
-    pub fn start(services: Arc<Services>) -> Rc<Self> {
+    pub(super) fn new(services: Arc<Services>) -> Rc<Self> {
         let cluster = Cluster::start(services.discovery.clone(), Reactor::start());
         let mut live = services.settings.clone();
-        let settings = RefCell::new(live.borrow_and_update().clone());
-        let names = settings.borrow().keyspace.names.clone();
+        let snapshot = Snapshot::new(live.borrow_and_update().clone(), cluster.view());
+        let hot_keys = HotKeys::start(services.hot_keys.clone(), cluster.clone());
         let executor = Rc::new(Self {
-            hot_keys: HotKeys::start(services.hot_keys.clone(), cluster.clone()),
+            spreads_hot_keys: hot_keys.spreads(),
+            hot_keys,
             hub: pubsub::Hub::start(services.pubsub.clone(), cluster.clone(), live.clone()),
-            names,
-            settings,
+            snapshot: RefCell::new((cluster.generation(), Rc::new(snapshot))),
+            on_new_snapshot: OnceCell::new(),
+            parser: Cell::default(),
             lacks_dry_run: Cell::new(false),
             services,
             cluster,
         });
-        if !executor.services.chores_are_taken.swap(true, Relaxed) {
-            spawn_local(across::finish_abandoned_moves(executor.own_context()));
-            spawn_local(scripts::spread_functions(executor.own_context()));
-        }
         let follower = executor.clone();
         spawn_local(async move {
             while live.changed().await.is_ok() {
-                follower.settings.replace(live.borrow_and_update().clone());
+                follower.renew_snapshot();
             }
         });
         executor
     }
 
-    pub fn settings(&self) -> Arc<Settings> {
-        self.settings.borrow().clone()
+    #[inline]
+    pub fn snapshot(&self) -> Rc<Snapshot> {
+        if self.snapshot.borrow().0 != self.cluster.generation() {
+            self.renew_snapshot();
+        }
+        self.snapshot.borrow().1.clone()
+    }
+
+    /// Shows the present snapshot and each later one to the worker's only listener.
+    pub fn on_new_snapshot(&self, listener: impl Fn(&Snapshot) + 'static) {
+        let snapshot = self.snapshot();
+        self.on_new_snapshot.get_or_init(|| Box::new(listener))(&snapshot);
+    }
+
+    #[cold]
+    fn renew_snapshot(&self) {
+        let snapshot =
+            Rc::new(Snapshot::new(self.services.settings.borrow().clone(), self.cluster.view()));
+        self.snapshot.replace((self.cluster.generation(), snapshot.clone()));
+        self.on_new_snapshot.get().inspect(|listener| listener(&snapshot));
+    }
+
+    /// Finds the arguments of an encoded request, if there is one, without allocating.
+    pub fn parse_again(&self, encoded: &[u8], inspect: impl FnOnce(Request<'_>)) {
+        let mut parser = self.parser.take();
+        if let Ok(Parsed::Request(length)) = parser.parse(encoded, &Limits::NONE) {
+            inspect(parser.request(&encoded[..length]));
+            parser.shrink();
+            self.parser.set(parser);
+        }
     }
 
     /// For the proxy's own work: its own user, RESP2, database 0.
-    pub fn own_context(self: &Rc<Self>) -> Context {
-        Context {
-            executor: self.clone(),
-            gateway: self.cluster.gateway(&Profile::default()),
-            db: 0,
-        }
+    pub fn own_caller(self: &Rc<Self>) -> Caller {
+        Caller { executor: self.clone(), gateway: self.cluster.gateway(&Profile::default()), db: 0 }
     }
 }
 
-/// On whose behalf a command runs.
+/// On whose behalf commands run. It has no snapshot, so it may be kept for long.
 #[derive(Clone)]
-pub struct Context {
+pub struct Caller {
     pub executor: Rc<Executor>,
     /// Speaks the client's protocol, as the client's user.
     pub gateway: Rc<Gateway>,
     pub db: u32,
 }
 
-impl Context {
+impl Caller {
+    /// For one request.
+    pub fn context(&self) -> Context {
+        Context { caller: self.clone(), snapshot: self.executor.snapshot() }
+    }
+
     pub fn services(&self) -> &Services {
         &self.executor.services
-    }
-
-    pub fn settings(&self) -> Arc<Settings> {
-        self.executor.settings()
-    }
-
-    pub fn names(&self) -> &Names {
-        &self.executor.names
     }
 
     pub fn cluster(&self) -> &Rc<Cluster> {
@@ -146,5 +171,49 @@ impl Context {
     /// reply, so it is tracked if the client's own reads are.
     pub fn own_gateway(&self) -> Rc<Gateway> {
         self.cluster().gateway(&Profile { user: None, ..self.gateway.profile })
+    }
+}
+
+/// What one request runs with: its caller, and the snapshot that it started under.
+#[derive(Clone)]
+pub struct Context {
+    pub caller: Caller,
+    pub snapshot: Rc<Snapshot>,
+}
+
+impl Deref for Context {
+    type Target = Caller;
+
+    fn deref(&self) -> &Caller {
+        &self.caller
+    }
+}
+
+impl Context {
+    pub fn in_database(&self, db: u32) -> Self {
+        let mut context = self.clone();
+        context.caller.db = db;
+        context
+    }
+
+    pub fn settings(&self) -> &Settings {
+        &self.snapshot.settings
+    }
+
+    pub fn names(&self) -> &Names {
+        self.snapshot.names()
+    }
+
+    /// Whether the caller's keys are stored under their own names.
+    pub fn has_plain_names(&self) -> bool {
+        self.names().is_identity(self.db)
+    }
+
+    pub fn commands(&self) -> &Arc<CommandTable> {
+        &self.snapshot.view.commands
+    }
+
+    pub fn facts(&self) -> &ServerFacts {
+        &self.snapshot.view.facts
     }
 }

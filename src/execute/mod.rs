@@ -10,19 +10,29 @@ pub mod blocking;
 mod budget;
 mod context;
 pub mod fan_out;
+mod hooks;
 mod interrupt;
 mod modules;
 pub mod names;
 pub mod pubsub;
 pub mod rights;
 pub mod scripts;
+mod snapshot;
 pub mod transaction;
 pub mod wait;
 pub mod wide;
 
 pub use budget::{Budget, Pressure, Reservation};
-pub use context::{Context, Executor, Services};
+pub use context::{Caller, Context, Executor, Services};
+pub use hooks::{Finished, Ran};
 pub use interrupt::{Cause, Interrupt};
+pub use snapshot::Snapshot;
+
+use std::rc::Rc;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use tokio::task::spawn_local;
 
 use crate::cluster::Unit;
 use crate::command::{AcrossSlots, Call, Command, Kind, Wide};
@@ -31,6 +41,16 @@ use crate::net::LARGE;
 use crate::resp::Reply;
 
 const NO_ROUTE: &str = "it has no keys to route it by";
+
+/// Call once on each worker. The first of a process also does its background chores.
+pub fn start(services: Arc<Services>) -> Rc<Executor> {
+    let executor = Executor::new(services);
+    if !executor.services.chores_are_taken.swap(true, Relaxed) {
+        spawn_local(across::finish_abandoned_moves(executor.own_caller()));
+        spawn_local(scripts::spread_functions(executor.own_caller()));
+    }
+    executor
+}
 
 /// Turns a client's call into the one for the cluster, which may be of another command.
 pub fn prepare(context: &Context, call: Call) -> Result<Call, Reply> {
@@ -43,7 +63,7 @@ pub fn prepare(context: &Context, call: Call) -> Result<Call, Reply> {
         _ => names::to_stored(context, call),
     }?;
     let length = call.request.raw().len();
-    if length >= LARGE && length > context.cluster().view().facts.limits.request_bytes {
+    if length >= LARGE && length > context.facts().limits.request_bytes {
         return Err(Reply::error(
             "ERR slotmux: in its stored form, the request is longer than the nodes' \
              client-query-buffer-limit",
@@ -57,7 +77,7 @@ pub fn prepare(context: &Context, call: Call) -> Result<Call, Reply> {
 /// closing the connection, which other clients share.
 #[inline]
 pub fn check_length(context: &Context, arg: &[u8]) -> Result<(), Reply> {
-    if arg.len() < LARGE || arg.len() <= context.cluster().view().facts.limits.argument_bytes {
+    if arg.len() < LARGE || arg.len() <= context.facts().limits.argument_bytes {
         return Ok(());
     }
     Err(Reply::error(
@@ -85,8 +105,8 @@ pub async fn run(context: &Context, call: &Call, interrupt: Option<&Interrupt>) 
     match (command.kind, command.across_slots, interrupt) {
         (Kind::Refused(reason), ..) => refusal(command, reason),
         (Kind::Unlisted | Kind::Local(_), ..) => refusal(command, NO_ROUTE),
-        (Kind::Wide(Wide::Scripting), ..) => scripts::administer(context, call).await,
-        (Kind::Wide(Wide::PubSubQuery), ..) => pubsub::query(context, call).await,
+        (Kind::Wide(Wide::Scripting(it)), ..) => scripts::administer(context, it, call).await,
+        (Kind::Wide(Wide::PubSubQuery(it)), ..) => pubsub::query(context, it, call).await,
         (Kind::Wide(Wide::Module), ..) => modules::run(context, call).await,
         (Kind::Wide(wide), ..) => wide::run(context, wide, call).await,
         _ if call.fans_out() => fan_out::run(context, call).await,
@@ -94,7 +114,7 @@ pub async fn run(context: &Context, call: &Call, interrupt: Option<&Interrupt>) 
             across::refuse(context, &command.name, &call.keys().collect::<Vec<_>>())
         }
         _ if call.spans_slots() => across::run(context, call, interrupt).await,
-        (Kind::Publish, ..) if command.name == "spublish" => {
+        (Kind::Publish, ..) if command.flags.sharded => {
             pubsub::spublish(context, call).await.unwrap_or_else(Reply::from)
         }
         (Kind::Script(_), ..) => scripts::run(context, call).await,
@@ -110,10 +130,10 @@ pub async fn run(context: &Context, call: &Call, interrupt: Option<&Interrupt>) 
 
 /// What the client should get instead of the cluster's reply, if that differs. `command` is the
 /// client's own, and `request` the encoded, prepared one.
-pub fn amend(context: &Context, command: &Command, request: &[u8], reply: &[u8]) -> Option<Reply> {
+pub fn amend(caller: &Caller, command: &Command, request: &[u8], reply: &[u8]) -> Option<Reply> {
     match command.kind {
-        Kind::Publish => pubsub::amend_publish(context, request, reply),
-        Kind::Script(_) => scripts::amend(context, request, reply),
+        Kind::Publish => pubsub::amend_publish(caller, command, request, reply),
+        Kind::Script(_) => scripts::amend(caller, request, reply),
         _ => names::to_original(command, reply),
     }
 }

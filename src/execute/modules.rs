@@ -24,7 +24,7 @@ pub fn check(context: &Context, command: &Command) -> Result<(), Reply> {
             "it would also find the keys of other databases and the proxy's copies; it needs \
              keyspace.databases: 1, no keyspace.pins and no hot_keys.mode: copies"
         }
-        _ if !context.names().is_identity(context.db) => {
+        _ if !context.has_plain_names() => {
             "it names no keys, so it cannot be kept to a numbered database or to one with \
              keyspace.pins"
         }

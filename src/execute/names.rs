@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use memchr::{memchr, memmem};
 
 use super::{Context, across, reserved_name_error};
-use crate::command::{AcrossSlots, Call, Command, Kind, sort_options};
+use crate::command::{AcrossSlots, Call, Command, KeyLayout, Kind, sort_options};
 use crate::keyspace::{Names, RESERVED, is_reserved, parse_stored, slot_of};
 use crate::resp::{Reply, Request, RequestBuf, RespWrite, split_aggregate, split_frame};
 
@@ -19,10 +19,12 @@ pub fn to_stored(context: &Context, call: Call) -> Result<Call, Reply> {
         return Ok(call);
     }
     let names = context.names();
-    let request = match call.command.name.as_str() {
-        "move" => return move_as_rename(context, &call),
-        "copy" => plain_copy(context, call.view())?,
-        "sort" | "sort_ro" => sort_with_stored_patterns(context, &call)?,
+    let request = match call.command.kind {
+        Kind::BetweenDatabases if call.command.has_sole_key() => {
+            return move_as_rename(context, &call);
+        }
+        Kind::BetweenDatabases => plain_copy(context, call.view())?,
+        _ if call.command.keys == KeyLayout::Sort => sort_with_stored_patterns(context, &call)?,
         _ if names.is_identity(context.db) => return Ok(call),
         _ => RequestBuf::new(&stored_args(names, context.db, &call)),
     };
@@ -47,7 +49,7 @@ fn move_as_rename(context: &Context, call: &Call) -> Result<Call, Reply> {
     if target == context.db {
         return Err(Reply::error("ERR source and destination objects are the same"));
     }
-    let rename = context.cluster().view().commands.named("renamenx");
+    let rename = context.commands().named("renamenx");
     let rename = rename.ok_or_else(|| super::refusal(call.command, "the servers lack RENAMENX"))?;
     let (names, key) = (context.names(), request.arg(1));
     let (from, to) = (names.stored(context.db, key), names.stored(target, key));
@@ -125,7 +127,7 @@ fn decides_slot(names: &Names, db: u32, start: &[u8]) -> bool {
 pub fn to_original(command: &Command, reply: &[u8]) -> Option<Reply> {
     match (reply.first()?, command.across_slots) {
         (b'-', _) => original_error(command, reply),
-        (b'*' | b'%', _) if command.flags.module && command.name == "ts.info" => {
+        (b'*' | b'%', _) if command.flags.names_in_reply => {
             Some(Reply::build(|out| put_with_original_names(out, &Reply::from_raw(reply.to_vec()))))
         }
         (b'*', AcrossSlots::FirstOf) => original_pop(reply),
@@ -139,8 +141,7 @@ fn original_error(command: &Command, error: &[u8]) -> Option<Reply> {
     if command.kind == Kind::BetweenDatabases && error == b"-ERR no such key\r\n" {
         return Some(Reply::integer(0));
     }
-    if command.name.starts_with("sort") && memmem::find(error, b"denied in Cluster mode").is_some()
-    {
+    if command.keys == KeyLayout::Sort && memmem::find(error, b"denied in Cluster mode").is_some() {
         return Some(Reply::error(
             "ERR slotmux: this server version allows no BY or GET pattern for SORT in a cluster, \
              even within keyspace.pins; Redis 8 and Valkey 9 do",

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{Context, check_length, names};
+use super::{Caller, Context, check_length, names};
 use crate::cluster::Unit;
 use crate::command::{AcrossSlots, Call, Command, Kind, Local, Wide};
 use crate::keyspace::{own_key, slot_of};
@@ -28,7 +28,7 @@ pub async fn approve(context: &Context, call: &Call) -> Result<(), Reply> {
         .then(|| names::to_stored(context, call.clone()).ok())
         .flatten();
     if let Some(prepared) = &between {
-        forms.retain(|_| prepared.command.name != call.command.name);
+        forms.retain(|_| prepared.command.index != call.command.index);
         forms.push(prepared.view().args().map(Into::into).collect());
     }
     for args in forms {
@@ -92,11 +92,12 @@ fn databases_named(context: &Context, call: &Call) -> Range<u32> {
 
 /// Applies the `db=` rules of Valkey 9.1. A node passes over the databases that it does not have.
 pub async fn check_databases(
-    context: &Context,
+    context: &Caller,
     username: &[u8],
     mut wanted: Range<u32>,
 ) -> Result<(), Reply> {
-    let greeting = context.cluster().view().facts.greeting.clone();
+    // A login may have waited for the cluster, so no earlier snapshot will do.
+    let greeting = context.context().facts().greeting.clone();
     let field = |name| greeting.field(name).map(|value| value.text()).unwrap_or_default();
     let version: Vec<u32> = field("version").split('.').flat_map(str::parse).collect();
     if wanted.end <= 1 || field("server") != "valkey" || version[..] < [9, 1][..] {

@@ -14,7 +14,7 @@ use tokio::time::Instant;
 use super::blocking::{GRACE, ROUTE_CHECK_PERIOD, Timeout, wait_on};
 use super::{Cause, Context, Interrupt};
 use crate::cluster::{Effect, Hold, Lease, Node, Outcome, Pursuit, Refusal, Target, Unit, Waited};
-use crate::command::Call;
+use crate::command::{Call, Kind, Local};
 use crate::keyspace::own_key;
 use crate::resp::Reply;
 
@@ -171,7 +171,8 @@ impl<'a> Question<'a> {
         call: &'a Call,
         interrupt: Option<&'a Interrupt>,
     ) -> Option<Self> {
-        let (request, is_about_aof) = (call.view(), call.command.name == "waitaof");
+        let (request, is_about_aof) =
+            (call.view(), call.command.kind == Kind::Local(Local::WaitAof));
         let (local, replicas) = if is_about_aof {
             let local = request.integer(1).filter(|local| matches!(local, 0 | 1))?;
             (local, request.integer(2).filter(|replicas| *replicas >= 0)?)

@@ -10,7 +10,7 @@ use futures_util::FutureExt;
 use futures_util::future::try_join;
 use tokio::task::spawn_local;
 
-use super::copy::{Dump, KeyCopy, TIME_TO_LIVE, is_blank_on_missing_keys, shows_a_value};
+use super::copy::{Dump, KeyCopy, TIME_TO_LIVE, shows_a_value};
 use super::entry::{Entry, Obstacle, Status};
 use super::spreader::Home;
 use super::warranty::{Standing, Warranty};
@@ -73,7 +73,7 @@ impl Copies {
             return HotRead::Owner;
         };
         let is_wary = self.wary_reads.replace(self.wary_reads.get().saturating_sub(1)) > 0;
-        let needs_proof = is_wary || !is_blank_on_missing_keys(&command.name);
+        let needs_proof = is_wary || !command.flags.blank_if_missing;
         let (this, gateway, unit) = (self.clone(), gateway.clone(), copy.redirect(request));
         // Any check runs while the copy is being read.
         let (original, is_unchanged) = (request.raw().to_vec(), warranty.confirm());

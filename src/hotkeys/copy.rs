@@ -162,20 +162,6 @@ impl KeyCopy {
     }
 }
 
-/// Whether the command answers for a missing key with nothing that [`shows_a_value`].
-#[rustfmt::skip]
-pub fn is_blank_on_missing_keys(command: &str) -> bool {
-    matches!(
-        command,
-        "get" | "mget" | "getrange" | "substr" | "strlen" | "getbit" | "bitcount" | "exists"
-        | "hget" | "hmget" | "hgetall" | "hlen" | "hexists" | "hstrlen" | "lindex" | "llen"
-        | "lrange" | "scard" | "sismember" | "smismember" | "smembers" | "xlen" | "xrange"
-        | "xrevrange" | "zcard" | "zcount" | "zlexcount" | "zscore" | "zmscore" | "zrank"
-        | "zrevrank" | "zrange" | "zrevrange" | "zrangebyscore" | "zrevrangebyscore" | "zrangebylex"
-        | "zrevrangebylex" | "geodist" | "geopos" | "geosearch"
-    )
-}
-
 /// Whether a reply holds a string that is not empty, a positive integer or a score.
 pub fn shows_a_value(reply: &Reply) -> bool {
     match reply.raw().first() {

@@ -35,7 +35,7 @@ use sketch::{Sketch, Smoothing};
 use spreader::Spreader;
 
 use crate::cluster::{Cluster, Effect, Gateway};
-use crate::command::Command;
+use crate::command::{Command, KeyAccess, Kind, Wide};
 use crate::config::HotKeyMode;
 use crate::keyspace::{Slot, key_matches, parse_stored};
 use crate::resp::{Reply, Request};
@@ -146,9 +146,19 @@ impl HotKeys {
         self.roster.iter().for_each(|roster| roster.spreader.note_answer(slot));
     }
 
-    /// Like [`Self::key_written`], for a flush or a script.
-    pub fn anything_written(&self) {
-        self.registry.writes.iter().for_each(|writes| writes.anything_written());
+    /// Like [`Self::key_written`], for all that a prepared request may have changed.
+    pub fn written_by(&self, command: &Command, request: Request<'_>) {
+        let Some(writes) = &self.registry.writes else { return };
+        if command.has_sole_key() {
+            return writes.key_written(request.arg(1));
+        }
+        let mut keys = Vec::new();
+        command.find_keys(request, &mut keys);
+        keys.retain(|key| key.access != KeyAccess::Read);
+        keys.iter().for_each(|key| writes.key_written(request.arg(key.index)));
+        if matches!(command.kind, Kind::Script(_) | Kind::Wide(Wide::FlushDb | Wide::FlushAll)) {
+            writes.anything_written();
+        }
     }
 
     #[cold]

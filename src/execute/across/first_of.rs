@@ -3,7 +3,7 @@
 use super::lines::{Collection, Want};
 use super::waiting::{Stock, Waiter};
 use crate::cluster::Unit;
-use crate::command::Call;
+use crate::command::{Call, End, Take};
 use crate::execute::blocking::{Timeout, put_back};
 use crate::execute::{Cause, Context, Interrupt};
 use crate::keyspace::slot_of;
@@ -11,8 +11,7 @@ use crate::resp::Reply;
 
 /// The form of a command that takes one key and does not block.
 pub struct Pop<'a> {
-    name: &'a str,
-    kind: Collection,
+    end: End,
     /// What follows the keys of LMPOP and ZMPOP; `None` for the pops that do not count their keys.
     options: Option<Vec<&'a [u8]>>,
 }
@@ -62,32 +61,27 @@ async fn attempt(
 
 impl<'a> Pop<'a> {
     pub fn parse(call: &'a Call) -> Result<Self, Reply> {
-        let name = call.command.name.strip_prefix('b').unwrap_or(&call.command.name);
-        let (kind, ends) = match name.starts_with('z') {
-            true => (Collection::SortedSet, ["min", "max"]),
-            false => (Collection::List, ["left", "right"]),
-        };
-        if !name.ends_with("mpop") {
-            return Ok(Self { name, kind, options: None });
+        let popped_end = call.popped_end().ok_or_else(Reply::syntax_error)?;
+        if let Some(Take::Pop(end)) = call.command.takes {
+            return Ok(Self { end, options: None });
         }
         // Checked here, because no server sees the options while all keys are empty.
         let (request, end) = (call.view(), call.key_positions.last().map_or(0, |it| it.index + 1));
         let options: Vec<_> = request.args().skip(end).collect();
         let has_count = options.len() >= 3 && request.is(end + 1, "count");
-        if !ends.iter().any(|word| request.is(end, word)) {
-            return Err(Reply::syntax_error());
-        }
+
         if has_count && request.integer(end + 2).is_none_or(|count| count < 1) {
             return Err(Reply::error("ERR count should be greater than 0"));
         }
         if options.len() != if has_count { 3 } else { 1 } {
             return Err(Reply::syntax_error());
         }
-        Ok(Self { name, kind, options: Some(options) })
+        Ok(Self { end: popped_end, options: Some(options) })
     }
 
     pub fn wants(&self, call: &Call) -> Vec<Want> {
-        call.keys().map(|key| Want { key: key.to_vec(), kind: self.kind, detail: vec![] }).collect()
+        let kind = if self.end.is_of_list() { Collection::List } else { Collection::SortedSet };
+        call.keys().map(|key| Want { key: key.to_vec(), kind, detail: vec![] }).collect()
     }
 
     /// Like [`Self::take_from`], in one step for keys of one slot. `found` is the first that had
@@ -102,13 +96,8 @@ impl<'a> Pop<'a> {
         if keys[0] == found {
             return self.take_from(context, found).await;
         }
-        let (name, end): (&[u8], &[u8]) = match self.name {
-            "lpop" | "lmpop" => (b"LMPOP", b"LEFT"),
-            "rpop" => (b"LMPOP", b"RIGHT"),
-            "zpopmax" => (b"ZMPOP", b"MAX"),
-            _ => (b"ZMPOP", b"MIN"),
-        };
-        let (count, end) = (keys.len().to_string(), [end]);
+        let (name, count, end) =
+            (self.end.multi_pop().as_bytes(), keys.len().to_string(), [self.end.word().as_bytes()]);
         let args =
             [&[name, count.as_bytes()], keys, self.options.as_deref().unwrap_or(&end)].concat();
         let Some(reply) =
@@ -121,19 +110,18 @@ impl<'a> Pop<'a> {
         }
         let mut parts: Vec<_> = reply.elements().collect();
         let taken = parts.pop().and_then(|taken| taken.elements().next());
-        match self.kind {
-            Collection::List => parts.extend(taken),
-            _ => parts.extend(taken.iter().flat_map(Reply::elements)),
+        match self.end.is_of_list() {
+            true => parts.extend(taken),
+            false => parts.extend(taken.iter().flat_map(Reply::elements)),
         }
         Ok(Some(Reply::array(&parts)))
     }
 
     /// The whole command's reply. `None` if someone else was quicker.
     async fn take_from(&self, context: &Context, key: &[u8]) -> Result<Option<Reply>, Reply> {
-        let name = self.name.as_bytes();
         let args = match &self.options {
-            Some(options) => [&[name, b"1", key], &options[..]].concat(),
-            None => vec![name, key],
+            Some(options) => [&[self.end.multi_pop().as_bytes(), b"1", key], &options[..]].concat(),
+            None => vec![self.end.pop().as_bytes(), key],
         };
         let reply = context.gateway.run(slot_of(key), &Unit::write(&args)).await?;
         if reply.is_null() || reply.raw() == "*0\r\n" {
@@ -143,9 +131,9 @@ impl<'a> Pop<'a> {
             return Ok(Some(reply));
         }
         let mut parts = vec![Reply::bulk(key)];
-        match self.kind {
-            Collection::List => parts.push(reply),
-            _ => parts.extend(reply.elements()),
+        match self.end.is_of_list() {
+            true => parts.push(reply),
+            false => parts.extend(reply.elements()),
         }
         Ok(Some(Reply::array(&parts)))
     }

@@ -19,7 +19,7 @@ use super::parcel::{Parcel, Size, check_request, check_size, size_of_key};
 use super::room::{Denial, Need, Room, small_size, wait_until_settled};
 use super::{concurrently, scratch_key};
 use crate::cluster::{Failure, Unit};
-use crate::command::{Call, KeyAccess};
+use crate::command::{Call, KeyAccess, Kind};
 use crate::execute::fan_out::aside_if_large;
 use crate::execute::{Context, rights};
 use crate::keyspace::{Slot, slot_of};
@@ -220,7 +220,7 @@ impl<'a> Gather<'a> {
 
 /// COPY takes a value of any type, and its expiry too.
 fn takes_whole_key(call: &Call) -> bool {
-    call.command.name == "copy"
+    call.command.kind == Kind::BetweenDatabases
 }
 
 /// The steps that run in the home slot, and how many of them come before the command itself.

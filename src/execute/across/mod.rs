@@ -34,7 +34,7 @@ pub use report::{note_emulation, note_refusal, refuse, remedy};
 use super::fan_out::MANY_ARGUMENTS;
 use super::{Context, Interrupt};
 use crate::cluster::Unit;
-use crate::command::{AcrossSlots, Call, sort_options};
+use crate::command::{AcrossSlots, Call, KeyLayout, sort_options};
 use crate::config::CrossSlot;
 use crate::keyspace::{Slot, own_key, slot_of};
 use crate::metrics::Metrics;
@@ -82,22 +82,26 @@ pub async fn run(context: &Context, call: &Call, interrupt: Option<&Interrupt>) 
 
 /// Whether [`run`] would refuse the call whatever the keys hold, and with which error.
 pub fn refusal_of(context: &Context, call: &Call) -> Option<Reply> {
-    let (name, request) = (call.command.name.as_str(), call.view());
+    let (command, request) = (call.command, call.view());
     // The server finds a missing value only when it runs the command.
-    if name == "msetnx" && request.arg_count().is_multiple_of(2) {
+    if command.flags.pairs && request.arg_count().is_multiple_of(2) {
         return Some(call.command.arity_error());
     }
     // The keys that a pattern forms are beside the sorted key, and no gather can know them.
     let forms_keys = |pattern: &usize| request.arg(*pattern).contains(&b'*');
     let is_served = match call.command.across_slots {
-        _ if name == "sort" && sort_options(request).patterns.iter().any(forms_keys) => false,
+        _ if command.keys == KeyLayout::Sort
+            && sort_options(request).patterns.iter().any(forms_keys) =>
+        {
+            false
+        }
         AcrossSlots::FanOut { .. } | AcrossSlots::Streams => true,
         AcrossSlots::Gather | AcrossSlots::Move | AcrossSlots::FirstOf => {
             context.settings().keyspace.cross_slot == CrossSlot::Emulate
         }
         AcrossSlots::Refuse => false,
     };
-    (!is_served).then(|| refuse(context, name, &call.keys().collect::<Vec<_>>()))
+    (!is_served).then(|| refuse(context, &command.name, &call.keys().collect::<Vec<_>>()))
 }
 
 /// A key that lives no longer than one command. One ACL pattern covers them all.

@@ -10,7 +10,7 @@ use super::lines::{Collection, Want};
 use super::streams::Read;
 use super::waiting::{Stock, Waiter};
 use crate::cluster::{Lease, Pursuit, Target, Unit, is_denial};
-use crate::command::{Call, Kind, stream_options};
+use crate::command::{AcrossSlots, Call, End, stream_options};
 use crate::execute::blocking::{Timeout, end_refused_lease};
 use crate::execute::{Context, Interrupt};
 use crate::keyspace::Slot;
@@ -34,7 +34,7 @@ pub struct SharedWait<'a> {
 /// How the command is run without blocking.
 enum Form<'a> {
     Pop(Pop<'a>),
-    Move,
+    Move([End; 2]),
     Read(Read<'a>),
 }
 
@@ -46,14 +46,12 @@ impl<'a> SharedWait<'a> {
         patience: (Timeout, &'a Interrupt),
     ) -> Option<Self> {
         let (request, slot) = (call.view(), call.slot()?);
-        let is_end = |index| request.is(index, "left") || request.is(index, "right");
-        let form = match call.command.name.as_str() {
-            _ if call.command.kind == Kind::StreamRead => {
+        let form = match call.command.across_slots {
+            AcrossSlots::Streams => {
                 let is_balanced = !stream_options(request).keys.is_empty();
                 is_balanced.then(|| Form::Read(Read::parse(context, call)))?
             }
-            "blmove" => (is_end(3) && is_end(4)).then_some(Form::Move)?,
-            "brpoplpush" => Form::Move,
+            AcrossSlots::Move => Form::Move(call.moved_ends()?),
             _ => Form::Pop(Pop::parse(call).ok()?),
         };
         let number = context.services().across.lines.next_number();
@@ -65,7 +63,7 @@ impl<'a> SharedWait<'a> {
         let wants = match &self.form {
             Form::Pop(pop) => pop.wants(self.call),
             Form::Read(read) => read.wants(),
-            Form::Move => {
+            Form::Move(_) => {
                 let key = self.call.view().arg(1).to_vec();
                 vec![Want { key, kind: Collection::List, detail: vec![] }]
             }
@@ -114,7 +112,8 @@ impl<'a> SharedWait<'a> {
 
     /// Pops or moves with one command, if it is this waiter's turn.
     async fn take(&self, waiter: &Waiter<'_>) -> Result<Option<Reply>, Reply> {
-        let count = if matches!(self.form, Form::Move) { 1 } else { self.call.key_positions.len() };
+        let count =
+            if matches!(self.form, Form::Move(_)) { 1 } else { self.call.key_positions.len() };
         let (mut keys, mut found) = (Vec::new(), None);
         for (key, stock) in self.call.keys().zip(waiter.take_stock(count).await?) {
             match stock {
@@ -131,12 +130,13 @@ impl<'a> SharedWait<'a> {
         let Some(found) = found else { return Ok(None) };
         let reply = match &self.form {
             Form::Pop(pop) => pop.take_from_first(self.context, &keys, found).await?,
-            _ => {
-                let mut args: Vec<_> = self.call.view().args().collect();
-                args[0] = &self.call.command.name.as_bytes()[1..];
-                args.pop();
-                Some(self.context.gateway.run(self.slot, &Unit::write(&args)).await?)
+            Form::Move(ends) => {
+                let (request, [from, to]) =
+                    (self.call.view(), ends.map(|end| end.word().as_bytes()));
+                let unit = Unit::write(&[b"LMOVE", request.arg(1), request.arg(2), from, to]);
+                Some(self.context.gateway.run(self.slot, &unit).await?)
             }
+            Form::Read(_) => None,
         };
         let reply = match reply {
             Some(reply) if is_denial(&reply) => Some(self.run_briefly().await?),

@@ -123,7 +123,7 @@ pub async fn size_of_key(context: &Context, key: &[u8]) -> Result<Option<Size>, 
 pub fn copy_limit(context: &Context) -> (&'static str, usize) {
     let gather_limit = context.settings().keyspace.gather_limit;
     // A node closes the connection on a longer argument.
-    match context.cluster().view().facts.limits.argument_bytes {
+    match context.facts().limits.argument_bytes {
         longest if longest < gather_limit => ("the cluster's proto-max-bulk-len", longest),
         _ => ("keyspace.gather_limit", gather_limit),
     }
@@ -140,7 +140,7 @@ pub fn check_size<'a>(
 
 /// The most bytes of values that a node takes in one command or transaction.
 pub fn request_limit(context: &Context) -> usize {
-    context.cluster().view().facts.limits.request_bytes.saturating_sub(ENVELOPE)
+    context.facts().limits.request_bytes.saturating_sub(ENVELOPE)
 }
 
 /// Fails if a node would hang up on being sent so many bytes.

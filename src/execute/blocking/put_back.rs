@@ -1,7 +1,7 @@
 //! Undoes a pop whose client has left.
 
 use crate::cluster::{Unit, Waited};
-use crate::command::Call;
+use crate::command::{Call, End};
 use crate::execute::Context;
 use crate::execute::across::{self, STRANDED_SECONDS};
 use crate::keyspace::{quoted, slot_of};
@@ -56,31 +56,27 @@ fn undoing(call: &Call, reply: &Reply) -> Option<Vec<Vec<u8>>> {
     if reply.is_error() || reply.is_null() {
         return None;
     }
-    let request = call.view();
-    let push = |left: bool| if left { "LPUSH" } else { "RPUSH" };
-    let move_back = |from_left: bool, to_left: bool| {
-        let (element, search) = (reply.as_bytes()?, if to_left { "1" } else { "-1" });
-        let start = [b"EVAL", MOVE_BACK.as_bytes(), b"2", request.arg(1), request.arg(2), element];
-        let args = start.into_iter().chain([search, push(from_left)].map(str::as_bytes));
-        (!call.spans_slots()).then(|| args.map(Vec::from).collect())
-    };
-    let (key, taken) = match call.command.name.as_str() {
-        "blmove" => return move_back(request.is(3, "left"), request.is(4, "left")),
-        "brpoplpush" => return move_back(false, true),
-        _ => {
-            let mut strings = strings_of(reply).into_iter();
-            (strings.next()?, strings)
-        }
-    };
+    if let Some([from, to]) = call.moved_ends().filter(|_| !call.spans_slots()) {
+        let (request, search) = (call.view(), if to == End::Left { "1" } else { "-1" });
+        let start = [
+            b"EVAL",
+            MOVE_BACK.as_bytes(),
+            b"2",
+            request.arg(1),
+            request.arg(2),
+            reply.as_bytes()?,
+        ];
+        return Some(
+            start
+                .into_iter()
+                .chain([search, from.push()].map(str::as_bytes))
+                .map(Vec::from)
+                .collect(),
+        );
+    }
+    let (push, mut taken) = (call.popped_end()?.push(), strings_of(reply).into_iter());
+    let start = ["EVAL".into(), ADD_BACK.into(), "1".into(), taken.next()?, push.into()];
     // The last element popped goes back first, and a score goes before its member.
-    let name = match call.command.name.as_str() {
-        "blpop" => push(true),
-        "brpop" => push(false),
-        "lmpop" | "blmpop" => push(request.is(call.key_positions.last()?.index + 1, "left")),
-        "bzpopmin" | "bzpopmax" | "zmpop" | "bzmpop" => "ZADD",
-        _ => return None,
-    };
-    let start = ["EVAL".into(), ADD_BACK.into(), "1".into(), key, name.into()];
     Some(start.into_iter().chain(taken.rev()).collect())
 }
 

@@ -21,7 +21,7 @@ pub async fn resolve_last_ids(context: &Context, call: &Call) -> Result<Call, Re
     let keys = stream_options(request).keys;
     let count = keys.len();
     let open_keys: Vec<_> = keys.filter(|key| request.arg(key + count) == b"$").collect();
-    if call.command.name != "xread" || open_keys.is_empty() {
+    if !call.command.flags.read_only || open_keys.is_empty() {
         return Ok(call.clone());
     }
     let ids = try_join_all(open_keys.iter().map(|key| last_id(context, request.arg(*key)))).await?;

@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 use tokio::time::{Instant, sleep, sleep_until};
 
 use crate::cluster::{Failure, Waited};
-use crate::command::{Call, Kind, Local, stream_options};
+use crate::command::Call;
 use crate::execute::Context;
 use crate::resp::{Protocol, Reply, RequestBuf};
 
@@ -33,7 +33,10 @@ impl Timeout {
     /// The call's timeout, counted from its arrival, or the server's error. `None` if the call does
     /// not wait, or is a module's, whose arguments are unknown.
     pub fn start(call: &Call) -> Result<Option<Self>, Reply> {
-        let Some((index, unit)) = locate(call) else { return Ok(None) };
+        let Some((index, is_in_seconds)) = call.command.find_timeout(call.view()) else {
+            return Ok(None);
+        };
+        let unit = if is_in_seconds { TimeUnit::Seconds } else { TimeUnit::Milliseconds };
         let millis = parse_millis(call.view().arg(index), unit)?;
         let deadline = Instant::now()
             .checked_add(Duration::from_millis(millis).saturating_sub(Waited::so_far()));
@@ -108,19 +111,6 @@ impl Timeout {
         let mut args: Vec<_> = call.view().args().collect();
         args[self.index] = text.as_bytes();
         RequestBuf::new(&args)
-    }
-}
-
-fn locate(call: &Call) -> Option<(usize, TimeUnit)> {
-    let last = call.view().arg_count() - 1;
-    match (call.command.kind, call.command.name.as_str()) {
-        (Kind::StreamRead, _) => Some((stream_options(call.view()).block?, TimeUnit::Milliseconds)),
-        (Kind::Local(Local::Wait), _) => Some((last, TimeUnit::Milliseconds)),
-        (_, "blmpop" | "bzmpop") => Some((1, TimeUnit::Seconds)),
-        (_, "blpop" | "brpop" | "bzpopmin" | "bzpopmax" | "blmove" | "brpoplpush") => {
-            Some((last, TimeUnit::Seconds))
-        }
-        _ => None,
     }
 }
 

@@ -9,32 +9,34 @@ use futures_util::future::join_all;
 use super::event_names::is_node_local;
 use super::topic::Family;
 use crate::cluster::{Hold, Node, Outcome, Profile, Unit};
-use crate::command::Call;
-use crate::execute::Context;
+use crate::command::{Call, Command, Query};
 use crate::execute::names::split_bulk;
+use crate::execute::{Caller, Context};
 use crate::keyspace::glob_matches;
 use crate::resp::{Reply, RespWrite, parse_integer, split_aggregate};
 
 /// Corrects the count in the reply to an encoded PUBLISH or SPUBLISH.
-pub fn amend_publish(context: &Context, request: &[u8], reply: &[u8]) -> Option<Reply> {
+pub fn amend_publish(
+    caller: &Caller,
+    command: &Command,
+    request: &[u8],
+    reply: &[u8],
+) -> Option<Reply> {
     let counted = parse_integer(reply.strip_prefix(b":")?.strip_suffix(b"\r\n")?)?;
-    let (name, rest) = split_bulk(split_aggregate(request)?)?;
-    let family =
-        if name.eq_ignore_ascii_case(b"spublish") { Family::Shard } else { Family::Channel };
-    let receivers = context.services().pubsub.receivers(family, split_bulk(rest)?.0);
+    let (_, rest) = split_bulk(split_aggregate(request)?)?;
+    let family = if command.flags.sharded { Family::Shard } else { Family::Channel };
+    let receivers = caller.services().pubsub.receivers(family, split_bulk(rest)?.0);
     let total = receivers.total(counted.try_into().ok()?) as i64;
     (total != counted).then(|| Reply::integer(total))
 }
 
 /// The subcommands of PUBSUB.
-pub async fn query(context: &Context, call: &Call) -> Reply {
-    let reply = match call.command.name.as_str() {
-        "pubsub|channels" => list(context, call, Family::Channel).await,
-        "pubsub|shardchannels" => list(context, call, Family::Shard).await,
-        "pubsub|numsub" => count(context, call, Family::Channel).await,
-        "pubsub|shardnumsub" => count(context, call, Family::Shard).await,
-        "pubsub|numpat" => count_patterns(context, call).await,
-        _ => Err(crate::execute::refusal(call.command, "its replies cannot be merged")),
+pub async fn query(context: &Context, query: Query, call: &Call) -> Reply {
+    let family = if call.command.flags.sharded { Family::Shard } else { Family::Channel };
+    let reply = match query {
+        Query::Channels => list(context, call, family).await,
+        Query::Subscribers => count(context, call, family).await,
+        Query::Patterns => count_patterns(context, call).await,
     };
     reply.unwrap_or_else(|error| error)
 }

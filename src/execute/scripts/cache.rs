@@ -25,7 +25,7 @@ pub async fn load(context: &Context, text: &[u8]) -> Result<Reply, Reply> {
     let store = &context.services().scripts;
     let script = store.add_loaded(text);
     super::read_ahead(context, script.clone()).await;
-    let commands = &context.cluster().view().commands;
+    let commands = context.commands();
     if needs_prelude || script.profile(commands).needs_prelude {
         let wrapped = store.wrapped(&script, commands);
         let loading = load_everywhere(&context.gateway, &wrapped.text);
@@ -90,7 +90,7 @@ pub async fn show(context: &Context, call: &Call) -> Result<Reply, Reply> {
 
 /// Adds a script to the store if the nodes can show it, as Valkey's can.
 pub async fn fetch_from_nodes(context: &Context, wanted: Digest) -> Option<()> {
-    context.cluster().view().commands.named("script|show")?;
+    context.commands().named("script|show")?;
     let unit = Unit::read(&[b"SCRIPT", &b"SHOW"[..], &hex(&wanted)]);
     let reply = ask_masters(&context.own_gateway(), &unit).await.ok()?.swap_remove(0);
     context.services().scripts.add_evaluated(reply.as_bytes()?);
@@ -98,7 +98,7 @@ pub async fn fetch_from_nodes(context: &Context, wanted: Digest) -> Option<()> {
 }
 
 fn needs_prelude(context: &Context) -> bool {
-    !context.names().is_identity(context.db)
+    !context.has_plain_names()
 }
 
 /// The successful replies of the masters that answer promptly, which are at least one.

@@ -11,38 +11,42 @@ use tokio::time::sleep;
 
 use super::STRAGGLER_WAIT;
 use crate::cluster::{Node, Unit, info_field};
-use crate::command::Call;
-use crate::execute::Context;
+use crate::command::{Call, Kind, Scripting, Wide};
+use crate::execute::Caller;
 use crate::keyspace::Slot;
 use crate::resp::Reply;
 
 /// FUNCTION LIST and DUMP.
-pub async fn read(context: &Context, call: &Call) -> Result<Reply, Reply> {
-    let slot = context.cluster().any_slot();
-    supply_slot(context, slot).await;
-    context.gateway.try_run(slot, &Unit::read(&call.view().args().collect::<Vec<_>>())).await
+pub async fn read(caller: &Caller, call: &Call) -> Result<Reply, Reply> {
+    let slot = caller.cluster().any_slot();
+    supply_slot(caller, slot).await;
+    caller.gateway.try_run(slot, &Unit::read(&call.view().args().collect::<Vec<_>>())).await
 }
 
 /// FUNCTION LOAD, RESTORE, DELETE and FLUSH. One master decides, which settles a race between
 /// clients, and then all are told in a form that can be repeated.
-pub async fn change(context: &Context, call: &Call) -> Result<Reply, Reply> {
-    let result = change_masters(context, call).await;
-    context.services().scripts.libraries.expire().await;
+pub async fn change(caller: &Caller, call: &Call) -> Result<Reply, Reply> {
+    let result = change_masters(caller, call).await;
+    caller.services().scripts.libraries.expire().await;
     result
 }
 
-async fn change_masters(context: &Context, call: &Call) -> Result<Reply, Reply> {
+async fn change_masters(caller: &Caller, call: &Call) -> Result<Reply, Reply> {
     // Nothing changes unless every master is there. One that has just joined must get the earlier
     // libraries now, since it would not count as new afterwards.
-    let masters = context.cluster().survey().await?.masters;
-    join_all(masters.iter().map(|master| supply(context, master))).await;
-    let reply = context.gateway.try_run(context.cluster().any_slot(), &Unit::from(call)).await?;
+    let masters = caller.cluster().survey().await?.masters;
+    join_all(masters.iter().map(|master| supply(caller, master))).await;
+    let reply = caller.gateway.try_run(caller.cluster().any_slot(), &Unit::from(call)).await?;
 
     let request = call.view();
     let mut args: Vec<_> = request.args().collect();
-    match call.command.name.as_str() {
-        "function|load" if args.len() == 3 => args.insert(2, b"REPLACE"),
-        "function|restore" if !request.is(3, "flush") => drop(args.splice(3.., [&b"REPLACE"[..]])),
+    match call.command.kind {
+        Kind::Wide(Wide::Scripting(Scripting::LoadLibrary)) if args.len() == 3 => {
+            args.insert(2, b"REPLACE")
+        }
+        Kind::Wide(Wide::Scripting(Scripting::RestoreLibraries)) if !request.is(3, "flush") => {
+            drop(args.splice(3.., [&b"REPLACE"[..]]))
+        }
         _ => {}
     }
     let partial = |why: &str| {
@@ -51,7 +55,7 @@ async fn change_masters(context: &Context, call: &Call) -> Result<Reply, Reply> 
              FUNCTION FLUSH makes them agree again: {why}"
         ))
     };
-    let replies = context.gateway.on_masters(&Unit::repeatable(&args)).await;
+    let replies = caller.gateway.on_masters(&Unit::repeatable(&args)).await;
     for (master, reply) in replies.map_err(|failure| partial(&failure.to_string()))? {
         if reply.is_error() && !reply.is_error_of("ERR Library not found") {
             return Err(partial(&format!("node {}: {}", master.address, reply.text())));
@@ -61,14 +65,14 @@ async fn change_masters(context: &Context, call: &Call) -> Result<Reply, Reply> 
 }
 
 /// Brings loaded functions to masters that join. Runs for the life of the process.
-pub async fn spread(context: &Context) {
-    let (cluster, mut served) = (context.cluster(), Vec::new());
+pub async fn spread(caller: &Caller) {
+    let (cluster, mut served) = (caller.cluster(), Vec::new());
     let spell = |master: &Rc<Node>| (master.term(), master.run_id());
     loop {
         let mut masters = cluster.masters();
         served.retain(|known| masters.iter().any(|master| spell(master) == *known));
         masters.retain(|master| !served.contains(&spell(master)) && !master.is_down());
-        let results = join_all(masters.iter().map(|master| supply(context, master))).await;
+        let results = join_all(masters.iter().map(|master| supply(caller, master))).await;
         for (master, result) in masters.iter().zip(&results) {
             match result {
                 Err(error) if !is_denied(error) => {
@@ -91,15 +95,15 @@ pub fn is_denied(error: &Reply) -> bool {
 }
 
 /// Returns whether a master that serves the slot has any library afterwards.
-pub async fn supply_slot(context: &Context, slot: Slot) -> bool {
-    let cluster = context.cluster();
+pub async fn supply_slot(caller: &Caller, slot: Slot) -> bool {
+    let cluster = caller.cluster();
     let masters: Vec<_> = cluster.owner(slot).into_iter().chain(cluster.importer(slot)).collect();
-    join_all(masters.iter().map(|master| supply(context, master))).await.contains(&Ok(true))
+    join_all(masters.iter().map(|master| supply(caller, master))).await.contains(&Ok(true))
 }
 
 /// Copies another master's libraries to one that has none. Returns whether it has any afterwards.
-async fn supply(context: &Context, master: &Rc<Node>) -> Result<bool, Reply> {
-    let gateway = context.own_gateway();
+async fn supply(caller: &Caller, master: &Rc<Node>) -> Result<bool, Reply> {
+    let gateway = caller.own_gateway();
     let ask = async |node: &Rc<Node>, args: &[&str]| gateway.try_ask(node, &Unit::read(args)).await;
     let has_libraries = async |node: &Rc<Node>| {
         Ok::<_, Reply>(ask(node, &["FUNCTION", "LIST"]).await?.elements().next().is_some())
@@ -107,7 +111,7 @@ async fn supply(context: &Context, master: &Rc<Node>) -> Result<bool, Reply> {
     if has_libraries(master).await? {
         return Ok(true);
     }
-    let others = context.cluster().masters();
+    let others = caller.cluster().masters();
     let others = others.iter().filter(|other| !Rc::ptr_eq(other, master));
     let mut answers: FuturesUnordered<_> =
         others.map(async |other| (other, has_libraries(other).await)).collect();
@@ -130,7 +134,7 @@ async fn supply(context: &Context, master: &Rc<Node>) -> Result<bool, Reply> {
     let restore = [&b"FUNCTION"[..], b"RESTORE", dump.as_bytes().unwrap_or_default()];
     match gateway.try_ask(master, &Unit::write(&restore)).await {
         Ok(_) => {
-            context.services().scripts.function_copies.inc();
+            caller.services().scripts.function_copies.inc();
             tracing::info!("copied the function libraries to node {}", master.address);
             Ok(true)
         }

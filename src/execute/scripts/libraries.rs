@@ -152,7 +152,7 @@ pub fn check(context: &Context, call: &Call) -> Result<(), Reply> {
              store keys under; use EVAL, or declare only unpinned keys of database 0",
         ));
     }
-    let commands = &context.cluster().view().commands;
+    let commands = context.commands();
     match context.services().scripts.libraries.profile(call.view().arg(1), commands) {
         Some(profile) if profile.has_undeclared_keys => Run::new(context, call, &profile)
             .check_function()

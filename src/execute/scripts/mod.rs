@@ -37,9 +37,9 @@ use self::store::{Digest, Script, hex, parse_digest};
 use self::verdict::Run;
 use self::wrapping::{FIRST_KEY, marked_digest};
 use super::names::{stored_args, without_stored_prefixes};
-use super::{Context, refusal};
+use super::{Caller, Context};
 use crate::cluster::{Link, Unit};
-use crate::command::{self, Call, Command, Kind, Wide};
+use crate::command::{self, Call, Command, Kind, Scripting, Wide};
 use crate::keyspace::is_reserved;
 use crate::resp::{Reply, Request, RequestBuf};
 
@@ -68,7 +68,7 @@ pub fn prepare(context: &Context, call: Call) -> Result<Call, Reply> {
     if call.command.kind == FCALL {
         return libraries::check(context, &call).map(|()| call);
     }
-    let (names, db, commands) = (context.names(), context.db, &context.cluster().view().commands);
+    let (names, db, commands) = (context.names(), context.db, context.commands());
     let is_plain = names.is_identity(db);
     let script = match parse_digest(request.arg(1)) {
         _ if call.command.kind == EVAL => store.add_evaluated(request.arg(1)),
@@ -113,15 +113,13 @@ pub fn is_unfamiliar(context: &Context, command: &Command, request: Request<'_>)
     let store = &context.services().scripts;
     match command.kind {
         EVALSHA => parse_digest(request.arg(1)).is_some_and(|digest| {
-            store.get(digest).is_none()
-                && !(context.names().is_identity(context.db) && store.is_foreign(digest))
+            store.get(digest).is_none() && !(context.has_plain_names() && store.is_foreign(digest))
         }),
         EVAL => {
             request.arg(1).len() > LONG_SCRIPT && store.get(store::digest(request.arg(1))).is_none()
         }
         FCALL => context.db == 0 && !store.libraries.is_up_to_date(request.arg(1)),
-        Kind::Wide(Wide::Scripting) => command.name == "script|load",
-        _ => false,
+        kind => kind == Kind::Wide(Wide::Scripting(Scripting::LoadScript)),
     }
 }
 
@@ -134,7 +132,7 @@ pub async fn look_up(context: &Context, call: &Call) {
         read_ahead(context, store.add_evaluated(request.arg(1))).await;
     } else if call.command.kind != EVALSHA {
         // The rest of a transaction is prepared before its SCRIPT LOAD has run.
-        let (load, commands) = (call.request.clone(), context.cluster().view().commands.clone());
+        let (load, commands) = (call.request.clone(), context.commands().clone());
         let needs_prelude = move || {
             let code = || Code::read(split_shebang(load.view().arg(2)).1);
             ProfileCell::default().get(&commands, code).needs_prelude
@@ -144,7 +142,7 @@ pub async fn look_up(context: &Context, call: &Call) {
         }
     } else if let Some(digest) = digest_of(call)
         && shared::fetch(context, digest).await.is_none()
-        && context.names().is_identity(context.db)
+        && context.has_plain_names()
         && cache::fetch_from_nodes(context, digest).await.is_none()
     {
         store.set_foreign(digest, true);
@@ -153,9 +151,8 @@ pub async fn look_up(context: &Context, call: &Call) {
 
 /// Has a script read, and wrapped if it may need that, so that its calls find this done.
 async fn read_ahead(context: &Context, script: Arc<Script>) {
-    let (services, commands) =
-        (context.executor.services.clone(), context.cluster().view().commands.clone());
-    let is_mapped = !context.names().is_identity(context.db);
+    let (services, commands) = (context.executor.services.clone(), context.commands().clone());
+    let is_mapped = !context.has_plain_names();
     aside_if_long(context, script.text.len(), move || {
         if script.profile(&commands).needs_prelude || is_mapped {
             services.scripts.wrapped(&script, &commands);
@@ -189,7 +186,7 @@ pub fn may_use_undeclared_keys(context: &Context, call: &Call) -> bool {
 
 /// Of the code that a prepared call runs, if that is known.
 fn profile_of(context: &Context, call: &Call) -> Option<Arc<Profile>> {
-    let (store, commands) = (&context.services().scripts, &context.cluster().view().commands);
+    let (store, commands) = (&context.services().scripts, context.commands());
     match call.command.kind {
         FCALL => store.libraries.profile(call.view().arg(1), commands),
         _ => Some(store.get(clients_digest(call.view()))?.profile(commands)),
@@ -197,8 +194,8 @@ fn profile_of(context: &Context, call: &Call) -> Option<Arc<Profile>> {
 }
 
 /// The background work of one process.
-pub async fn spread_functions(context: Context) {
-    tokio::join!(functions::spread(&context), shared::keep_heeding_flushes(&context));
+pub async fn spread_functions(caller: Caller) {
+    tokio::join!(functions::spread(&caller), shared::keep_heeding_flushes(&caller));
 }
 
 /// A prepared call as its client wrote it, but for the names of its keys, if it has the prelude.
@@ -237,13 +234,13 @@ pub fn send_body_ahead(context: &Context, call: &Call, link: &Link) -> bool {
 /// A prepared EVALSHA as an EVAL, if the body is known. For a node that may lack it.
 pub fn with_body(context: &Context, call: &Call) -> Option<RequestBuf> {
     let script = (call.command.kind == EVALSHA).then(|| body_of(context, call.view()))??;
-    let name = if call.command.name.ends_with("_ro") { "EVAL_RO" } else { "EVAL" };
+    let name = if call.command.flags.read_only_script { "EVAL_RO" } else { "EVAL" };
     Some(with_start(call.view(), name, &script.text))
 }
 
 /// A prepared EVAL or EVALSHA as an EVALSHA of `script`.
 fn by_digest(call: &Call, script: &Script) -> RequestBuf {
-    let name = if call.command.name.ends_with("_ro") { "EVALSHA_RO" } else { "EVALSHA" };
+    let name = if call.command.flags.read_only_script { "EVALSHA_RO" } else { "EVALSHA" };
     with_start(call.view(), name, &hex(&script.digest))
 }
 
@@ -252,7 +249,7 @@ fn body_of(context: &Context, request: Request<'_>) -> Option<Arc<Script>> {
     let store = &context.services().scripts;
     let script = store.get(clients_digest(request))?;
     Some(match marked_digest(request) {
-        Some(_) => store.wrapped(&script, &context.cluster().view().commands),
+        Some(_) => store.wrapped(&script, context.commands()),
         None => script,
     })
 }
@@ -270,8 +267,8 @@ fn with_start(request: Request<'_>, name: &str, script: &[u8]) -> RequestBuf {
 
 /// `None` if the reply needs no change, which must be quick to find out.
 #[inline]
-pub fn amend(context: &Context, request: &[u8], reply: &[u8]) -> Option<Reply> {
-    reply.starts_with(b"-").then(|| amend_error(context, request, reply))?
+pub fn amend(caller: &Caller, request: &[u8], reply: &[u8]) -> Option<Reply> {
+    reply.starts_with(b"-").then(|| amend_error(&caller.context(), request, reply))?
 }
 
 #[cold]
@@ -304,19 +301,18 @@ fn amend_error(context: &Context, request: &[u8], error: &[u8]) -> Option<Reply>
 }
 
 /// The subcommands of SCRIPT and FUNCTION.
-pub async fn administer(context: &Context, call: &Call) -> Reply {
-    let result = match call.command.name.as_str() {
-        "script|load" => cache::load(context, call.view().arg(2)).await,
-        "script|exists" => cache::exists(context, call).await,
-        "script|flush" => cache::flush(context, call).await,
-        "script|show" => cache::show(context, call).await,
-        "script|kill" | "function|kill" => kill::kill(context, call).await,
-        "function|stats" => kill::stats(context, call).await,
-        "function|list" | "function|dump" => functions::read(context, call).await,
-        "function|load" | "function|restore" | "function|delete" | "function|flush" => {
+pub async fn administer(context: &Context, subcommand: Scripting, call: &Call) -> Reply {
+    let result = match subcommand {
+        Scripting::LoadScript => cache::load(context, call.view().arg(2)).await,
+        Scripting::ScriptExists => cache::exists(context, call).await,
+        Scripting::FlushScripts => cache::flush(context, call).await,
+        Scripting::ShowScript => cache::show(context, call).await,
+        Scripting::Kill => kill::kill(context, call).await,
+        Scripting::Stats => kill::stats(context, call).await,
+        Scripting::ReadLibraries => functions::read(context, call).await,
+        Scripting::LoadLibrary | Scripting::RestoreLibraries | Scripting::RemoveLibraries => {
             functions::change(context, call).await
         }
-        _ => Err(refusal(call.command, "it is not known which nodes it concerns")),
     };
     result.unwrap_or_else(|error| error)
 }

@@ -3,8 +3,10 @@
 use std::collections::BTreeMap;
 
 use super::lua::{Code, split_shebang};
-use super::profile::Reach;
-use crate::command::{AcrossSlots, Begin, Command, CommandTable, Extent, KeyLayout, KeySpec, Kind};
+
+use crate::command::{
+    AcrossSlots, Begin, Command, CommandTable, Extent, KeyLayout, KeySpec, Kind, Reach,
+};
 
 /// The globals that `globals.lua` replaces. A script needs that only if it can catch a refusal or
 /// reach `redis` by another way than its name.
@@ -110,12 +112,9 @@ fn layouts(commands: &CommandTable) -> String {
 
 fn layout(command: &Command, commands: &CommandTable) -> Option<String> {
     let kind = |kind| format!("kind='{kind}'");
-    let has_listed_subcommand = || {
-        let family = format!("{}|", command.name);
-        let mut members = commands.all().iter().filter(|it| it.name.starts_with(&family));
-        members.any(|it| layout(it, commands).is_some())
-    };
-    let fields = match (Reach::of(command), &command.keys) {
+    let has_listed_subcommand =
+        || command.members(commands.all()).any(|it| layout(it, commands).is_some());
+    let fields = match (command.reach(), &command.keys) {
         (Reach::Cluster, _) if command.flags.subcommand => return None,
         (Reach::Cluster, _) => kind("cluster"),
         _ if command.flags.container && has_listed_subcommand() => "family=true".into(),

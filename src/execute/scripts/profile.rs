@@ -5,7 +5,7 @@ use std::sync::Arc;
 use arc_swap::ArcSwapOption;
 
 use super::lua::{Argument, Code, Condition, Conditions, List, Part, Site};
-use crate::command::{Call, Command, CommandTable, KeyLayout, Kind, Local, Wide};
+use crate::command::{Call, CommandTable, KeyLayout, Kind, Reach};
 use crate::keyspace::is_reserved;
 use crate::resp::RequestBuf;
 
@@ -13,38 +13,6 @@ use crate::resp::RequestBuf;
 const MOST_SITES: usize = 64;
 const MOST_LITERALS: usize = 256;
 const LONGEST_LITERAL: usize = 64;
-
-/// What a command acts on when a script calls it.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Reach {
-    /// The keys that it names, if any.
-    Named,
-    Keys,
-    Scan,
-    Select,
-    Copy,
-    Info,
-    /// A standalone server refuses it.
-    Cluster,
-    /// A whole shard, with every database in it.
-    Shard,
-}
-
-impl Reach {
-    pub fn of(command: &Command) -> Self {
-        match command.kind {
-            Kind::Local(Local::ClusterDisabled) => Self::Cluster,
-            _ if command.flags.no_script => Self::Named,
-            Kind::Wide(Wide::Keys) => Self::Keys,
-            Kind::Wide(Wide::Scan) => Self::Scan,
-            Kind::Local(Local::Select) => Self::Select,
-            Kind::Local(Local::Info) => Self::Info,
-            Kind::BetweenDatabases if !command.has_sole_key() => Self::Copy,
-            Kind::BetweenDatabases | Kind::Wide(_) | Kind::Refused(_) => Self::Shard,
-            _ => Self::Named,
-        }
-    }
-}
 
 #[derive(Default)]
 pub struct Profile {
@@ -176,7 +144,7 @@ fn risk(arguments: &[Argument], commands: &CommandTable) -> Risk {
         !keys.is_empty() && keys.iter().all(|key| is_declared(&arguments[key.index]))
     };
     let is_open = |it: &Argument| !matches!(it, Argument::One(_)) && !is_declared(it);
-    match (Reach::of(call.command), &call.command.keys) {
+    match (call.command.reach(), &call.command.keys) {
         (Reach::Copy, _) if may_be("db", 3) => Risk::WholeShard,
         (Reach::Copy, _) if arguments.iter().any(is_open) => Risk::WholeShard,
         (Reach::Info, _) if may_be("keyspace", 1) => Risk::WholeShard,

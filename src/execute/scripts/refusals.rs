@@ -76,7 +76,7 @@ impl Objection {
 
 /// An error of a prepared request with advice added, if it stopped a script for leaving its slot.
 pub fn explain(context: &Context, request: Request<'_>, error: &[u8]) -> Option<Vec<u8>> {
-    let command = context.cluster().view().commands.find(request)?;
+    let command = context.commands().find(request)?;
     let call = Call::new(command, request.to_buf());
     let end = memmem::rfind(error, b" script: ").unwrap_or(error.len() - 2);
     let (text, place) = error.split_at(end);
@@ -108,7 +108,7 @@ pub fn explain(context: &Context, request: Request<'_>, error: &[u8]) -> Option<
 
 /// The node does not say which key it lacks, but the text of the script may.
 fn remedy_for_undeclared(context: &Context, call: &Call) -> Option<String> {
-    context.names().is_identity(context.db).then_some(())?;
+    context.has_plain_names().then_some(())?;
     let profile = profile_of(context, call)?;
     let call = without_prelude(context, call).unwrap_or_else(|| call.clone());
     let run = Run::new(context, &call, &profile);

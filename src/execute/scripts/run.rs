@@ -105,7 +105,7 @@ fn lists_function(libraries: &Reply, name: &[u8]) -> bool {
 pub async fn run(context: &Context, call: &Call) -> Reply {
     let (store, request) = (&context.services().scripts, call.view());
     let send = async |request: RequestBuf| {
-        let command = context.cluster().view().commands.find(request.view());
+        let command = context.commands().find(request.view());
         let sent = Call::new(command.unwrap_or(call.command), request);
         send(context, call, &sent).await.unwrap_or_else(|failure| Ok(failure.into()))
     };

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use super::store::{Digest, Script, digest, hex, now};
 use crate::cluster::{Profile, Unit};
-use crate::execute::Context;
+use crate::execute::Caller;
 use crate::keyspace::{Slot, own_key};
 use crate::resp::Reply;
 
@@ -44,19 +44,19 @@ impl Origin {
     }
 }
 
-pub async fn save(context: &Context, origin: Origin, script: &Script) {
+pub async fn save(caller: &Caller, origin: Origin, script: &Script) {
     if script.text.len() <= LONGEST_SCRIPT {
-        set(context, origin, &hex(&script.digest), &script.text).await;
+        set(caller, origin, &hex(&script.digest), &script.text).await;
     }
 }
 
 /// Also adds the script to this proxy's store.
-pub async fn fetch(context: &Context, wanted: Digest) -> Option<Arc<Script>> {
+pub async fn fetch(caller: &Caller, wanted: Digest) -> Option<Arc<Script>> {
     let body = async |origin| {
-        let text = get(context, origin, &hex(&wanted)).await?.to_bytes();
+        let text = get(caller, origin, &hex(&wanted)).await?.to_bytes();
         text.filter(|text| digest(text) == wanted)
     };
-    let store = &context.services().scripts;
+    let store = &caller.services().scripts;
     match tokio::join!(body(Origin::Loaded), body(Origin::Evaluated)) {
         (Some(text), _) => Some(store.add_loaded(&text)),
         (None, text) => Some(store.add_evaluated(&text?)),
@@ -64,18 +64,18 @@ pub async fn fetch(context: &Context, wanted: Digest) -> Option<Arc<Script>> {
 }
 
 /// Makes all proxies forget the scripts that they have seen so far.
-pub async fn flush(context: &Context) {
+pub async fn flush(caller: &Caller) {
     let (time, keys) = (now(), [Origin::Loaded, Origin::Evaluated].map(Origin::key));
-    attempt(context, Unit::write(&[&b"UNLINK"[..], &keys[0], &keys[1]])).await;
-    set(context, Origin::Loaded, FLUSHED_AT, time.to_string().as_bytes()).await;
-    context.services().scripts.flush(time);
+    attempt(caller, Unit::write(&[&b"UNLINK"[..], &keys[0], &keys[1]])).await;
+    set(caller, Origin::Loaded, FLUSHED_AT, time.to_string().as_bytes()).await;
+    caller.services().scripts.flush(time);
 }
 
 /// Forgets the scripts that were flushed through another proxy.
-pub async fn heed_flush(context: &Context) {
-    let store = &context.services().scripts;
+pub async fn heed_flush(caller: &Caller) {
+    let store = &caller.services().scripts;
     if !store.is_empty()
-        && let Some(reply) = get(context, Origin::Loaded, FLUSHED_AT).await
+        && let Some(reply) = get(caller, Origin::Loaded, FLUSHED_AT).await
         && let Ok(time) = reply.text().parse()
     {
         store.flush(time);
@@ -83,24 +83,24 @@ pub async fn heed_flush(context: &Context) {
 }
 
 /// For the bodies that are sent to nodes unasked. Runs for the life of the process.
-pub async fn keep_heeding_flushes(context: &Context) {
+pub async fn keep_heeding_flushes(caller: &Caller) {
     loop {
         tokio::time::sleep(FLUSH_CHECK_PERIOD).await;
-        heed_flush(context).await;
+        heed_flush(caller).await;
     }
 }
 
-async fn get(context: &Context, origin: Origin, field: &[u8]) -> Option<Reply> {
-    attempt(context, Unit::read(&[b"HGET", &origin.key()[..], field])).await
+async fn get(caller: &Caller, origin: Origin, field: &[u8]) -> Option<Reply> {
+    attempt(caller, Unit::read(&[b"HGET", &origin.key()[..], field])).await
 }
 
-async fn set(context: &Context, origin: Origin, field: &[u8], value: &[u8]) {
-    attempt(context, Unit::write(&[b"EVAL", SAVE, b"1", &origin.key(), field, value])).await;
+async fn set(caller: &Caller, origin: Origin, field: &[u8], value: &[u8]) {
+    attempt(caller, Unit::write(&[b"EVAL", SAVE, b"1", &origin.key(), field, value])).await;
 }
 
 /// Does not wait for a master that is known to be down.
-async fn attempt(context: &Context, unit: Unit) -> Option<Reply> {
-    let cluster = context.cluster();
+async fn attempt(caller: &Caller, unit: Unit) -> Option<Reply> {
+    let cluster = caller.cluster();
     cluster.owner(SLOT).filter(|owner| !owner.is_down())?;
     let gateway = cluster.gateway(&Profile::default());
     let reply = tokio::time::timeout(super::STRAGGLER_WAIT, gateway.try_run(SLOT, &unit)).await;

@@ -3,10 +3,10 @@
 use std::cell::Cell;
 
 use super::lua::{Argument, Condition, List, Part, Quantity, Site, Text};
-use super::profile::{Profile, Reach};
+use super::profile::Profile;
 use super::refusals::Objection;
 use super::wrapping::FIRST_KEY;
-use crate::command::{Call, CommandTable};
+use crate::command::{Call, Command, CommandTable, Reach};
 use crate::execute::Context;
 use crate::keyspace::{Slot, is_reserved, slot_of};
 use crate::resp::RequestBuf;
@@ -56,7 +56,7 @@ impl<'a> Run<'a> {
     pub fn new(context: &'a Context, call: &'a Call, profile: &'a Profile) -> Self {
         let (acts, has_vague_options, home) = Default::default();
         let mut run = Self { context, call, profile, acts, has_vague_options, home };
-        let commands = &context.cluster().view().commands;
+        let commands = context.commands();
         for entry @ (site, condition) in &profile.sites {
             let truth = run.truth(condition, false);
             if truth != Some(false) {
@@ -70,7 +70,7 @@ impl<'a> Run<'a> {
     /// The prelude stops whatever else goes wrong. That is as good if nothing is written before,
     /// and better if the script may never get there.
     pub fn check_script(&self) -> Result<(), Objection> {
-        let is_plain = self.context.names().is_identity(self.context.db);
+        let is_plain = self.context.has_plain_names();
         let has_one_shard = || self.context.cluster().masters().len() == 1;
         for (act, (site, condition), is_sure) in &self.acts {
             let may_come_late = || site.follows_write && self.truth(condition, true) != Some(false);
@@ -122,10 +122,11 @@ impl<'a> Run<'a> {
                 _ => {}
             }
         }
-        let commands = &self.context.cluster().view().commands;
+        let commands = self.context.commands();
         for word in self.words().filter(|_| has_unknown_keys) {
             let command = str::from_utf8(word).ok().and_then(|word| commands.named(word));
-            let is_wide = |it| matches!(Reach::of(it), Reach::Keys | Reach::Scan | Reach::Shard);
+            let is_wide =
+                |it: &Command| matches!(it.reach(), Reach::Keys | Reach::Scan | Reach::Shard);
             if let Some(command) = command.filter(|it| has_unknown_commands && is_wide(it)) {
                 return Err(Objection::Command(command.name.clone()));
             } else if is_reserved(word) {
@@ -261,10 +262,10 @@ impl<'a> Run<'a> {
             Some(_) => Some(Act::Forbidden(name)),
             None => Some(Act::Doubtful(name)),
         };
-        if matches!(Reach::of(command), Reach::Copy | Reach::Info) && is_vague(1) {
+        if matches!(command.reach(), Reach::Copy | Reach::Info) && is_vague(1) {
             self.has_vague_options.set(true);
         }
-        let act = match Reach::of(command) {
+        let act = match command.reach() {
             Reach::Shard => Some(Act::Forbidden(name)),
             Reach::Info if (1..values.len()).any(|it| is(it, "keyspace")) => {
                 Some(Act::Forbidden(name))

@@ -97,7 +97,7 @@ impl Transaction {
         let size = call.request.raw().len() + ENTRY_OVERHEAD;
         self.make_room(context, size)?;
         let Some(queue) = &mut self.queue else { return Ok(()) };
-        let context = Context { db: queue.selected.unwrap_or(context.db), ..context.clone() };
+        let context = context.in_database(queue.selected.unwrap_or(context.db));
         let step = Step::new(&context, call, queue.changes_scripts)?;
         queue.selected = step.selects(&context).or(queue.selected);
         queue.changes_scripts |= step.changes_scripts();
@@ -154,7 +154,7 @@ impl Transaction {
 
     /// Answers MULTI or WATCH inside MULTI. From Valkey 8 on, both are queueing errors.
     fn misplaced(&mut self, context: &Context, harmless_error: &str) -> Reply {
-        let watch = context.cluster().view().commands.named("watch");
+        let watch = context.commands().named("watch");
         if !watch.is_some_and(|watch| watch.flags.no_multi) {
             return Reply::error(harmless_error);
         }
@@ -164,7 +164,7 @@ impl Transaction {
 
     fn make_room(&self, context: &Context, size: usize) -> Result<(), Reply> {
         // From Redis 7.2 on, a node answers a queue over its limit by closing the shared connection.
-        let nodes = context.cluster().view().facts.limits.request_bytes;
+        let nodes = context.facts().limits.request_bytes;
         let (limit, setting) = match context.settings().clients.query_limit {
             own if own <= nodes => (own, "clients.query_limit"),
             _ => (nodes, "the nodes' client-query-buffer-limit"),

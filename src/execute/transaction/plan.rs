@@ -85,7 +85,7 @@ fn phase(context: &Context, first: usize, steps: &[Step], watched: Option<Slot>)
         };
         let mut add = |slot, share, unit| {
             let part = parts.of(slot);
-            part.can_wake |= step.can_wake();
+            part.can_wake |= step.original.command.flags.wakes;
             part.needs_whole_slot |=
                 step.prepared().is_some_and(|it| scripts::needs_whole_slot(context, it));
             part.commands.push((Place { step: number, share }, unit));

@@ -109,7 +109,7 @@ impl<'a> Results<'a> {
         let replies = self.steps.iter().zip(self.starts.windows(2)).map(|(step, range)| {
             let reply = merged(step, &self.fates[range[0]..range[1]]);
             let Some(prepared) = step.prepared() else { return reply };
-            let context = Context { db: step.db, ..context.clone() };
+            let context = context.in_database(step.db);
             execute::amend(&context, step.original.command, prepared.request.raw(), reply.raw())
                 .unwrap_or(reply)
         });

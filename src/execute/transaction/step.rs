@@ -1,5 +1,6 @@
 //! A queued command, and the way in which EXEC runs it.
 
+use crate::command::Scripting::{ReadLibraries, ScriptExists, ShowScript, Stats};
 use crate::command::{AcrossSlots, Call, Kind, Local, Wide};
 use crate::execute::fan_out::Split;
 use crate::execute::{self, Context, across, scripts, wide};
@@ -47,7 +48,10 @@ impl Step {
             Kind::Local(
                 Local::Hello | Local::Auth | Local::ClientTracking | Local::ClientCaching,
             ) => Route::Barrier { touches_keys: false },
-            Kind::Wide(Wide::Scripting | Wide::ConfigSet) if !is_inquiry(&call) => {
+            Kind::Wide(Wide::Scripting(ScriptExists | ShowScript | Stats | ReadLibraries)) => {
+                Route::Aside
+            }
+            Kind::Wide(Wide::Scripting(_) | Wide::ConfigSet) => {
                 Route::Barrier { touches_keys: false }
             }
             Kind::Wide(
@@ -102,19 +106,7 @@ impl Step {
     }
 
     pub fn changes_scripts(&self) -> bool {
-        self.original.command.kind == Kind::Wide(Wide::Scripting)
-    }
-
-    /// Whether it can hand data to a blocked client, which then expects the rest to be in place.
-    pub fn can_wake(&self) -> bool {
-        let command = self.original.command;
-        matches!(command.kind, Kind::Script(_) | Kind::BetweenDatabases) && !command.flags.read_only
-            || matches!(command.across_slots, AcrossSlots::Move)
-            || matches!(
-                command.name.as_str(),
-                "lpush" | "rpush" | "zadd" | "zincrby" | "xadd" | "geoadd" | "restore" | "sort"
-            )
-            || command.name.starts_with('z') && command.name.ends_with("store")
+        matches!(self.original.command.kind, Kind::Wide(Wide::Scripting(_)))
     }
 }
 
@@ -143,10 +135,6 @@ impl Route {
             },
         })
     }
-}
-
-fn is_inquiry(call: &Call) -> bool {
-    ["exists", "list", "stats", "dump", "show"].iter().any(|word| call.view().is(1, word))
 }
 
 /// Whether an error is one that a standalone server would not give. The rest of the transaction

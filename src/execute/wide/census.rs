@@ -216,7 +216,7 @@ pub async fn affordable(
 
 /// In a task of its own, as it may outlast the patience of whoever wanted it.
 fn start(context: &Context) -> watch::Receiver<()> {
-    let (context, (end, ended)) = (context.executor.own_context(), watch::channel(()));
+    let (context, (end, ended)) = (context.executor.own_caller().context(), watch::channel(()));
     spawn_local(async move {
         if let Err(error) = current(&context, PROBES).await {
             tracing::warn!("INFO could not count the keys of each database: {}", error.text());

@@ -12,7 +12,7 @@ use tokio::time::sleep;
 use super::nodes::{Spread, on_replicas};
 use super::{Context, inspector};
 use crate::cluster::{Node, Unit};
-use crate::command::Call;
+use crate::command::{Admin, Call};
 use crate::resp::{Reply, RespWrite};
 
 const SECRETS: [&str; 5] =
@@ -62,7 +62,7 @@ pub async fn set(context: &Context, call: &Call) -> Result<Reply, Reply> {
         }
     }
     context.cluster().discovery.relearn_commands();
-    spread.conclude(call)
+    spread.conclude(call, Admin::Settings)
 }
 
 /// Gives a replica the masters' setting for events when it returns. That is read only then, as

@@ -9,10 +9,9 @@ use std::time::Duration;
 use bytes::Bytes;
 use tokio::time::Instant;
 
-use super::Context;
 use super::count::{Tallies, expiry_times};
 use crate::command::{Call, KeyAccess};
-use crate::execute::scripts;
+use crate::execute::{Caller, Context, scripts};
 use crate::keyspace::slot_of;
 
 /// Of all databases together. One that gets more has to be counted.
@@ -109,13 +108,13 @@ impl FirstKeys {
     }
 }
 
-fn first_keys(context: &Context) -> &FirstKeys {
+fn first_keys(context: &Caller) -> &FirstKeys {
     &context.services().wide.counts.first_keys
 }
 
 /// Call it before a write to a stored key of the client's database is sent.
 #[inline]
-pub fn note_written(context: &Context, key: &[u8]) {
+pub fn note_written(context: &Caller, key: &[u8]) {
     if first_keys(context).may_note(context.db) {
         first_keys(context).note(context.db, Some(key));
     }

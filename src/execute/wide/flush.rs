@@ -59,7 +59,7 @@ async fn flush_masters(context: &Context, mut before: Survey, unit: &Unit) -> Re
 
 /// Databases share the nodes' one, so their keys have to be found and deleted by name.
 async fn empty_database(context: &Context, survey: Survey) -> Result<(), Reply> {
-    let unlink = context.cluster().view().commands.named("unlink");
+    let unlink = context.commands().named("unlink");
     let unlink =
         unlink.ok_or_else(|| Reply::error("ERR slotmux: FLUSHDB needs the UNLINK command"))?;
     let delete = async |Page { mut keys, .. }: Page| {

@@ -4,28 +4,28 @@ use std::collections::BTreeMap;
 
 use super::{Context, inspector};
 use crate::cluster::Unit;
-use crate::command::Call;
+use crate::command::{Call, Latency};
 use crate::resp::{Reply, Request, RespWrite};
 
 /// How many samples of an event a server keeps.
 const SAMPLES: usize = 160;
 
-pub async fn answer(context: &Context, call: &Call) -> Result<Reply, Reply> {
+pub async fn answer(context: &Context, report: Latency, call: &Call) -> Result<Reply, Reply> {
     let request = call.view();
-    if request.is(1, "histogram") {
+    if report == Latency::Histogram {
         // A node says whether the user may ask.
         let question = Unit::read(&["LATENCY", "HISTOGRAM", ""]);
         context.gateway.try_run(context.cluster().any_slot(), &question).await?;
         return Ok(histograms(context, request));
     }
     let replies = context.gateway.on_masters(&Unit::read(&Vec::from_iter(request.args()))).await?;
-    if request.is(1, "doctor") || request.is(1, "graph") {
+    if report == Latency::Text {
         return reports(context, replies.into_iter().map(|(_, reply)| reply).collect());
     }
     let replies = replies.into_iter().map(|(_, reply)| reply.into_result());
     let replies = replies.collect::<Result<Vec<_>, _>>()?;
     let rows = replies.iter().flat_map(Reply::elements);
-    Ok(if request.is(1, "latest") { latest(rows) } else { history(rows) })
+    Ok(if report == Latency::Latest { latest(rows) } else { history(rows) })
 }
 
 /// The names of the events that any master has samples of.

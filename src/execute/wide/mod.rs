@@ -52,7 +52,7 @@ pub async fn run(context: &Context, wide: Wide, call: &Call) -> Reply {
         Wide::RandomKey => keys::random_key(context).await,
         Wide::DbSize => keyspace::size(context).await,
         Wide::FlushDb | Wide::FlushAll => flush::flush(context, wide, request).await,
-        Wide::Latency => latency::answer(context, call).await,
+        Wide::Latency(report) => latency::answer(context, report, call).await,
         Wide::MemoryStats => memory::stats(context, call).await,
         _ => nodes::run(context, wide, call).await,
     };
@@ -66,7 +66,9 @@ fn inspector(context: &Context) -> Rc<Gateway> {
 
 /// The context for commands that run as the proxy's own user.
 fn as_inspector(context: &Context) -> Context {
-    Context { gateway: inspector(context), ..context.clone() }
+    let mut own = context.clone();
+    own.caller.gateway = inspector(context);
+    own
 }
 
 /// One attempt to read from a node. `Err` is an obstacle that may pass.

@@ -6,7 +6,7 @@ use futures_util::future::join_all;
 
 use super::{Context, config, latency};
 use crate::cluster::{Node, Outcome, Unit};
-use crate::command::{Call, Kind, Wide};
+use crate::command::{Admin, Call, Kind, Wide};
 use crate::execute::refusal;
 use crate::resp::Reply;
 
@@ -14,7 +14,7 @@ use crate::resp::Reply;
 pub fn check_admin(context: &Context, call: &Call) -> Result<(), Reply> {
     let needs_admin = match call.command.kind {
         Kind::Wide(Wide::ConfigSet) => !config::only_asks_for_events(call),
-        kind => matches!(kind, Kind::Wide(Wide::AdminEveryNode | Wide::AdminAnyMaster)),
+        kind => matches!(kind, Kind::Wide(Wide::AdminEveryNode(_) | Wide::AdminAnyMaster)),
     };
     if needs_admin && !context.settings().clients.allow_admin {
         return Err(refusal(
@@ -40,26 +40,27 @@ pub async fn run(context: &Context, wide: Wide, call: &Call) -> Result<Reply, Re
             Ok(Reply::integer(integers().await?.into_iter().min().unwrap_or_default()))
         }
         Wide::Sum => Ok(Reply::integer(integers().await?.into_iter().fold(0, i64::saturating_add))),
-        Wide::EveryMaster => Ok(on_masters(context, &unit).await?.pop().unwrap_or(Reply::OK)),
-        _ => on_every_node(context, call, &unit).await,
+        Wide::AdminEveryNode(changes) => on_every_node(context, call, changes).await,
+        _ => Ok(on_masters(context, &unit).await?.pop().unwrap_or(Reply::OK)),
     }
 }
 
-async fn on_every_node(context: &Context, call: &Call, unit: &Unit) -> Result<Reply, Reply> {
-    let (request, name) = (call.view(), &*call.command.name);
-    let events = if name == "latency|reset" { latency::events(context).await.ok() } else { None };
+async fn on_every_node(context: &Context, call: &Call, changes: Admin) -> Result<Reply, Reply> {
+    let (request, unit) = (call.view(), &Unit::from(call));
+    let events =
+        if changes == Admin::LatencyEvents { latency::events(context).await.ok() } else { None };
     let mut spread = Spread::default();
     spread.extend(context.gateway.on_masters(unit).await?);
     if spread.refusal.is_none() {
         on_replicas(context, unit, &mut spread).await;
-        if name == "config|resetstat" {
+        if changes == Admin::Statistics {
             context.services().discovery.metrics.reset_statistics();
         }
     }
-    if name.starts_with("module|") {
+    if changes == Admin::Modules {
         context.cluster().discovery.relearn_commands();
     }
-    let reply = spread.conclude(call)?;
+    let reply = spread.conclude(call, changes)?;
     let Some(mut events) = events else { return Ok(reply) };
     if request.arg_count() > 2 {
         events.retain(|event| request.args().skip(2).any(|arg| arg == event.as_bytes()));
@@ -114,12 +115,10 @@ impl Spread {
     }
 
     /// A node's own reply stands only for a command that ran everywhere or nowhere.
-    pub fn conclude(self, call: &Call) -> Result<Reply, Reply> {
+    pub fn conclude(self, call: &Call, changes: Admin) -> Result<Reply, Reply> {
         let name = &call.command.name;
         // A replica that missed a setting, a right or a module would undo it by being promoted.
-        let lasts = name.starts_with("acl|")
-            || name.starts_with("module|")
-            || ["config|set", "config|rewrite"].contains(&&**name);
+        let lasts = matches!(changes, Admin::Settings | Admin::Modules);
         match (self.refusal, self.done.into_iter().next()) {
             (Some((_, error)), None) => Err(error),
             (Some((node, error)), Some(_)) => Err(Reply::error(format!(

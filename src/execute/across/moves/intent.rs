@@ -14,8 +14,8 @@
 use bytes::Bytes;
 
 use super::mark::Mark;
-use crate::command::Call;
-use crate::resp::{Reply, RequestBuf};
+use crate::command::{Call, End, Take, take_of};
+use crate::resp::{Reply, Request, RequestBuf};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Intent {
@@ -30,8 +30,8 @@ pub struct Intent {
 pub enum Action {
     /// Between these ends of two lists.
     Element {
-        from: &'static [u8],
-        to: &'static [u8],
+        from: End,
+        to: End,
     },
     Member(Vec<u8>),
     Key {
@@ -41,20 +41,23 @@ pub enum Action {
 
 impl Intent {
     pub fn of(call: &Call) -> Result<Self, Reply> {
-        Self::parse(&call.view().args().collect::<Vec<_>>()).ok_or_else(Reply::syntax_error)
+        call.command
+            .takes
+            .and_then(|take| Self::parse(take, call.view(), 0))
+            .ok_or_else(Reply::syntax_error)
     }
 
     /// `None` for another version, which is left to the proxies that know it.
     pub fn decode(encoded: Bytes) -> Option<Self> {
         let record = RequestBuf::decode(encoded)?;
-        match &record.view().args().collect::<Vec<_>>()[..] {
-            [b"1", command @ ..] => Self::parse(command),
-            [b"2", mark, command @ ..] => {
-                let mark = Some(Mark(str::from_utf8(mark).ok()?.into()));
-                Some(Self { mark, ..Self::parse(command)? })
-            }
-            _ => None,
-        }
+        let record = record.view();
+        let (start, mark) = match record.arg(0) {
+            b"1" => (1, None),
+            b"2" => (2, Some(Mark(str::from_utf8(record.arg(1)).ok()?.into()))),
+            _ => return None,
+        };
+        let take = take_of(str::from_utf8(record.arg(start)).ok()?)?;
+        Some(Self { mark, ..Self::parse(take, record, start)? })
     }
 
     pub fn encode(&self) -> Bytes {
@@ -68,27 +71,17 @@ impl Intent {
         [&self.source, &self.destination]
     }
 
-    fn parse(args: &[&[u8]]) -> Option<Self> {
-        let [name, source, destination, rest @ ..] = args else { return None };
-        let end = |word: &[u8]| {
-            [&b"LEFT"[..], b"RIGHT"].into_iter().find(|end| end.eq_ignore_ascii_case(word))
+    /// The command's name is at `start`.
+    fn parse(take: Take, request: Request<'_>, start: usize) -> Option<Self> {
+        let action = match (take, request.arg_count().checked_sub(start + 3)?) {
+            (Take::Member, 1) => Action::Member(request.arg(start + 3).into()),
+            (Take::Key { replaces }, 0) => Action::Key { replaces },
+            _ => take
+                .moved_ends(request, start + 3)
+                .map(|[from, to]| Action::Element { from, to })?,
         };
-        let action = match (&name.to_ascii_uppercase()[..], rest) {
-            (b"LMOVE" | b"BLMOVE", [from, to, ..]) => {
-                Action::Element { from: end(from)?, to: end(to)? }
-            }
-            (b"RPOPLPUSH" | b"BRPOPLPUSH", _) => Action::Element { from: b"RIGHT", to: b"LEFT" },
-            (b"SMOVE", [member]) => Action::Member(member.to_vec()),
-            (b"RENAME", []) => Action::Key { replaces: true },
-            (b"RENAMENX", []) => Action::Key { replaces: false },
-            _ => return None,
-        };
-        Some(Self {
-            source: source.to_vec(),
-            destination: destination.to_vec(),
-            action,
-            mark: None,
-        })
+        let [source, destination] = [1, 2].map(|place| request.arg(start + place).into());
+        Some(Self { source, destination, action, mark: None })
     }
 }
 
@@ -96,7 +89,9 @@ impl Action {
     /// The command without its two keys.
     pub fn command(&self) -> Vec<&[u8]> {
         match self {
-            Self::Element { from, to } => vec![b"LMOVE", from, to],
+            Self::Element { from, to } => {
+                vec![b"LMOVE", from.word().as_bytes(), to.word().as_bytes()]
+            }
             Self::Member(member) => vec![b"SMOVE", member],
             Self::Key { replaces: true } => vec![b"RENAME"],
             Self::Key { replaces: false } => vec![b"RENAMENX"],
@@ -114,7 +109,7 @@ impl Action {
     /// What returns a staged value to its source, and overwrites nothing.
     pub fn undoing(&self) -> Self {
         match self {
-            Self::Element { from, .. } => Self::Element { from, to: from },
+            &Self::Element { from, .. } => Self::Element { from, to: from },
             Self::Member(_) => self.clone(),
             Self::Key { .. } => Self::Key { replaces: false },
         }
@@ -127,7 +122,8 @@ mod tests {
 
     #[test]
     fn the_format_is_fixed() {
-        let old = Intent::parse(&[b"brpoplpush", b"a", b"b", b"0"]).unwrap();
+        let request = RequestBuf::new(&["brpoplpush", "a", "b", "0"]);
+        let old = Intent::parse(take_of("brpoplpush").unwrap(), request.view(), 0).unwrap();
         let command = "$5\r\nLMOVE\r\n$1\r\na\r\n$1\r\nb\r\n$5\r\nRIGHT\r\n$4\r\nLEFT\r\n";
         let decode = |encoded: &str| Intent::decode(encoded.to_string().into());
         assert_eq!(decode(&format!("*6\r\n$1\r\n1\r\n{command}")).as_ref(), Some(&old));

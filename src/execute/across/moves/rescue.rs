@@ -9,8 +9,8 @@ use tokio::time::sleep;
 use super::ledger::Ledger;
 use super::mark::{HELD_UP, OVERWRITTEN};
 use super::steps::{Ending, Manner, Move};
-use crate::execute::Context;
 use crate::execute::across::concurrently;
+use crate::execute::{Caller, Context};
 use crate::keyspace::parse_stored;
 use crate::keyspace::quoted;
 use crate::resp::Reply;
@@ -22,12 +22,13 @@ const ROUND_INTERVAL: std::ops::Range<u64> = 25..35;
 const GRACE: Duration = Duration::from_secs(1);
 
 /// Runs for the life of the process.
-pub async fn finish_abandoned_moves(context: Context) {
-    let cluster = context.cluster();
+pub async fn finish_abandoned_moves(caller: Caller) {
+    let cluster = caller.cluster();
     while !cluster.view().is_ready {
         cluster.changed().await;
     }
     loop {
+        let context = caller.context();
         let next_round = sleep(Duration::from_secs(fastrand::u64(ROUND_INTERVAL)));
         let ledgers = Ledger::all().filter(|ledger| ledger.is_reachable(cluster));
         let outcomes = join_all(ledgers.map(|ledger| inspect(&context, ledger))).await;
@@ -89,10 +90,7 @@ async fn finish(context: &Context, found: Move) -> Result<bool, Reply> {
         }
     };
     let outcome = outcome.await;
-    let hot_keys = &context.executor.hot_keys;
-    if hot_keys.spreads() {
-        found.intent.keys().into_iter().for_each(|key| hot_keys.key_written(key));
-    }
+    found.intent.keys().into_iter().for_each(|key| context.executor.hot_keys.key_written(key));
     outcome
 }
 
