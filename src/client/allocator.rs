@@ -16,15 +16,8 @@ pub fn return_free_memory() {
 /// Makes each buffer that is large for the budget a mapping of its own. That is slower, but the gaps
 /// that such buffers leave in the heap can take as much again as they do.
 pub fn adapt_to(budget: &Budget) {
-    set_threshold(if budget.is_half_used() { 0 } else { budget.limit() / 16 });
-}
-
-pub fn set_frugal(_: bool) {
-    set_threshold(0);
-}
-
-fn set_threshold(share: usize) {
     static THRESHOLD: AtomicUsize = AtomicUsize::new(0);
+    let share = if budget.is_half_used() { 0 } else { budget.limit() / 16 };
     // These are the bounds of glibc's own adjustment.
 
     let threshold = share.clamp(128 << 10, 32 << 20);

@@ -8,7 +8,7 @@ use subtle::ConstantTimeEq;
 use super::local::BAD_NAME;
 use super::session::printable_word;
 use super::{Client, Worker};
-use crate::cluster::{Credentials, Profile, Pursuit, Unit};
+use crate::cluster::{Credentials, Profile, Query, Retry};
 use crate::config::AuthMode;
 use crate::execute::rights;
 use crate::resp::{Protocol, Reply, Request, RespWrite};
@@ -169,15 +169,15 @@ impl Worker {
         let cluster = &self.executor.cluster;
         let gateway =
             cluster.gateway(&Profile { protocol, user: Some(user.clone()), tracking: false });
-        let question = Unit::read(&[&b"AUTH"[..], &user.username, &user.password]);
-        let mut pursuit = Pursuit::new(&self.anonymous.gateway, cluster.any_slot());
+        let question = Query::read(&[&b"AUTH"[..], &user.username, &user.password]);
+        let mut retry = Retry::new(&self.anonymous.gateway, cluster.any_slot());
         loop {
-            let node = pursuit.target().await?.node;
+            let node = retry.target().await?.node;
             match gateway.ask(&node, &question, false).await.or_refusal(&node) {
                 Ok(reply) if reply.is_error_of("WRONGPASS") => return Ok(false),
                 Ok(reply) => return reply.into_result().map(|_| true),
                 Err(_) if gateway.is_revoked() => return Ok(false),
-                Err(refusal) => pursuit.absorb(refusal).await?,
+                Err(refusal) => retry.absorb(refusal).await?,
             }
         }
     }

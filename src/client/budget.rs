@@ -20,6 +20,7 @@ use super::pipeline::Pipeline;
 use super::sweep::Reason;
 
 use super::{Client, Worker};
+use crate::cluster::Sending;
 use crate::execute::{Budget, Pressure, Snapshot};
 use crate::net::{LARGE, TURN_BYTES};
 
@@ -86,7 +87,7 @@ impl Client {
         if bytes.max(before) >= GRAIN {
             self.worker.note_spike();
             if bytes > before && self.budget().is_half_used() {
-                super::allocator::set_frugal(true);
+                super::allocator::adapt_to(self.budget());
             }
         }
         if bytes < before && bytes < GRAIN {
@@ -210,8 +211,9 @@ impl Client {
         // One huge reply is no reason, as the limit must not keep it from being served.
         let bytes = bytes.saturating_sub(self.worker.snapshot().settings.clients.memory_limit / 8);
         if self.budget().pressure_with(-(bytes as i64)) == Pressure::Critical
-            && !self.worker.executor.cluster.pause_links(true)
+            && self.worker.executor.cluster.sending() == Sending::Open
         {
+            self.worker.executor.cluster.set_sending(Sending::Paused);
             spawn_local(self.worker.clone().make_room(bytes));
         }
     }
@@ -223,25 +225,29 @@ impl Worker {
     async fn make_room(self: Rc<Self>, excused: usize) {
         let (budget, began) = (&self.executor.services.budget, Instant::now());
         let is_critical = || budget.pressure_with(-(excused as i64)) == Pressure::Critical;
-        let mut holders = Vec::new();
-        self.each_client(|client| holders.extend((client.wire.unsent() > 0).then_some(client.id)));
         while is_critical() && began.elapsed() < LONGEST_PAUSE {
-            sleep(ROOM_POLL_PERIOD).await;
-            // Replies that wait for earlier ones are freed only by sending more.
-            let mut may_free_some = self.executor.cluster.awaits_replies();
-            for client in holders.iter().filter_map(|id| self.members.borrow().get(id).cloned()) {
+            let (mut is_any_behind, mut is_any_holding) = (false, false);
+            self.each_client(|client| {
+                if client.usage.charged.get() < GRAIN {
+                    return;
+                }
                 // Output that has yet to be tried says nothing about the client.
                 let is_behind = client.wire.unsent() > 0 && !client.wire.flush();
                 if is_behind && client.stillness() > LONGEST_PAUSE / 2 && is_critical() {
                     client.drop_for(Reason::Stalled);
                 }
-                may_free_some |= is_behind;
+                is_any_behind |= is_behind;
+                is_any_holding |= client.pipeline.borrow().order.held_bytes() > 0;
                 client.account();
-            }
-            if !may_free_some {
-                break;
-            }
+            });
+            // Replies that wait for earlier ones are freed only by sending more.
+            self.executor.cluster.set_sending(match (is_any_behind, is_any_holding) {
+                (true, _) => Sending::Paused,
+                (false, true) => Sending::InOrder,
+                (false, false) => break,
+            });
+            sleep(ROOM_POLL_PERIOD).await;
         }
-        self.executor.cluster.pause_links(false);
+        self.executor.cluster.set_sending(Sending::Open);
     }
 }

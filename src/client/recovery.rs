@@ -16,7 +16,7 @@ use tokio::task::JoinHandle;
 use super::budget::{GRAIN, STEP};
 use super::order::Ticket;
 use super::{Client, Life};
-use crate::cluster::{Failure, Node, Outcome, Pursuit, Reason, Refusal, Suspicion, Unit, Waited};
+use crate::cluster::{Failure, Node, Outcome, Query, Reason, Refusal, Retry, Suspicion, Waited};
 use crate::command::{Call, Kind};
 use crate::execute::scripts::{Finding, claims_not_to_have_run};
 use crate::execute::{self, Context, Ran};
@@ -184,16 +184,16 @@ impl Client {
     }
 
     async fn recover_slot(&self, context: &Context, slot: Slot, mut steps: &mut [Step]) {
-        let mut pursuit = Pursuit::new(&context.gateway, slot);
+        let mut retry = Retry::new(&context.gateway, slot);
         while let Some(first) = steps.first() {
             let waited = self.since(first.began);
             if let Fate::Ran(reply) | Fate::Failed(reply) = &first.fate {
                 self.settle(first, reply);
                 steps[0].fate = Fate::NotRun;
-                (steps, pursuit) = (&mut steps[1..], Pursuit::new(&context.gateway, slot));
+                (steps, retry) = (&mut steps[1..], Retry::new(&context.gateway, slot));
             } else if let Some(key) = first.sole_key() {
                 let length = steps.iter().take_while(|step| step.sole_key() == Some(key)).count();
-                let run = self.send_run(context, &mut pursuit, &mut steps[..length]);
+                let run = self.send_run(context, &mut retry, &mut steps[..length]);
                 if !Waited::scope(waited, run).await {
                     triage(context, steps);
                 }
@@ -208,13 +208,14 @@ impl Client {
     }
 
     /// One attempt at requests on one key. Returns whether all of them ran.
-    async fn send_run(&self, context: &Context, pursuit: &mut Pursuit, run: &mut [Step]) -> bool {
-        let target = match pursuit.target().await {
+    async fn send_run(&self, context: &Context, retry: &mut Retry, run: &mut [Step]) -> bool {
+        let target = match retry.target().await {
             Ok(target) => target,
             Err(failure) => return give_up(run, failure),
         };
-        let ask =
-            |step: &Step| context.gateway.ask(&target.node, &Unit::from(&step.call), target.asking);
+        let ask = |step: &Step| {
+            context.gateway.ask(&target.node, &Query::from(&step.call), target.asking)
+        };
         let outcomes = join_all(run.iter().map(ask).collect::<Vec<_>>()).await;
         let mut obstacle = None;
         for (step, outcome) in run.iter_mut().zip(outcomes) {
@@ -231,7 +232,7 @@ impl Client {
             };
         }
         let Some(refusal) = obstacle else { return true };
-        match pursuit.absorb(refusal).await {
+        match retry.absorb(refusal).await {
             Ok(()) => false,
             Err(failure) => give_up(run, failure),
         }
@@ -262,16 +263,16 @@ async fn resolve_doubts(steps: &mut [Step]) {
 /// Runs a step that has several keys or none, is a script, or may be too much for a shared link.
 async fn send_alone(context: &Context, slot: Slot, step: &Step) -> Reply {
     if let Fate::Unanswered(node) = &step.fate {
-        let mut pursuit = Pursuit::new(&context.gateway, slot);
-        pursuit.suspicion = Suspicion::at(node);
-        let unit = Unit::from(&step.call);
+        let mut retry = Retry::new(&context.gateway, slot);
+        retry.suspicion = Suspicion::at(node);
+        let query = Query::from(&step.call);
         // A redirect, or a script that the node lacks, is for the usual way to deal with.
         loop {
             let attempt = async {
-                let target = pursuit.target().await?;
-                match pursuit.attempt(&target, &unit, false).await? {
+                let target = retry.target().await?;
+                match retry.attempt(&target, &query, false).await? {
                     Err(refusal) if matches!(refusal.reason, Reason::Unavailable(_)) => {
-                        pursuit.absorb(refusal).await.map(|()| None)
+                        retry.absorb(refusal).await.map(|()| None)
                     }
                     result => Ok(Some(result)),
                 }

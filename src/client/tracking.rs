@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use super::order::Ticket;
 use super::{Client, Life, Worker};
-use crate::cluster::{Profile, Unit};
+use crate::cluster::{Profile, Query};
 use crate::command::{Call, Command, Kind, Local};
 use crate::execute::pubsub::{Address, Cache, Inbox, Invalidation, Recipient, Tracker};
 use crate::resp::{Protocol, Reply, Request, RespWrite, parse_integer};
@@ -184,7 +184,7 @@ impl Client {
     async fn check_that_nodes_track(&self) -> Result<(), Reply> {
         let (cluster, user) = (&self.worker.executor.cluster, self.session.borrow().user.clone());
         let gateway = cluster.gateway(&Profile { protocol: self.protocol(), user, tracking: true });
-        gateway.run(cluster.any_slot(), &Unit::read(&["HELLO"])).await?;
+        gateway.run(cluster.any_slot(), &Query::read(&["HELLO"])).await?;
         if gateway.tracking_refused() {
             return Err(Reply::error(
                 "ERR slotmux: the cluster refuses CLIENT TRACKING to the proxy",
@@ -311,7 +311,7 @@ impl Worker {
         });
         for gateway in gateways.values() {
             for master in gateway.cluster.masters() {
-                drop(gateway.ask(&master, &Unit::read(&["HELLO"]), false));
+                drop(gateway.ask(&master, &Query::read(&["HELLO"]), false));
             }
         }
     }

@@ -9,7 +9,7 @@ use super::Client;
 use super::dispatch::Flow;
 use super::order::Label;
 use super::sweep::Reason;
-use crate::cluster::{Hold, Pursuit, Unit};
+use crate::cluster::{Hold, Query, Retry};
 use crate::command::is_http;
 use crate::resp::{Reply, Request, RequestBuf};
 
@@ -50,17 +50,17 @@ impl Client {
         let family = cluster.view().commands.named(&String::from_utf8_lossy(&name));
         let words = if family.is_some_and(|it| it.flags.container) { 2 } else { 1 };
         let full_name = excerpt[..words.min(excerpt.len())].join(&b'|');
-        let mut pursuit = Pursuit::new(gateway, cluster.any_slot());
+        let mut retry = Retry::new(gateway, cluster.any_slot());
         loop {
-            let node = pursuit.target().await?.node;
+            let node = retry.target().await?.node;
             if is_known() {
                 return Ok(());
             }
-            let ask = |args: &[&[u8]]| gateway.ask(&node, &Unit::read(args), false);
+            let ask = |args: &[&[u8]]| gateway.ask(&node, &Query::read(args), false);
             let listing = match ask(&[b"COMMAND", b"INFO", &full_name]).await.or_refusal(&node) {
                 Ok(listing) => listing,
                 Err(refusal) => {
-                    pursuit.absorb(refusal).await?;
+                    retry.absorb(refusal).await?;
                     continue;
                 }
             };
@@ -82,7 +82,7 @@ impl Client {
             match probe.await.1.or_refusal(&node) {
                 Ok(reply) if reply.is_error_of("ERR unknown") => return Err(reply),
                 Ok(_) => return Err(unknown_error(&excerpt, words)),
-                Err(refusal) => pursuit.absorb(refusal).await?,
+                Err(refusal) => retry.absorb(refusal).await?,
             }
         }
         let mut hold = Hold::new(cluster);

@@ -150,7 +150,7 @@ impl Worker {
         let budget = self.executor.services.budget.clone();
         super::allocator::adapt_to(&budget);
         let has_memory = move |bytes| budget.pressure_with(bytes as i64 / 2) == Pressure::None;
-        self.executor.cluster.set_reply_room(settings.clients.memory_limit / 32, has_memory);
+        self.executor.cluster.set_reply_room(settings.clients.memory_limit / 16, has_memory);
         self.parts_reads.set(self.executor.cluster.client_memory().is_some());
         self.detours_reads
             .set(self.executor.spreads_hot_keys || settings.cluster.read_from != ReadFrom::Master);

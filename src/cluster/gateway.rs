@@ -8,8 +8,8 @@ use tokio::time::{Instant, timeout};
 
 use super::lease::IdleConnection;
 use super::{
-    Cluster, Connection, DialError, Effect, Failure, Link, LinkSet, Node, Outcome, Profile,
-    Pursuit, Reason, Refusal, Target, Unit,
+    Cluster, Connection, DialError, Effect, Failure, Link, LinkSet, Node, Outcome, Profile, Query,
+    Reason, Refusal, Retry, Target,
 };
 use crate::keyspace::Slot;
 use crate::resp::{Protocol, Reply};
@@ -56,86 +56,86 @@ impl Gateway {
         self.tracking_refused.get()
     }
 
-    /// Runs a unit on the owner of a slot, following redirects and waiting out outages for up to
+    /// Runs a query on the owner of a slot, following redirects and waiting out outages for up to
     /// `cluster.hold`. Concurrent calls may overtake one another.
-    pub async fn run(self: &Rc<Self>, slot: Slot, unit: &Unit) -> Result<Reply, Failure> {
-        self.pursue(Pursuit::new(self, slot), unit).await
+    pub async fn run(self: &Rc<Self>, slot: Slot, query: &Query) -> Result<Reply, Failure> {
+        self.run_with(Retry::new(self, slot), query).await
     }
 
-    /// Like [`Self::run`], with a pursuit of the caller's own.
-    pub async fn pursue(
+    /// Like [`Self::run`], with a [`Retry`] of the caller's own.
+    pub async fn run_with(
         self: &Rc<Self>,
-        mut pursuit: Pursuit,
-        unit: &Unit,
+        mut retry: Retry,
+        query: &Query,
     ) -> Result<Reply, Failure> {
         loop {
-            let target = pursuit.target().await?;
-            match pursuit.attempt(&target, unit, false).await? {
+            let target = retry.target().await?;
+            match retry.attempt(&target, query, false).await? {
                 Ok(reply) => return Ok(reply),
-                Err(refusal) => pursuit.absorb(refusal).await?,
+                Err(refusal) => retry.absorb(refusal).await?,
             }
         }
     }
 
-    /// Like [`Self::run`], but `None` if a migration has torn the unit's keys apart, which may last.
+    /// Like [`Self::run`], but `None` if a migration has torn the query's keys apart, which may last.
     pub async fn run_unless_torn(
         self: &Rc<Self>,
         slot: Slot,
-        unit: &Unit,
+        query: &Query,
     ) -> Result<Option<Reply>, Failure> {
-        let mut pursuit = Pursuit::new(self, slot);
+        let mut retry = Retry::new(self, slot);
         loop {
-            let target = pursuit.target().await?;
-            match pursuit.attempt(&target, unit, false).await? {
+            let target = retry.target().await?;
+            match retry.attempt(&target, query, false).await? {
                 Ok(reply) => return Ok(Some(reply)),
                 Err(refusal) if refusal.reason == Reason::TryAgain => return Ok(None),
-                Err(refusal) => pursuit.absorb(refusal).await?,
+                Err(refusal) => retry.absorb(refusal).await?,
             }
         }
     }
 
-    /// The reply, or why the unit should be sent again. Fails for a write that may have run.
+    /// The reply, or why the query should be sent again. Fails for a write that may have run.
     pub fn judge(
         &self,
         node: &Rc<Node>,
-        unit: &Unit,
+        query: &Query,
         outcome: Outcome,
     ) -> Result<Result<Reply, Refusal>, Failure> {
-        if matches!(outcome, Outcome::Lost) && unit.effect == Effect::Write {
+        if matches!(outcome, Outcome::Lost) && query.effect == Effect::Write {
             return Err(self.cluster.count(Failure::OutcomeUnknown));
         }
         Ok(outcome.or_refusal(node))
     }
 
     /// Like [`Self::run`], with the node's errors and the proxy's both as `Err`.
-    pub async fn try_run(self: &Rc<Self>, slot: Slot, unit: &Unit) -> Result<Reply, Reply> {
-        self.run(slot, unit).await?.into_result()
+    pub async fn try_run(self: &Rc<Self>, slot: Slot, query: &Query) -> Result<Reply, Reply> {
+        self.run(slot, query).await?.into_result()
     }
 
-    /// One attempt on one node. The unit is queued before this returns.
+    /// One attempt on one node. The query is queued before this returns.
     pub fn ask(
         self: &Rc<Self>,
         node: &Rc<Node>,
-        unit: &Unit,
+        query: &Query,
         asking: bool,
     ) -> impl Future<Output = Outcome> + use<> {
-        Self::ask_on(self.link(node), node, unit, asking, false)
+        Self::ask_on(self.link(node), node, query, asking, false)
     }
 
-    /// Like [`Self::ask`], for a unit that may overtake others.
+    /// Like [`Self::ask`], for a query that may overtake others.
     pub(super) fn ask_as(
         self: &Rc<Self>,
         target: &Target,
-        unit: &Unit,
+        query: &Query,
         is_script: bool,
     ) -> impl Future<Output = Outcome> + use<> {
         let is_limited = !self.profile.tracking && self.cluster.client_memory().is_some();
-        let set = match unit.effect {
+        let set = match query.effect {
             _ if !is_limited || target.node.is_full() => LinkSet::MAIN,
             Effect::Read => LinkSet::HEAVY,
             Effect::Write => self.free_private_set().unwrap_or(LinkSet::OVERFLOW),
         };
-        Self::ask_on(self.link_in(set, &target.node), &target.node, unit, target.asking, is_script)
+        Self::ask_on(self.link_in(set, &target.node), &target.node, query, target.asking, is_script)
     }
 
     /// A private set that no request is using.
@@ -150,11 +150,11 @@ impl Gateway {
     fn ask_on(
         link: Option<Rc<Link>>,
         node: &Rc<Node>,
-        unit: &Unit,
+        query: &Query,
         asking: bool,
         is_script: bool,
     ) -> impl Future<Output = Outcome> + use<> {
-        let call = link.map(|link| link.call(unit, asking, is_script));
+        let call = link.map(|link| link.call(query, asking, is_script));
         let call = call.ok_or_else(|| node.unavailable("it cannot be reached"));
         async {
             match call {

@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use tokio::sync::Notify;
 
-use super::{Gateway, Node, Outcome, Unit, info_field};
+use super::{Gateway, Node, Outcome, Query, info_field};
 
 /// One proxy uses one part in so many of what is free. The rest is for other proxies and for data.
 const PARTS: usize = 4;
@@ -27,7 +27,7 @@ pub struct Headroom {
 
 impl Headroom {
     pub async fn of(gateway: &Rc<Gateway>, node: &Rc<Node>) -> Self {
-        let info = match gateway.ask(node, &Unit::read(&["INFO", "memory"]), false).await {
+        let info = match gateway.ask(node, &Query::read(&["INFO", "memory"]), false).await {
             Outcome::Replied(info) => info.text(),
             Outcome::Refused(_) | Outcome::Lost => String::new(),
         };

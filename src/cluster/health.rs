@@ -8,7 +8,7 @@ use std::time::Duration;
 use tokio::task::spawn_local;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::room::says_full;
+use super::capacity::says_full;
 use super::{Cluster, Link, LinkSet, Node, Profile};
 
 /// After this much silence the topology is watched closely, in case the node is failed over.

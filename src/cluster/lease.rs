@@ -11,7 +11,7 @@ use tokio::time::{Instant, timeout};
 use super::link::ASKING;
 use super::outcome::{Setback, Verdict};
 use super::{
-    Cluster, Connection, Failure, Gateway, Node, Outcome, Profile, Pursuit, Refusal, Target, Unit,
+    Cluster, Connection, Failure, Gateway, Node, Outcome, Profile, Query, Refusal, Retry, Target,
     Waited,
 };
 use crate::resp::Protocol;
@@ -34,7 +34,7 @@ pub(super) struct IdleConnection {
 /// Dropping a lease closes its connection, which undoes whatever state it was left in.
 pub struct Lease {
     pub node: Rc<Node>,
-    /// Whether the node is importing the slot, so that each unit needs ASKING.
+    /// Whether the node is importing the slot, so that each query needs ASKING.
     pub asking: bool,
     pub connection: Connection,
     loan: Loan,
@@ -52,7 +52,7 @@ impl Drop for Loan {
     }
 }
 
-impl Pursuit {
+impl Retry {
     /// Leases a connection to the node that should be tried next.
     pub async fn lease(&mut self) -> Result<Lease, Failure> {
         loop {
@@ -72,7 +72,7 @@ impl Node {
 
     /// It has just turned a connection away, being at its `maxclients`.
     pub fn is_full(&self) -> bool {
-        self.room.is_full()
+        self.capacity.is_full()
     }
 }
 
@@ -112,9 +112,9 @@ impl Gateway {
         let long_permit = node.long_leases.clone().try_acquire_owned().ok()?;
         let permit = node.leases.clone().try_acquire_owned().ok()?;
         let idle = self.take_idle(node);
-        let _dial = if idle.is_none() { Some(node.room.admit_waiter()?) } else { None };
+        let _dial = if idle.is_none() { Some(node.capacity.admit_waiter()?) } else { None };
         let lease = self.lend(node, permit, idle).await.ok()?;
-        if !node.room.is_reported() {
+        if !node.capacity.is_reported() {
             self.open_links_for_waiters(node);
         }
         Some(lease.for_waiting(long_permit, *asking))
@@ -192,7 +192,7 @@ impl Gateway {
         idle.retain(|IdleConnection { node, since, .. }| {
             let newer = *newer.entry(node.index).and_modify(|count| *count -= 1).or_default();
             let lifetime = if newer < FEW_IDLE { IDLE_LIFETIME } else { SURPLUS_LIFETIME };
-            let is_in_the_way = node.room.is_full() || newer > 0 && node.room.is_crowded();
+            let is_in_the_way = node.capacity.is_full() || newer > 0 && node.capacity.is_crowded();
             since.elapsed() < lifetime && !node.is_written_off() && !is_in_the_way
         });
     }
@@ -204,16 +204,16 @@ impl Connection {
         &mut self,
         cluster: &Cluster,
         target: &Target,
-        unit: &Unit,
+        query: &Query,
         is_script: bool,
     ) -> Outcome {
         let exchange = async {
             let asking = if target.asking { ASKING } else { b"" };
-            if let Err(error) = self.send(&[asking, &unit.bytes].concat()).await {
+            if let Err(error) = self.send(&[asking, &query.bytes].concat()).await {
                 return Ok(Outcome::Refused(target.node.unavailable(error)));
             }
             let mut verdict = Verdict::default();
-            for _ in 1..unit.commands + u32::from(target.asking) {
+            for _ in 1..query.commands + u32::from(target.asking) {
                 verdict.note_earlier(self.receive().await?.raw());
             }
             let _turn = match self.length_over(SMALL_REPLY).await? {
@@ -239,22 +239,22 @@ impl Lease {
         self
     }
 
-    /// Sends a unit and waits for its outcome, for as long as the node is not written off.
+    /// Sends a query and waits for its outcome, for as long as the node is not written off.
     /// If this is cancelled or the outcome is `Lost`, the lease must be dropped.
-    pub async fn exchange(&mut self, unit: &Unit) -> Outcome {
+    pub async fn exchange(&mut self, query: &Query) -> Outcome {
         let (target, cluster) =
             (Target { node: self.node.clone(), asking: self.asking }, &self.loan.gateway.cluster);
         tokio::select! {
             biased;
-            outcome = self.connection.exchange(cluster, &target, unit, false) => outcome,
+            outcome = self.connection.exchange(cluster, &target, query, false) => outcome,
             () = cluster.written_off(&target.node) => Outcome::Lost,
         }
     }
 
-    /// Like [`Self::exchange`], for a unit that does not block: `cluster.timeout` applies.
-    pub async fn exchange_promptly(&mut self, unit: &Unit) -> Outcome {
+    /// Like [`Self::exchange`], for a query that does not block: `cluster.timeout` applies.
+    pub async fn exchange_promptly(&mut self, query: &Query) -> Outcome {
         let limit = self.loan.gateway.cluster.discovery.dialer().settings.timeout;
-        timeout(limit, self.exchange(unit)).await.unwrap_or(Outcome::Lost)
+        timeout(limit, self.exchange(query)).await.unwrap_or(Outcome::Lost)
     }
 
     /// Returns the connection for reuse. It must owe no reply and watch no key.

@@ -24,7 +24,7 @@ use tokio::time::Instant;
 
 use super::outcome::{Setback, Verdict};
 use super::window::Window;
-use super::{Cluster, Connection, Flow, LinkSet, Node, Outcome, Refusal, Unit, Watches};
+use super::{Cluster, Connection, LinkSet, Node, Outcome, Query, Refusal, Sending, Watches};
 use crate::net::{Inbox, LARGE, Piece, Reactor, TURN_BYTES, Wire};
 use crate::resp::{Reply, ReplyScanner, Scanned};
 
@@ -143,10 +143,10 @@ impl Link {
         self.enqueue(request, 0, receiver, ticket);
     }
 
-    /// Queues a unit at once, so that calls go out in the order in which they are made.
+    /// Queues a query at once, so that calls go out in the order in which they are made.
     pub fn call(
         &self,
-        unit: &Unit,
+        query: &Query,
         asking: bool,
         is_script: bool,
     ) -> impl Future<Output = Outcome> + use<> {
@@ -155,7 +155,7 @@ impl Link {
             self.send(Piece::Small(ASKING), Rc::new(Caller::default()), 0);
         }
         let caller = Rc::new(Caller { sender: Cell::new(Some(sender)), is_script });
-        self.enqueue(Piece::of(&unit.bytes), unit.commands - 1, caller, 0);
+        self.enqueue(Piece::of(&query.bytes), query.commands - 1, caller, 0);
         async { outcome.await.unwrap_or(Outcome::Lost) }
     }
 
@@ -316,7 +316,7 @@ impl Link {
             let answered = waiting - queue.pending.len();
             queue.window.note_replies(answered, largest.max(reader.needed), waiting);
             queue.compact();
-            if cluster.gateways.flow.get() == Flow::Open {
+            if cluster.gateways.sending.get() == Sending::Open {
                 self.release(&mut queue);
             } else {
                 drop(queue);

@@ -8,8 +8,8 @@ use futures_util::future::join_all;
 
 use super::topology::NodeLine;
 use super::{
-    Cluster, Effect, Failure, Gateway, Hold, Node, Outcome, Profile, Reason, Refusal, Suspicion,
-    Target, Unit,
+    Cluster, Effect, Failure, Gateway, Hold, Node, Outcome, Profile, Query, Reason, Refusal,
+    Suspicion, Target,
 };
 use crate::keyspace::{SLOT_COUNT, Slot};
 use crate::resp::Reply;
@@ -106,7 +106,7 @@ impl Cluster {
     /// too late for a command that has none. So this asks the masters, until they agree with it.
     pub async fn survey(self: &Rc<Self>) -> Result<Survey, Failure> {
         let (gateway, mut hold) = (self.gateway(&Profile::default()), Hold::new(self));
-        let question = Unit::read(&["CLUSTER", "NODES"]);
+        let question = Query::read(&["CLUSTER", "NODES"]);
         loop {
             let masters = self.masters();
             let answers =
@@ -170,10 +170,10 @@ impl Hold {
 }
 
 impl Gateway {
-    /// Runs a unit once on each master, waiting for those that are being replaced.
+    /// Runs a query once on each master, waiting for those that are being replaced.
     pub async fn on_masters(
         self: &Rc<Self>,
-        unit: &Unit,
+        query: &Query,
     ) -> Result<Vec<(Rc<Node>, Reply)>, Failure> {
         let (mut hold, mut replies) = (Hold::new(&self.cluster), Vec::<(Rc<Node>, Reply)>::new());
         loop {
@@ -181,10 +181,10 @@ impl Gateway {
             replies.retain(|(node, _)| masters.iter().any(|master| Rc::ptr_eq(master, node)));
             masters.retain(|master| !replies.iter().any(|(node, _)| Rc::ptr_eq(master, node)));
             let outcomes =
-                join_all(masters.iter().map(|it| self.ask_until_answered(it, unit))).await;
+                join_all(masters.iter().map(|it| self.ask_until_answered(it, query))).await;
             let mut obstacle = None;
             for (master, outcome) in masters.into_iter().zip(outcomes) {
-                match self.judge(&master, unit, outcome?)? {
+                match self.judge(&master, query, outcome?)? {
                     Ok(reply) => replies.push((master, reply)),
                     Err(refusal) => obstacle = Some(refusal),
                 }
@@ -200,14 +200,14 @@ impl Gateway {
     pub async fn ask_until_answered(
         self: &Rc<Self>,
         node: &Rc<Node>,
-        unit: &Unit,
+        query: &Query,
     ) -> Result<Outcome, Failure> {
         let (target, mut suspicion) =
             (Target { node: node.clone(), asking: false }, Suspicion::default());
         let (mut hold, mut was_lost) = (Hold::new(&self.cluster), false);
         loop {
-            match self.attempt(&target, unit, false, &mut suspicion).await? {
-                Outcome::Lost if unit.effect == Effect::Read => was_lost = true,
+            match self.attempt(&target, query, false, &mut suspicion).await? {
+                Outcome::Lost if query.effect == Effect::Read => was_lost = true,
                 // It may still be busy with the read, and must not get that on the link again.
                 Outcome::Refused(refusal)
                     if was_lost && node.is_master() && !node.is_written_off() =>
@@ -220,8 +220,8 @@ impl Gateway {
     }
 
     /// One attempt on one node, with anything but a successful reply as `Err`.
-    pub async fn try_ask(self: &Rc<Self>, node: &Rc<Node>, unit: &Unit) -> Result<Reply, Reply> {
-        match self.ask(node, unit, false).await {
+    pub async fn try_ask(self: &Rc<Self>, node: &Rc<Node>, query: &Query) -> Result<Reply, Reply> {
+        match self.ask(node, query, false).await {
             Outcome::Replied(reply) => reply.into_result(),
             Outcome::Lost => Err(self.cluster.count(Failure::OutcomeUnknown).into()),
             Outcome::Refused(_) => {

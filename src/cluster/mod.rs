@@ -3,9 +3,10 @@
 //! One [`Discovery`] per process finds the topology. Each thread has a [`Cluster`], its own view
 //! of which node owns each slot, and reaches the nodes through [`Gateway`]s, one for each user and
 //! protocol version. [`Gateway::run`] is the primitive that slower features are built on, and
-//! [`Pursuit`] is the one place that decides what a redirect leads to.
+//! [`Retry`] is the one place that decides what a redirect leads to.
 
 mod builtin_commands;
+mod capacity;
 mod connection;
 mod dialer;
 mod discovery;
@@ -21,15 +22,14 @@ mod membership;
 mod node;
 mod outcome;
 mod pool;
-mod pursuit;
+mod query;
 mod refresher;
 mod replicas;
 mod report;
-mod room;
+mod retry;
 mod routes;
 mod suspects;
 mod topology;
-mod unit;
 mod watches;
 mod window;
 
@@ -44,12 +44,12 @@ pub use link::{Delivery, Link, Receiver};
 pub use masters::Survey;
 pub use node::Node;
 pub use outcome::{Failure, Outcome, Reason, Refusal};
-pub use pool::Flow;
-pub use pursuit::{Hold, Pursuit, Target, Waited};
+pub use pool::Sending;
+pub use query::{Effect, Query};
 pub use refresher::Refresher;
 pub use replicas::ReplicaRead;
+pub use retry::{Hold, Retry, Target, Waited};
 pub use routes::Cluster;
 pub use suspects::Suspicion;
 pub use topology::{NodeInfo, Topology};
-pub use unit::{Effect, Unit};
 pub use watches::{Watcher, Watches};

@@ -8,7 +8,7 @@ use std::time::Duration;
 use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::room::Room;
+use super::capacity::Capacity;
 use super::{
     Connection, DialError, Dialer, Discovery, NodeInfo, Profile, Reason, Refusal, info_field,
 };
@@ -50,7 +50,7 @@ pub struct Node {
     pub(super) long_leases: Arc<Semaphore>,
     /// When and why the latest connection for a lease could not be opened.
     pub(super) failed_lease: RefCell<Option<(Instant, String)>>,
-    pub(super) room: Arc<Room>,
+    pub(super) capacity: Arc<Capacity>,
     /// The connection for reads that may end it, and whose it is.
     pub(super) suspects: tokio::sync::Mutex<Option<(Profile, Connection)>>,
     pub(super) timing: Arc<Timing>,
@@ -85,7 +85,7 @@ impl Node {
             leases: Arc::new(Semaphore::new(max_leases)),
             long_leases: Arc::new(Semaphore::new(max_leases - max_leases / 8)),
             failed_lease: RefCell::default(),
-            room: Room::of(&info.address),
+            capacity: Capacity::of(&info.address),
             timing,
         }
     }
@@ -159,14 +159,14 @@ impl Node {
         dialer: &Dialer,
         profile: &Profile,
     ) -> Result<Connection, DialError> {
-        self.room.admit_dial()?;
+        self.capacity.admit_dial()?;
         let handshake = async {
             let earlier_id = self.last_client_id.get();
             let (mut connection, _) = dialer.dial_node(&self.address, profile.protocol).await?;
             let [id, info] =
                 connection.call_all([&["CLUSTER", "MYID"], &["INFO", "server", "clients"]]).await?;
             connection.prove_id(id, &self.id).await?;
-            self.room.note_success(&info.text());
+            self.capacity.note_success(&info.text());
             self.last_client_id.set(connection.id);
             let has_restarted = match info_field(&info.text(), "run_id") {
                 Some(run_id) => {
@@ -187,7 +187,7 @@ impl Node {
         };
         timeout(dialer.settings.timeout, handshake)
             .await?
-            .inspect_err(|error| self.room.note_failure(error))
+            .inspect_err(|error| self.capacity.note_failure(error))
     }
 
     fn note_restart(&self) {

@@ -18,13 +18,13 @@ const MOST_REPLY_BYTES: usize = 1 << 30;
 const INTAKE_SHARES: usize = 8;
 /// How long such a reply waits for memory before it is read anyway.
 const LONGEST_INTAKE_WAIT: Duration = Duration::from_millis(500);
-/// The window of each link under [`Flow::InOrder`].
+/// The window of each link under [`Sending::InOrder`].
 const IN_ORDER_WINDOW: usize = 1;
 const PAUSE_POLL_PERIOD: Duration = Duration::from_millis(2);
 
 /// What the links may send.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub enum Flow {
+pub enum Sending {
     #[default]
     Open,
     /// A few requests at a time, the oldest of any link first, so that few replies have to be kept
@@ -54,7 +54,7 @@ pub(super) struct Gateways {
     /// The bytes of replies that the proxy has room for from one link, if that has been said.
     reply_room: Cell<Option<usize>>,
     has_memory: RefCell<Option<MemoryCheck>>,
-    pub(super) flow: Cell<Flow>,
+    pub(super) sending: Cell<Sending>,
     intake: Intake,
 }
 
@@ -79,7 +79,7 @@ impl Cluster {
 
     /// The bytes of replies that one link may have its node buffer.
     pub(super) fn reply_budget(&self) -> usize {
-        if self.gateways.flow.get() != Flow::Open {
+        if self.gateways.sending.get() != Sending::Open {
             return 0;
         }
         // `maxmemory-clients` is for all connections together, and a worker has two for reads.
@@ -93,13 +93,13 @@ impl Cluster {
     /// Leases have no window, and one push can answer them all. So their large replies stay on the
     /// node until it is their turn, but never for so long that one could be taken for lost.
     pub(super) async fn turn_to_receive(&self, bytes: usize) -> Option<SemaphorePermit<'_>> {
-        let Gateways { intake, flow, reply_room, has_memory, .. } = &self.gateways;
+        let Gateways { intake, sending, reply_room, has_memory, .. } = &self.gateways;
         let share = (reply_room.get()? / INTAKE_SHARES).max(1);
         let turn = async {
             let turn = intake.0.acquire_many(bytes.div_ceil(share).min(INTAKE_SHARES) as u32).await;
             let began = Instant::now();
             let lacks_memory = || has_memory.borrow().as_ref().is_some_and(|has| !has(bytes));
-            while flow.get() == Flow::Paused
+            while sending.get() == Sending::Paused
                 || lacks_memory() && began.elapsed() < LONGEST_INTAKE_WAIT
             {
                 sleep(PAUSE_POLL_PERIOD).await;
@@ -115,31 +115,19 @@ impl Cluster {
         self.gateways.has_memory.replace(Some(Box::new(has_memory)));
     }
 
-    pub fn awaits_replies(&self) -> bool {
-        let gateways = self.gateways.current.borrow();
-        gateways.values().flat_map(|it| it.open_links()).any(|link| link.awaits_reply())
-    }
-
-    /// Returns whether they were held back before.
-    pub fn pause_links(&self, is_paused: bool) -> bool {
-        let was_paused = self.flow() != Flow::Open;
-        self.set_flow(if is_paused { Flow::Paused } else { Flow::Open });
-        was_paused
-    }
-
-    pub fn flow(&self) -> Flow {
-        self.gateways.flow.get()
+    pub fn sending(&self) -> Sending {
+        self.gateways.sending.get()
     }
 
     /// Must not be called while a reply is being delivered, unless it is to pause.
-    pub fn set_flow(&self, flow: Flow) {
-        self.gateways.flow.set(flow);
-        if flow != Flow::Paused {
+    pub fn set_sending(&self, sending: Sending) {
+        self.gateways.sending.set(sending);
+        if sending != Sending::Paused {
             self.regulate_links();
         }
     }
 
-    /// Brings all windows in line with the flow.
+    /// Brings all windows in line with the sending.
     #[cold]
     pub(super) fn regulate_links(&self) {
         let gateways = self.gateways.current.borrow();
@@ -150,7 +138,7 @@ impl Cluster {
             let waiting = links.iter().filter_map(|link| Some((link.oldest_held_back()?, link)));
             waiting.min_by_key(|(number, _)| *number).map(|(_, link)| link)
         };
-        while self.flow() == Flow::InOrder
+        while self.sending() == Sending::InOrder
             && oldest().is_some_and(|it| it.release_oldest(IN_ORDER_WINDOW))
         {}
     }

@@ -7,7 +7,7 @@ use futures_util::future::join_all;
 use tokio::time::timeout;
 
 use super::{
-    Cluster, Delivery, Node, Outcome, Profile, Reason, Receiver, Refusal, Unit, info_field,
+    Cluster, Delivery, Node, Outcome, Profile, Query, Reason, Receiver, Refusal, info_field,
 };
 use crate::config::ReadFrom;
 use crate::keyspace::Slot;
@@ -54,7 +54,7 @@ async fn is_fit(cluster: &Rc<Cluster>, node: &Rc<Node>) -> bool {
         return !node.is_written_off();
     }
     let gateway = cluster.gateway(&Profile::default());
-    let ask = async |question: &[&str]| gateway.try_ask(node, &Unit::read(question)).await;
+    let ask = async |question: &[&str]| gateway.try_ask(node, &Query::read(question)).await;
     let is_in_sync = async {
         match ask(&["INFO", "replication", "persistence"]).await {
             Ok(info) => {

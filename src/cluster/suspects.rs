@@ -10,7 +10,7 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::health::SILENT;
-use super::{Cluster, Connection, Effect, Failure, Gateway, Node, Outcome, Target, Unit};
+use super::{Cluster, Connection, Effect, Failure, Gateway, Node, Outcome, Query, Target};
 
 const MOST_RETRIES: u32 = 2;
 /// After a read has ended a connection of its own. Making such a reply keeps a node busy, and a
@@ -47,23 +47,23 @@ impl Suspicion {
 }
 
 impl Gateway {
-    /// One attempt at a unit that is sent again if it is a read and its connection ends.
+    /// One attempt at a query that is sent again if it is a read and its connection ends.
     pub async fn attempt(
         self: &Rc<Self>,
         target: &Target,
-        unit: &Unit,
+        query: &Query,
         is_script: bool,
         suspicion: &mut Suspicion,
     ) -> Result<Outcome, Failure> {
         let node = &target.node;
         let Some((_, retries)) = suspicion.0.as_mut().filter(|(at, _)| Rc::ptr_eq(at, node)) else {
-            let outcome = self.ask_as(target, unit, is_script).await;
-            if matches!(outcome, Outcome::Lost) && unit.effect == Effect::Read {
+            let outcome = self.ask_as(target, query, is_script).await;
+            if matches!(outcome, Outcome::Lost) && query.effect == Effect::Read {
                 *suspicion = Suspicion::at(node);
             }
             return Ok(outcome);
         };
-        let (outcome, was_slow) = self.ask_alone(target, unit, is_script).await;
+        let (outcome, was_slow) = self.ask_alone(target, query, is_script).await;
         match &outcome {
             Outcome::Replied(reply) if reply.raw().len() >= TELLING_REPLY => {
                 self.cluster.presume_limit();
@@ -87,7 +87,7 @@ impl Gateway {
 
     /// Also returns whether `cluster.timeout` has passed. One that is slow would make the others
     /// look so too, which is why they take turns, and each failure leads to a new handshake.
-    async fn ask_alone(&self, target: &Target, unit: &Unit, is_script: bool) -> (Outcome, bool) {
+    async fn ask_alone(&self, target: &Target, query: &Query, is_script: bool) -> (Outcome, bool) {
         let (cluster, node) = (&self.cluster, &target.node);
         let attempt = async {
             let mut kept = node.suspects.lock().await;
@@ -107,7 +107,7 @@ impl Gateway {
                 },
             };
             let patience = cluster.discovery.dialer().settings.timeout;
-            let exchange = connection.exchange(cluster, target, unit, is_script);
+            let exchange = connection.exchange(cluster, target, query, is_script);
             let Ok(outcome) = timeout(patience, exchange).await else {
                 return (Outcome::Lost, true);
             };

@@ -100,7 +100,7 @@ pub enum Wide {
     ConfigGet,
     ConfigSet,
     Scripting(Scripting),
-    PubSubQuery(Query),
+    PubSubQuery(Listing),
     /// The smallest integer that a master answers.
     Minimum,
     /// The sum of the integers that the masters answer.
@@ -142,7 +142,7 @@ pub enum Scripting {
 
 /// The subcommands of PUBSUB.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Query {
+pub enum Listing {
     Channels,
     Subscribers,
     Patterns,

@@ -4,7 +4,7 @@
 //! its subcommands that have none. A command without a row goes to the owner of its keys.
 
 use super::columns::{
-    AcrossSlots, Admin, End, Frame, Kind, Latency, Local, Log, Merge, PubSub, Query, Script,
+    AcrossSlots, Admin, End, Frame, Kind, Latency, Listing, Local, Log, Merge, PubSub, Script,
     Scripting, Take, TimeoutAt, Wide,
 };
 use super::keys::{KeyAccess, KeyLayout, KeySpec};
@@ -133,11 +133,11 @@ const ROWS: &[(&str, &[Column])] = &[
     ("sunsubscribe",         &[subscription(PubSub::ShardUnsubscribe, -1)]),
     ("publish",              &[Is(Kind::Publish)]),
     ("spublish",             &[Is(Kind::Publish), Sharded]),
-    ("pubsub|channels",      &[wide(Wide::PubSubQuery(Query::Channels))]),
-    ("pubsub|shardchannels", &[wide(Wide::PubSubQuery(Query::Channels)), Sharded]),
-    ("pubsub|numsub",        &[wide(Wide::PubSubQuery(Query::Subscribers))]),
-    ("pubsub|shardnumsub",   &[wide(Wide::PubSubQuery(Query::Subscribers)), Sharded]),
-    ("pubsub|numpat",        &[wide(Wide::PubSubQuery(Query::Patterns))]),
+    ("pubsub|channels",      &[wide(Wide::PubSubQuery(Listing::Channels))]),
+    ("pubsub|shardchannels", &[wide(Wide::PubSubQuery(Listing::Channels)), Sharded]),
+    ("pubsub|numsub",        &[wide(Wide::PubSubQuery(Listing::Subscribers))]),
+    ("pubsub|shardnumsub",   &[wide(Wide::PubSubQuery(Listing::Subscribers)), Sharded]),
+    ("pubsub|numpat",        &[wide(Wide::PubSubQuery(Listing::Patterns))]),
     ("pubsub",               &[refused("its replies cannot be merged")]),
 
     // Scripts and functions.

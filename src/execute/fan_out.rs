@@ -4,7 +4,7 @@ use futures_util::StreamExt;
 use futures_util::stream;
 
 use super::Context;
-use crate::cluster::{Failure, Unit};
+use crate::cluster::{Failure, Query};
 use crate::command::{AcrossSlots, Call, Command, Frame, Merge};
 use crate::keyspace::{Slot, slot_of};
 use crate::resp::{Reply, Request, RequestBuf, RespWrite, split_aggregate, split_frame};
@@ -155,17 +155,17 @@ impl Part<'_> {
         }
     }
 
-    pub fn to_unit(self, whole: &Call) -> Unit {
+    pub fn to_query(self, whole: &Call) -> Query {
         let mut bytes = Vec::new();
         self.encode(whole.view().encoded_name(), whole.view(), &mut bytes);
-        Unit { bytes: bytes.into(), ..Unit::from(whole) }
+        Query { bytes: bytes.into(), ..Query::from(whole) }
     }
 
     /// For a command that hides keys from the node: refused whenever one of them has migrated.
-    pub fn guard(&self, whole: &Call) -> Option<Unit> {
+    pub fn guard(&self, whole: &Call) -> Option<Query> {
         let keys = self.key_indexes().map(|index| whole.view().arg(index));
         (whole.command.flags.hides_keys && keys.len() > 1)
-            .then(|| Unit::read(&Vec::from_iter([&b"EXISTS"[..]].into_iter().chain(keys))))
+            .then(|| Query::read(&Vec::from_iter([&b"EXISTS"[..]].into_iter().chain(keys))))
     }
 
     #[inline]
@@ -222,19 +222,19 @@ fn merged(split: &Split, replies: &[Reply]) -> Reply {
 /// TRYAGAIN would last for the whole migration if one of the keys is missing, so it is not waited
 /// out: the keys go one by one instead.
 async fn run_part(context: &Context, whole: &Call, part: Part<'_>) -> Result<Reply, Failure> {
-    let unit = part.to_unit(whole);
-    let run = async |unit: &Unit| context.gateway.run_unless_torn(part.slot(), unit).await;
+    let query = part.to_query(whole);
+    let run = async |query: &Query| context.gateway.run_unless_torn(part.slot(), query).await;
     let reply = match part.guard(whole) {
         // A node that is full refuses the transaction, and serves the keys one by one.
-        Some(guard) => run(&Unit::transaction([unit.clone(), guard]))
+        Some(guard) => run(&Query::transaction([query.clone(), guard]))
             .await?
             .and_then(|replies| replies.elements().next()),
-        None => run(&unit).await?,
+        None => run(&query).await?,
     };
     if let Some(reply) = reply {
         return Ok(reply);
     }
-    Ok(match RequestBuf::decode(unit.bytes) {
+    Ok(match RequestBuf::decode(query.bytes) {
         Some(request) => run_by_key(context, &Call::new(whole.command, request)).await,
         None => whole.command.arity_error(),
     })
@@ -248,7 +248,7 @@ async fn run_by_key(context: &Context, call: &Call) -> Reply {
     // A key may be given twice, and then MSET's last value must win.
     let at_once = if split.shape.stride > 1 { 1 } else { CONCURRENT_PARTS };
     let parts = stream::iter(split.parts()).map(async |part| {
-        context.gateway.run(part.slot(), &part.to_unit(call)).await.unwrap_or_else(Reply::from)
+        context.gateway.run(part.slot(), &part.to_query(call)).await.unwrap_or_else(Reply::from)
     });
     merged(&split, &parts.buffered(at_once).collect::<Vec<_>>().await)
 }

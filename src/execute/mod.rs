@@ -34,7 +34,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use tokio::task::spawn_local;
 
-use crate::cluster::Unit;
+use crate::cluster::Query;
 use crate::command::{AcrossSlots, Call, Command, Kind, Wide};
 use crate::keyspace::{Slot, is_reserved, slot_of};
 use crate::net::LARGE;
@@ -122,7 +122,7 @@ pub async fn run(context: &Context, call: &Call, interrupt: Option<&Interrupt>) 
             blocking::run(context, call, interrupt).await
         }
         _ => {
-            let reply = context.gateway.run(slot_for(context, call), &Unit::from(call)).await;
+            let reply = context.gateway.run(slot_for(context, call), &Query::from(call)).await;
             reply.unwrap_or_else(Reply::from)
         }
     }

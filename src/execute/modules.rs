@@ -1,7 +1,7 @@
 //! Module commands that have no keys to be mapped or routed by.
 
 use super::{Context, refusal};
-use crate::cluster::Unit;
+use crate::cluster::Query;
 use crate::command::{Call, Command, Kind, Wide};
 use crate::config::HotKeyMode;
 use crate::keyspace::glob_matches;
@@ -34,6 +34,6 @@ pub fn check(context: &Context, command: &Command) -> Result<(), Reply> {
 }
 
 pub async fn run(context: &Context, call: &Call) -> Reply {
-    let (slot, unit) = (context.cluster().any_slot(), Unit::from(call));
-    context.gateway.run(slot, &unit).await.unwrap_or_else(Reply::from)
+    let (slot, query) = (context.cluster().any_slot(), Query::from(call));
+    context.gateway.run(slot, &query).await.unwrap_or_else(Reply::from)
 }

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::{Caller, Context, check_length, names};
-use crate::cluster::Unit;
+use crate::cluster::Query;
 use crate::command::{AcrossSlots, Call, Command, Kind, Local, Wide};
 use crate::keyspace::{own_key, slot_of};
 use crate::net::LARGE;
@@ -68,7 +68,7 @@ async fn approve_for_proxy(context: &Context, call: &Call) -> Result<(), Reply> 
     let nothing = own_key(slot, "across", b"nothing");
     let mut harmless = vec![&nothing[..]; call.command.least_arg_count().max(2)];
     harmless[0] = call.command.name.as_bytes();
-    let reply = gateway.run(slot, &Unit::repeatable(&harmless)).await?;
+    let reply = gateway.run(slot, &Query::repeatable(&harmless)).await?;
     let is_denied = reply.is_error_of("NOPERM") && reply.text().ends_with("' command");
     if is_denied { Err(reply) } else { Ok(()) }
 }
@@ -103,7 +103,7 @@ pub async fn check_databases(
     if wanted.end <= 1 || field("server") != "valkey" || version[..] < [9, 1][..] {
         return Ok(());
     }
-    let question = Unit::read(&[&b"ACL"[..], b"GETUSER", username]);
+    let question = Query::read(&[&b"ACL"[..], b"GETUSER", username]);
     let user = context.own_gateway().run(context.cluster().any_slot(), &question).await?;
     if user.is_error() {
         context.services().warn_once("the users' db= rules are not applied: the nodes refuse ACL GETUSER to the proxy's user".into());
@@ -155,7 +155,7 @@ fn denial_in(verdict: &Reply) -> Result<(), Reply> {
 }
 
 /// A node answers with OK, or with a string that says what is denied.
-pub fn dry_run(username: &[u8], command: &[impl AsRef<[u8]>]) -> Unit {
+pub fn dry_run(username: &[u8], command: &[impl AsRef<[u8]>]) -> Query {
     let start = [&b"ACL"[..], b"DRYRUN", username];
-    Unit::read(&Vec::from_iter(start.into_iter().chain(command.iter().map(AsRef::as_ref))))
+    Query::read(&Vec::from_iter(start.into_iter().chain(command.iter().map(AsRef::as_ref))))
 }

@@ -13,7 +13,7 @@ use tokio::time::Instant;
 
 use super::blocking::{GRACE, ROUTE_CHECK_PERIOD, Timeout, wait_on};
 use super::{Cause, Context, Interrupt};
-use crate::cluster::{Effect, Hold, Lease, Node, Outcome, Pursuit, Refusal, Target, Unit, Waited};
+use crate::cluster::{Effect, Hold, Lease, Node, Outcome, Query, Refusal, Retry, Target, Waited};
 use crate::command::{Call, Kind, Local};
 use crate::keyspace::own_key;
 use crate::resp::Reply;
@@ -141,8 +141,8 @@ pub async fn run(
 ) -> Reply {
     let Some(question) = Question::parse(context, call, interrupt) else {
         // Only the server knows which of its errors comes first.
-        let (slot, unit) = (context.cluster().any_slot(), without_waiting(call));
-        let reply = context.own_gateway().run(slot, &unit).await;
+        let (slot, query) = (context.cluster().any_slot(), without_waiting(call));
+        let reply = context.own_gateway().run(slot, &query).await;
         return reply.map_or_else(Reply::from, only_element);
     };
     let acks = match question.ask_all(writes).await {
@@ -259,8 +259,8 @@ impl<'a> Question<'a> {
             return Ok(Err(master.unavailable("it has no slots")));
         };
         let key = own_key(slot, "wait", b"");
-        let scratch = [Unit::write(&[b"INCR", &key[..]]), Unit::write(&[b"DEL", &key[..]])];
-        Ok(match lease.exchange_promptly(&Unit::transaction(scratch)).await {
+        let scratch = [Query::write(&[b"INCR", &key[..]]), Query::write(&[b"DEL", &key[..]])];
+        Ok(match lease.exchange_promptly(&Query::transaction(scratch)).await {
             Outcome::Replied(reply) if reply.is_error() => {
                 return Err(Reply::error(format!(
                     "ERR slotmux: node {} refused the scratch write that the wait needs; it may \
@@ -271,7 +271,7 @@ impl<'a> Question<'a> {
             Outcome::Replied(_) => Ok(lease),
             Outcome::Refused(refusal) => {
                 // The next attempt takes another slot if this one is leaving.
-                Pursuit::new(&gateway, slot).absorb(refusal.clone()).await?;
+                Retry::new(&gateway, slot).absorb(refusal.clone()).await?;
                 Err(refusal)
             }
             Outcome::Lost => Err(master.connection_lost()),
@@ -281,8 +281,8 @@ impl<'a> Question<'a> {
     async fn exchange(&self, mut lease: Lease) -> Outcome {
         if self.interrupt.is_some() {
             let bytes = self.timeout.remaining_request(self.call).raw().clone();
-            let unit = Unit { bytes, ..Unit::from(self.call) };
-            return wait_on(self.context, lease, &unit, self.enough()).await.outcome;
+            let query = Query { bytes, ..Query::from(self.call) };
+            return wait_on(self.context, lease, &query, self.enough()).await.outcome;
         }
         match lease.exchange_promptly(&without_waiting(self.call)).await {
             Outcome::Replied(reply) => {
@@ -301,8 +301,8 @@ impl<'a> Question<'a> {
     }
 }
 
-fn without_waiting(call: &Call) -> Unit {
-    Unit { effect: Effect::Read, ..Unit::transaction([Unit::from(call)]) }
+fn without_waiting(call: &Call) -> Query {
+    Query { effect: Effect::Read, ..Query::transaction([Query::from(call)]) }
 }
 
 fn only_element(reply: Reply) -> Reply {

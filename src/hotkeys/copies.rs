@@ -15,7 +15,7 @@ use super::entry::{Entry, Obstacle, Status};
 use super::spreader::Home;
 use super::warranty::{Standing, Warranty};
 use super::{HotRead, questions};
-use crate::cluster::{Gateway, Unit};
+use crate::cluster::{Gateway, Query};
 use crate::command::Command;
 use crate::resp::{Reply, Request};
 
@@ -74,12 +74,12 @@ impl Copies {
         };
         let is_wary = self.wary_reads.replace(self.wary_reads.get().saturating_sub(1)) > 0;
         let needs_proof = is_wary || !command.flags.blank_if_missing;
-        let (this, gateway, unit) = (self.clone(), gateway.clone(), copy.redirect(request));
+        let (this, gateway, query) = (self.clone(), gateway.clone(), copy.redirect(request));
         // Any check runs while the copy is being read.
         let (original, is_unchanged) = (request.raw().to_vec(), warranty.confirm());
         let read = async move {
             let Entry { spreader, slot, .. } = &this.entry;
-            if let Some(reply) = this.read_copy(&copy, &gateway, unit, needs_proof).await
+            if let Some(reply) = this.read_copy(&copy, &gateway, query, needs_proof).await
                 && is_unchanged.await
             {
                 spreader.copy_reads.inc();
@@ -149,17 +149,17 @@ impl Copies {
         &self,
         copy: &KeyCopy,
         gateway: &Rc<Gateway>,
-        unit: Unit,
+        query: Query,
         needs_proof: bool,
     ) -> Option<Reply> {
         let reply = async {
             if !needs_proof {
-                let reply = copy.read(gateway, &unit).await?;
+                let reply = copy.read(gateway, &query).await?;
                 if shows_a_value(&reply) {
                     return Some(reply);
                 }
             }
-            let reply = Box::pin(copy.read_with_proof(gateway, unit)).await?;
+            let reply = Box::pin(copy.read_with_proof(gateway, query)).await?;
             if !shows_a_value(&reply) {
                 self.wary_reads.set(WARY_READS);
             }

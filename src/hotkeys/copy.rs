@@ -5,7 +5,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use super::entry::Obstacle;
-use crate::cluster::{Accounts, Effect, Gateway, Headroom, Node, Outcome, Share, Unit};
+use crate::cluster::{Accounts, Effect, Gateway, Headroom, Node, Outcome, Query, Share};
 use crate::keyspace::{RESERVED, Slot, tag_for_slot};
 use crate::net::LARGE;
 use crate::resp::{Reply, Request, RespWrite};
@@ -120,11 +120,11 @@ impl KeyCopy {
 
     /// Does not wait for the outcome, as the copy expires anyway.
     pub fn remove(&self, gateway: &Rc<Gateway>) {
-        drop(gateway.ask(&self.node, &Unit::write(&[b"UNLINK", &self.name[..]]), false));
+        drop(gateway.ask(&self.node, &Query::write(&[b"UNLINK", &self.name[..]]), false));
     }
 
     async fn write(&self, gateway: &Rc<Gateway>, command: &[&[u8]]) -> Result<Reply, Obstacle> {
-        let problem = match gateway.ask(&self.node, &Unit::write(command), false).await {
+        let problem = match gateway.ask(&self.node, &Query::write(command), false).await {
             Outcome::Replied(reply) if !reply.is_error() => return Ok(reply),
             Outcome::Replied(error) => error.text(),
             Outcome::Refused(_) | Outcome::Lost => {
@@ -136,27 +136,27 @@ impl KeyCopy {
     }
 
     /// The request with the copy's name in the key's place.
-    pub fn redirect(&self, request: Request<'_>) -> Unit {
+    pub fn redirect(&self, request: Request<'_>) -> Query {
         let mut bytes = Vec::with_capacity(request.raw().len() + self.name.len() + 16);
         bytes.put_array(request.arg_count());
         for (index, arg) in request.args().enumerate() {
             bytes.put_bulk(if index == 1 { &self.name } else { arg });
         }
-        Unit { bytes: bytes.into(), commands: 1, effect: Effect::Read }
+        Query { bytes: bytes.into(), commands: 1, effect: Effect::Read }
     }
 
     /// The reply may be that for a missing key; see [`shows_a_value`].
-    pub async fn read(&self, gateway: &Rc<Gateway>, unit: &Unit) -> Option<Reply> {
-        match tokio::time::timeout(PATIENCE, gateway.ask(&self.node, unit, false)).await {
+    pub async fn read(&self, gateway: &Rc<Gateway>, query: &Query) -> Option<Reply> {
+        match tokio::time::timeout(PATIENCE, gateway.ask(&self.node, query, false)).await {
             Ok(Outcome::Replied(reply)) => Some(reply),
             _ => None,
         }
     }
 
     /// Gives a reply only if the copy existed at the moment of the read.
-    pub async fn read_with_proof(&self, gateway: &Rc<Gateway>, unit: Unit) -> Option<Reply> {
-        let unit = Unit::transaction([unit, Unit::read(&[b"EXISTS", &self.name[..]])]);
-        let mut replies = self.read(gateway, &unit).await?.elements();
+    pub async fn read_with_proof(&self, gateway: &Rc<Gateway>, query: Query) -> Option<Reply> {
+        let query = Query::transaction([query, Query::read(&[b"EXISTS", &self.name[..]])]);
+        let mut replies = self.read(gateway, &query).await?.elements();
         let reply = replies.next()?;
         (replies.next()?.as_integer() == Some(1)).then_some(reply)
     }

@@ -9,7 +9,7 @@ use prometheus::local::LocalIntCounter;
 
 use super::Registry;
 use super::writes::Writes;
-use crate::cluster::{Cluster, Effect, Gateway, Node, Profile, Unit};
+use crate::cluster::{Cluster, Effect, Gateway, Node, Profile, Query};
 use crate::config::Settings;
 use crate::keyspace::{SLOT_COUNT, Slot};
 use crate::resp::{Protocol, Reply};
@@ -77,8 +77,8 @@ impl Spreader {
     /// Reads the original. The caller notes the answer, unless it shows nothing new.
     pub async fn read_original(&self, gateway: &Rc<Gateway>, slot: Slot, request: Bytes) -> Reply {
         self.owner_reads.inc();
-        let unit = Unit { bytes: request, commands: 1, effect: Effect::Read };
-        Box::pin(gateway.run(slot, &unit)).await.unwrap_or_else(Reply::from)
+        let query = Query { bytes: request, commands: 1, effect: Effect::Read };
+        Box::pin(gateway.run(slot, &query)).await.unwrap_or_else(Reply::from)
     }
 
     pub fn flush_counters(&self) {

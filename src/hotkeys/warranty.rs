@@ -21,7 +21,7 @@ use super::copy::{Dump, digest_of};
 use super::entry::Obstacle;
 use super::spreader::Spreader;
 use super::writes::Claim;
-use crate::cluster::{Unit, Watcher};
+use crate::cluster::{Query, Watcher};
 use crate::keyspace::Slot;
 use crate::resp::Reply;
 
@@ -96,7 +96,7 @@ impl Warranty {
 
     /// Puts a question about the key to its owner, on the tracking link.
     pub async fn ask(&self, question: &[&[u8]]) -> Result<Reply, Obstacle> {
-        let question = Unit::read(question);
+        let question = Query::read(question);
         let answer = self.spreader.tracking.try_run(self.slot, &question);
         match tokio::time::timeout(OWNER_PATIENCE, answer).await {
             Ok(answer) => answer.map_err(|error| Obstacle::Failed(error.text())),

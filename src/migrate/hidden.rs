@@ -7,7 +7,7 @@ use bytes::Bytes;
 
 use super::Error;
 use super::report::Key;
-use crate::cluster::{Gateway, Node, Survey, Unit};
+use crate::cluster::{Gateway, Node, Query, Survey};
 use crate::config::KeyspaceSettings;
 use crate::execute::wide::split_page;
 use crate::keyspace::parse_stored;
@@ -33,7 +33,7 @@ impl<'a> Search<'a> {
         let survey = gateway.cluster.survey().await?;
         let mut total = 0;
         for master in &survey.masters {
-            let size = gateway.try_ask(master, &Unit::read(&["DBSIZE"])).await?;
+            let size = gateway.try_ask(master, &Query::read(&["DBSIZE"])).await?;
             total += size.as_integer().unwrap_or(0).unsigned_abs();
         }
         let layout = layout_of(&survey);
@@ -44,7 +44,7 @@ impl<'a> Search<'a> {
     /// The hidden keys of the next page, or `None` at the end.
     pub async fn next(&mut self) -> Result<Option<Vec<Key>>, Error> {
         let Some((master, cursor)) = self.cursors.pop_front() else { return Ok(None) };
-        let scan = Unit::read(&["SCAN", &cursor.to_string(), "COUNT", SCAN_COUNT]);
+        let scan = Query::read(&["SCAN", &cursor.to_string(), "COUNT", SCAN_COUNT]);
         let (cursor, names) = split_page(self.gateway.try_ask(&master, &scan).await?)?;
         self.cursors.extend((cursor != 0).then_some((master, cursor)));
         self.scanned += names.len() as u64;

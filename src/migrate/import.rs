@@ -11,7 +11,7 @@ use super::Error;
 use super::hidden::SCAN_COUNT;
 use super::report::{Fate, Key, Report, progress_bar};
 use super::transfer::{Source, Transfer};
-use crate::cluster::{Connection, DialError, Dialer, Gateway, Unit};
+use crate::cluster::{Connection, DialError, Dialer, Gateway, Query};
 use crate::config::{ClusterSettings, KeyspaceSettings, Secret};
 use crate::execute::wide::split_page;
 use crate::resp::{Protocol, Reply};
@@ -121,15 +121,15 @@ impl Source for Standalone {
     async fn ask_each(
         &mut self,
         keys: &[Key],
-        question: fn(&[u8]) -> Unit,
+        question: fn(&[u8]) -> Query,
     ) -> Result<Vec<Reply>, Error> {
-        let units: Vec<_> = keys.iter().map(|key| question(&key.source)).collect();
-        let requests: Vec<_> = units.iter().map(|unit| &unit.bytes[..]).collect();
+        let queries: Vec<_> = keys.iter().map(|key| question(&key.source)).collect();
+        let requests: Vec<_> = queries.iter().map(|query| &query.bytes[..]).collect();
         within_deadline(self.0.send(&requests.concat())).await?;
         let mut replies = Vec::new();
-        for unit in &units {
+        for query in &queries {
             // EXEC would only say that an earlier command was refused, and not why.
-            for _ in 1..unit.commands {
+            for _ in 1..query.commands {
                 within_deadline(self.0.receive()).await?.into_result().map_err(Self::error)?;
             }
             replies.push(within_deadline(self.0.receive()).await?);

@@ -8,7 +8,7 @@ use super::hidden::Search;
 use super::report::{Fate, Key, Report, keys, progress_bar};
 use super::transfer::{Source, Transfer};
 use super::{Error, native_databases, peers};
-use crate::cluster::{Gateway, Unit};
+use crate::cluster::{Gateway, Query};
 use crate::config::KeyspaceSettings;
 use crate::keyspace::slot_of;
 use crate::resp::Reply;
@@ -96,7 +96,7 @@ impl Source for OldNames<'_> {
     async fn ask_each(
         &mut self,
         keys: &[Key],
-        question: fn(&[u8]) -> Unit,
+        question: fn(&[u8]) -> Query,
     ) -> Result<Vec<Reply>, Error> {
         let gateway = self.0;
         let replies = keys.iter().map(|Key { source, .. }| async move {
@@ -113,7 +113,7 @@ impl Source for OldNames<'_> {
         let digest = sha1_smol::Sha1::from(dump).digest().to_string();
         let script = DELETE_IF_UNCHANGED.as_bytes();
         let delete =
-            Unit::repeatable(&[&b"EVAL"[..], script, b"1", &key.source, digest.as_bytes()]);
+            Query::repeatable(&[&b"EVAL"[..], script, b"1", &key.source, digest.as_bytes()]);
         let deleted = self.0.try_run(slot_of(&key.source), &delete).await?;
         Ok(if deleted.as_integer() == Some(1) { Fate::Moved } else { Fate::Changed })
     }

@@ -8,7 +8,7 @@ use futures_util::future::try_join_all;
 
 use super::Error;
 use super::report::{Fate, Key, Report};
-use crate::cluster::{Gateway, Unit};
+use crate::cluster::{Gateway, Query};
 use crate::config::KeyspaceSettings;
 use crate::keyspace::{is_reserved, own_key, slot_of};
 use crate::resp::Reply;
@@ -22,11 +22,11 @@ pub trait Source {
     /// The fate of a key whose new name is free, in a dry run.
     const PLAN: Fate;
 
-    /// Runs the unit that `question` makes of each key's name, and returns their replies in order.
+    /// Runs the query that `question` makes of each key's name, and returns their replies in order.
     async fn ask_each(
         &mut self,
         keys: &[Key],
-        question: fn(&[u8]) -> Unit,
+        question: fn(&[u8]) -> Query,
     ) -> Result<Vec<Reply>, Error>;
 
     /// Describes an error reply to a question.
@@ -70,7 +70,7 @@ impl<'a> Transfer<'a> {
             self.record(&keys, fates);
             return Ok(());
         }
-        let sizes = source.ask_each(&keys, |key| Unit::read(&[b"MEMORY", &b"USAGE"[..], key]));
+        let sizes = source.ask_each(&keys, |key| Query::read(&[b"MEMORY", &b"USAGE"[..], key]));
         // A source that keeps sizes to itself is limited by BATCH_KEYS alone.
         let sizes: Vec<_> = sizes.await?.iter().map(|it| it.as_integer().unwrap_or(0)).collect();
         let mut start = 0;
@@ -96,14 +96,14 @@ impl<'a> Transfer<'a> {
 
     async fn plan<S: Source>(&self, key: &Key) -> Result<Fate, Error> {
         let target = self.keyspace.names.stored(key.db, &key.name);
-        let exists = Unit::read(&[b"EXISTS", &*target]);
+        let exists = Query::read(&[b"EXISTS", &*target]);
         let exists = self.gateway.try_run(slot_of(&target), &exists).await?;
         Ok(if exists.as_integer() == Some(0) { S::PLAN } else { Fate::NameTaken })
     }
 
     async fn copy<S: Source>(&self, source: &mut S, keys: &[Key]) -> Result<Vec<Fate>, Error> {
         let dump = |key: &[u8]| {
-            Unit::transaction([Unit::read(&[b"DUMP", key]), Unit::read(&[b"PTTL", key])])
+            Query::transaction([Query::read(&[b"DUMP", key]), Query::read(&[b"PTTL", key])])
         };
         let replies = source.ask_each(keys, dump).await?;
         let (source, taken) = (&*source, Instant::now());
@@ -124,7 +124,7 @@ impl<'a> Transfer<'a> {
             return Ok(Fate::TooLarge);
         }
         let Some(time_left) = dump.time_left() else { return Ok(Fate::Gone) };
-        let restore = Unit::repeatable(&[
+        let restore = Query::repeatable(&[
             &b"RESTORE"[..],
             &target,
             time_left.to_string().as_bytes(),
@@ -140,7 +140,7 @@ impl<'a> Transfer<'a> {
             return Err(error.into());
         }
         let (script, scratch) = (include_bytes!("same_value.lua"), own_key(slot, "compare", b""));
-        let compare = Unit::repeatable(&[&b"EVAL"[..], script, b"2", &target, &scratch, payload]);
+        let compare = Query::repeatable(&[&b"EVAL"[..], script, b"2", &target, &scratch, payload]);
         match self.gateway.try_run(slot, &compare).await?.as_integer() {
             Some(1) => source.release(key, payload, true).await,
             _ => Ok(Fate::Conflict),

@@ -2,7 +2,7 @@
 
 use super::lines::{Collection, Want};
 use super::waiting::{Stock, Waiter};
-use crate::cluster::Unit;
+use crate::cluster::Query;
 use crate::command::{Call, End, Take};
 use crate::execute::blocking::{Timeout, put_back};
 use crate::execute::{Cause, Context, Interrupt};
@@ -101,7 +101,7 @@ impl<'a> Pop<'a> {
         let args =
             [&[name, count.as_bytes()], keys, self.options.as_deref().unwrap_or(&end)].concat();
         let Some(reply) =
-            context.gateway.run_unless_torn(slot_of(found), &Unit::write(&args)).await?
+            context.gateway.run_unless_torn(slot_of(found), &Query::write(&args)).await?
         else {
             return self.take_from(context, found).await;
         };
@@ -123,7 +123,7 @@ impl<'a> Pop<'a> {
             Some(options) => [&[self.end.multi_pop().as_bytes(), b"1", key], &options[..]].concat(),
             None => vec![self.end.pop().as_bytes(), key],
         };
-        let reply = context.gateway.run(slot_of(key), &Unit::write(&args)).await?;
+        let reply = context.gateway.run(slot_of(key), &Query::write(&args)).await?;
         if reply.is_null() || reply.raw() == "*0\r\n" {
             return Ok(None);
         }

@@ -10,7 +10,7 @@ use bytes::Bytes;
 use tokio::task::yield_now;
 use tokio::time::{Instant, timeout};
 
-use crate::cluster::{Effect, Failure, Gateway, Lease, Outcome, Pursuit, Target, Unit};
+use crate::cluster::{Effect, Failure, Gateway, Lease, Outcome, Query, Retry, Target};
 use crate::keyspace::Slot;
 use crate::net::LARGE;
 use crate::resp::{Reply, RespWrite};
@@ -23,7 +23,7 @@ const MOST_BEFORE_REUSE: usize = 1 << 20;
 /// How long a connection is waited for where the shared link will do.
 const LEASE_PATIENCE: Duration = Duration::from_secs(1);
 
-/// Like a [`Unit`], in pieces.
+/// Like a [`Query`], in pieces.
 #[derive(Clone)]
 pub struct Freight {
     pieces: Vec<Bytes>,
@@ -79,7 +79,7 @@ impl Freight {
     }
 
     pub fn after_multi(mut self) -> Self {
-        self.pieces.insert(0, Unit::read(&["MULTI"]).bytes);
+        self.pieces.insert(0, Query::read(&["MULTI"]).bytes);
         self.commands += 1;
         self
     }
@@ -97,17 +97,17 @@ impl Freight {
             size.zip(cluster.client_memory()).is_some_and(|(it, limit)| it > limit / 2);
         // What a borrowed connection reads is not tracked.
         if !may_end_link && (size.is_none() || gateway.profile.tracking) {
-            return gateway.run(slot, &self.to_unit().await).await;
+            return gateway.run(slot, &self.to_query().await).await;
         }
         let patience = cluster.discovery.dialer().settings.timeout;
-        let (mut pursuit, mut endings) = (Pursuit::new(gateway, slot), 0);
+        let (mut retry, mut endings) = (Retry::new(gateway, slot), 0);
         loop {
             let lease = match may_end_link {
-                true => Some(pursuit.lease().await?),
-                false => borrow(gateway, pursuit.target().await?).await,
+                true => Some(retry.lease().await?),
+                false => borrow(gateway, retry.target().await?).await,
             };
             let Some(mut lease) = lease else {
-                return gateway.pursue(pursuit, &self.to_unit().await).await;
+                return gateway.run_with(retry, &self.to_query().await).await;
             };
             let (node, began) = (lease.node.clone(), Instant::now());
             let refusal = match self.exchange(gateway, &mut lease).await {
@@ -130,7 +130,7 @@ impl Freight {
                     return Err(cluster.count(Failure::TooSlow(patience)));
                 }
                 ATTEMPTS => return Err(cluster.count(Failure::EndsConnection)),
-                _ => pursuit.absorb(refusal).await?,
+                _ => retry.absorb(refusal).await?,
             }
         }
     }
@@ -138,7 +138,7 @@ impl Freight {
     /// `None` if the connection ended before all was sent, so that the last command did not run.
     pub async fn exchange(&self, gateway: &Gateway, lease: &mut Lease) -> Option<Outcome> {
         let patience = gateway.cluster.discovery.dialer().settings.timeout;
-        let asking = std::mem::take(&mut lease.asking).then(|| Unit::read(&["ASKING"]).bytes);
+        let asking = std::mem::take(&mut lease.asking).then(|| Query::read(&["ASKING"]).bytes);
         // A small piece at the end, such as a lone MULTI, is not worth a write of its own.
         let is_whole = self.size() < LARGE;
         let pieces = asking.iter().chain(self.pieces.iter().filter(|_| !is_whole));
@@ -146,9 +146,9 @@ impl Freight {
             timeout(patience, lease.connection.send(chunk)).await.ok()?.ok()?;
             yield_now().await;
         }
-        let bytes = if is_whole { self.to_unit().await.bytes } else { self.tail.clone().into() };
+        let bytes = if is_whole { self.to_query().await.bytes } else { self.tail.clone().into() };
         let commands = self.commands + u32::from(asking.is_some());
-        Some(lease.exchange_promptly(&Unit { bytes, commands, effect: self.effect }).await)
+        Some(lease.exchange_promptly(&Query { bytes, commands, effect: self.effect }).await)
     }
 
     pub fn release(&self, lease: Lease) {
@@ -157,7 +157,7 @@ impl Freight {
         }
     }
 
-    async fn to_unit(&self) -> Unit {
+    async fn to_query(&self) -> Query {
         let mut bytes = Vec::with_capacity(self.size());
         for chunk in self.pieces.iter().flat_map(|piece| piece.chunks(2 * LARGE)) {
             bytes.put_raw(chunk);
@@ -166,7 +166,7 @@ impl Freight {
             }
         }
         bytes.put_raw(&self.tail);
-        Unit { bytes: bytes.into(), commands: self.commands, effect: self.effect }
+        Query { bytes: bytes.into(), commands: self.commands, effect: self.effect }
     }
 }
 

@@ -18,7 +18,7 @@ use super::guard::{Allowance, DESTINATION_CHANGED, Guard, Guarded};
 use super::parcel::{Parcel, Size, check_request, check_size, size_of_key};
 use super::room::{Denial, Need, Room, small_size, wait_until_settled};
 use super::{concurrently, scratch_key};
-use crate::cluster::{Failure, Unit};
+use crate::cluster::{Failure, Query};
 use crate::command::{Call, KeyAccess, Kind};
 use crate::execute::fan_out::aside_if_large;
 use crate::execute::{Context, rights};
@@ -237,7 +237,7 @@ fn plan(call: &Call, home: Slot, parcels: Vec<(usize, Parcel)>) -> (Freight, usi
     // empty. So each name first holds a hash, on which the command fails. COPY would accept the
     // hash, but does nothing without its source.
     let needs_decoys = !call.command.flags.read_only && !takes_whole_key(call);
-    let (mut steps, mut unlink) = (Freight::new(Unit::from(call).effect), vec![&b"UNLINK"[..]]);
+    let (mut steps, mut unlink) = (Freight::new(Query::from(call).effect), vec![&b"UNLINK"[..]]);
     for (index, Parcel { payload, expiry }) in parcels {
         let name = args[index];
         if needs_decoys {

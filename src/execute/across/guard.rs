@@ -12,7 +12,7 @@ use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::{Instant, timeout};
 
 use super::freight::Freight;
-use crate::cluster::{Gateway, Lease, Outcome, Unit};
+use crate::cluster::{Gateway, Lease, Outcome, Query};
 use crate::execute::Context;
 use crate::keyspace::slot_of;
 use crate::resp::Reply;
@@ -106,7 +106,7 @@ impl Guard {
 
 /// `None` if the connection is of no more use.
 async fn succeeds(lease: &mut Lease, command: &[&[u8]]) -> Option<bool> {
-    match lease.exchange(&Unit::read(command)).await {
+    match lease.exchange(&Query::read(command)).await {
         Outcome::Replied(reply) => Some(!reply.is_error()),
         Outcome::Refused(_) | Outcome::Lost => None,
     }

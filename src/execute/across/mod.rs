@@ -33,7 +33,7 @@ pub use report::{note_emulation, note_refusal, refuse, remedy};
 
 use super::fan_out::MANY_ARGUMENTS;
 use super::{Context, Interrupt};
-use crate::cluster::Unit;
+use crate::cluster::Query;
 use crate::command::{AcrossSlots, Call, KeyLayout, sort_options};
 use crate::config::CrossSlot;
 use crate::keyspace::{Slot, own_key, slot_of};
@@ -129,7 +129,7 @@ async fn ask_as_proxy(
     args: &[&[u8]],
 ) -> Result<Reply, Reply> {
     let words = command.iter().map(|word| word.as_bytes()).chain([key]).chain(args.iter().copied());
-    context.own_gateway().try_run(slot_of(key), &Unit::repeatable(&Vec::from_iter(words))).await
+    context.own_gateway().try_run(slot_of(key), &Query::repeatable(&Vec::from_iter(words))).await
 }
 
 /// The results of `requests`, in order.

@@ -9,7 +9,7 @@ use super::first_of::Pop;
 use super::lines::{Collection, Want};
 use super::streams::Read;
 use super::waiting::{Stock, Waiter};
-use crate::cluster::{Lease, Pursuit, Target, Unit, is_denial};
+use crate::cluster::{Lease, Query, Retry, Target, is_denial};
 use crate::command::{AcrossSlots, Call, End, stream_options};
 use crate::execute::blocking::{Timeout, end_refused_lease};
 use crate::execute::{Context, Interrupt};
@@ -133,8 +133,8 @@ impl<'a> SharedWait<'a> {
             Form::Move(ends) => {
                 let (request, [from, to]) =
                     (self.call.view(), ends.map(|end| end.word().as_bytes()));
-                let unit = Unit::write(&[b"LMOVE", request.arg(1), request.arg(2), from, to]);
-                Some(self.context.gateway.run(self.slot, &unit).await?)
+                let query = Query::write(&[b"LMOVE", request.arg(1), request.arg(2), from, to]);
+                Some(self.context.gateway.run(self.slot, &query).await?)
             }
             Form::Read(_) => None,
         };
@@ -150,19 +150,19 @@ impl<'a> SharedWait<'a> {
     /// For a user who may run only the form that blocks.
     async fn run_briefly(&self) -> Result<Reply, Reply> {
         let bytes = self.patience.0.briefest_request(self.call).raw().clone();
-        let unit = Unit { bytes, ..Unit::from(self.call) };
-        let mut pursuit = Pursuit::new(&self.context.gateway, self.slot);
+        let query = Query { bytes, ..Query::from(self.call) };
+        let mut retry = Retry::new(&self.context.gateway, self.slot);
         loop {
-            let mut lease = pursuit.lease().await?;
-            let outcome = lease.exchange_promptly(&unit).await;
-            match self.context.gateway.judge(&lease.node, &unit, outcome)? {
+            let mut lease = retry.lease().await?;
+            let outcome = lease.exchange_promptly(&query).await;
+            match self.context.gateway.judge(&lease.node, &query, outcome)? {
                 Ok(reply) => {
                     lease.release();
                     return Ok(reply);
                 }
                 Err(refusal) => {
                     end_refused_lease(lease, &refusal);
-                    pursuit.absorb(refusal).await?;
+                    retry.absorb(refusal).await?;
                 }
             }
         }

@@ -7,7 +7,7 @@ use bytes::Bytes;
 
 use super::freight::Freight;
 use super::report::remedy;
-use crate::cluster::{Effect, Failure, Gateway, Unit};
+use crate::cluster::{Effect, Failure, Gateway, Query};
 use crate::execute::Context;
 use crate::keyspace::slot_of;
 use crate::resp::Reply;
@@ -107,7 +107,7 @@ async fn dump(
 pub async fn size_of_key(context: &Context, key: &[u8]) -> Result<Option<Size>, Reply> {
     let (gateway, slot) = (context.own_gateway(), slot_of(key));
     let number = |reply: Reply| usize::try_from(reply.as_integer()?).ok();
-    let usage = Unit::read(&[&b"MEMORY"[..], b"USAGE", key, b"SAMPLES", SAMPLES]);
+    let usage = Query::read(&[&b"MEMORY"[..], b"USAGE", key, b"SAMPLES", SAMPLES]);
     let usage = gateway.run(slot, &usage).await?;
     if !usage.is_error() {
         return Ok(number(usage).map(Size::plain));
@@ -115,7 +115,8 @@ pub async fn size_of_key(context: &Context, key: &[u8]) -> Result<Option<Size>, 
     // Managed services remove or deny MEMORY.
     let limit = copy_limit(context).1.to_string();
     let script = [b"EVAL", MEASURE.as_bytes(), b"1", key, limit.as_bytes(), ELEMENT_OVERHEAD];
-    let mut sizes = gateway.try_run(slot, &Unit::read(&script)).await?.elements().map_while(number);
+    let mut sizes =
+        gateway.try_run(slot, &Query::read(&script)).await?.elements().map_while(number);
     Ok(sizes.next().map(|bytes| Size { bytes, memory: sizes.next().unwrap_or(bytes) }))
 }
 

@@ -16,7 +16,7 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::scratch_key;
 use super::turn::Turn;
-use crate::cluster::{Account, Accounts, Failure, Gateway, Headroom, Node, Share, Unit, Waited};
+use crate::cluster::{Account, Accounts, Failure, Gateway, Headroom, Node, Query, Share, Waited};
 use crate::execute::{Context, Reservation, Services};
 use crate::keyspace::Slot;
 use crate::resp::Reply;
@@ -95,7 +95,7 @@ pub fn small_size(context: &Context) -> usize {
 pub async fn wait_until_settled(context: &Context, slot: Slot) -> Result<(), Reply> {
     // Neither side of a migration serves two missing keys.
     let [one, other] = ["one", "other"].map(|name| scratch_key(slot, name));
-    context.own_gateway().run(slot, &Unit::read(&[&b"EXISTS"[..], &one, &other])).await?;
+    context.own_gateway().run(slot, &Query::read(&[&b"EXISTS"[..], &one, &other])).await?;
     Ok(())
 }
 

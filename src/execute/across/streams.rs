@@ -7,7 +7,7 @@ use futures_util::{StreamExt, TryStreamExt};
 use super::concurrently;
 use super::lines::{Collection, Want};
 use super::waiting::{Stock, Waiter};
-use crate::cluster::{Effect, Failure, Unit};
+use crate::cluster::{Effect, Failure, Query};
 use crate::command::{Call, stream_options};
 use crate::execute::blocking::{Timeout, resolve_last_ids};
 use crate::execute::{Context, Interrupt};
@@ -84,7 +84,7 @@ impl<'a> Read<'a> {
         });
         Self {
             context,
-            effect: Unit::from(call).effect,
+            effect: Query::from(call).effect,
             head,
             group,
             claim,
@@ -119,8 +119,8 @@ impl<'a> Read<'a> {
             let would_deliver =
                 self.effect == Effect::Write && str::from_utf8(source.id).is_ok_and(is_valid);
             let id = if would_deliver { END_OF_HISTORY } else { source.id };
-            let unit = Unit { effect: Effect::Read, ..self.unit(&[Source { id, ..*source }]) };
-            self.context.gateway.try_run(slot_of(source.key), &unit).await.map(drop)
+            let query = Query { effect: Effect::Read, ..self.query(&[Source { id, ..*source }]) };
+            self.context.gateway.try_run(slot_of(source.key), &query).await.map(drop)
         });
         concurrently(trials).try_collect().await
     }
@@ -173,12 +173,12 @@ impl<'a> Read<'a> {
 
     async fn read_slot(&self, slot: Slot, sources: &[Source<'a>]) -> Vec<Yield<'a>> {
         let gateway = &self.context.gateway;
-        match gateway.run_unless_torn(slot, &self.unit(sources)).await {
+        match gateway.run_unless_torn(slot, &self.query(sources)).await {
             Ok(Some(reply)) => self.split(sources, reply),
             Err(failure) => self.split(sources, failure.into()),
             Ok(None) => {
                 let reads = sources.chunks(1).map(async |source| {
-                    let reply = gateway.run(slot, &self.unit(source)).await;
+                    let reply = gateway.run(slot, &self.query(source)).await;
                     self.split(source, reply.unwrap_or_else(Reply::from))
                 });
                 concurrently(reads).concat().await
@@ -186,10 +186,10 @@ impl<'a> Read<'a> {
         }
     }
 
-    fn unit(&self, sources: &[Source<'_>]) -> Unit {
+    fn query(&self, sources: &[Source<'_>]) -> Query {
         let (keys, ids) = (sources.iter().map(|it| it.key), sources.iter().map(|it| it.id));
         let args: Vec<_> = self.head.iter().copied().chain(keys).chain(ids).collect();
-        Unit::new(self.effect, &args)
+        Query::new(self.effect, &args)
     }
 
     /// A reply leaves out the streams that have nothing, and keeps the order of the others.

@@ -8,7 +8,7 @@ use std::time::Duration;
 use tokio::time::sleep;
 
 use super::scratch_key;
-use crate::cluster::{Gateway, Node, Outcome, Unit};
+use crate::cluster::{Gateway, Node, Outcome, Query};
 
 /// The milliseconds after which the turn of a proxy that has died is over.
 const LIFETIME: &[u8] = b"10000";
@@ -25,7 +25,7 @@ impl Turn {
     /// `None` if the node will not note it.
     pub async fn wait(gateway: &Rc<Gateway>, node: &Rc<Node>) -> Option<Self> {
         let key = scratch_key(gateway.cluster.first_slot_of(node)?, "turn");
-        let claim = Unit::write(&[&b"SET"[..], &key, b"", b"NX", b"PX", LIFETIME]);
+        let claim = Query::write(&[&b"SET"[..], &key, b"", b"NX", b"PX", LIFETIME]);
         loop {
             sleep(Duration::from_millis(fastrand::u64(PAUSE))).await;
             match gateway.ask(node, &claim, false).await {
@@ -41,6 +41,6 @@ impl Turn {
 
 impl Drop for Turn {
     fn drop(&mut self) {
-        drop(self.gateway.ask(&self.node, &Unit::write(&[&b"DEL"[..], &self.key]), false));
+        drop(self.gateway.ask(&self.node, &Query::write(&[&b"DEL"[..], &self.key]), false));
     }
 }

@@ -16,7 +16,7 @@ use tokio::time::{Instant, sleep, sleep_until, timeout};
 use super::alarm::Alarm;
 use super::concurrently;
 use super::lines::{Collection, Lines, Turn, Want};
-use crate::cluster::{Gateway, Profile, Unit, Waited, Watcher};
+use crate::cluster::{Gateway, Profile, Query, Waited, Watcher};
 use crate::execute::blocking::Timeout;
 use crate::execute::{Cause, Context, Interrupt};
 use crate::keyspace::slot_of;
@@ -197,8 +197,8 @@ impl<'a> Waiter<'a> {
             Collection::SortedSet => "ZCARD",
             Collection::Stream | Collection::GroupStream | Collection::ClaimedStream => "XLEN",
         };
-        let unit = Unit::read(&[command.as_bytes(), &want.key]);
-        let length = gateway.run(slot_of(&want.key), &unit).await?;
+        let query = Query::read(&[command.as_bytes(), &want.key]);
+        let length = gateway.run(slot_of(&want.key), &query).await?;
         if length.is_error_of("WRONGTYPE") {
             self.saw_wrong_type.set(true);
             return Ok(Stock::WrongType(length));

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use tokio::time::{sleep, timeout};
 
-use crate::cluster::{Lease, Node, Outcome, Reason, Refusal, Unit};
+use crate::cluster::{Lease, Node, Outcome, Query, Reason, Refusal};
 use crate::execute::Context;
 use crate::resp::Reply;
 
@@ -20,23 +20,23 @@ pub struct Waited {
     pub was_cut_short: bool,
 }
 
-/// Runs a unit that blocks until it is answered or `enough` completes, and ends the lease.
+/// Runs a query that blocks until it is answered or `enough` completes, and ends the lease.
 ///
 /// Closing the connection would cancel the wait too, but would lose a reply that is on its way.
 pub async fn wait_on(
     context: &Context,
     lease: Lease,
-    unit: &Unit,
+    query: &Query,
     enough: impl Future<Output = ()>,
 ) -> Waited {
-    wait_until(context, lease, unit, enough, async {}).await
+    wait_until(context, lease, query, enough, async {}).await
 }
 
 /// Like [`wait_on`]. On a node that denies CLIENT UNBLOCK, the wait goes on until `over` completes.
 pub async fn wait_until(
     context: &Context,
     mut lease: Lease,
-    unit: &Unit,
+    query: &Query,
     enough: impl Future<Output = ()>,
     over: impl Future<Output = ()>,
 ) -> Waited {
@@ -54,7 +54,7 @@ pub async fn wait_until(
     };
     let outcome = tokio::select! {
         biased;
-        outcome = lease.exchange(unit) => Some(outcome),
+        outcome = lease.exchange(query) => Some(outcome),
         is_denied = cut_short => (!is_denied).then_some(Outcome::Lost),
     };
     let outcome = match outcome {
@@ -98,7 +98,7 @@ async fn hang_up(lease: &mut Lease) -> Outcome {
 /// Returns only if the node does not allow it.
 async fn keep_unblocking(context: &Context, node: &Rc<Node>, id: Option<i64>) {
     let Some(id) = id else { return };
-    let unblock = Unit::read(&["CLIENT", "UNBLOCK", &id.to_string()]);
+    let unblock = Query::read(&["CLIENT", "UNBLOCK", &id.to_string()]);
     loop {
         if let Outcome::Replied(reply) = context.own_gateway().ask(node, &unblock, false).await
             && reply.is_error()

@@ -26,7 +26,7 @@ use streams::NO_LAST_ID;
 
 use super::across::{Served, SharedWait};
 use super::{Cause, Context, Interrupt};
-use crate::cluster::{Failure, Lease, Node, Outcome, Pursuit, Refusal, Target, Unit};
+use crate::cluster::{Failure, Lease, Node, Outcome, Query, Refusal, Retry, Target};
 use crate::command::Call;
 use crate::keyspace::Slot;
 use crate::resp::Reply;
@@ -58,14 +58,14 @@ pub async fn run(context: &Context, call: &Call, interrupt: &Interrupt) -> Reply
         None => Way::Rejected,
     };
     let slot = super::slot_for(context, &call);
-    let pursuit = Pursuit::new(&context.gateway, slot);
+    let retry = Retry::new(&context.gateway, slot);
     let mut waiter = Waiter {
         context,
         call: &call,
         slot,
         timeout,
         interrupt,
-        pursuit,
+        retry,
         way,
         can_resend,
         has_looked: false,
@@ -103,7 +103,7 @@ struct Waiter<'a> {
     slot: Slot,
     timeout: Option<Timeout>,
     interrupt: &'a Interrupt,
-    pursuit: Pursuit,
+    retry: Retry,
     way: Way<'a>,
     /// A node has accepted the command, so its keys had nothing.
     has_looked: bool,
@@ -156,9 +156,9 @@ impl Waiter<'_> {
                 return Ok(Some(NO_LAST_ID));
             }
             let (node, run_id, asking) = (lease.node.clone(), lease.node.run_id(), lease.asking);
-            let mut unit = Unit::from(self.call);
+            let mut query = Query::from(self.call);
             if let Some(timeout) = self.timeout {
-                unit.bytes = timeout.remaining_request(self.call).raw().clone();
+                query.bytes = timeout.remaining_request(self.call).raw().clone();
             }
             let (context, timeout) = (self.context, self.timeout);
             // First polled once the command is written, so the next in line cannot overtake it.
@@ -167,7 +167,7 @@ impl Waiter<'_> {
                 self.enough(&node, asking).await;
             };
             let over = is_over(interrupt, timeout);
-            let waited = wait_until(context, lease, &unit, enough, over).await;
+            let waited = wait_until(context, lease, &query, enough, over).await;
             refusal = Some(match waited.outcome {
                 Outcome::Replied(reply) if waited.was_cut_short && reply.is_null() => {
                     self.has_looked = true;
@@ -205,9 +205,9 @@ impl Waiter<'_> {
     async fn next_target(&mut self, mut refusal: Option<Refusal>) -> Result<Target, Failure> {
         loop {
             if let Some(refusal) = refusal {
-                self.pursuit.absorb(refusal).await?;
+                self.retry.absorb(refusal).await?;
             }
-            let target = self.pursuit.target().await?;
+            let target = self.retry.target().await?;
             let Some((_, run_id)) =
                 self.lost.as_ref().filter(|(node, _)| node.id == target.node.id)
             else {
@@ -248,7 +248,7 @@ impl Waiter<'_> {
         let rerouted = async {
             sleep(ROUTE_CHECK_PERIOD).await;
             // The node has accepted the command, so the next outage gets `cluster.hold` in full.
-            self.pursuit = Pursuit::new(&self.context.gateway, slot);
+            self.retry = Retry::new(&self.context.gateway, slot);
             crate::cluster::Waited::reset();
             self.has_looked = true;
             while !has_moved() && !is_in_the_way() {
@@ -278,8 +278,8 @@ impl Waiter<'_> {
     }
 
     /// Changes nothing, and is redirected whenever the call would be.
-    fn probe(&self) -> Unit {
-        Unit::read(&[&b"EXISTS"[..]].into_iter().chain(self.call.keys()).collect::<Vec<_>>())
+    fn probe(&self) -> Query {
+        Query::read(&[&b"EXISTS"[..]].into_iter().chain(self.call.keys()).collect::<Vec<_>>())
     }
 }
 

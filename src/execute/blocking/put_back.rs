@@ -1,6 +1,6 @@
 //! Undoes a pop whose client has left.
 
-use crate::cluster::{Unit, Waited};
+use crate::cluster::{Query, Waited};
 use crate::command::{Call, End};
 use crate::execute::Context;
 use crate::execute::across::{self, STRANDED_SECONDS};
@@ -28,7 +28,7 @@ pub async fn put_back(context: &Context, call: &Call, reply: &Reply) {
     Waited::reset();
     let (key, gateway) = (args[3].clone(), context.own_gateway());
     // The client's user may be allowed to pop only.
-    let Err(error) = gateway.try_run(slot_of(&key), &Unit::write(&args)).await else { return };
+    let Err(error) = gateway.try_run(slot_of(&key), &Query::write(&args)).await else { return };
     let what = format!("what {} took from {}", call.command.name, quoted(&key));
     // A move's element is safe in its destination.
     if args[1] == MOVE_BACK.as_bytes() {
@@ -42,7 +42,7 @@ pub async fn put_back(context: &Context, call: &Call, reply: &Reply) {
     let stranded = across::stranded_key(context, slot);
     args[1] = format!("{ADD_BACK} redis.call('EXPIRE', KEYS[1], {STRANDED_SECONDS})").into();
     args[3] = stranded.clone();
-    let fate = match gateway.try_run(slot, &Unit::write(&args)).await {
+    let fate = match gateway.try_run(slot, &Query::write(&args)).await {
         Ok(_) => {
             format!("it is kept for a week under the key {} on the cluster", quoted(&stranded))
         }

@@ -2,7 +2,7 @@
 
 use futures_util::future::try_join_all;
 
-use crate::cluster::Unit;
+use crate::cluster::Query;
 use crate::command::{Call, stream_options};
 use crate::execute::Context;
 use crate::keyspace::slot_of;
@@ -33,7 +33,7 @@ pub async fn resolve_last_ids(context: &Context, call: &Call) -> Result<Call, Re
 }
 
 async fn last_id(context: &Context, key: &[u8]) -> Result<String, Reply> {
-    let question = Unit::read(&[&b"XINFO"[..], b"STREAM", key]);
+    let question = Query::read(&[&b"XINFO"[..], b"STREAM", key]);
     let info = context.own_gateway().run(slot_of(key), &question).await?;
     match info.field("last-generated-id") {
         Some(id) => return Ok(id.text()),
@@ -44,7 +44,7 @@ async fn last_id(context: &Context, key: &[u8]) -> Result<String, Reply> {
         None => {}
     }
     // No entry lies between the last one and the last id, so either will do.
-    let question = Unit::read(&[&b"XREVRANGE"[..], key, b"+", b"-", b"COUNT", b"1"]);
+    let question = Query::read(&[&b"XREVRANGE"[..], key, b"+", b"-", b"COUNT", b"1"]);
     for gateway in [&context.own_gateway(), &context.gateway] {
         let entries = gateway.run(slot_of(key), &question).await?;
         if !entries.is_error() || entries.is_error_of("WRONGTYPE") {

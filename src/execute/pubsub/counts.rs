@@ -8,8 +8,8 @@ use futures_util::future::join_all;
 
 use super::event_names::is_node_local;
 use super::topic::Family;
-use crate::cluster::{Hold, Node, Outcome, Profile, Unit};
-use crate::command::{Call, Command, Query};
+use crate::cluster::{Hold, Node, Outcome, Profile, Query};
+use crate::command::{Call, Command, Listing};
 use crate::execute::names::split_bulk;
 use crate::execute::{Caller, Context};
 use crate::keyspace::glob_matches;
@@ -31,12 +31,12 @@ pub fn amend_publish(
 }
 
 /// The subcommands of PUBSUB.
-pub async fn query(context: &Context, query: Query, call: &Call) -> Reply {
+pub async fn query(context: &Context, listing: Listing, call: &Call) -> Reply {
     let family = if call.command.flags.sharded { Family::Shard } else { Family::Channel };
-    let reply = match query {
-        Query::Channels => list(context, call, family).await,
-        Query::Subscribers => count(context, call, family).await,
-        Query::Patterns => count_patterns(context, call).await,
+    let reply = match listing {
+        Listing::Channels => list(context, call, family).await,
+        Listing::Subscribers => count(context, call, family).await,
+        Listing::Patterns => count_patterns(context, call).await,
     };
     reply.unwrap_or_else(|error| error)
 }
@@ -105,7 +105,7 @@ async fn ask_nodes(
 /// A node that the cluster has failed is left out: its subscribers have moved on. Any other that
 /// cannot be reached may have some, so it is waited for.
 async fn ask_every_node(context: &Context, call: &Call) -> Result<Answers, Reply> {
-    let (gateway, question) = (context.cluster().gateway(&Profile::default()), Unit::from(call));
+    let (gateway, question) = (context.cluster().gateway(&Profile::default()), Query::from(call));
     let ask = async |node: Rc<Node>| {
         let mut hold = Hold::new(context.cluster());
         while !node.is_written_off() {

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep_until};
 
-use crate::cluster::{Failure, Node, Outcome, Pursuit, Unit};
+use crate::cluster::{Failure, Node, Outcome, Query, Retry};
 use crate::command::Call;
 use crate::execute::Context;
 use crate::keyspace::{Slot, slot_of};
@@ -40,16 +40,16 @@ pub fn must_pause(context: &Context, slot: Slot) -> bool {
 }
 
 pub async fn spublish(context: &Context, call: &Call) -> Result<Reply, Failure> {
-    let (slot, unit) = (slot_of(call.view().arg(1)), Unit::from(call));
-    let mut pursuit = Pursuit::new(&context.gateway, slot);
+    let (slot, query) = (slot_of(call.view().arg(1)), Query::from(call));
+    let mut retry = Retry::new(&context.gateway, slot);
     loop {
-        let target = pursuit.target().await?;
+        let target = retry.target().await?;
         if let Some(until) = context.executor.hub.destinations.pause(slot, &target.node) {
             sleep_until(until).await;
         }
-        match context.gateway.ask(&target.node, &unit, target.asking).await {
+        match context.gateway.ask(&target.node, &query, target.asking).await {
             Outcome::Replied(reply) => return Ok(reply),
-            Outcome::Refused(refusal) => pursuit.absorb(refusal).await?,
+            Outcome::Refused(refusal) => retry.absorb(refusal).await?,
             Outcome::Lost => return Err(context.cluster().count(Failure::OutcomeUnknown)),
         }
     }

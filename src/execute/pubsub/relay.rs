@@ -25,7 +25,7 @@ use super::share::Account;
 use super::tap::Tap;
 use super::topic::Family;
 use super::{Hub, loss};
-use crate::cluster::{Node, Profile, Pursuit, Reason, Refusal};
+use crate::cluster::{Node, Profile, Reason, Refusal, Retry};
 use crate::execute::Pressure;
 use crate::keyspace::{Slot, slot_of};
 use crate::resp::Reply;
@@ -332,7 +332,7 @@ impl Relay {
                 let gateway = self.hub.cluster.gateway(&Profile::default());
                 let refusal = Refusal { node: node.clone(), reason };
                 // Only what it teaches the routing table matters: a relay never gives up.
-                let _ = Pursuit::new(&gateway, self.slot).absorb(refusal).await;
+                let _ = Retry::new(&gateway, self.slot).absorb(refusal).await;
             }
             Some(_) => self.hub.cluster.discovery.refresh_soon(),
             None if refusal.is_error_of("BUSY") => {}

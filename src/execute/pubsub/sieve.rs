@@ -25,7 +25,7 @@ use super::roles::{Repeats, Role};
 use super::share::{Account, Turn};
 use super::source::Source;
 use super::tally::Tally;
-use crate::cluster::{Cluster, Profile, Reason, Unit};
+use crate::cluster::{Cluster, Profile, Query, Reason};
 use crate::execute::Pressure;
 use crate::keyspace::{Slot, slot_of};
 
@@ -331,7 +331,7 @@ impl Sieve {
     async fn key_exists(&self, report: &Report, deadline: Instant) -> bool {
         let gateway = self.cluster.gateway(&Profile::default());
         for question in existence_questions(&report.event.stored_key) {
-            let question = Unit::read(&question);
+            let question = Query::read(&question);
             match timeout_at(deadline, gateway.run(report.slot, &question)).await {
                 Ok(Ok(reply)) if is_denial(&reply) => {}
                 Ok(Ok(reply)) => return reply.as_integer() > Some(0),

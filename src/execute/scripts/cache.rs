@@ -8,7 +8,7 @@ use tokio::time::timeout;
 
 use super::store::{Digest, LONGEST_SCRIPT, hex, parse_digest};
 use super::{STRAGGLER_WAIT, shared};
-use crate::cluster::{Effect, Gateway, Outcome, Unit};
+use crate::cluster::{Effect, Gateway, Outcome, Query};
 use crate::command::Call;
 use crate::execute::Context;
 use crate::resp::Reply;
@@ -36,16 +36,16 @@ pub async fn load(context: &Context, text: &[u8]) -> Result<Reply, Reply> {
 
 /// One master's word is enough, as the others are given the body when they turn out to lack it.
 pub async fn load_everywhere(gateway: &Rc<Gateway>, text: &[u8]) -> Reply {
-    let replies = ask_masters(gateway, &Unit::read(&[b"SCRIPT", &b"LOAD"[..], text])).await;
+    let replies = ask_masters(gateway, &Query::read(&[b"SCRIPT", &b"LOAD"[..], text])).await;
     replies.map_or_else(|error| error, |mut replies| replies.swap_remove(0))
 }
 
 pub async fn exists(context: &Context, call: &Call) -> Result<Reply, Reply> {
     let (store, digests) = (&context.services().scripts, call.view().args().skip(2));
     // The nodes are asked in any case, as they may deny the command.
-    let unit = Unit { effect: Effect::Read, ..Unit::from(call) };
+    let query = Query { effect: Effect::Read, ..Query::from(call) };
     let (replies, ()) =
-        tokio::join!(ask_masters(&context.gateway, &unit), shared::heed_flush(context));
+        tokio::join!(ask_masters(&context.gateway, &query), shared::heed_flush(context));
     let replies = replies?;
     let digests: Vec<_> = digests.map(parse_digest).collect();
     let mut found: Vec<_> =
@@ -69,8 +69,8 @@ pub async fn exists(context: &Context, call: &Call) -> Result<Reply, Reply> {
 }
 
 pub async fn flush(context: &Context, call: &Call) -> Result<Reply, Reply> {
-    let unit = Unit { effect: Effect::Read, ..Unit::from(call) };
-    for (_, reply) in context.gateway.on_masters(&unit).await? {
+    let query = Query { effect: Effect::Read, ..Query::from(call) };
+    for (_, reply) in context.gateway.on_masters(&query).await? {
         reply.into_result()?;
     }
     shared::flush(context).await;
@@ -80,7 +80,7 @@ pub async fn flush(context: &Context, call: &Call) -> Result<Reply, Reply> {
 pub async fn show(context: &Context, call: &Call) -> Result<Reply, Reply> {
     shared::heed_flush(context).await;
     let script = parse_digest(call.view().arg(2)).and_then(|it| context.services().scripts.get(it));
-    match (ask_masters(&context.gateway, &Unit::from(call)).await, script) {
+    match (ask_masters(&context.gateway, &Query::from(call)).await, script) {
         (Err(error), Some(script)) if error.is_error_of("NOSCRIPT") => {
             Ok(Reply::bulk(&script.text))
         }
@@ -91,8 +91,8 @@ pub async fn show(context: &Context, call: &Call) -> Result<Reply, Reply> {
 /// Adds a script to the store if the nodes can show it, as Valkey's can.
 pub async fn fetch_from_nodes(context: &Context, wanted: Digest) -> Option<()> {
     context.commands().named("script|show")?;
-    let unit = Unit::read(&[b"SCRIPT", &b"SHOW"[..], &hex(&wanted)]);
-    let reply = ask_masters(&context.own_gateway(), &unit).await.ok()?.swap_remove(0);
+    let query = Query::read(&[b"SCRIPT", &b"SHOW"[..], &hex(&wanted)]);
+    let reply = ask_masters(&context.own_gateway(), &query).await.ok()?.swap_remove(0);
     context.services().scripts.add_evaluated(reply.as_bytes()?);
     Some(())
 }
@@ -102,10 +102,10 @@ fn needs_prelude(context: &Context) -> bool {
 }
 
 /// The successful replies of the masters that answer promptly, which are at least one.
-async fn ask_masters(gateway: &Rc<Gateway>, unit: &Unit) -> Result<Vec<Reply>, Reply> {
+async fn ask_masters(gateway: &Rc<Gateway>, query: &Query) -> Result<Vec<Reply>, Reply> {
     let masters = gateway.cluster.masters();
     let mut outcomes: FuturesUnordered<_> =
-        masters.iter().map(|master| gateway.ask(master, unit, false)).collect();
+        masters.iter().map(|master| gateway.ask(master, query, false)).collect();
     let mut replies = Vec::new();
     loop {
         let outcome = match replies.is_empty() {
@@ -123,6 +123,6 @@ async fn ask_masters(gateway: &Rc<Gateway>, unit: &Unit) -> Result<Vec<Reply>, R
     match error {
         _ if !replies.is_empty() => Ok(replies),
         Some(error) => Err(error),
-        None => Ok(vec![gateway.try_run(gateway.cluster.any_slot(), unit).await?]),
+        None => Ok(vec![gateway.try_run(gateway.cluster.any_slot(), query).await?]),
     }
 }

@@ -10,7 +10,7 @@ use futures_util::stream::FuturesUnordered;
 use tokio::time::sleep;
 
 use super::STRAGGLER_WAIT;
-use crate::cluster::{Node, Unit, info_field};
+use crate::cluster::{Node, Query, info_field};
 use crate::command::{Call, Kind, Scripting, Wide};
 use crate::execute::Caller;
 use crate::keyspace::Slot;
@@ -20,7 +20,7 @@ use crate::resp::Reply;
 pub async fn read(caller: &Caller, call: &Call) -> Result<Reply, Reply> {
     let slot = caller.cluster().any_slot();
     supply_slot(caller, slot).await;
-    caller.gateway.try_run(slot, &Unit::read(&call.view().args().collect::<Vec<_>>())).await
+    caller.gateway.try_run(slot, &Query::read(&call.view().args().collect::<Vec<_>>())).await
 }
 
 /// FUNCTION LOAD, RESTORE, DELETE and FLUSH. One master decides, which settles a race between
@@ -36,7 +36,7 @@ async fn change_masters(caller: &Caller, call: &Call) -> Result<Reply, Reply> {
     // libraries now, since it would not count as new afterwards.
     let masters = caller.cluster().survey().await?.masters;
     join_all(masters.iter().map(|master| supply(caller, master))).await;
-    let reply = caller.gateway.try_run(caller.cluster().any_slot(), &Unit::from(call)).await?;
+    let reply = caller.gateway.try_run(caller.cluster().any_slot(), &Query::from(call)).await?;
 
     let request = call.view();
     let mut args: Vec<_> = request.args().collect();
@@ -55,7 +55,7 @@ async fn change_masters(caller: &Caller, call: &Call) -> Result<Reply, Reply> {
              FUNCTION FLUSH makes them agree again: {why}"
         ))
     };
-    let replies = caller.gateway.on_masters(&Unit::repeatable(&args)).await;
+    let replies = caller.gateway.on_masters(&Query::repeatable(&args)).await;
     for (master, reply) in replies.map_err(|failure| partial(&failure.to_string()))? {
         if reply.is_error() && !reply.is_error_of("ERR Library not found") {
             return Err(partial(&format!("node {}: {}", master.address, reply.text())));
@@ -104,7 +104,8 @@ pub async fn supply_slot(caller: &Caller, slot: Slot) -> bool {
 /// Copies another master's libraries to one that has none. Returns whether it has any afterwards.
 async fn supply(caller: &Caller, master: &Rc<Node>) -> Result<bool, Reply> {
     let gateway = caller.own_gateway();
-    let ask = async |node: &Rc<Node>, args: &[&str]| gateway.try_ask(node, &Unit::read(args)).await;
+    let ask =
+        async |node: &Rc<Node>, args: &[&str]| gateway.try_ask(node, &Query::read(args)).await;
     let has_libraries = async |node: &Rc<Node>| {
         Ok::<_, Reply>(ask(node, &["FUNCTION", "LIST"]).await?.elements().next().is_some())
     };
@@ -132,7 +133,7 @@ async fn supply(caller: &Caller, master: &Rc<Node>) -> Result<bool, Reply> {
         return Ok(false);
     }
     let restore = [&b"FUNCTION"[..], b"RESTORE", dump.as_bytes().unwrap_or_default()];
-    match gateway.try_ask(master, &Unit::write(&restore)).await {
+    match gateway.try_ask(master, &Query::write(&restore)).await {
         Ok(_) => {
             caller.services().scripts.function_copies.inc();
             tracing::info!("copied the function libraries to node {}", master.address);

@@ -15,7 +15,7 @@ use super::lua::{Code, split_shebang};
 use super::profile::{Profile, ProfileCell};
 use super::verdict::Run;
 use super::{STRAGGLER_WAIT, functions};
-use crate::cluster::{self, Unit};
+use crate::cluster::{self, Query};
 use crate::command::{Call, CommandTable};
 use crate::execute::{Context, refusal};
 use crate::resp::Reply;
@@ -101,12 +101,12 @@ impl Libraries {
 }
 
 async fn list(context: &Context) -> Result<Reply, Reply> {
-    let (cluster, unit) = (context.cluster(), Unit::read(&["FUNCTION", "LIST", "WITHCODE"]));
+    let (cluster, query) = (context.cluster(), Query::read(&["FUNCTION", "LIST", "WITHCODE"]));
     let (gateway, slot) = (cluster.gateway(&cluster::Profile::default()), cluster.any_slot());
-    let libraries = gateway.try_run(slot, &unit).await?;
+    let libraries = gateway.try_run(slot, &query).await?;
     // The master may have just joined.
     if libraries.elements().next().is_none() && functions::supply_slot(context, slot).await {
-        return gateway.try_run(slot, &unit).await;
+        return gateway.try_run(slot, &query).await;
     }
     Ok(libraries)
 }

@@ -27,7 +27,7 @@ use bytes::Bytes;
 use memchr::memmem;
 
 pub use in_multi::{Bodies, approve_digests, fetch_bodies, missing_body};
-pub use run::{Finding, claims_not_to_have_run, pursuit, run, verify};
+pub use run::{Finding, claims_not_to_have_run, retry, run, verify};
 pub use store::Store;
 pub use wrapping::is_guarded;
 
@@ -38,7 +38,7 @@ use self::verdict::Run;
 use self::wrapping::{FIRST_KEY, marked_digest};
 use super::names::{stored_args, without_stored_prefixes};
 use super::{Caller, Context};
-use crate::cluster::{Link, Unit};
+use crate::cluster::{Link, Query};
 use crate::command::{self, Call, Command, Kind, Scripting, Wide};
 use crate::keyspace::is_reserved;
 use crate::resp::{Reply, Request, RequestBuf};
@@ -227,7 +227,7 @@ pub fn send_body_ahead(context: &Context, call: &Call, link: &Link) -> bool {
     }
     digest.iter_mut().zip(store.flushes().to_le_bytes()).for_each(|(byte, salt)| *byte ^= salt);
     let script = link.meets_script(digest).then(|| body_of(context, call.view())).flatten();
-    let load = |script: Arc<Script>| Unit::read(&[b"SCRIPT", &b"LOAD"[..], &script.text]);
+    let load = |script: Arc<Script>| Query::read(&[b"SCRIPT", &b"LOAD"[..], &script.text]);
     script.map(|script| drop(link.call(&load(script), false, false))).is_some()
 }
 

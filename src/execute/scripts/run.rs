@@ -10,7 +10,7 @@ use super::{
     EVAL, EVALSHA, FCALL, NO_SCRIPT, body_of, by_digest, cache, clients_digest, fetch_bodies,
     functions, needs_whole_slot, shared, with_body,
 };
-use crate::cluster::{Failure, Gateway, Outcome, Profile, Pursuit, Reason, Refusal, Target, Unit};
+use crate::cluster::{Failure, Gateway, Outcome, Profile, Query, Reason, Refusal, Retry, Target};
 use crate::command::{Call, Command, Kind};
 use crate::execute::{Context, slot_for};
 use crate::keyspace::{Slot, own_key};
@@ -48,7 +48,7 @@ pub async fn verify(context: &Context, target: &Target, call: &Call, reply: Repl
     let (kind, text, name) = (call.command.kind, &reply.raw()[..], call.view().arg(1));
     let ask_as_proxy = async |args: &[&[u8]]| {
         let gateway = context.cluster().gateway(&Profile::default());
-        gateway.try_ask(&target.node, &Unit::read(args)).await
+        gateway.try_ask(&target.node, &Query::read(args)).await
     };
     let is_missing = if let Some(reason) = Reason::in_reply(text) {
         if reply.is_error_of("READONLY") || reply.is_error_of("MASTERDOWN") {
@@ -82,7 +82,7 @@ async fn rehearse(context: &Context, target: &Target, call: &Call) -> Outcome {
     let args = call.view().args().take(FIRST_KEY + call.key_positions.len());
     let mut args: Vec<_> = args.collect();
     args[1] = b"";
-    context.gateway.ask(&target.node, &Unit::read(&args), target.asking).await
+    context.gateway.ask(&target.node, &Query::read(&args), target.asking).await
 }
 
 fn names_slot_of(call: &Call, claim: &Reason, reply: &Reply) -> bool {
@@ -140,20 +140,20 @@ pub async fn run(context: &Context, call: &Call) -> Reply {
 }
 
 /// The way to a slot. If all of it is needed, this waits for a migration that is known of.
-pub async fn pursuit(
+pub async fn retry(
     context: &Context,
     slot: Slot,
     needs_whole_slot: bool,
-) -> Result<Pursuit, Failure> {
+) -> Result<Retry, Failure> {
     let by = |gateway: &Rc<Gateway>| {
-        let mut pursuit = Pursuit::new(gateway, slot);
-        pursuit.needs_whole_slot = needs_whole_slot;
-        pursuit
+        let mut retry = Retry::new(gateway, slot);
+        retry.needs_whole_slot = needs_whole_slot;
+        retry
     };
     if needs_whole_slot && context.cluster().is_migrating(slot) {
         // The source serves the keys that it still has, but not one that never exists.
         let (gateway, missing) = (context.own_gateway(), own_key(slot, "scripts", b"missing"));
-        gateway.pursue(by(&gateway), &Unit::read(&[&b"EXISTS"[..], &missing])).await?;
+        gateway.run_with(by(&gateway), &Query::read(&[&b"EXISTS"[..], &missing])).await?;
     }
     Ok(by(&context.gateway))
 }
@@ -165,15 +165,15 @@ async fn send(
     original: &Call,
     call: &Call,
 ) -> Result<Result<Reply, Reply>, Failure> {
-    let unit = Unit::from(call);
+    let query = Query::from(call);
     let slot = slot_for(context, call);
-    let mut pursuit = pursuit(context, slot, needs_whole_slot(context, original)).await?;
+    let mut retry = retry(context, slot, needs_whole_slot(context, original)).await?;
     loop {
-        let target = pursuit.target().await?;
+        let target = retry.target().await?;
         // An obstacle can be gone before a claim is checked, so the script waits until it is.
         match rehearse(context, &target, original).await.or_refusal(&target.node) {
             Err(refusal) => {
-                pursuit.absorb(refusal).await?;
+                retry.absorb(refusal).await?;
                 continue;
             }
             // An EVAL must not stand in for an EVALSHA that is denied.
@@ -182,14 +182,14 @@ async fn send(
             }
             Ok(_) => {}
         }
-        let finding = match pursuit.attempt(&target, &unit, true).await? {
+        let finding = match retry.attempt(&target, &query, true).await? {
             Ok(reply) => verify(context, &target, call, reply).await,
             Err(refusal) => Finding::Refused(refusal),
         };
         match finding {
             Finding::Ran(reply) => return Ok(Ok(reply)),
             Finding::Missing(reply) => return Ok(Err(reply)),
-            Finding::Refused(refusal) => pursuit.absorb(refusal).await?,
+            Finding::Refused(refusal) => retry.absorb(refusal).await?,
         }
     }
 }

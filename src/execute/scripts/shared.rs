@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::store::{Digest, Script, digest, hex, now};
-use crate::cluster::{Profile, Unit};
+use crate::cluster::{Profile, Query};
 use crate::execute::Caller;
 use crate::keyspace::{Slot, own_key};
 use crate::resp::Reply;
@@ -66,7 +66,7 @@ pub async fn fetch(caller: &Caller, wanted: Digest) -> Option<Arc<Script>> {
 /// Makes all proxies forget the scripts that they have seen so far.
 pub async fn flush(caller: &Caller) {
     let (time, keys) = (now(), [Origin::Loaded, Origin::Evaluated].map(Origin::key));
-    attempt(caller, Unit::write(&[&b"UNLINK"[..], &keys[0], &keys[1]])).await;
+    attempt(caller, Query::write(&[&b"UNLINK"[..], &keys[0], &keys[1]])).await;
     set(caller, Origin::Loaded, FLUSHED_AT, time.to_string().as_bytes()).await;
     caller.services().scripts.flush(time);
 }
@@ -91,18 +91,18 @@ pub async fn keep_heeding_flushes(caller: &Caller) {
 }
 
 async fn get(caller: &Caller, origin: Origin, field: &[u8]) -> Option<Reply> {
-    attempt(caller, Unit::read(&[b"HGET", &origin.key()[..], field])).await
+    attempt(caller, Query::read(&[b"HGET", &origin.key()[..], field])).await
 }
 
 async fn set(caller: &Caller, origin: Origin, field: &[u8], value: &[u8]) {
-    attempt(caller, Unit::write(&[b"EVAL", SAVE, b"1", &origin.key(), field, value])).await;
+    attempt(caller, Query::write(&[b"EVAL", SAVE, b"1", &origin.key(), field, value])).await;
 }
 
 /// Does not wait for a master that is known to be down.
-async fn attempt(caller: &Caller, unit: Unit) -> Option<Reply> {
+async fn attempt(caller: &Caller, query: Query) -> Option<Reply> {
     let cluster = caller.cluster();
     cluster.owner(SLOT).filter(|owner| !owner.is_down())?;
     let gateway = cluster.gateway(&Profile::default());
-    let reply = tokio::time::timeout(super::STRAGGLER_WAIT, gateway.try_run(SLOT, &unit)).await;
+    let reply = tokio::time::timeout(super::STRAGGLER_WAIT, gateway.try_run(SLOT, &query)).await;
     reply.ok()?.ok()
 }

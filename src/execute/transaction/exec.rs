@@ -64,8 +64,8 @@ async fn run_parts(
         return;
     }
     let run = async |part: &Part| {
-        let pursuit = scripts::pursuit(context, part.slot, part.needs_whole_slot).await?;
-        context.gateway.pursue(pursuit, &part.to_unit()).await
+        let retry = scripts::retry(context, part.slot, part.needs_whole_slot).await?;
+        context.gateway.run_with(retry, &part.to_query()).await
     };
     let parts: Vec<_> = parts.collect();
     if let [part] = parts[..] {

@@ -11,7 +11,7 @@ use std::collections::HashMap;
 use std::ops::Range;
 
 use super::step::{Route, Step};
-use crate::cluster::Unit;
+use crate::cluster::Query;
 use crate::command::{Kind, Local};
 use crate::execute::{Context, scripts};
 use crate::keyspace::Slot;
@@ -29,9 +29,9 @@ pub struct Part {
     pub can_wake: bool,
     /// It has a script that may use undeclared keys.
     pub needs_whole_slot: bool,
-    pub commands: Vec<(Place, Unit)>,
+    pub commands: Vec<(Place, Query)>,
     /// Commands that come last, only to have the node look for keys.
-    pub guards: Vec<Unit>,
+    pub guards: Vec<Query>,
 }
 
 /// Where the reply to one command of a part belongs.
@@ -43,12 +43,12 @@ pub struct Place {
 }
 
 impl Part {
-    pub fn to_unit(&self) -> Unit {
-        Unit::transaction(self.units())
+    pub fn to_query(&self) -> Query {
+        Query::transaction(self.queries())
     }
 
-    pub fn units(&self) -> impl Iterator<Item = Unit> {
-        self.commands.iter().map(|(_, unit)| unit).chain(&self.guards).cloned()
+    pub fn queries(&self) -> impl Iterator<Item = Query> {
+        self.commands.iter().map(|(_, query)| query).chain(&self.guards).cloned()
     }
 }
 
@@ -80,15 +80,15 @@ fn phase(context: &Context, first: usize, steps: &[Step], watched: Option<Slot>)
     let mut bodies = scripts::Bodies::default();
     for (number, step) in (first..).zip(steps) {
         let mut unit_of = |slot, call| match bodies.request(context, slot, number, call) {
-            Some(request) => Unit { bytes: request.raw().clone(), ..Unit::from(call) },
-            None => Unit::from(call),
+            Some(request) => Query { bytes: request.raw().clone(), ..Query::from(call) },
+            None => Query::from(call),
         };
-        let mut add = |slot, share, unit| {
+        let mut add = |slot, share, query| {
             let part = parts.of(slot);
             part.can_wake |= step.original.command.flags.wakes;
             part.needs_whole_slot |=
                 step.prepared().is_some_and(|it| scripts::needs_whole_slot(context, it));
-            part.commands.push((Place { step: number, share }, unit));
+            part.commands.push((Place { step: number, share }, query));
         };
         match &step.route {
             Route::Slot(slot, call) => add(*latest_slot.insert(*slot), 0, unit_of(*slot, call)),
@@ -98,14 +98,14 @@ fn phase(context: &Context, first: usize, steps: &[Step], watched: Option<Slot>)
             }
             Route::FanOut(split, call) => {
                 for (share, keys) in split.parts().enumerate() {
-                    add(keys.slot(), share, keys.to_unit(call));
+                    add(keys.slot(), share, keys.to_query(call));
                 }
                 split
                     .parts()
                     .for_each(|keys| parts.of(keys.slot()).guards.extend(keys.guard(call)));
             }
             Route::Publish(slot, call) if only_slot == Some(*slot) && !has_messages_in_tail => {
-                add(*slot, 0, Unit::from(call));
+                add(*slot, 0, Query::from(call));
             }
             Route::Publish(..) | Route::Aside | Route::Barrier { .. } | Route::Fails(_) => {
                 let kind = step.original.command.kind;
@@ -123,7 +123,7 @@ pub fn messages(steps: &[Step], numbers: &[usize]) -> Vec<Part> {
     let mut parts = Parts::default();
     for &step in numbers {
         if let Route::Publish(slot, call) = &steps[step].route {
-            parts.of(*slot).commands.push((Place { step, share: 0 }, Unit::from(call)));
+            parts.of(*slot).commands.push((Place { step, share: 0 }, Query::from(call)));
         }
     }
     parts.list

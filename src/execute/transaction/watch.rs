@@ -7,7 +7,7 @@ use tokio::task::spawn_local;
 
 use super::ENTRY_OVERHEAD;
 use super::plan::Part;
-use crate::cluster::{Effect, Failure, Lease, Outcome, Profile, Pursuit, Refusal, Unit};
+use crate::cluster::{Effect, Failure, Lease, Outcome, Profile, Query, Refusal, Retry};
 use crate::command::{Call, Kind};
 use crate::execute::blocking::end_refused_lease;
 use crate::execute::{Context, scripts};
@@ -76,12 +76,12 @@ impl Watch {
             self.dismiss_witness();
             return Reply::OK;
         }
-        let unit = Unit { effect: Effect::Read, ..Unit::from(call) };
+        let query = Query { effect: Effect::Read, ..Query::from(call) };
         if earlier_slot.is_none() {
-            return self.begin(context, slot, &unit).await.unwrap_or_else(Reply::from);
+            return self.begin(context, slot, &query).await.unwrap_or_else(Reply::from);
         }
         let Some(mut witness) = self.witness.take() else { return Reply::OK };
-        match witness.lease.exchange_promptly(&unit).await {
+        match witness.lease.exchange_promptly(&query).await {
             Outcome::Replied(reply) if reply.is_error() => return reply,
             Outcome::Replied(_) => self.witness = Some(witness),
             Outcome::Refused(refusal) => learn_from(context, slot, refusal).await,
@@ -94,13 +94,13 @@ impl Watch {
         &mut self,
         context: &Context,
         slot: Slot,
-        unit: &Unit,
+        query: &Query,
     ) -> Result<Reply, Failure> {
-        let mut pursuit = Pursuit::new(&context.gateway, slot);
+        let mut retry = Retry::new(&context.gateway, slot);
         loop {
-            let mut lease = pursuit.lease().await?;
+            let mut lease = retry.lease().await?;
             let term = lease.node.term();
-            let refusal = match lease.exchange_promptly(unit).await.or_refusal(&lease.node) {
+            let refusal = match lease.exchange_promptly(query).await.or_refusal(&lease.node) {
                 Ok(reply) => {
                     let witness = Witness { lease, term, profile: context.gateway.profile.clone() };
                     self.witness = (!reply.is_error()).then(|| Box::new(witness));
@@ -109,7 +109,7 @@ impl Watch {
                 Err(refusal) => refusal,
             };
             end_refused_lease(lease, &refusal);
-            pursuit.absorb(refusal).await?;
+            retry.absorb(refusal).await?;
         }
     }
 
@@ -129,12 +129,12 @@ impl Watch {
         }
         if part.needs_whole_slot && context.cluster().is_migrating(part.slot) {
             // The client's next attempt is made once the script can reach all of its keys.
-            scripts::pursuit(context, part.slot, true).await?;
+            scripts::retry(context, part.slot, true).await?;
             return aborted();
         }
         let mut lease = witness.lease;
-        let unit = Unit::transaction(part.units().chain(self.guard(calls)));
-        match lease.exchange_promptly(&unit).await {
+        let query = Query::transaction(part.queries().chain(self.guard(calls)));
+        match lease.exchange_promptly(&query).await {
             Outcome::Replied(reply) => {
                 // Only an EXEC that was understood has cleared the connection.
                 if !reply.is_error() {
@@ -147,7 +147,7 @@ impl Watch {
                 learn_from(context, part.slot, refusal).await;
                 aborted()
             }
-            Outcome::Lost if unit.effect == Effect::Read => aborted(),
+            Outcome::Lost if query.effect == Effect::Read => aborted(),
             Outcome::Lost => Err(context.cluster().count(Failure::OutcomeUnknown)),
         }
     }
@@ -155,13 +155,13 @@ impl Watch {
     /// A node refuses an EXEC unless the keys of its commands are there, but does not look at the
     /// watched ones. A missing one may have been created on another node meanwhile, so a command is
     /// added that names them.
-    fn guard<'a>(&self, calls: impl Iterator<Item = &'a Call>) -> Option<Unit> {
+    fn guard<'a>(&self, calls: impl Iterator<Item = &'a Call>) -> Option<Query> {
         let mut unnamed: BTreeSet<&[u8]> = self.keys.iter().map(Vec::as_slice).collect();
         for key in calls.flat_map(Call::keys) {
             unnamed.remove(key);
         }
         let args: Vec<_> = [&b"EXISTS"[..]].into_iter().chain(unnamed).collect();
-        (args.len() > 1).then(|| Unit::read(&args))
+        (args.len() > 1).then(|| Query::read(&args))
     }
 
     pub fn end(&mut self) {
@@ -174,7 +174,7 @@ impl Watch {
         let Some(witness) = self.witness.take() else { return };
         let mut lease = witness.lease;
         spawn_local(async move {
-            let outcome = lease.exchange_promptly(&Unit::read(&["UNWATCH"])).await;
+            let outcome = lease.exchange_promptly(&Query::read(&["UNWATCH"])).await;
             if matches!(outcome, Outcome::Replied(reply) if !reply.is_error()) {
                 lease.release();
             }
@@ -193,12 +193,12 @@ async fn track_reads(context: &Context, calls: impl Iterator<Item = &Call>) {
         |call: &&Call| call.command.flags.read_only || matches!(call.command.kind, Kind::Script(_));
     let keys = calls.filter(may_read).flat_map(Call::keys);
     // What makes one of these fail also invalidates the key.
-    let read = async |key| gateway.run(slot_of(key), &Unit::read(&[b"EXISTS", key])).await;
+    let read = async |key| gateway.run(slot_of(key), &Query::read(&[b"EXISTS", key])).await;
     join_all(keys.map(read)).await;
 }
 
 /// Lets the client's next attempt find the slot.
 async fn learn_from(context: &Context, slot: Slot, refusal: Refusal) {
     // The transaction is aborted whether or not the slot can be reached.
-    let _ = Pursuit::new(&context.gateway, slot).absorb(refusal).await;
+    let _ = Retry::new(&context.gateway, slot).absorb(refusal).await;
 }

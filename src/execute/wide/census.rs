@@ -17,7 +17,7 @@ use tokio::time::{Instant, timeout_at};
 use super::count::{EXACT_KEYS, Tallies, count};
 use super::first_keys::FirstKeys;
 use super::{Context, read_from};
-use crate::cluster::{Node, Unit, info_field};
+use crate::cluster::{Node, Query, info_field};
 use crate::resp::Reply;
 
 /// This many keys cost too little to count for any allowance.
@@ -56,9 +56,9 @@ pub struct Vitals {
 
 impl Vitals {
     pub async fn of(context: &Context, master: &Rc<Node>) -> Option<Self> {
-        let units = [&["INFO", "server", "persistence", "stats", "keyspace"][..], &["DBSIZE"]];
+        let queries = [&["INFO", "server", "persistence", "stats", "keyspace"][..], &["DBSIZE"]];
         let [info, size] =
-            units.map(async |args| read_from(context, master, &Unit::read(args)).await);
+            queries.map(async |args| read_from(context, master, &Query::read(args)).await);
         let (info, size) = join(info, size).await;
         let mut vitals =
             Self { info: info.ok()?.into_result().ok()?.text().into(), ..Self::default() };

@@ -11,7 +11,7 @@ use tokio::time::sleep;
 
 use super::nodes::{Spread, on_replicas};
 use super::{Context, inspector};
-use crate::cluster::{Node, Unit};
+use crate::cluster::{Node, Query};
 use crate::command::{Admin, Call};
 use crate::resp::{Reply, RespWrite};
 
@@ -30,21 +30,21 @@ pub fn only_asks_for_events(call: &Call) -> bool {
 pub async fn set(context: &Context, call: &Call) -> Result<Reply, Reply> {
     let masters = context.cluster().survey().await?.masters;
     let names = call.view().args().skip(2).step_by(2);
-    let question = Unit::read(&Vec::from_iter([&b"CONFIG"[..], b"GET"].into_iter().chain(names)));
+    let question = Query::read(&Vec::from_iter([&b"CONFIG"[..], b"GET"].into_iter().chain(names)));
     let (own, mut nodes) = (inspector(context), context.cluster().nodes());
     nodes.retain(|node| !node.is_master() || masters.iter().any(|it| Rc::ptr_eq(it, node)));
     let earlier = join_all(nodes.iter().map(|node| own.try_ask(node, &question))).await;
 
-    let unit = Unit::repeatable(&Vec::from_iter(call.view().args()));
+    let query = Query::repeatable(&Vec::from_iter(call.view().args()));
     let mut spread = Spread::default();
-    spread.extend(context.gateway.on_masters(&unit).await.map_err(|_| {
+    spread.extend(context.gateway.on_masters(&query).await.map_err(|_| {
         Reply::error(
             "ERR slotmux: CONFIG SET may have run on only some nodes, because a master became \
              unavailable; send it again",
         )
     })?);
     if spread.refusal.is_none() {
-        on_replicas(context, &unit, &mut spread).await;
+        on_replicas(context, &query, &mut spread).await;
     }
     if spread.refusal.is_some() {
         for (node, earlier) in nodes.iter().zip(earlier) {
@@ -74,7 +74,7 @@ async fn catch_up(context: Context, replica: Rc<Node>) {
         return;
     }
     tracing::warn!("the replica {address} cannot be reached, and gets {EVENTS} when it returns");
-    let (own, question) = (inspector(&context), Unit::read(&["CONFIG", "GET", EVENTS]));
+    let (own, question) = (inspector(&context), Query::read(&["CONFIG", "GET", EVENTS]));
     while let Some(node) = context.cluster().nodes().into_iter().find(|it| it.id == *id) {
         let source =
             context.cluster().masters().into_iter().find(|it| it.id != *id && !it.is_down());
@@ -94,7 +94,7 @@ async fn catch_up(context: Context, replica: Rc<Node>) {
 async fn restore(context: &Context, node: &Rc<Node>, settings: &Reply) -> bool {
     let mut args = vec![Bytes::from_static(b"CONFIG"), Bytes::from_static(b"SET")];
     args.extend(settings.elements().filter_map(|it| it.to_bytes()));
-    context.gateway.try_ask(node, &Unit::write(&args)).await.is_ok()
+    context.gateway.try_ask(node, &Query::write(&args)).await.is_ok()
 }
 
 /// A node's settings, with those that describe the proxy replaced and its secrets left out.

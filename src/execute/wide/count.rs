@@ -10,7 +10,7 @@ use futures_util::future::join_all;
 use super::census::Vitals;
 use super::walk::{Page, Walk, all_slots};
 use super::{Context, inspector};
-use crate::cluster::{Survey, Unit};
+use crate::cluster::{Query, Survey};
 use crate::keyspace::{Slot, slot_of};
 use crate::resp::Reply;
 
@@ -161,8 +161,8 @@ pub async fn expiry_times(context: &Context, keys: &[Bytes]) -> Option<Vec<Optio
     let (gateway, mut times) = (inspector(context), Vec::new());
     for keys in keys.chunks(1000) {
         let questions = keys.iter().map(async |key| {
-            let unit = Unit::read(&[&b"PEXPIRETIME"[..], key]);
-            gateway.try_run(slot_of(key), &unit).await.ok()?.as_integer()
+            let query = Query::read(&[&b"PEXPIRETIME"[..], key]);
+            gateway.try_run(slot_of(key), &query).await.ok()?.as_integer()
         });
         for time in join_all(questions).await {
             times.push(match time? {

@@ -4,7 +4,7 @@ use bytes::Bytes;
 
 use super::walk::{Page, Walk, all_slots};
 use super::{Context, as_inspector, visible};
-use crate::cluster::{Failure, Hold, Survey, Unit};
+use crate::cluster::{Failure, Hold, Query, Survey};
 use crate::command::{Call, Wide};
 use crate::execute::{across, fan_out};
 use crate::resp::{Reply, Request, RequestBuf};
@@ -22,7 +22,7 @@ pub async fn flush(context: &Context, wide: Wide, request: Request<'_>) -> Resul
     across::cancel_moves(&own, (!is_whole).then_some(context.db)).await?;
     let survey = context.cluster().survey().await?;
     let result = if is_whole {
-        flush_masters(context, survey, &Unit::write(&Vec::from_iter(request.args()))).await
+        flush_masters(context, survey, &Query::write(&Vec::from_iter(request.args()))).await
     } else {
         empty_database(&own, survey).await
     };
@@ -39,12 +39,12 @@ pub async fn flush(context: &Context, wide: Wide, request: Request<'_>) -> Resul
 
 /// A key survives a pass only by moving from a master that is flushed late to one that was flushed
 /// early. So this ends when each slot has stayed in place for one pass.
-async fn flush_masters(context: &Context, mut before: Survey, unit: &Unit) -> Result<(), Reply> {
+async fn flush_masters(context: &Context, mut before: Survey, query: &Query) -> Result<(), Reply> {
     let (mut slots, mut hold) = (all_slots(), Hold::new(context.cluster()));
     loop {
         // In a slot that is migrating all along, one pass empties the source and the next the rest.
         for _ in 0..1 + usize::from(before.is_migrating) {
-            let replies = context.gateway.on_masters(unit).await?;
+            let replies = context.gateway.on_masters(query).await?;
             replies.into_iter().try_for_each(|(_, reply)| reply.into_result().map(drop))?;
         }
         let after = context.cluster().survey().await?;

@@ -9,7 +9,7 @@ use tokio::time::timeout;
 
 use super::census::Vitals;
 use super::{Context, inspector, keyspace, latency, read_from};
-use crate::cluster::{Node, Unit, info_field};
+use crate::cluster::{Node, Query, info_field};
 use crate::resp::{Reply, Request, RespWrite};
 
 /// Libraries ask for INFO when they connect, so a master that is silent is not awaited for long.
@@ -35,7 +35,7 @@ pub async fn info(
     request: Request<'_>,
     own_fields: &[(&str, String)],
 ) -> Result<Reply, Reply> {
-    let unit = Unit::read(&Vec::from_iter(request.args()));
+    let query = Query::read(&Vec::from_iter(request.args()));
     let is_named = |section| (1..request.arg_count()).any(|index| request.is(index, section));
     // A client that asks for nothing but sums is better served by a wait or an error than by none.
     let insists = request.arg_count() > 1
@@ -44,7 +44,7 @@ pub async fn info(
         true => context.cluster().survey().await?.masters,
         false => context.cluster().masters(),
     };
-    let answers = join_all(masters.iter().map(|it| report(context, it, &unit, insists))).await;
+    let answers = join_all(masters.iter().map(|it| report(context, it, &query, insists))).await;
     let (mut reports, mut silent) = (Vec::new(), Vec::new());
     for (master, answer) in masters.into_iter().zip(answers) {
         match answer {
@@ -55,7 +55,7 @@ pub async fn info(
     reports.sort_by_cached_key(|(_, (_, vitals))| version_of(&vitals.info));
     let (mut texts, masters): (Vec<_>, Vec<_>) = reports.into_iter().unzip();
     if texts.is_empty() {
-        texts.push(inspector(context).try_run(context.cluster().any_slot(), &unit).await?.text());
+        texts.push(inspector(context).try_run(context.cluster().any_slot(), &query).await?.text());
     }
     if let Some(master) = silent.first().filter(|_| insists || is_named("keyspace")) {
         return Err(Reply::error(format!("ERR slotmux: node {} is unavailable", master.address)));
@@ -95,13 +95,13 @@ pub async fn info(
 async fn report(
     context: &Context,
     master: &Rc<Node>,
-    unit: &Unit,
+    query: &Query,
     insists: bool,
 ) -> Option<(String, Vitals)> {
     if master.is_written_off() && !insists {
         return None;
     }
-    let answers = join(read_from(context, master, unit), Vitals::of(context, master));
+    let answers = join(read_from(context, master, query), Vitals::of(context, master));
     let (text, vitals) =
         if insists { answers.await } else { timeout(PATIENCE, answers).await.ok()? };
     Some((text.ok()?.into_result().ok()?.text(), vitals?))

@@ -10,7 +10,7 @@ use futures_util::future::{join_all, try_join_all};
 use super::census::Vitals;
 use super::walk::{Page, Walk, all_slots};
 use super::{Context, inspector, read_from, visible};
-use crate::cluster::{Node, Survey, Unit};
+use crate::cluster::{Node, Query, Survey};
 use crate::execute::check_length;
 use crate::keyspace::slot_of;
 use crate::resp::{Reply, RespWrite};
@@ -23,7 +23,7 @@ pub async fn keys(context: &Context, pattern: &[u8]) -> Result<Reply, Reply> {
     let sent = stored_pattern.as_deref().unwrap_or(b"*");
     check_length(context, sent)?;
     let before = context.cluster().survey().await?;
-    let replies = inspector(context).on_masters(&Unit::read(&[b"KEYS", sent])).await?;
+    let replies = inspector(context).on_masters(&Query::read(&[b"KEYS", sent])).await?;
     let after = context.cluster().survey().await?;
     let mut found = HashSet::new();
     for (master, reply) in replies {
@@ -62,7 +62,7 @@ pub async fn existing(
 ) -> Result<Vec<Bytes>, Reply> {
     let gateway = inspector(context);
     let checks = keys.into_iter().map(async |key| {
-        let reply = gateway.run(slot_of(&key), &Unit::read(&[&b"TYPE"[..], &key])).await?;
+        let reply = gateway.run(slot_of(&key), &Query::read(&[&b"TYPE"[..], &key])).await?;
         let fits = match kind {
             Some(kind) => reply.into_result()?.text().as_bytes().eq_ignore_ascii_case(kind),
             None => reply.as_bytes() != Some(b"none"),
@@ -100,8 +100,8 @@ pub async fn random_key(context: &Context) -> Result<Reply, Reply> {
 
 /// Random stored keys; none from a master that is empty or out of reach.
 pub async fn draw(context: &Context, master: &Rc<Node>, count: usize) -> Result<Vec<Bytes>, Reply> {
-    let unit = Unit::read(&["RANDOMKEY"]);
-    let replies = join_all((0..count).map(|_| read_from(context, master, &unit))).await;
+    let query = Query::read(&["RANDOMKEY"]);
+    let replies = join_all((0..count).map(|_| read_from(context, master, &query))).await;
     let keys = replies.into_iter().flatten().filter(|reply| !reply.is_null());
     keys.map(|reply| Ok(reply.into_result()?.to_bytes().unwrap_or_default())).collect()
 }

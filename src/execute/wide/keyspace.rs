@@ -11,7 +11,7 @@ use super::count::{EXACT_KEYS, Figures, Tally, expiry_of};
 use super::keys::draw;
 use super::walk::listing;
 use super::{Context, first_keys, inspector, visible};
-use crate::cluster::{Node, Unit};
+use crate::cluster::{Node, Query};
 use crate::resp::Reply;
 
 /// How many keys of each master an estimate rests on.
@@ -27,7 +27,7 @@ pub async fn size(context: &Context) -> Result<Reply, Reply> {
     let is_alone = context.settings().keyspace.databases == 1;
     let before = if is_alone { Some(context.cluster().survey().await?) } else { None };
     let mut totals = Vec::new();
-    for (master, reply) in inspector(context).on_masters(&Unit::read(&["DBSIZE"])).await? {
+    for (master, reply) in inspector(context).on_masters(&Query::read(&["DBSIZE"])).await? {
         totals.push((master, reply.into_result()?.as_integer().unwrap_or(0).unsigned_abs()));
     }
     let total: u64 = totals.iter().map(|(_, total)| total).sum();

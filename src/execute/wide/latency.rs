@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::{Context, inspector};
-use crate::cluster::Unit;
+use crate::cluster::Query;
 use crate::command::{Call, Latency};
 use crate::resp::{Reply, Request, RespWrite};
 
@@ -14,11 +14,11 @@ pub async fn answer(context: &Context, report: Latency, call: &Call) -> Result<R
     let request = call.view();
     if report == Latency::Histogram {
         // A node says whether the user may ask.
-        let question = Unit::read(&["LATENCY", "HISTOGRAM", ""]);
+        let question = Query::read(&["LATENCY", "HISTOGRAM", ""]);
         context.gateway.try_run(context.cluster().any_slot(), &question).await?;
         return Ok(histograms(context, request));
     }
-    let replies = context.gateway.on_masters(&Unit::read(&Vec::from_iter(request.args()))).await?;
+    let replies = context.gateway.on_masters(&Query::read(&Vec::from_iter(request.args()))).await?;
     if report == Latency::Text {
         return reports(context, replies.into_iter().map(|(_, reply)| reply).collect());
     }
@@ -31,7 +31,7 @@ pub async fn answer(context: &Context, report: Latency, call: &Call) -> Result<R
 /// The names of the events that any master has samples of.
 pub async fn events(context: &Context) -> Result<Vec<String>, Reply> {
     let mut names = Vec::new();
-    for (_, reply) in inspector(context).on_masters(&Unit::read(&["LATENCY", "LATEST"])).await? {
+    for (_, reply) in inspector(context).on_masters(&Query::read(&["LATENCY", "LATEST"])).await? {
         names.extend(
             reply.into_result()?.elements().filter_map(|row| Some(row.elements().next()?.text())),
         );

@@ -1,13 +1,13 @@
 //! MEMORY STATS, over all masters.
 
 use super::Context;
-use crate::cluster::Unit;
+use crate::cluster::Query;
 use crate::command::Call;
 use crate::resp::{Protocol, Reply, RespWrite};
 
 pub async fn stats(context: &Context, call: &Call) -> Result<Reply, Reply> {
-    let unit = Unit::read(&Vec::from_iter(call.view().args()));
-    let replies = context.gateway.on_masters(&unit).await?;
+    let query = Query::read(&Vec::from_iter(call.view().args()));
+    let replies = context.gateway.on_masters(&query).await?;
     let maps = replies.into_iter().map(|(_, reply)| reply.into_result());
     let maps = maps.collect::<Result<Vec<_>, _>>()?;
     Ok(Reply::build(|out| merge(&maps, context.protocol(), out)))

@@ -29,7 +29,7 @@ use std::sync::Mutex;
 use std::sync::atomic::AtomicU64;
 
 use super::Context;
-use crate::cluster::{Gateway, Node, Profile, Refusal, Unit};
+use crate::cluster::{Gateway, Node, Profile, Query, Refusal};
 use crate::command::{Call, Wide};
 use crate::keyspace::key_matches;
 use crate::resp::{Protocol, Reply};
@@ -72,8 +72,8 @@ fn as_inspector(context: &Context) -> Context {
 }
 
 /// One attempt to read from a node. `Err` is an obstacle that may pass.
-async fn read_from(context: &Context, node: &Rc<Node>, unit: &Unit) -> Result<Reply, Refusal> {
-    inspector(context).ask(node, unit, false).await.or_refusal(node)
+async fn read_from(context: &Context, node: &Rc<Node>, query: &Query) -> Result<Reply, Refusal> {
+    inspector(context).ask(node, query, false).await.or_refusal(node)
 }
 
 /// The name that the client knows a stored key by, if it is in its database and fits the pattern.

@@ -5,7 +5,7 @@ use std::rc::Rc;
 use futures_util::future::join_all;
 
 use super::{Context, config, latency};
-use crate::cluster::{Node, Outcome, Unit};
+use crate::cluster::{Node, Outcome, Query};
 use crate::command::{Admin, Call, Kind, Wide};
 use crate::execute::refusal;
 use crate::resp::Reply;
@@ -27,9 +27,9 @@ pub fn check_admin(context: &Context, call: &Call) -> Result<(), Reply> {
 
 pub async fn run(context: &Context, wide: Wide, call: &Call) -> Result<Reply, Reply> {
     check_admin(context, call)?;
-    let unit = Unit::from(call);
+    let query = Query::from(call);
     let integers = async || {
-        let replies = on_masters(context, &unit).await?;
+        let replies = on_masters(context, &query).await?;
         Ok::<_, Reply>(replies.iter().filter_map(Reply::as_integer).collect::<Vec<_>>())
     };
     match wide {
@@ -41,18 +41,18 @@ pub async fn run(context: &Context, wide: Wide, call: &Call) -> Result<Reply, Re
         }
         Wide::Sum => Ok(Reply::integer(integers().await?.into_iter().fold(0, i64::saturating_add))),
         Wide::AdminEveryNode(changes) => on_every_node(context, call, changes).await,
-        _ => Ok(on_masters(context, &unit).await?.pop().unwrap_or(Reply::OK)),
+        _ => Ok(on_masters(context, &query).await?.pop().unwrap_or(Reply::OK)),
     }
 }
 
 async fn on_every_node(context: &Context, call: &Call, changes: Admin) -> Result<Reply, Reply> {
-    let (request, unit) = (call.view(), &Unit::from(call));
+    let (request, query) = (call.view(), &Query::from(call));
     let events =
         if changes == Admin::LatencyEvents { latency::events(context).await.ok() } else { None };
     let mut spread = Spread::default();
-    spread.extend(context.gateway.on_masters(unit).await?);
+    spread.extend(context.gateway.on_masters(query).await?);
     if spread.refusal.is_none() {
-        on_replicas(context, unit, &mut spread).await;
+        on_replicas(context, query, &mut spread).await;
         if changes == Admin::Statistics {
             context.services().discovery.metrics.reset_statistics();
         }
@@ -69,24 +69,24 @@ async fn on_every_node(context: &Context, call: &Call, changes: Admin) -> Result
 }
 
 async fn on_any_master(context: &Context, call: &Call) -> Result<Reply, Reply> {
-    let unit = Unit::read(&call.view().args().collect::<Vec<_>>());
-    context.gateway.try_run(context.cluster().any_slot(), &unit).await
+    let query = Query::read(&call.view().args().collect::<Vec<_>>());
+    context.gateway.try_run(context.cluster().any_slot(), &query).await
 }
 
-async fn on_masters(context: &Context, unit: &Unit) -> Result<Vec<Reply>, Reply> {
+async fn on_masters(context: &Context, query: &Query) -> Result<Vec<Reply>, Reply> {
     context
         .gateway
-        .on_masters(unit)
+        .on_masters(query)
         .await?
         .into_iter()
         .map(|(_, reply)| reply.into_result())
         .collect()
 }
 
-pub async fn on_replicas(context: &Context, unit: &Unit, spread: &mut Spread) {
+pub async fn on_replicas(context: &Context, query: &Query, spread: &mut Spread) {
     let mut replicas = context.cluster().nodes();
     replicas.retain(|node| !node.is_master());
-    let outcomes = join_all(replicas.iter().map(|it| context.gateway.ask(it, unit, false))).await;
+    let outcomes = join_all(replicas.iter().map(|it| context.gateway.ask(it, query, false))).await;
     for (replica, outcome) in replicas.into_iter().zip(outcomes) {
         match outcome {
             Outcome::Replied(reply) => spread.extend([(replica, reply)]),

@@ -27,7 +27,7 @@ use super::census::{FEW_KEYS, Vitals};
 use super::keys::existing;
 use super::walk::{Page, Walk, split_page};
 use super::{Context, inspector, read_from, visible};
-use crate::cluster::{Hold, Node, Survey, Unit};
+use crate::cluster::{Hold, Node, Query, Survey};
 use crate::execute::check_length;
 use crate::keyspace::{SLOT_COUNT, Slot};
 use crate::resp::{Reply, Request, RespWrite};
@@ -97,12 +97,12 @@ impl<'a> Options<'a> {
         Self { pattern, stored_pattern, count, kind, others }
     }
 
-    fn unit(&self, node_cursor: u64) -> Unit {
+    fn query(&self, node_cursor: u64) -> Query {
         let cursor = node_cursor.to_string();
         let mut args = vec![b"SCAN", cursor.as_bytes()];
         args.extend(self.stored_pattern.iter().flat_map(|pattern| [&b"MATCH"[..], pattern]));
         args.extend(&self.others);
-        Unit::read(&args)
+        Query::read(&args)
     }
 }
 
@@ -149,7 +149,7 @@ async fn by_masters(
         let position = Position::decode(cursor, masters.len());
         let page = match masters.get(position.shard) {
             Some(master) => {
-                Some(read_from(context, master, &options.unit(position.node_cursor)).await)
+                Some(read_from(context, master, &options.query(position.node_cursor)).await)
             }
             None => None,
         };
@@ -192,7 +192,7 @@ async fn by_slots(
     mut next: usize,
 ) -> Result<Reply, Reply> {
     // A node judges the options, and whether the user may scan.
-    inspector(context).try_run(context.cluster().any_slot(), &options.unit(0)).await?;
+    inspector(context).try_run(context.cluster().any_slot(), &options.query(0)).await?;
     let found = RefCell::new(HashSet::new());
     let keep = async |Page { mut keys, .. }: Page| {
         keys.retain(|key| visible(context, key, options.pattern).is_some());

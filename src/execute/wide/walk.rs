@@ -11,7 +11,7 @@ use bytes::Bytes;
 use futures_util::future::{join_all, try_join_all};
 
 use super::{Context, read_from};
-use crate::cluster::{Hold, Node, Refusal, Survey, Unit, is_denial};
+use crate::cluster::{Hold, Node, Query, Refusal, Survey, is_denial};
 use crate::keyspace::{SLOT_COUNT, Slot, slot_of};
 use crate::resp::Reply;
 
@@ -177,7 +177,7 @@ impl<'a> Walk<'a> {
             let position = cursor.to_string();
             let mut args = vec![b"SCAN", position.as_bytes(), b"COUNT", PAGE_KEYS];
             args.extend(self.pattern.iter().flat_map(|pattern| [&b"MATCH"[..], pattern]));
-            let page = self.ask(master, Unit::read(&args)).await?;
+            let page = self.ask(master, Query::read(&args)).await?;
             let (next, mut keys) = split_page(page).map_err(Stop::Failed)?;
             keys.retain(|key| is_wanted[usize::from(slot_of(key))]);
             // A pattern hides how many keys the node looked at.
@@ -213,8 +213,8 @@ impl<'a> Walk<'a> {
         Ok(large)
     }
 
-    async fn ask(&self, master: &Rc<Node>, unit: Unit) -> Result<Reply, Stop> {
-        let reply = read_from(self.context, master, &unit).await.map_err(Stop::Refused)?;
+    async fn ask(&self, master: &Rc<Node>, query: Query) -> Result<Reply, Stop> {
+        let reply = read_from(self.context, master, &query).await.map_err(Stop::Refused)?;
         let stop =
             |error| if is_denial(&error) { Stop::Denied(error) } else { Stop::Failed(error) };
         reply.into_result().map_err(stop)
@@ -232,8 +232,8 @@ impl<'a> Walk<'a> {
     }
 }
 
-pub fn listing(slot: Slot, limit: usize) -> Unit {
-    Unit::read(&["CLUSTER", "GETKEYSINSLOT", &slot.to_string(), &limit.to_string()])
+pub fn listing(slot: Slot, limit: usize) -> Query {
+    Query::read(&["CLUSTER", "GETKEYSINSLOT", &slot.to_string(), &limit.to_string()])
 }
 
 /// A node's reply to SCAN, as its next cursor and its keys.

@@ -4,7 +4,7 @@
 //! only decides where a value goes that cannot land.
 
 use super::intent::{Action, Intent};
-use crate::cluster::Unit;
+use crate::cluster::Query;
 use crate::execute::Context;
 use crate::execute::across::ask_as_proxy;
 use crate::keyspace::slot_of;
@@ -42,8 +42,8 @@ impl Mark {
         let key = &intent.destination[..];
         match (&intent.action, self.type_name()) {
             (Action::Key { replaces: true }, Some(_)) => {
-                let unit = Unit::read(&[b"EVAL", DESCRIBE.as_bytes(), b"1", key]);
-                Ok(Self(context.own_gateway().try_run(slot_of(key), &unit).await?.text()))
+                let query = Query::read(&[b"EVAL", DESCRIBE.as_bytes(), b"1", key]);
+                Ok(Self(context.own_gateway().try_run(slot_of(key), &query).await?.text()))
             }
             (Action::Member(member), Some("set")) => {
                 // The proxy's user need not have this right.

@@ -14,7 +14,7 @@ use super::berth::Berth;
 use super::intent::{Action, Intent};
 use super::ledger::Ledger;
 use super::mark::{Mark, OVERWRITTEN};
-use crate::cluster::{Effect, Failure, Gateway, Unit, Waited};
+use crate::cluster::{Effect, Failure, Gateway, Query, Waited};
 use crate::execute::Context;
 use crate::execute::across::freight::Freight;
 use crate::execute::across::parcel::{
@@ -154,8 +154,8 @@ impl Move {
     ) -> Result<Ticket, Reply> {
         let millis = lifetime.map(|lifetime| lifetime.as_millis().to_string());
         let lifetime = millis.as_ref().map_or(LIFETIME, String::as_bytes);
-        let unit = script(body, keys, &[field, unique_id().as_bytes(), lifetime]);
-        let reply = self.context.own_gateway().try_run(slot_of(keys[0]), &unit).await?;
+        let query = script(body, keys, &[field, unique_id().as_bytes(), lifetime]);
+        let reply = self.context.own_gateway().try_run(slot_of(keys[0]), &query).await?;
         let mut fields = reply.elements();
         let token = fields.next().and_then(|token| token.to_bytes()).unwrap_or_default();
         Ok(fields.next().map_or(Ticket::Open(token), Ticket::Answered))
@@ -333,8 +333,8 @@ impl Move {
         let keys = [&permit[..], &staged, &origin, source, &stranded];
         let lifetime = STRANDED_SECONDS.to_string();
         let args = [&[lifetime.as_bytes(), manner], &undoing.command()[..]].concat();
-        let unit = script(include_str!("put_back.lua"), &keys, &args);
-        let fate = self.context.own_gateway().try_run(slot_of(source), &unit).await?.text();
+        let query = script(include_str!("put_back.lua"), &keys, &args);
+        let fate = self.context.own_gateway().try_run(slot_of(source), &query).await?.text();
         let (what, whereabouts) = match fate.as_str() {
             "back" => return Ok(Fate::Back),
             "staged" => return Ok(Fate::Staged),
@@ -399,7 +399,7 @@ const NOT_LOADED: &str =
     "ERR slotmux: nothing was moved: the destination's node did not load the value";
 
 /// A script that may be sent twice.
-fn script(body: &str, keys: &[&[u8]], args: &[&[u8]]) -> Unit {
+fn script(body: &str, keys: &[&[u8]], args: &[&[u8]]) -> Query {
     let count = keys.len().to_string();
-    Unit::repeatable(&[&[b"EVAL", body.as_bytes(), count.as_bytes()], keys, args].concat())
+    Query::repeatable(&[&[b"EVAL", body.as_bytes(), count.as_bytes()], keys, args].concat())
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use tokio::time::{Instant, timeout};
 
-use super::{Cluster, Failure, Gateway, Node, Reason, Refusal, Suspicion, Unit};
+use super::{Cluster, Failure, Gateway, Node, Query, Reason, Refusal, Suspicion};
 use crate::config::Address;
 use crate::keyspace::Slot;
 use crate::resp::Reply;
@@ -112,7 +112,7 @@ pub struct Target {
 
 /// Follows one slot through the cluster. Alternate [`Self::target`] and [`Self::absorb`] until a
 /// request is answered.
-pub struct Pursuit {
+pub struct Retry {
     pub(super) gateway: Rc<Gateway>,
     slot: Slot,
     importer: Option<Rc<Node>>,
@@ -123,7 +123,7 @@ pub struct Pursuit {
     pub suspicion: Suspicion,
 }
 
-impl Pursuit {
+impl Retry {
     pub fn new(gateway: &Rc<Gateway>, slot: Slot) -> Self {
         let hold = Hold::new(&gateway.cluster);
         Self {
@@ -163,15 +163,15 @@ impl Pursuit {
         }
     }
 
-    /// Sends a unit once, and fails for a write that may have run.
+    /// Sends a query once, and fails for a write that may have run.
     pub async fn attempt(
         &mut self,
         target: &Target,
-        unit: &Unit,
+        query: &Query,
         is_script: bool,
     ) -> Result<Result<Reply, Refusal>, Failure> {
-        let outcome = self.gateway.attempt(target, unit, is_script, &mut self.suspicion).await?;
-        self.gateway.judge(&target.node, unit, outcome)
+        let outcome = self.gateway.attempt(target, query, is_script, &mut self.suspicion).await?;
+        self.gateway.judge(&target.node, query, outcome)
     }
 
     /// Learns from a refusal, and pauses if trying again at once would not help.

@@ -20,9 +20,9 @@ const UNREPORTED_CROWDED_FOR: Duration = Duration::from_secs(60);
 /// A node tells how full it is only on a connection, so this is how far waiters can overshoot.
 const WAITERS_DIALS: usize = 4;
 
-static ROOMS: Mutex<BTreeMap<String, Weak<Room>>> = Mutex::new(BTreeMap::new());
+static ROOMS: Mutex<BTreeMap<String, Weak<Capacity>>> = Mutex::new(BTreeMap::new());
 
-pub(super) struct Room {
+pub(super) struct Capacity {
     state: Mutex<State>,
     dials: Semaphore,
 }
@@ -41,7 +41,7 @@ pub(super) fn says_full(error: &str) -> bool {
     error.contains(FULL)
 }
 
-impl Room {
+impl Capacity {
     pub fn of(address: &Address) -> Arc<Self> {
         let mut rooms = ROOMS.lock().unwrap_or_else(PoisonError::into_inner);
         rooms.retain(|_, room| room.strong_count() > 0);

@@ -5,7 +5,7 @@ use bytes::Bytes;
 use crate::command::Call;
 use crate::resp::RespWrite;
 
-/// Whether sending a unit twice would do harm.
+/// Whether sending a query twice would do harm.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Effect {
     Read,
@@ -15,13 +15,13 @@ pub enum Effect {
 /// Encoded commands for one slot, of which only the last reply is wanted. Only the last may
 /// change anything, as EXEC does.
 #[derive(Clone, Debug)]
-pub struct Unit {
+pub struct Query {
     pub bytes: Bytes,
     pub commands: u32,
     pub effect: Effect,
 }
 
-impl Unit {
+impl Query {
     pub fn new<T: AsRef<[u8]>>(effect: Effect, args: &[T]) -> Self {
         let mut bytes = Vec::new();
         bytes.put_strings(args);
@@ -41,16 +41,16 @@ impl Unit {
         Self::read(args)
     }
 
-    /// Wraps units of one command each in MULTI and EXEC.
-    pub fn transaction(units: impl IntoIterator<Item = Unit>) -> Self {
+    /// Wraps queries of one command each in MULTI and EXEC.
+    pub fn transaction(queries: impl IntoIterator<Item = Query>) -> Self {
         let (mut bytes, mut commands, mut effect) = (Vec::new(), 2, Effect::Read);
         bytes.put_strings(&["MULTI"]);
-        for unit in units {
+        for query in queries {
             // With room for the EXEC, for which a large buffer would otherwise be doubled.
-            bytes.reserve(unit.bytes.len() + 16);
-            bytes.put_raw(&unit.bytes);
-            commands += unit.commands;
-            if unit.effect == Effect::Write {
+            bytes.reserve(query.bytes.len() + 16);
+            bytes.put_raw(&query.bytes);
+            commands += query.commands;
+            if query.effect == Effect::Write {
                 effect = Effect::Write;
             }
         }
@@ -59,7 +59,7 @@ impl Unit {
     }
 }
 
-impl From<&Call> for Unit {
+impl From<&Call> for Query {
     fn from(call: &Call) -> Self {
         let effect = if call.command.flags.read_only { Effect::Read } else { Effect::Write };
         Self { bytes: call.request.raw().clone(), commands: 1, effect }
