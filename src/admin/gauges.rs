@@ -4,11 +4,11 @@ use std::collections::HashSet;
 
 use prometheus::{IntGauge, IntGaugeVec};
 
-use super::topology::{NodeSnapshot, Snapshot};
+use super::topology::{ClusterStatus, NodeStatus};
 use crate::metrics::Metrics;
 
 /// `None` leaves the node's series out.
-type Reading = fn(&NodeSnapshot) -> Option<i64>;
+type Reading = fn(&NodeStatus) -> Option<i64>;
 
 const NODE_GAUGES: [(&str, &str, Reading); 10] = [
     ("slots", "Slots that a node owns.", |node| Some(node.slot_count())),
@@ -44,7 +44,7 @@ pub struct Gauges {
 impl Gauges {
     pub fn register(metrics: &Metrics) -> Self {
         #[cfg(target_os = "linux")]
-        metrics.register(Ok(process::Shared::default()));
+        metrics.add(prometheus::process_collector::ProcessCollector::for_self());
         let build = metrics.gauges("build_info", "The version of slotmux; always 1.", &["version"]);
         build.with_label_values(&[env!("CARGO_PKG_VERSION")]).set(1);
         Self {
@@ -65,7 +65,7 @@ impl Gauges {
     }
 
     /// Replaces every series, so that those of nodes that have left disappear.
-    pub fn show(&self, cluster: &Snapshot, is_ready: bool) {
+    pub fn show(&self, cluster: &ClusterStatus, is_ready: bool) {
         self.ready.set(is_ready.into());
         self.up.set(cluster.up.into());
         self.slots_assigned.set(cluster.slots_assigned as i64);
@@ -87,35 +87,6 @@ impl Gauges {
                     gauges.with_label_values(&[&node.address]).set(value);
                 }
             }
-        }
-    }
-}
-
-#[cfg(target_os = "linux")]
-mod process {
-    use std::sync::Arc;
-
-    use prometheus::core::{Collector, Desc};
-    use prometheus::process_collector::ProcessCollector;
-    use prometheus::proto::MetricFamily;
-
-    /// The library's collector, made `Clone` for [`crate::metrics::Metrics::register`].
-    #[derive(Clone)]
-    pub struct Shared(Arc<ProcessCollector>);
-
-    impl Default for Shared {
-        fn default() -> Self {
-            Self(Arc::new(ProcessCollector::for_self()))
-        }
-    }
-
-    impl Collector for Shared {
-        fn desc(&self) -> Vec<&Desc> {
-            self.0.desc()
-        }
-
-        fn collect(&self) -> Vec<MetricFamily> {
-            self.0.collect()
         }
     }
 }

@@ -18,7 +18,7 @@ const DISCOVERY_PAUSE: Duration = Duration::from_millis(100);
 
 /// What a node said in INFO.
 #[derive(Clone, Copy, Debug, Default, Serialize)]
-pub struct Vitals {
+pub struct NodeHealth {
     pub clients: i64,
     pub keys: i64,
     pub memory_bytes: i64,
@@ -33,7 +33,7 @@ pub struct Vitals {
     replication_offset: i64,
 }
 
-impl Vitals {
+impl NodeHealth {
     fn parse(info: &str) -> Self {
         let number = |name| info_field(info, name).and_then(|it| it.parse().ok()).unwrap_or(0);
         let keys = info_field(info, "db0")
@@ -53,21 +53,21 @@ impl Vitals {
 
 /// The result of the latest poll by node id. `None` is a node that did not answer.
 #[derive(Default)]
-pub struct Health(RefCell<HashMap<String, Option<Vitals>>>);
+pub struct HealthPoller(RefCell<HashMap<String, Option<NodeHealth>>>);
 
-impl Health {
+impl HealthPoller {
     /// `None` if the node has not been polled or denies INFO, and `Some(None)` if it did not answer.
-    pub fn of(&self, node: &NodeInfo) -> Option<Option<Vitals>> {
+    pub fn of(&self, node: &NodeInfo) -> Option<Option<NodeHealth>> {
         let readings = self.0.borrow();
-        let Some(mut vitals) = *readings.get(&node.id)? else { return Some(None) };
-        if vitals.replication_link_up == Some(true) {
+        let Some(mut health) = *readings.get(&node.id)? else { return Some(None) };
+        if health.replication_link_up == Some(true) {
             let master = node.master_id.as_ref().and_then(|id| *readings.get(id)?);
             // The two answer at slightly different moments, so the replica may seem to be ahead.
-            vitals.replication_lag_bytes = master.map(|master| {
-                master.replication_offset.saturating_sub(vitals.replication_offset).max(0)
+            health.replication_lag_bytes = master.map(|master| {
+                master.replication_offset.saturating_sub(health.replication_offset).max(0)
             });
         }
-        Some(Some(vitals))
+        Some(Some(health))
     }
 
     pub async fn keep_polling(&self, discovery: &Discovery, mut settings: LiveSettings) {
@@ -103,9 +103,9 @@ impl Health {
         let answers = join_all(questions).await;
         let (mut readings, mut kept) = (HashMap::new(), HashMap::new());
         for (node, answer) in nodes.iter().zip(answers) {
-            let (vitals, connection) = answer.ok().flatten().unzip();
-            if !matches!(vitals, Some(None)) {
-                readings.insert(node.id.clone(), vitals.flatten());
+            let (health, connection) = answer.ok().flatten().unzip();
+            if !matches!(health, Some(None)) {
+                readings.insert(node.id.clone(), health.flatten());
             }
             kept.extend(connection.map(|connection| (node.id.clone(), connection)));
         }
@@ -114,12 +114,12 @@ impl Health {
     }
 }
 
-/// `None` if the node does not answer, and no vitals if it denies INFO.
+/// `None` if the node does not answer, and no health if it denies INFO.
 async fn ask(
     discovery: &Discovery,
     node: &NodeInfo,
     mut kept: Option<Connection>,
-) -> Option<(Option<Vitals>, Connection)> {
+) -> Option<(Option<NodeHealth>, Connection)> {
     // A node that closes idle connections is not down.
     let mut connection = match kept.take_if(|connection| connection.is_quiet()) {
         Some(connection) => connection,
@@ -135,7 +135,7 @@ async fn ask(
     if is_denial(&info) {
         return Some((None, connection));
     }
-    Some((Some(Vitals::parse(&info.into_result().ok()?.text())), connection))
+    Some((Some(NodeHealth::parse(&info.into_result().ok()?.text())), connection))
 }
 
 #[cfg(test)]
@@ -154,8 +154,8 @@ mod tests {
         let lag = |master: Option<&str>, link, offset| {
             let replica = format!("master_link_status:{link}\r\nmaster_repl_offset:{offset}\r\n");
             let readings = [("a", master), ("b", Some(replica.as_str()))];
-            let readings = readings.map(|(id, info)| (id.into(), info.map(Vitals::parse)));
-            let health = Health(RefCell::new(readings.into()));
+            let readings = readings.map(|(id, info)| (id.into(), info.map(NodeHealth::parse)));
+            let health = HealthPoller(RefCell::new(readings.into()));
             health.of(&topology.nodes[1]).flatten().unwrap().replication_lag_bytes
         };
         let master = Some("master_repl_offset:500\r\n");

@@ -13,8 +13,9 @@ use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
 use tokio::net::TcpListener;
-use tokio::task::{AbortHandle, JoinSet};
+use tokio::task::spawn_local;
 use tokio::time::{sleep, timeout};
+use tokio_util::task::AbortOnDropHandle;
 
 pub type Request = hyper::Request<hyper::body::Incoming>;
 pub type Response = hyper::Response<Full<Bytes>>;
@@ -28,21 +29,19 @@ const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 /// Passes each request to `answer`, with the address that it came from.
 pub async fn serve(listener: TcpListener, answer: impl Fn(&Request, IpAddr) -> Response + 'static) {
     let answer = Rc::new(answer);
-    let mut tasks = JoinSet::new();
-    let mut open = VecDeque::<AbortHandle>::new();
+
+    let mut open = VecDeque::<AbortOnDropHandle<_>>::new();
     loop {
         let Ok((stream, peer)) = listener.accept().await else {
             // The process is out of descriptors, or the peer has already gone.
             sleep(ACCEPT_RETRY).await;
             continue;
         };
-        while tasks.try_join_next().is_some() {}
+
         open.retain(|connection| !connection.is_finished());
         // The oldest makes room, as otherwise idle connections could keep the probes out.
-        if open.len() == MAX_CONNECTIONS
-            && let Some(oldest) = open.pop_front()
-        {
-            oldest.abort();
+        if open.len() == MAX_CONNECTIONS {
+            open.pop_front();
         }
         let answer = answer.clone();
         let service =
@@ -52,6 +51,6 @@ pub async fn serve(listener: TcpListener, answer: impl Fn(&Request, IpAddr) -> R
             .half_close(true)
             .max_buf_size(MAX_HEADER_BYTES)
             .serve_connection(TokioIo::new(stream), service);
-        open.push_back(tasks.spawn_local(timeout(DEADLINE, connection)));
+        open.push_back(AbortOnDropHandle::new(spawn_local(timeout(DEADLINE, connection))));
     }
 }

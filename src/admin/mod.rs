@@ -15,12 +15,12 @@ use hyper::header::{self, HeaderValue};
 use hyper::{Method, StatusCode};
 use serde::Serialize;
 use tokio::net::TcpListener;
-use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
 
 use self::gauges::Gauges;
-use self::health::Health;
+use self::health::HealthPoller;
 use self::http::{Request, Response};
-use self::topology::Snapshot;
+use self::topology::ClusterStatus;
 use crate::config::AdminRemote;
 use crate::execute::Services;
 
@@ -34,14 +34,10 @@ const CONTENT_POLICY: &str = "default-src 'none'; script-src 'self'; style-src '
 const LOCAL_ONLY: &str = "This page can show key names, so it is served only on the proxy's own \
     host, as localhost or 127.0.0.1. Set admin_remote to \"all\" to serve it to everyone.";
 
-/// Serves until it is dropped, on a local runtime. `draining` turns true at SIGTERM.
-pub async fn serve(
-    listener: TcpListener,
-    services: Arc<Services>,
-    draining: watch::Receiver<bool>,
-) {
+/// Serves until it is dropped, on a local runtime. `draining` is cancelled at SIGTERM.
+pub async fn serve(listener: TcpListener, services: Arc<Services>, draining: CancellationToken) {
     let (discovery, settings) = (services.discovery.clone(), services.settings.clone());
-    let (gauges, health) = (Gauges::register(&discovery.metrics), Rc::<Health>::default());
+    let (gauges, health) = (Gauges::register(&discovery.metrics), Rc::<HealthPoller>::default());
     let admin = Admin { services, draining, gauges, health: health.clone() };
     tokio::join!(
         http::serve(listener, move |request, peer| admin.answer(request, peer)),
@@ -51,9 +47,9 @@ pub async fn serve(
 
 struct Admin {
     services: Arc<Services>,
-    draining: watch::Receiver<bool>,
+    draining: CancellationToken,
     gauges: Gauges,
-    health: Rc<Health>,
+    health: Rc<HealthPoller>,
 }
 
 impl Admin {
@@ -71,7 +67,7 @@ impl Admin {
             "/metrics" => self.metrics(),
             _ if !sees_all => text(StatusCode::FORBIDDEN, LOCAL_ONLY),
             "/hotkeys" => json(&self.services.hot_keys.report()),
-            "/topology" => json(&self.snapshot()),
+            "/topology" => json(&self.cluster_status()),
             "/" => page("text/html; charset=utf-8", include_str!("status/index.html")),
             "/status.css" => page("text/css; charset=utf-8", include_str!("status/status.css")),
             "/status.js" => {
@@ -83,7 +79,7 @@ impl Admin {
 
     fn readiness(&self, sees_all: bool) -> Response {
         let view = self.services.discovery.view();
-        if *self.draining.borrow() {
+        if self.draining.is_cancelled() {
             text(StatusCode::SERVICE_UNAVAILABLE, "shutting down")
         } else if view.is_ready {
             text(StatusCode::OK, "ok")
@@ -96,15 +92,18 @@ impl Admin {
 
     fn metrics(&self) -> Response {
         let discovery = &self.services.discovery;
-        self.gauges.show(&self.snapshot(), discovery.view().is_ready && !*self.draining.borrow());
+        self.gauges.show(
+            &self.cluster_status(),
+            discovery.view().is_ready && !self.draining.is_cancelled(),
+        );
         match discovery.metrics.render() {
             Ok(metrics) => page(METRICS, metrics),
             Err(error) => text(StatusCode::INTERNAL_SERVER_ERROR, &error.to_string()),
         }
     }
 
-    fn snapshot(&self) -> Snapshot {
-        Snapshot::take(&self.services.discovery, &self.health)
+    fn cluster_status(&self) -> ClusterStatus {
+        ClusterStatus::new(&self.services.discovery, &self.health)
     }
 }
 

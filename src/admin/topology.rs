@@ -2,24 +2,24 @@
 
 use serde::Serialize;
 
-use super::health::{Health, Vitals};
+use super::health::{HealthPoller, NodeHealth};
 use crate::cluster::Discovery;
 use crate::keyspace::Slot;
 
 #[derive(Serialize)]
-pub struct Snapshot {
+pub struct ClusterStatus {
     /// The last refresh succeeded, and found the cluster up with all slots assigned.
     pub up: bool,
     pub problem: Option<String>,
     pub epoch: u64,
     pub slots_assigned: usize,
-    pub nodes: Vec<NodeSnapshot>,
+    pub nodes: Vec<NodeStatus>,
     /// Oldest first.
     pub events: Vec<Event>,
 }
 
 #[derive(Serialize)]
-pub struct NodeSnapshot {
+pub struct NodeStatus {
     pub id: String,
     pub address: String,
     pub role: &'static str,
@@ -30,7 +30,7 @@ pub struct NodeSnapshot {
     pub failed: bool,
     /// Whether it answered the latest health poll; `None` if there was none.
     pub answers: Option<bool>,
-    pub health: Option<Vitals>,
+    pub health: Option<NodeHealth>,
 }
 
 #[derive(Serialize)]
@@ -39,20 +39,20 @@ pub struct Event {
     text: String,
 }
 
-impl Snapshot {
-    pub fn take(discovery: &Discovery, health: &Health) -> Self {
+impl ClusterStatus {
+    pub fn new(discovery: &Discovery, health: &HealthPoller) -> Self {
         let view = discovery.view();
         let topology = &view.topology;
         let nodes = topology.nodes.iter().map(|node| {
             let reading = health.of(node);
-            NodeSnapshot {
+            NodeStatus {
                 id: node.id.clone(),
                 address: node.address.to_string(),
                 role: if node.master_id.is_some() { "replica" } else { "master" },
                 master_id: node.master_id.clone(),
                 slots: Vec::new(),
                 failed: node.failed,
-                answers: reading.map(|vitals| vitals.is_some()),
+                answers: reading.map(|health| health.is_some()),
                 health: reading.flatten(),
             }
         });
@@ -75,7 +75,7 @@ impl Snapshot {
     }
 }
 
-impl NodeSnapshot {
+impl NodeStatus {
     pub fn slot_count(&self) -> i64 {
         self.slots.iter().map(|(first, last)| i64::from(last - first) + 1).sum()
     }

@@ -10,33 +10,31 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::{StreamExt, stream};
-use tokio::runtime::{Builder, LocalOptions};
+
 use tokio::time::timeout;
 
-use super::migrate::own_gateway;
-use super::{Outcome, denials, load_settings};
+use super::denials;
+use super::migrate::{block_on, own_gateway};
 use crate::cluster::{DialError, Dialer, Discovery, NodeInfo, Refresher, View};
 use crate::command::DenyList;
 use crate::config::{Flags, ListenAddress, ReadFrom, Settings};
 use crate::migrate;
 use crate::resp::Protocol;
-use crate::server::{Descriptors, OneLine, are_anonymous, is_this_host};
+use crate::server::{Descriptors, Fallible, OneLine, are_anonymous, is_this_host};
 
 const NODE_DEADLINE: Duration = Duration::from_secs(5);
 const NODES_AT_ONCE: usize = 32;
 
-pub fn run(flags: &Flags) -> Outcome {
-    let settings = load_settings(flags)?;
-    let runtime = Builder::new_current_thread().enable_all().build_local(LocalOptions::default())?;
+pub fn run(flags: &Flags) -> Fallible<ExitCode> {
     let mut report = Report::default();
-    runtime.block_on(check_all(&settings, &mut report));
-    // A name lookup that timed out may still be running.
-    runtime.shutdown_background();
+    block_on(check_all(&flags.load()?, &mut report))?;
     Ok(if report.has_errors { ExitCode::FAILURE } else { ExitCode::SUCCESS })
 }
 
 async fn check_all(settings: &Settings, report: &mut Report) {
-    client_certificates(settings, report);
+    if let Some(Err(error)) = settings.clients.tls.as_ref().map(|tls| tls.load()) {
+        report.error(error);
+    }
     let Some(discovery) = reach_cluster(settings, report).await else { return };
     let view = discovery.view();
     every_node(&discovery.dialer(), &view, report).await;
@@ -49,7 +47,9 @@ async fn check_all(settings: &Settings, report: &mut Report) {
     let doubts = DenyList(&settings.clients.deny).doubts(view.commands.all());
     doubts.iter().for_each(|doubt| report.warning(doubt));
     exposure(settings, report);
-    descriptor_limit(settings, report);
+    if let Some(shortage) = Descriptors::raise_limit().shortage(settings.clients.max) {
+        report.warning(shortage);
+    }
 }
 
 #[derive(Default)]
@@ -69,12 +69,6 @@ impl Report {
     fn error(&mut self, finding: impl Display) {
         self.has_errors = true;
         eprintln!("error: {}", OneLine(finding));
-    }
-}
-
-fn client_certificates(settings: &Settings, report: &mut Report) {
-    if let Some(Err(error)) = settings.clients.tls.as_ref().map(|tls| tls.load()) {
-        report.error(error);
     }
 }
 
@@ -204,10 +198,4 @@ fn exposure(settings: &Settings, report: &Report) {
     } else {
         format!("anyone who reaches {address} can use the cluster without a password")
     });
-}
-
-fn descriptor_limit(settings: &Settings, report: &Report) {
-    if let Some(shortage) = Descriptors::raise_limit().shortage(settings.clients.max) {
-        report.warning(shortage);
-    }
 }

@@ -1,31 +1,25 @@
 //! `slotmux demo`: a proxy before a cluster that lives as long as it does.
 
-use std::net::Ipv4Addr;
 use std::process::ExitCode;
 
-use super::{Outcome, variables};
-use crate::config::{Address, Flags, ListenAddress, Settings};
+use crate::config::{Address, Flags, Settings};
 use crate::demo::{LocalCluster, instructions, start_demo_cluster};
-use crate::server::Server;
+use crate::server::{Fallible, Server};
 
 /// Beside the port of a Redis that may already be running.
 const PORT: u16 = 6380;
 
-pub fn run(flags: &Flags) -> Outcome {
-    let settings = load_settings(flags)?;
+pub fn run(flags: &Flags) -> Fallible<ExitCode> {
+    let load = || flags.load_for_demo(PORT);
+    let settings = load()?;
     // Binding comes first: from then on Ctrl-C is caught, and so leaves no files behind.
     let server = Server::bind(&settings)?;
     let address = server.tcp_address().ok_or("listen: the demo needs a TCP address")?;
     println!("Starting three masters and three replicas...");
     let cluster = start_demo_cluster()?;
     println!("{}", instructions(address, server.admin_address(), &cluster));
-    server.run(aim_at(&cluster, settings), || Ok(aim_at(&cluster, load_settings(flags)?)))?;
+    server.run(aim_at(&cluster, settings), || Ok(aim_at(&cluster, load()?)))?;
     Ok(ExitCode::SUCCESS)
-}
-
-fn load_settings(flags: &Flags) -> Outcome<Settings> {
-    let listen = vec![ListenAddress::Tcp((Ipv4Addr::LOCALHOST, PORT).into())];
-    Ok(Settings::load_over(Settings { listen, ..Settings::default() }, flags, variables()?)?)
 }
 
 /// Replaces whatever leads to another cluster, so that the demo never writes to a real one.

@@ -8,32 +8,37 @@ use std::sync::Arc;
 use tokio::runtime::{Builder, LocalOptions};
 use tokio::task::spawn_local;
 
-use super::{Outcome, load_settings};
 use crate::cluster::{Cluster, Dialer, Discovery, Gateway, Profile, Refresher};
 use crate::config::{Flags, KeyspaceSettings};
 use crate::migrate::{Error, Report};
 use crate::net::Reactor;
+use crate::server::Fallible;
 
 pub fn run<Options>(
     flags: &Flags,
     job: impl AsyncFnOnce(&Rc<Gateway>, &KeyspaceSettings, &Options) -> Result<Report, Error>,
     options: &Options,
-) -> Outcome {
-    let settings = load_settings(flags)?;
+) -> Fallible<ExitCode> {
+    let settings = flags.load()?;
     let discovery = Discovery::new(Dialer::new(settings.cluster.clone())?, Arc::default());
-    let runtime = Builder::new_current_thread().enable_all().build_local(LocalOptions::default())?;
-    let report: Outcome<Report> = runtime.block_on(async {
+    let report: Fallible<Report> = block_on(async {
         Refresher::new(discovery.clone()).refresh().await;
         if let Some(problem) = &discovery.view().problem {
             return Err(problem.as_str().into());
         }
         Ok(job(&own_gateway(discovery), &settings.keyspace, options).await?)
-    });
-    // A name lookup that timed out may still be running.
-    runtime.shutdown_background();
+    })?;
     let report = report?;
     write!(io::stdout(), "{report}")?;
     Ok(if report.is_clean() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+pub fn block_on<T>(work: impl Future<Output = T>) -> io::Result<T> {
+    let runtime = Builder::new_current_thread().enable_all().build_local(LocalOptions::default())?;
+    let output = runtime.block_on(work);
+    // A name lookup that timed out may still be running.
+    runtime.shutdown_background();
+    Ok(output)
 }
 
 /// A way into the cluster that follows its changes for as long as the runtime lives.

@@ -5,18 +5,15 @@ mod demo;
 mod denials;
 mod migrate;
 
-use std::error::Error;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
 use clap_complete::Shell;
 
-use crate::config::{Flags, Settings};
+use crate::config::Flags;
 use crate::migrate::{ImportOptions, RemapOptions};
-use crate::server::Server;
-
-type Outcome<T = ExitCode> = Result<T, Box<dyn Error>>;
+use crate::server::{Fallible, Server};
 
 /// Makes a Redis or Valkey Cluster look like one standalone server.
 #[derive(Parser)]
@@ -73,39 +70,16 @@ pub fn main() -> ExitCode {
     })
 }
 
-fn serve(flags: &Flags) -> Outcome {
-    let settings = load_settings(flags)?;
-    Server::bind(&settings)?.run(settings, || load_settings(flags))?;
+fn serve(flags: &Flags) -> Fallible<ExitCode> {
+    let settings = flags.load()?;
+    Server::bind(&settings)?.run(settings, || flags.load())?;
     Ok(ExitCode::SUCCESS)
 }
 
-fn print_completions(shell: Shell) -> Outcome {
+fn print_completions(shell: Shell) -> Fallible<ExitCode> {
     // The generator panics when it cannot write.
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut Arguments::command(), "slotmux", &mut script);
     io::stdout().write_all(&script)?;
     Ok(ExitCode::SUCCESS)
-}
-
-/// Settings that name a cluster.
-fn load_settings(flags: &Flags) -> Outcome<Settings> {
-    let settings = Settings::load(flags, variables()?)?;
-    if settings.cluster.seeds.is_empty() {
-        let problem = "no seed is set: name any node of the cluster with --seed HOST:PORT, \
-                       SLOTMUX_SEED or cluster.seeds, or try `slotmux demo`";
-        return Err(problem.into());
-    }
-    Ok(settings)
-}
-
-/// The `SLOTMUX_*` variables. Those of other programs need not be UTF-8.
-fn variables() -> Outcome<Vec<(String, String)>> {
-    let ours = std::env::vars_os().filter_map(|(name, value)| {
-        Some((name.into_string().ok().filter(|name| name.starts_with("SLOTMUX_"))?, value))
-    });
-    ours.map(|(name, value)| match value.into_string() {
-        Ok(value) => Ok((name, value)),
-        Err(_) => Err(format!("{name}: expected UTF-8 text").into()),
-    })
-    .collect()
 }

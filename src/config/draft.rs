@@ -1,14 +1,19 @@
 //! Settings under construction, and the checks that involve more than one key.
 
 use std::collections::HashMap;
-use std::path::PathBuf;
 
 use super::error::{Mistake, Source};
-use super::keys::Key;
+
 use super::seeds::Seed;
-use super::yaml::{Node, NodeId, Value};
+use super::yaml::{Node, Value};
 use super::{AuthMode, ClientTls, ClusterTls, ConfigError, Settings};
 use crate::keyspace::Names;
+
+/// A row of the table of keys.
+pub(super) struct Key {
+    pub path: &'static str,
+    pub set: fn(&mut Draft, &Node) -> Result<(), Mistake>,
+}
 
 /// A later layer overrides an earlier one; within a layer a key is set once.
 #[derive(Clone, Copy, PartialEq)]
@@ -18,12 +23,13 @@ pub(super) enum Layer {
     Flags,
 }
 
+#[derive(Default)]
 pub(super) struct Draft {
     pub settings: Settings,
     pub seeds: Option<Vec<Seed>>,
     pub cluster_tls: TlsDraft,
     pub client_tls: TlsDraft,
-    pin_nodes: Vec<NodeId>,
+    pin_lines: Vec<usize>,
     origins: HashMap<&'static str, Origin>,
 }
 
@@ -31,44 +37,16 @@ pub(super) struct Draft {
 #[derive(Default)]
 pub(super) struct TlsDraft {
     pub on: Option<bool>,
-    pub ca_file: Option<PathBuf>,
-    pub cert_file: Option<PathBuf>,
-    pub key_file: Option<PathBuf>,
-    pub server_name: Option<String>,
+    pub keys: ClusterTls,
 }
 
 struct Origin {
     layer: Layer,
     source: Source,
-    node: NodeId,
+    line: usize,
 }
 
 impl Draft {
-    pub fn new(mut settings: Settings) -> Self {
-        let cluster_tls = settings.cluster.tls.take().map(|tls| TlsDraft {
-            on: Some(true),
-            ca_file: tls.ca_file,
-            cert_file: tls.cert_file,
-            key_file: tls.key_file,
-            server_name: tls.server_name,
-        });
-        let client_tls = settings.clients.tls.take().map(|tls| TlsDraft {
-            on: Some(true),
-            ca_file: tls.ca_file,
-            cert_file: Some(tls.cert_file),
-            key_file: Some(tls.key_file),
-            server_name: None,
-        });
-        Self {
-            settings,
-            seeds: None,
-            cluster_tls: cluster_tls.unwrap_or_default(),
-            client_tls: client_tls.unwrap_or_default(),
-            pin_nodes: Vec::new(),
-            origins: HashMap::new(),
-        }
-    }
-
     pub fn set(
         &mut self,
         key: &Key,
@@ -84,34 +62,34 @@ impl Draft {
         let setting = key.path.strip_suffix("_file").filter(|path| path.ends_with(".password"));
         let setting = setting.unwrap_or(key.path);
         if let Some(earlier) = self.origins.get(setting).filter(|origin| origin.layer == layer) {
-            let place = earlier.source.place(earlier.node);
+            let place = earlier.source.place(earlier.line);
             let problem = format!("expected {setting} from one place, but {place} gives it too");
             return Err(source.error(key.path, value.mistake(problem)));
         }
         (key.set)(self, value).map_err(|mistake| source.error(key.path, mistake))?;
-        self.origins.insert(setting, Origin { layer, source: source.clone(), node: value.id });
+        self.origins.insert(setting, Origin { layer, source: source.clone(), line: value.line });
         if let Some((section, _)) = key.path.rsplit_once('.') {
-            self.open_section(section, value.id, layer, source);
+            self.open_section(section, value.line, layer, source);
         }
         Ok(())
     }
 
     /// Mentioning a `tls` section, or a key inside it, switches TLS on.
-    pub fn open_section(&mut self, section: &str, node: NodeId, layer: Layer, source: &Source) {
+    pub fn open_section(&mut self, section: &str, line: usize, layer: Layer, source: &Source) {
         let (tls, opened) = match section {
             "cluster.tls" => (&mut self.cluster_tls, "cluster.tls."),
             "clients.tls" => (&mut self.client_tls, "clients.tls."),
             _ => return,
         };
         tls.on = Some(true);
-        self.origins.entry(opened).or_insert(Origin { layer, source: source.clone(), node });
+        self.origins.entry(opened).or_insert(Origin { layer, source: source.clone(), line });
     }
 
     pub fn set_pins(&mut self, items: &[Node]) -> Result<(), Mistake> {
         let pins = items.iter().map(Node::pin).collect::<Result<_, _>>()?;
         self.settings.keyspace.names =
-            Names::new(pins).map_err(|error| items[error.index()].mistake(error.to_string()))?;
-        self.pin_nodes = items.iter().map(|item| item.id).collect();
+            Names::new(pins).map_err(|error| items[error.index].mistake(error.problem))?;
+        self.pin_lines = items.iter().map(|item| item.line).collect();
         Ok(())
     }
 
@@ -136,28 +114,17 @@ impl Draft {
     }
 
     fn finish_cluster_tls(&self) -> Result<Option<ClusterTls>, ConfigError> {
-        let tls = &self.cluster_tls;
-        if tls.on != Some(true) {
-            return Ok(None);
-        }
+        let TlsDraft { on: Some(true), keys: tls } = &self.cluster_tls else { return Ok(None) };
         if tls.cert_file.is_some() != tls.key_file.is_some() {
             return Err(
                 self.error("cluster.tls", "expected both cert_file and key_file, or neither")
             );
         }
-        Ok(Some(ClusterTls {
-            ca_file: tls.ca_file.clone(),
-            cert_file: tls.cert_file.clone(),
-            key_file: tls.key_file.clone(),
-            server_name: tls.server_name.clone(),
-        }))
+        Ok(Some(tls.clone()))
     }
 
     fn finish_client_tls(&self) -> Result<Option<ClientTls>, ConfigError> {
-        let tls = &self.client_tls;
-        if tls.on != Some(true) {
-            return Ok(None);
-        }
+        let TlsDraft { on: Some(true), keys: tls } = &self.client_tls else { return Ok(None) };
         let Some((cert_file, key_file)) = tls.cert_file.clone().zip(tls.key_file.clone()) else {
             return Err(self.error("clients.tls", "expected both cert_file and key_file"));
         };
@@ -166,21 +133,21 @@ impl Draft {
 
     fn check_pin_databases(&self) -> Result<(), ConfigError> {
         let databases = self.settings.keyspace.databases;
-        for (pin, &node) in self.settings.keyspace.names.pins().iter().zip(&self.pin_nodes) {
+        for (pin, &line) in self.settings.keyspace.names.pins().iter().zip(&self.pin_lines) {
             if pin.database >= databases {
                 let problem = format!(
                     "expected a database below keyspace.databases ({databases}), found {}",
                     pin.database
                 );
-                return Err(self.error_in("keyspace.pins", Mistake { node, problem }));
+                return Err(self.error_in("keyspace.pins", Mistake { line, problem }));
             }
         }
         Ok(())
     }
 
     fn error(&self, key: &str, problem: &str) -> ConfigError {
-        let node = self.origin(key).map_or(0, |origin| origin.node);
-        self.error_in(key, Mistake { node, problem: problem.to_owned() })
+        let line = self.origin(key).map_or(0, |origin| origin.line);
+        self.error_in(key, Mistake { line, problem: problem.to_owned() })
     }
 
     fn error_in(&self, key: &str, mistake: Mistake) -> ConfigError {

@@ -2,25 +2,13 @@
 
 use tracing::Level;
 
-use super::draft::Draft;
-use super::error::Mistake;
+use super::draft::Key;
 use super::settings::automatic_workers;
-use super::yaml::Node;
+
 use super::{AdminRemote, AuthMode, CrossSlot, HotKeyMode, LogFormat, ReadFrom, seeds};
 
-pub(super) struct Key {
-    pub path: &'static str,
-    pub set: fn(&mut Draft, &Node) -> Result<(), Mistake>,
-}
-
-impl Key {
-    pub fn find(path: &str) -> Option<&'static Key> {
-        KEYS.iter().find(|key| key.path == path)
-    }
-
-    pub fn variable(&self) -> String {
-        format!("SLOTMUX_{}", self.path.replace('.', "_").to_ascii_uppercase())
-    }
+pub(super) fn find(path: &str) -> Option<&'static Key> {
+    KEYS.iter().find(|key| key.path == path)
 }
 
 /// The names directly inside `section`, which is empty for the top level.
@@ -68,10 +56,10 @@ pub(super) static KEYS: &[Key] = &[
     key!(cluster.username, |value| Some(value.text()?.to_owned())),
     key!(cluster.password, |value| Some(value.password()?)),
     key!("cluster.password_file", |draft, value| draft.settings.cluster.password = Some(value.password_file()?)),
-    key!("cluster.tls.ca_file", |draft, value| draft.cluster_tls.ca_file = Some(value.path()?)),
-    key!("cluster.tls.cert_file", |draft, value| draft.cluster_tls.cert_file = Some(value.path()?)),
-    key!("cluster.tls.key_file", |draft, value| draft.cluster_tls.key_file = Some(value.path()?)),
-    key!("cluster.tls.server_name", |draft, value| draft.cluster_tls.server_name = Some(value.server_name()?)),
+    key!("cluster.tls.ca_file", |draft, value| draft.cluster_tls.keys.ca_file = Some(value.path()?)),
+    key!("cluster.tls.cert_file", |draft, value| draft.cluster_tls.keys.cert_file = Some(value.path()?)),
+    key!("cluster.tls.key_file", |draft, value| draft.cluster_tls.keys.key_file = Some(value.path()?)),
+    key!("cluster.tls.server_name", |draft, value| draft.cluster_tls.keys.server_name = Some(value.server_name()?)),
     key!("cluster.tls", |draft, value| draft.cluster_tls.on = Some(value.boolean()?)),
     key!(cluster.read_from, |value| value.choice(READ_FROM)?),
     key!(cluster.timeout, |value| value.positive_duration()?),
@@ -84,9 +72,9 @@ pub(super) static KEYS: &[Key] = &[
     key!(clients.password, |value| Some(value.password()?)),
     key!("clients.password_file", |draft, value| draft.settings.clients.password = Some(value.password_file()?)),
     key!(clients.auth, |value| value.choice(AUTH_MODES)?),
-    key!("clients.tls.cert_file", |draft, value| draft.client_tls.cert_file = Some(value.path()?)),
-    key!("clients.tls.key_file", |draft, value| draft.client_tls.key_file = Some(value.path()?)),
-    key!("clients.tls.ca_file", |draft, value| draft.client_tls.ca_file = Some(value.path()?)),
+    key!("clients.tls.cert_file", |draft, value| draft.client_tls.keys.cert_file = Some(value.path()?)),
+    key!("clients.tls.key_file", |draft, value| draft.client_tls.keys.key_file = Some(value.path()?)),
+    key!("clients.tls.ca_file", |draft, value| draft.client_tls.keys.ca_file = Some(value.path()?)),
     key!("clients.tls", |draft, value| draft.client_tls.on = Some(value.boolean()?)),
     key!(clients.protected_mode, |value| value.boolean()?),
     key!(clients.allow_admin, |value| value.boolean()?),

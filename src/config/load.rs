@@ -1,13 +1,14 @@
 //! Reading the file, the variables and the flags, in that order.
 
 use std::collections::{HashMap, HashSet};
+use std::net::Ipv4Addr;
 use std::path::{Path, PathBuf};
 
-use super::draft::{Draft, Layer};
-use super::error::Source;
-use super::keys::{KEYS, Key, names_in};
+use super::draft::{Draft, Key, Layer};
+use super::error::{Mistake, Source};
+use super::keys::{self, KEYS, names_in};
 use super::yaml::{self, Node, Value};
-use super::{ConfigError, Settings};
+use super::{ConfigError, ListenAddress, Settings};
 
 #[derive(clap::Args, Clone, Debug, Default)]
 pub struct Flags {
@@ -32,6 +33,24 @@ pub struct Flags {
 }
 
 impl Flags {
+    /// The settings of this process, which must name a cluster.
+    pub fn load(&self) -> Result<Settings, ConfigError> {
+        let settings = self.load_over(Draft::default(), variables()?)?;
+        if settings.cluster.seeds.is_empty() {
+            let problem = "no seed is set: name any node of the cluster with --seed HOST:PORT, \
+                           SLOTMUX_SEED or cluster.seeds, or try `slotmux demo`";
+            return Err(ConfigError(problem.into()));
+        }
+        Ok(settings)
+    }
+
+    /// Needs no seed, and listens on `port` unless told otherwise.
+    pub fn load_for_demo(&self, port: u16) -> Result<Settings, ConfigError> {
+        let mut draft = Draft::default();
+        draft.settings.listen = vec![ListenAddress::Tcp((Ipv4Addr::LOCALHOST, port).into())];
+        self.load_over(draft, variables()?)
+    }
+
     /// The flag that sets `key`, and the text that it was given.
     fn for_key(&self, key: &Key) -> Option<(&'static str, Option<String>)> {
         Some(match key.path {
@@ -43,42 +62,32 @@ impl Flags {
             _ => return None,
         })
     }
-}
 
-impl Settings {
-    /// The defaults, overridden by the file, then by the variables in `env`, then by `flags`.
-    pub fn load(
-        flags: &Flags,
-        env: impl IntoIterator<Item = (String, String)>,
+    /// Overrides `draft` with the file, then with the variables in `env`, then with the flags.
+    pub(super) fn load_over(
+        &self,
+        mut draft: Draft,
+        mut env: HashMap<String, String>,
     ) -> Result<Settings, ConfigError> {
-        Self::load_over(Self::default(), flags, env)
-    }
-
-    /// As [`Self::load`], from other defaults.
-    pub fn load_over(
-        defaults: Settings,
-        flags: &Flags,
-        env: impl IntoIterator<Item = (String, String)>,
-    ) -> Result<Settings, ConfigError> {
-        let mut env: HashMap<_, _> = env.into_iter().filter(|(_, text)| !text.is_empty()).collect();
-        let mut draft = Draft::new(defaults);
-        if let Some(path) = flags.config.clone().or(env.remove("SLOTMUX_CONFIG").map(PathBuf::from))
+        env.retain(|_, text| !text.is_empty());
+        if let Some(path) = self.config.clone().or(env.remove("SLOTMUX_CONFIG").map(PathBuf::from))
         {
             read_file(&mut draft, &path)?;
         }
         for key in KEYS {
-            let named_as_flag = flags.for_key(key).map(|(flag, _)| variable_of_flag(flag));
-            for name in [key.variable()].into_iter().chain(named_as_flag) {
+            let named_as_flag = self.for_key(key).map(|(flag, _)| variable_for(flag));
+            for name in [variable_for(key.path)].into_iter().chain(named_as_flag) {
                 if let Some(text) = env.remove(&name) {
-                    let value = variable_value(key, text)
-                        .map_err(|error| ConfigError(format!("{name}: {}: {error}", key.path)))?;
-                    draft.set(key, &value, Layer::Variables, &Source::named(name))?;
+                    let source = Source::VariableOrFlag(name);
+                    let value =
+                        variable_value(key, text).map_err(|it| source.error(key.path, it))?;
+                    draft.set(key, &value, Layer::Variables, &source)?;
                 }
             }
         }
         for key in KEYS {
-            if let Some((flag, Some(text))) = flags.for_key(key) {
-                let source = Source::named(format!("--{flag}"));
+            if let Some((flag, Some(text))) = self.for_key(key) {
+                let source = Source::VariableOrFlag(format!("--{flag}"));
                 draft.set(key, &Value::Text(text).into(), Layer::Flags, &source)?;
             }
         }
@@ -86,12 +95,24 @@ impl Settings {
     }
 }
 
-pub(super) fn variable_of_flag(flag: &str) -> String {
-    format!("SLOTMUX_{}", flag.replace('-', "_").to_ascii_uppercase())
+/// The `SLOTMUX_*` variables. Those of other programs need not be UTF-8.
+fn variables() -> Result<HashMap<String, String>, ConfigError> {
+    let ours = std::env::vars_os().filter_map(|(name, value)| {
+        Some((name.into_string().ok().filter(|name| name.starts_with("SLOTMUX_"))?, value))
+    });
+    ours.map(|(name, value)| match value.into_string() {
+        Ok(value) => Ok((name, value)),
+        Err(_) => Err(ConfigError(format!("{name}: expected UTF-8 text"))),
+    })
+    .collect()
+}
+
+pub(super) fn variable_for(key_or_flag: &str) -> String {
+    format!("SLOTMUX_{}", key_or_flag.replace(['-', '.'], "_").to_ascii_uppercase())
 }
 
 /// A variable is taken literally, so that a password needs no quoting, unless its key has parts.
-fn variable_value(key: &Key, text: String) -> Result<Node, yaml_serde::Error> {
+fn variable_value(key: &Key, text: String) -> Result<Node, Mistake> {
     let literal = |text: &str| Node::from(Value::Text(text.to_owned()));
     match key.path {
         "cluster.address_map" | "keyspace.pins" => yaml::parse(&text),
@@ -118,11 +139,9 @@ fn read_file(draft: &mut Draft, path: &Path) -> Result<(), ConfigError> {
         let line = before.filter(|&letter| letter == '\n').count() + 1;
         return Err(ConfigError(format!("{name}:{line}: expected UTF-8 text")));
     }
-    let root = yaml::parse(&text).map_err(|error| {
-        let line = error.location().map(|at| format!(":{}", at.line())).unwrap_or_default();
-        ConfigError(format!("{name}{line}: expected valid YAML: {error}"))
-    })?;
-    read_section(draft, "", &root, &Source { name, file_text: Some(text.into()) })
+    let file = Source::File(name);
+    let root = yaml::parse(&text).map_err(|mistake| file.error("", mistake))?;
+    read_section(draft, "", &root, &file)
 }
 
 fn read_section(
@@ -133,7 +152,7 @@ fn read_section(
 ) -> Result<(), ConfigError> {
     let in_section = |mistake| file.error(section, mistake);
     let mut seen = HashSet::new();
-    for (name_node, value) in node.entries().map_err(in_section)? {
+    for [name_node, value] in node.entries().map_err(in_section)? {
         let name = name_node.text().map_err(in_section)?;
         let path = path_of(section, name);
         if !seen.insert(name) {
@@ -142,11 +161,11 @@ fn read_section(
         }
         let is_section = !name.is_empty() && !names_in(&path).is_empty();
         let is_map = matches!(value.value, Value::Map(_));
-        match Key::find(&path) {
+        match keys::find(&path) {
             // A `tls` key is both: a switch when it has a word, a section when it has pairs.
             Some(key) if !(is_section && is_map) => draft.set(key, value, Layer::File, file)?,
             _ if is_section => {
-                draft.open_section(&path, name_node.id, Layer::File, file);
+                draft.open_section(&path, name_node.line, Layer::File, file);
                 read_section(draft, &path, value, file)?;
             }
             _ => return Err(unknown_key(section, name, name_node, file)),

@@ -29,9 +29,7 @@ impl Secret {
         }
         Ok(password)
     }
-}
 
-impl Secret {
     /// [`Self::read`] for a worker, whose clients must not wait for a slow disk.
     pub async fn fetch(&self) -> io::Result<Vec<u8>> {
         match self.clone() {

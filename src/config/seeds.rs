@@ -6,7 +6,7 @@ use percent_encoding::percent_decode_str;
 use url::Url;
 
 use super::error::Mistake;
-use super::yaml::{Node, NodeId};
+use super::yaml::Node;
 use super::{Address, ClusterSettings, Secret};
 
 const DEFAULT_PORT: u16 = 6379;
@@ -15,7 +15,7 @@ const MALFORMED: &str = "expected host:port or redis[s]://[user:password@]host[:
                          with any of , / ? # % in a password percent-encoded";
 
 pub(super) struct Seed {
-    node: NodeId,
+    line: usize,
     pub address: Address,
     username: Option<String>,
     password: Option<Secret>,
@@ -25,16 +25,16 @@ pub(super) struct Seed {
 
 pub(super) fn parse_all(list: &Node) -> Result<Vec<Seed>, Mistake> {
     let parse = |(item, text): (&Node, &str)| {
-        Seed::parse(item.id, text).map_err(|problem| item.mistake(problem))
+        Seed::parse(item.line, text).map_err(|problem| item.mistake(problem))
     };
     list.comma_separated()?.into_iter().map(parse).collect()
 }
 
 impl Seed {
-    fn parse(node: NodeId, text: &str) -> Result<Self, &'static str> {
+    fn parse(line: usize, text: &str) -> Result<Self, &'static str> {
         if !text.contains("://") {
             let address = text.parse().or(Err(MALFORMED))?;
-            return Ok(Self { node, address, username: None, password: None, tls: None });
+            return Ok(Self { line, address, username: None, password: None, tls: None });
         }
         let url = Url::parse(text).or(Err(MALFORMED))?;
         let tls = match url.scheme() {
@@ -57,7 +57,7 @@ impl Seed {
         }
         let username = percent_decode_str(url.username()).decode_utf8().or(Err(MALFORMED))?;
         Ok(Self {
-            node,
+            line,
             address: format!("{host}:{port}").parse().or(Err(MALFORMED))?,
             username: (!username.is_empty()).then(|| username.into_owned()),
             password: url.password().map(|text| Secret::Inline(percent_decode_str(text).collect())),
@@ -81,7 +81,7 @@ impl Seed {
             return Ok(());
         };
         let problem = format!("expected the URL's {part} to agree with the other seeds and {key}");
-        Err(Mistake { node: self.node, problem })
+        Err(Mistake { line: self.line, problem })
     }
 }
 

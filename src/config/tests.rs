@@ -7,8 +7,9 @@ use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::test_runner::{Config, RngSeed};
 
-use super::keys::{KEYS, Key};
-use super::load::variable_of_flag;
+use super::draft::Draft;
+use super::keys::{self, KEYS};
+use super::load::variable_for;
 use super::*;
 
 const EXAMPLE: &str = include_str!("../../config/slotmux.yaml");
@@ -23,8 +24,9 @@ fn load(content: impl AsRef<[u8]>, env: &[(&str, &str)], flags: Flags) -> Result
         .iter()
         .chain(&[("SLOTMUX_CONFIG", path)])
         .map(|&(name, text)| (name.into(), text.into()))
-        .collect::<Vec<_>>();
-    Settings::load(&flags, env).map_err(|error| error.to_string().replace(&format!("{path}:"), ""))
+        .collect();
+    let loaded = flags.load_over(Draft::default(), env);
+    loaded.map_err(|error| error.to_string().replace(&format!("{path}:"), ""))
 }
 
 fn with_variables(content: &str, env: &[(&str, &str)]) -> Result<Settings, String> {
@@ -56,7 +58,7 @@ fn the_reference_has_every_key_with_its_variable_and_default() {
         let ["", path, variable, default, _, ""] = cells[..] else {
             continue;
         };
-        assert_eq!(Key::find(path).expect(path).variable(), variable);
+        assert_eq!(variable_for(keys::find(path).expect(path).path), variable);
         if default != "none" {
             assert_eq!(parsed(&format!("{path}: {default}")), Settings::default(), "{path}");
         }
@@ -70,7 +72,7 @@ fn the_reference_has_every_flag_with_its_variable() {
     for argument in Flags::augment_args(clap::Command::new("slotmux")).get_arguments() {
         let flag = argument.get_long().unwrap();
         let row = REFERENCE.lines().find(|line| line.starts_with(&format!("| `--{flag} ")));
-        assert!(row.expect(flag).contains(&format!("`{}`", variable_of_flag(flag))));
+        assert!(row.expect(flag).contains(&format!("`{}`", variable_for(flag))));
     }
 }
 
@@ -117,6 +119,19 @@ fn passwords_are_kept_as_written() {
 }
 
 #[test]
+fn loose_yaml_reads_as_in_other_programs() {
+    let expected = parsed("{listen: [1, 2], clients: {password: 'null'}}");
+    for content in [
+        "listen: [\n1,\n2,\n]\nclients:\n  password: |\n    null",
+        "listen: [1, 2]# é\nclients:\n  password: 'null'#",
+        "%YAML 1.1\n---\nlisten:\t[1, 2]\nclients: {password: !!str null}\n...\n",
+        "{\n\t\"listen\": [1, 2],\n\t\"clients\": {\"password\":\"null\"}\n}",
+    ] {
+        assert_eq!(parsed(content), expected, "{content:?}");
+    }
+}
+
+#[test]
 fn flags_override_variables_which_override_the_file() {
     let content = "workers: 1\nadmin: 1\ndrain: 1s\ncluster: {seeds: 'redis://:old@file'}";
     let env = [
@@ -138,11 +153,10 @@ fn flags_override_variables_which_override_the_file() {
 }
 
 #[test]
-fn other_defaults_apply_where_nothing_is_set() {
-    let defaults = parsed("{listen: 6380, workers: 1, cluster: {seeds: 'rediss://a'}}");
-    let flags = Flags { workers: Some("2".into()), ..Flags::default() };
-    let expected = Settings { workers: 2, ..defaults.clone() };
-    assert_eq!(Settings::load_over(defaults, &flags, []), Ok(expected));
+fn the_demo_has_a_default_port_of_its_own() {
+    let listen = |listen| Flags { listen, ..Flags::default() }.load_for_demo(6380).unwrap().listen;
+    assert_eq!(listen(vec![]), parsed("listen: 6380").listen);
+    assert_eq!(listen(vec!["1".into()]), parsed("listen: 1").listen);
 }
 
 #[test]
@@ -196,7 +210,10 @@ fn mistakes_give_the_line_the_key_and_what_was_expected() {
         ("log:\ndrain: 1s\nlog:", "3: log: expected each key once"),
         ("\n\nlog: debug", "3: log: expected `key: value` pairs"),
         ("- a", "1: expected `key: value` pairs"),
+        ("drain: 1s\n---\ndrain: 2s", "2: expected valid YAML: found more than one document"),
+        ("\nlisten: &a [*a]", "2: expected valid YAML"),
         ("log:\n\tlevel: info", "2: expected valid YAML"),
+        ("log:\n  level: info\n\n\tformat: text", "4: expected valid YAML"),
         ("cluster:\n  timeout: 15", "2: cluster.timeout: expected a duration with a unit"),
         ("cluster:\n  refresh: 0s", "2: cluster.refresh: expected a duration of at least 1ms"),
         ("batch_interval: 3ms", "1: batch_interval: expected a duration of at most 2ms"),
@@ -255,6 +272,7 @@ fn a_mistyped_password_is_never_repeated() {
         "cluster:\n  password: [hunter2]",
         "cluster:\n  password: !hunter2",
         "cluster:\n  password: *hunter2",
+        "cluster:\n  password: &hunter2!\n  hold: 1s",
         "cluster:\n  password: 'hunter2",
         "cluster:\n  hold: 1s\n    password:hunter2",
         "listen: redis://:hunter2@a",

@@ -190,7 +190,7 @@ impl Node {
     pub fn address_map(&self) -> Result<HashMap<Address, Address>, Mistake> {
         let address = |node: &Node| node.text()?.parse().map_err(|_| node.expected("host:port"));
         let mut map = HashMap::new();
-        for (announced, reachable) in self.entries()? {
+        for [announced, reachable] in self.entries()? {
             if map.insert(address(announced)?, address(reachable)?).is_some() {
                 return Err(announced.mistake("expected each announced address once"));
             }
@@ -200,7 +200,7 @@ impl Node {
 
     pub fn pin(&self) -> Result<Pin, Mistake> {
         let (mut name, mut database, mut prefixes) = (None, None, None);
-        for (field, value) in self.entries()? {
+        for [field, value] in self.entries()? {
             let repeated = match field.text()? {
                 "name" => name.replace(value.text()?).is_some(),
                 "database" => database.replace(value.number(0..=u32::MAX)?).is_some(),

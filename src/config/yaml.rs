@@ -1,39 +1,37 @@
-//! YAML as a tree whose scalars are kept as written and whose nodes can be traced to a line.
-//!
-//! The parser offers neither directly. Asked for any value, it turns a password such as `0x1F` into
-//! 31; so one pass learns the shape and a second asks for each scalar as text. It gives positions
-//! only with errors; so a node's line is found by a pass that fails on purpose at that node.
+//! YAML as a tree whose nodes know their line, and whose scalars are kept as written: a password
+//! such as `0x1F` must not become 31.
 
-use std::fmt;
+use std::collections::HashMap;
+use std::rc::Rc;
 
-use serde::de::{self, Deserialize, DeserializeSeed, Deserializer, MapAccess, SeqAccess, Visitor};
+use granit_parser::{ErrorKind, Event, Options, Parser, ScalarStyle, ScanError, Span};
 
 use super::error::Mistake;
 
-/// A node's position in document order.
-pub(super) type NodeId = usize;
-
+#[derive(Clone)]
 pub(super) struct Node {
-    pub id: NodeId,
+    pub line: usize,
     pub value: Value,
 }
 
+/// Lists and maps are shared, so aliases of aliases cannot multiply the size of the tree.
+#[derive(Clone)]
 pub(super) enum Value {
     Null,
     Text(String),
-    List(Vec<Node>),
-    Map(Vec<(Node, Node)>),
+    List(Rc<[Node]>),
+    Map(Rc<[[Node; 2]]>),
 }
 
 impl From<Value> for Node {
     fn from(value: Value) -> Self {
-        Self { id: 0, value }
+        Self { line: 1, value }
     }
 }
 
 impl Node {
     pub fn mistake(&self, problem: impl Into<String>) -> Mistake {
-        Mistake { node: self.id, problem: problem.into() }
+        Mistake { line: self.line, problem: problem.into() }
     }
 
     /// The items of a list; any other value counts as a list of one.
@@ -45,7 +43,7 @@ impl Node {
         }
     }
 
-    pub fn entries(&self) -> Result<&[(Node, Node)], Mistake> {
+    pub fn entries(&self) -> Result<&[[Node; 2]], Mistake> {
         match &self.value {
             Value::Map(entries) => Ok(entries),
             Value::Null => Ok(&[]),
@@ -54,140 +52,90 @@ impl Node {
     }
 }
 
-pub(super) fn parse(text: &str) -> Result<Node, yaml_serde::Error> {
-    parse_until(text, None)
-}
-
-pub(super) fn line_of(text: &str, node: NodeId) -> Option<usize> {
-    Some(parse_until(text, Some(node)).err()?.location()?.line())
-}
-
-fn parse_until(text: &str, fail_at: Option<NodeId>) -> Result<Node, yaml_serde::Error> {
-    let mut root: Node = yaml_serde::from_str(text)?;
-    let fill = Fill { node: &mut root, walk: &mut Walk { next_id: 0, fail_at } };
-    fill.deserialize(yaml_serde::Deserializer::from_str(text))?;
-    Ok(root)
-}
-
-/// The first pass, which leaves every text empty.
-struct Shape;
-
-impl<'de> Deserialize<'de> for Node {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_any(Shape).map(Node::from)
-    }
-}
-
-macro_rules! visit_as_text {
-    ($($method:ident($scalar:ty)),*) => {$(
-        fn $method<E>(self, _: $scalar) -> Result<Value, E> {
-            Ok(Value::Text(String::new()))
+pub(super) fn parse(text: &str) -> Result<Node, Mistake> {
+    let invalid =
+        |line, why: &str| Mistake { line, problem: format!("expected valid YAML: {why}") };
+    let text = with_spaced_comments(text.to_owned());
+    let mut anchors = HashMap::new();
+    // The finished nodes, and for each open list or map its line, anchor and first node.
+    let (mut nodes, mut open) = (Vec::<Node>::new(), Vec::new());
+    for event in events(&text) {
+        let (event, span) = event.map_err(|it| invalid(line_of(&it, &text), &it.info()))?;
+        let (mut line, mut anchor) = (span.start.line(), event.anchor_id());
+        if event.tag().is_some_and(|tag| tag.is_custom()) {
+            return Err(invalid(line, "found a tag; quote text that starts with `!`"));
         }
-    )*};
-}
-
-impl<'de> Visitor<'de> for Shape {
-    type Value = Value;
-
-    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("a value without a tag; quote text that starts with `!`")
-    }
-
-    visit_as_text! {
-        visit_str(&str), visit_bool(bool), visit_f64(f64),
-        visit_i64(i64), visit_u64(u64), visit_i128(i128), visit_u128(u128)
-    }
-
-    fn visit_unit<E>(self) -> Result<Value, E> {
-        Ok(Value::Null)
-    }
-
-    fn visit_none<E>(self) -> Result<Value, E> {
-        Ok(Value::Null)
-    }
-
-    fn visit_seq<A: SeqAccess<'de>>(self, mut list: A) -> Result<Value, A::Error> {
-        let items = std::iter::from_fn(|| list.next_element().transpose());
-        items.collect::<Result<_, _>>().map(Value::List)
-    }
-
-    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Value, A::Error> {
-        let entries = std::iter::from_fn(|| map.next_entry().transpose());
-        entries.collect::<Result<_, _>>().map(Value::Map)
-    }
-}
-
-/// The second pass, which numbers the nodes and fills in their text.
-struct Fill<'a> {
-    node: &'a mut Node,
-    walk: &'a mut Walk,
-}
-
-struct Walk {
-    next_id: NodeId,
-    fail_at: Option<NodeId>,
-}
-
-impl Fill<'_> {
-    fn number<E: de::Error>(&mut self) -> Result<(), E> {
-        if self.walk.fail_at == Some(self.walk.next_id) {
-            return Err(E::custom("reached the node"));
-        }
-        self.node.id = self.walk.next_id;
-        self.walk.next_id += 1;
-        Ok(())
-    }
-}
-
-impl<'de> DeserializeSeed<'de> for Fill<'_> {
-    type Value = ();
-
-    fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<(), D::Error> {
-        match self.node.value {
-            Value::Text(_) => deserializer.deserialize_str(self),
-            _ => deserializer.deserialize_any(self),
-        }
-    }
-}
-
-impl<'de> Visitor<'de> for Fill<'_> {
-    type Value = ();
-
-    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        Shape.expecting(f)
-    }
-
-    fn visit_str<E: de::Error>(mut self, text: &str) -> Result<(), E> {
-        self.node.value = Value::Text(text.to_owned());
-        self.number()
-    }
-
-    fn visit_unit<E: de::Error>(mut self) -> Result<(), E> {
-        self.number()
-    }
-
-    fn visit_none<E: de::Error>(mut self) -> Result<(), E> {
-        self.number()
-    }
-
-    fn visit_seq<A: SeqAccess<'de>>(mut self, mut list: A) -> Result<(), A::Error> {
-        self.number()?;
-        if let Value::List(items) = &mut self.node.value {
-            for node in items {
-                list.next_element_seed(Fill { node, walk: self.walk })?;
+        let value = match &event {
+            Event::DocumentStart { .. } if !nodes.is_empty() => {
+                return Err(invalid(line, "found more than one document"));
             }
-        }
-        Ok(())
-    }
-
-    fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<(), A::Error> {
-        self.number()?;
-        if let Value::Map(entries) = &mut self.node.value {
-            for (key, value) in entries {
-                map.next_key_seed(Fill { node: key, walk: self.walk })?;
-                map.next_value_seed(Fill { node: value, walk: self.walk })?;
+            Event::Scalar { value, style, tag, .. } => {
+                let is_bare = tag.is_none() && matches!(style, ScalarStyle::Plain { .. });
+                let is_null = ["", "~", "null", "Null", "NULL"].contains(&&**value)
+                    && (is_bare || tag.as_ref().is_some_and(|tag| tag.suffix() == "null"));
+                // It would leave a password such as `&x7` unset.
+                if is_null && anchor.is_some() && span.is_empty() {
+                    return Err(invalid(line, "found an anchor; quote text that starts with `&`"));
+                }
+                if is_null { Value::Null } else { Value::Text(value.to_string()) }
             }
-        }
-        Ok(())
+            Event::Alias { anchor_id, .. } => {
+                let node = anchors.get(anchor_id).cloned();
+                nodes.push(node.ok_or_else(|| invalid(line, "found an alias inside its anchor"))?);
+                continue;
+            }
+            Event::SequenceStart { .. } | Event::MappingStart { .. } => {
+                open.push((line, anchor, nodes.len()));
+                continue;
+            }
+            Event::SequenceEnd { .. } | Event::MappingEnd { .. } => {
+                let first;
+                (line, anchor, first) = open.pop().expect("each end has a start");
+                let inside = nodes.split_off(first);
+                match event {
+                    Event::SequenceEnd { .. } => Value::List(inside.into()),
+                    _ => Value::Map(inside.as_chunks().0.into()),
+                }
+            }
+            _ => continue,
+        };
+        let node = Node { line, value };
+        anchors.extend(anchor.map(|anchor| (anchor, node.clone())));
+        nodes.push(node);
     }
+    Ok(nodes.pop().unwrap_or(Value::Null.into()))
+}
+
+fn events(text: &str) -> impl Iterator<Item = Result<(Event<'_>, Span), ScanError>> {
+    // As in libyaml. Otherwise a password in a `|` block that ends the file gains a line break.
+    let mut options = Options::default();
+    options.block_scalar_eof_without_line_feed = true;
+    options.bom_inside_document_as_content = true;
+    Parser::new_from_str_with_options(text, options)
+}
+
+/// The parser blames a tab in the indentation on the value before it.
+fn line_of(error: &ScanError, text: &str) -> usize {
+    let line = error.marker().line();
+    let is_tabbed = |line: &str| line.trim_start_matches(' ').starts_with('\t');
+    match error.kind() {
+        ErrorKind::TabInPlainScalar => {
+            text.lines().skip(line).position(is_tabbed).map_or(line, |after| line + 1 + after)
+        }
+        _ => line,
+    }
+}
+
+/// YAML forbids `"text"# comment`, but most programs accept it, so people write it.
+fn with_spaced_comments(mut text: String) -> String {
+    let next = |text: &str| {
+        let error = events(text).find_map(Result::err)?;
+        let at = error.marker().byte_offset()?;
+        let is_unspaced = text[at..].starts_with('#') && !text[..at].ends_with(' ');
+        (is_unspaced && matches!(error.kind(), ErrorKind::CommentNotSeparated)).then_some(at)
+    };
+    while let Some(at) = next(&text) {
+        text.insert(at, ' ');
+    }
+    text
 }

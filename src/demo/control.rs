@@ -6,7 +6,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 /// Generous, as it only matters when something is broken or the machine is overloaded.
-const PATIENCE: Duration = Duration::from_secs(60);
+const DEADLINE: Duration = Duration::from_secs(60);
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
 
 /// Runs one command on a new connection. The reply's strings and numbers come back one per line.
@@ -15,8 +15,8 @@ pub(super) fn query(
     password: Option<&str>,
     command: &[&str],
 ) -> io::Result<String> {
-    let stream = TcpStream::connect_timeout(&address, PATIENCE)?;
-    stream.set_read_timeout(Some(PATIENCE))?;
+    let stream = TcpStream::connect_timeout(&address, DEADLINE)?;
+    stream.set_read_timeout(Some(DEADLINE))?;
     let mut connection = BufReader::new(stream);
     if let Some(password) = password {
         exchange(&mut connection, &["AUTH", password])?;
@@ -29,7 +29,7 @@ pub(super) fn wait_until(
     goal: &str,
     mut reached: impl FnMut() -> io::Result<bool>,
 ) -> io::Result<()> {
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + DEADLINE;
     while !reached()? {
         if Instant::now() > deadline {
             let message = format!("timed out waiting until {goal}");

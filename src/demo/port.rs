@@ -23,16 +23,10 @@ pub struct Port {
 
 impl Port {
     pub fn reserve() -> io::Result<Self> {
-        let mut outcome = Self::claim(fastrand::u16(CANDIDATES));
-        for _ in 1..ATTEMPTS {
-            match &outcome {
-                Err(error) if error.kind() == io::ErrorKind::AddrInUse => {
-                    outcome = Self::claim(fastrand::u16(CANDIDATES));
-                }
-                _ => break,
-            }
-        }
-        outcome
+        let claim = || Self::claim(fastrand::u16(CANDIDATES));
+        let is_taken = |error: &io::Error| error.kind() == io::ErrorKind::AddrInUse;
+        let mut attempts = std::iter::repeat_with(claim).take(ATTEMPTS);
+        attempts.find(|it| !it.as_ref().is_err_and(is_taken)).unwrap_or_else(claim)
     }
 
     pub fn address(&self) -> SocketAddr {

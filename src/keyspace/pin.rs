@@ -11,23 +11,10 @@ pub struct Pin {
 }
 
 /// Why a list of pins is invalid. `index` is the position of the pin at fault.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum PinError {
-    #[error("expected a pin name of 1 to 32 letters, digits, `_` or `-`, found {name:?}")]
-    BadName { index: usize, name: String },
-    #[error("expected a name of its own for each pin, found {name:?} twice")]
-    DuplicateName { index: usize, name: String },
-    #[error("pins {earlier:?} and {name:?} overlap; expected at most one pin to cover a key")]
-    Overlap { index: usize, name: String, earlier: String },
-}
-
-impl PinError {
-    pub fn index(&self) -> usize {
-        let (Self::BadName { index, .. }
-        | Self::DuplicateName { index, .. }
-        | Self::Overlap { index, .. }) = self;
-        *index
-    }
+#[derive(Debug, PartialEq)]
+pub struct PinError {
+    pub index: usize,
+    pub problem: String,
 }
 
 impl Pin {
@@ -77,17 +64,17 @@ pub(super) fn is_pin_name(name: &[u8]) -> bool {
 
 pub(super) fn validate(pins: &[Pin]) -> Result<(), PinError> {
     for (index, pin) in pins.iter().enumerate() {
-        let name = pin.name.clone();
-        if !is_pin_name(name.as_bytes()) {
-            return Err(PinError::BadName { index, name });
-        }
-        if pins[..index].iter().any(|earlier| earlier.name == name) {
-            return Err(PinError::DuplicateName { index, name });
-        }
-        if let Some(earlier) = pins[..index].iter().find(|earlier| earlier.overlaps(pin)) {
-            let earlier = earlier.name.clone();
-            return Err(PinError::Overlap { index, name, earlier });
-        }
+        let (name, earlier) = (&pin.name, &pins[..index]);
+        let problem = if !is_pin_name(name.as_bytes()) {
+            format!("expected a pin name of 1 to 32 letters, digits, `_` or `-`, found {name:?}")
+        } else if earlier.iter().any(|other| other.name == *name) {
+            format!("expected a name of its own for each pin, found {name:?} twice")
+        } else if let Some(Pin { name: other, .. }) = earlier.iter().find(|it| it.overlaps(pin)) {
+            format!("pins {other:?} and {name:?} overlap; expected at most one pin to cover a key")
+        } else {
+            continue;
+        };
+        return Err(PinError { index, problem });
     }
     Ok(())
 }
@@ -104,15 +91,17 @@ pub(super) mod tests {
         }
     }
 
+    fn fails(pins: &[Pin], index: usize, word: &str) -> bool {
+        validate(pins).is_err_and(|error| error.index == index && error.problem.contains(word))
+    }
+
     #[test]
     fn names_are_short_plain_and_unique() {
         for name in ["", "a b", "a}", "é", &"n".repeat(33)] {
-            let result = validate(&[pin(name, 0, &[])]);
-            assert!(matches!(result, Err(PinError::BadName { index: 0, .. })), "{name}");
+            assert!(fails(&[pin(name, 0, &[])], 0, "1 to 32 letters"), "{name}");
         }
         assert_eq!(validate(&[pin("A_z-9", 0, &[]), pin(&"n".repeat(32), 1, &[])]), Ok(()));
-        let twice = validate(&[pin("a", 0, &[]), pin("a", 1, &[])]);
-        assert!(matches!(twice, Err(PinError::DuplicateName { index: 1, .. })));
+        assert!(fails(&[pin("a", 0, &[]), pin("a", 1, &[])], 1, "twice"));
     }
 
     #[test]
@@ -127,8 +116,7 @@ pub(super) mod tests {
         ] {
             let mut pins = [pin("a", 0, &["job:", "job:slow"]), other];
             for _ in 0..2 {
-                let found = matches!(validate(&pins), Err(PinError::Overlap { index: 1, .. }));
-                assert_eq!(found, overlaps, "{pins:?}");
+                assert_eq!(fails(&pins, 1, "overlap"), overlaps, "{pins:?}");
                 pins.reverse();
             }
         }

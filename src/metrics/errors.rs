@@ -1,7 +1,8 @@
 //! The errors that clients got, by code, for INFO errorstats.
 
 use std::collections::BTreeMap;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use dashmap::DashMap;
 
 /// A script can make up any number of codes. Those after this many are counted as [`OTHER`].
 const MAX_CODES: usize = 128;
@@ -9,32 +10,26 @@ const OTHER: &str = "OTHER";
 const MAX_CODE_BYTES: usize = 32;
 
 #[derive(Default)]
-pub struct Errors(Mutex<BTreeMap<String, u64>>);
+pub struct Errors(DashMap<String, u64>);
 
 impl Errors {
     /// `reply` is an encoded error.
     #[cold]
     pub fn note(&self, reply: &[u8]) {
-        let (mut counts, mut code) = (self.lock(), code_of(reply));
-        if counts.len() >= MAX_CODES && !counts.contains_key(code) {
-            code = OTHER;
+        let code = code_of(reply);
+        if let Some(mut count) = self.0.get_mut(code) {
+            return *count += 1;
         }
-        match counts.get_mut(code) {
-            Some(count) => *count += 1,
-            None => drop(counts.insert(code.into(), 1)),
-        }
+        let code = if self.0.len() < MAX_CODES { code } else { OTHER };
+        *self.0.entry(code.into()).or_default() += 1;
     }
 
     pub fn counts(&self) -> BTreeMap<String, u64> {
-        self.lock().clone()
+        self.0.clone().into_iter().collect()
     }
 
     pub(super) fn reset(&self) {
-        self.lock().clear();
-    }
-
-    fn lock(&self) -> MutexGuard<'_, BTreeMap<String, u64>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.0.clear();
     }
 }
 

@@ -29,8 +29,8 @@ impl Default for Metrics {
             nodes: Timings::new("slotmux_node", "node", "sent to nodes"),
             errors: Errors::default(),
         };
-        metrics.register(Ok(metrics.commands.clone()));
-        metrics.register(Ok(metrics.nodes.clone()));
+        metrics.add(metrics.commands.clone());
+        metrics.add(metrics.nodes.clone());
         metrics
     }
 }
@@ -73,10 +73,14 @@ impl Metrics {
     }
 
     /// Panics on an invalid or repeated name, which is a mistake in the code.
-    pub fn register<C: Collector + Clone + 'static>(&self, metric: prometheus::Result<C>) -> C {
+    fn register<C: Collector + Clone + 'static>(&self, metric: prometheus::Result<C>) -> C {
         let metric = metric.expect("the metric's name and labels are valid");
-        self.registry.register(Box::new(metric.clone())).expect("each metric is registered once");
+        self.add(metric.clone());
         metric
+    }
+
+    pub fn add(&self, collector: impl Collector + 'static) {
+        self.registry.register(Box::new(collector)).expect("each metric is registered once");
     }
 
     /// Everything, in Prometheus's text format.

@@ -14,7 +14,7 @@ use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 
 use super::Descriptors;
-use super::listener::Arrival;
+use super::listener::Accepted;
 use crate::client::Peer;
 use crate::config::{AuthMode, ClientSettings, LiveSettings};
 use crate::metrics::Metrics;
@@ -31,14 +31,14 @@ const DENIED: &[u8] = b"-DENIED slotmux is running in protected mode: clients ne
     port may read and change all of the data, set clients.protected_mode to false.\r\n";
 
 #[derive(Clone, Copy)]
-pub enum Refusal {
+pub enum Rejection {
     MaxClients,
     Descriptors,
     ProtectedMode,
     Tls,
 }
 
-impl Refusal {
+impl Rejection {
     const ALL: [Self; 4] = [Self::MaxClients, Self::Descriptors, Self::ProtectedMode, Self::Tls];
 
     fn label(self) -> &'static str {
@@ -67,7 +67,7 @@ impl Admission {
             "connections_refused_total",
             "Client connections that were turned away or failed their TLS handshake.",
             "reason",
-            &Refusal::ALL.map(Refusal::label),
+            &Rejection::ALL.map(Rejection::label),
         );
         Self {
             settings,
@@ -93,27 +93,27 @@ impl Admission {
     }
 
     /// Passes the connection on, unless it is refused.
-    pub fn screen(&self, arrival: Arrival) -> Option<Arrival> {
+    pub fn check(&self, accepted: Accepted) -> Option<Accepted> {
         let connected = self.connected.get() as usize;
-        let refusal = if connected >= self.settings.borrow().clients.max {
-            Refusal::MaxClients
+        let rejection = if connected >= self.settings.borrow().clients.max {
+            Rejection::MaxClients
         } else if connected >= self.descriptors.room_for_clients() {
-            Refusal::Descriptors
-        } else if self.tls_for(&arrival.peer).is_none() && self.is_denied(&arrival.peer) {
-            Refusal::ProtectedMode
+            Rejection::Descriptors
+        } else if self.tls_for(&accepted.peer).is_none() && self.is_denied(&accepted.peer) {
+            Rejection::ProtectedMode
         } else {
-            return Some(arrival);
+            return Some(accepted);
         };
-        self.refuse(arrival, refusal);
+        self.refuse(accepted, rejection);
         None
     }
 
     /// A TLS client is told nothing, as in Redis: a handshake is too dear for a full proxy.
-    pub fn refuse(&self, arrival: Arrival, refusal: Refusal) {
-        self.record(&arrival.peer, refusal, None);
-        if self.tls_for(&arrival.peer).is_none() {
-            let is_denied = matches!(refusal, Refusal::ProtectedMode);
-            arrival.send_and_close(if is_denied { DENIED } else { FULL });
+    pub fn refuse(&self, accepted: Accepted, rejection: Rejection) {
+        self.record(&accepted.peer, rejection, None);
+        if self.tls_for(&accepted.peer).is_none() {
+            let is_denied = matches!(rejection, Rejection::ProtectedMode);
+            accepted.send_and_close(if is_denied { DENIED } else { FULL });
         }
     }
 
@@ -127,18 +127,13 @@ impl Admission {
     }
 
     /// The encrypted stream, unless the client is refused.
-    pub async fn shake_hands(
-        &self,
-        tls: TlsAcceptor,
-        plain: Stream,
-        peer: &Peer,
-    ) -> Option<Stream> {
+    pub async fn handshake(&self, tls: TlsAcceptor, plain: Stream, peer: &Peer) -> Option<Stream> {
         let handshake = async {
             let mut stream = tls.accept(plain).await?;
             if !self.is_denied(peer) {
                 return Ok(Some(Stream::other(stream)));
             }
-            self.record(peer, Refusal::ProtectedMode, None);
+            self.record(peer, Rejection::ProtectedMode, None);
             if stream.write_all(DENIED).await.is_ok() {
                 let _ = stream.shutdown().await;
             }
@@ -148,7 +143,7 @@ impl Admission {
             Ok(stream) => return stream,
             // The TCP probes of load balancers end like this.
             Err(error) if is_hang_up(&error) => {}
-            Err(error) => self.record(peer, Refusal::Tls, Some(error)),
+            Err(error) => self.record(peer, Rejection::Tls, Some(error)),
         }
         None
     }
@@ -161,18 +156,18 @@ impl Admission {
     }
 
     /// Each reason has a log statement of its own, so that a flood of one hides no other.
-    fn record(&self, peer: &Peer, refusal: Refusal, error: Option<io::Error>) {
-        self.refused.with_label_values(&[refusal.label()]).inc();
-        let client = Origin(peer);
-        match refusal {
-            Refusal::MaxClients => tracing::warn!("refused {client}: clients.max is reached"),
-            Refusal::Descriptors => {
+    fn record(&self, peer: &Peer, rejection: Rejection, error: Option<io::Error>) {
+        self.refused.with_label_values(&[rejection.label()]).inc();
+        let client = PeerName(peer);
+        match rejection {
+            Rejection::MaxClients => tracing::warn!("refused {client}: clients.max is reached"),
+            Rejection::Descriptors => {
                 tracing::warn!("refused {client}: too many open files; raise `ulimit -n`");
             }
-            Refusal::ProtectedMode => {
+            Rejection::ProtectedMode => {
                 tracing::warn!("refused {client}: clients.protected_mode is on, with no password");
             }
-            Refusal::Tls => {
+            Rejection::Tls => {
                 let error = error.map(|error| error.to_string()).unwrap_or_default();
                 tracing::warn!("refused {client}: the TLS handshake failed: {error}");
             }
@@ -196,9 +191,9 @@ fn is_hang_up(error: &io::Error) -> bool {
     matches!(error.kind(), io::ErrorKind::UnexpectedEof | io::ErrorKind::ConnectionReset)
 }
 
-struct Origin<'a>(&'a Peer);
+struct PeerName<'a>(&'a Peer);
 
-impl Display for Origin<'_> {
+impl Display for PeerName<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.0 {
             Peer::Tcp { remote, .. } => write!(f, "a client at {remote}"),

@@ -72,11 +72,11 @@ impl Listener {
 pub type Listening = Listener<AsyncFd<Socket>>;
 
 impl Listening {
-    pub async fn accept(&self) -> io::Result<Arrival> {
+    pub async fn accept(&self) -> io::Result<Accepted> {
         self.socket.async_io(Interest::READABLE, |_| self.try_accept()).await
     }
 
-    pub fn try_accept(&self) -> io::Result<Arrival> {
+    pub fn try_accept(&self) -> io::Result<Accepted> {
         let (socket, remote) = accept_nonblocking(self.socket.get_ref())?;
         let ip = |address: SockAddr| address.as_socket().ok_or(io::ErrorKind::ConnectionAborted);
         let peer = match &self.place {
@@ -86,17 +86,17 @@ impl Listening {
             }
             Place::Tcp(bound) => Peer::Tcp { remote: ip(remote)?, local: *bound },
         };
-        Ok(Arrival { socket, peer })
+        Ok(Accepted { socket, peer })
     }
 }
 
 /// A connection that belongs to no runtime yet.
-pub struct Arrival {
+pub struct Accepted {
     socket: Socket,
     pub peer: Peer,
 }
 
-impl Arrival {
+impl Accepted {
     /// Writes what fits without waiting, as a new socket's buffer is empty.
     pub fn send_and_close(mut self, message: &[u8]) {
         let _ = self.socket.write(message);

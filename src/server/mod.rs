@@ -15,15 +15,16 @@ mod systemd;
 mod workers;
 
 use std::error::Error;
-use std::io;
+
 use std::net::SocketAddr;
 use std::sync::Arc;
 
 use tokio::net::TcpListener;
-use tokio::runtime::{Builder, LocalOptions, LocalRuntime};
+use tokio::runtime::LocalRuntime;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::watch;
 use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
 
 use self::admission::Admission;
 pub use self::admission::{are_anonymous, is_this_host};
@@ -32,26 +33,22 @@ use self::listener::Listener;
 use self::log::Log;
 pub use self::log::OneLine;
 use self::reload::Reloader;
-use self::workers::Workers;
+use self::workers::{Workers, new_runtime};
 use crate::admin;
 use crate::client::Clients;
 use crate::cluster::{Dialer, Discovery, Refresher};
-use crate::config::{ListenAddress, Settings};
+use crate::config::{ConfigError, ListenAddress, Settings};
 use crate::execute::Services;
 use crate::metrics::Metrics;
 use crate::migrate;
-use crate::net::Reactor;
 
-type Fallible<T> = Result<T, Box<dyn Error>>;
-
-/// Tasks that a runtime polls before it looks at its sockets again. With tokio's 61, a busy turn
-/// would be cut short, and its requests would reach the nodes in several writes.
-const TASKS_PER_TURN: u32 = 1024;
+pub type Fallible<T> = Result<T, Box<dyn Error>>;
 
 /// A proxy that holds its addresses and catches signals, but does not serve yet.
 pub struct Server {
     runtime: LocalRuntime,
-    signals: Signals,
+    hang_up: Signal,
+    stop: StopSignals,
     listeners: Vec<Listener>,
     admin: Option<TcpListener>,
 }
@@ -60,7 +57,9 @@ impl Server {
     pub fn bind(settings: &Settings) -> Fallible<Self> {
         let runtime = new_runtime()?;
         let entered = runtime.enter();
-        let signals = Signals::catch()?;
+        let stop =
+            StopSignals([signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?]);
+        let hang_up = signal(SignalKind::hangup())?;
         let bind = |address| {
             Listener::bind(address, settings.clients.socket_mode)
                 .map_err(|error| format!("listen: cannot listen on {address}: {error}"))
@@ -75,7 +74,7 @@ impl Server {
         let listeners = settings.listen.iter().map(bind).collect::<Result<_, _>>()?;
         let admin = settings.admin.map(bind_admin).transpose()?;
         drop(entered);
-        Ok(Self { runtime, signals, listeners, admin })
+        Ok(Self { runtime, hang_up, stop, listeners, admin })
     }
 
     /// The first TCP address on which clients are served.
@@ -91,10 +90,14 @@ impl Server {
     }
 
     /// Serves until SIGTERM or SIGINT. `load` reads the settings anew for SIGHUP.
-    pub fn run(self, settings: Settings, load: impl Fn() -> Fallible<Settings>) -> Fallible<()> {
+    pub fn run(
+        self,
+        settings: Settings,
+        load: impl Fn() -> Result<Settings, ConfigError>,
+    ) -> Fallible<()> {
         let log = Log::start(&settings.log)?;
         let greeting = self.greeting(&settings);
-        let Self { runtime, mut signals, listeners, admin } = self;
+        let Self { runtime, mut hang_up, mut stop, listeners, admin } = self;
 
         let metrics = Arc::new(Metrics::default());
         let discovery = Discovery::new(Dialer::new(settings.cluster.clone())?, metrics.clone());
@@ -109,9 +112,9 @@ impl Server {
             let clients = Clients::new(services.clone());
             let count = live.borrow().workers;
             let workers = Workers::start(count, listeners, &admission, &clients)?;
-            let draining = watch::Sender::new(false);
+            let draining = CancellationToken::new();
             if let Some(listener) = admin {
-                runtime.spawn_local(admin::serve(listener, services, draining.subscribe()));
+                runtime.spawn_local(admin::serve(listener, services, draining.clone()));
             }
             let keyspace = live.borrow().keyspace.clone();
             runtime.spawn_local(migrate::watch_other_proxies(discovery.clone(), keyspace));
@@ -119,17 +122,17 @@ impl Server {
             let life = async {
                 loop {
                     tokio::select! {
-                        Some(()) = signals.hang_up.recv() => reloader.reload(load()),
-                        () = signals.stop.recv() => break,
+                        Some(()) = hang_up.recv() => reloader.reload(load()),
+                        () = stop.recv() => break,
                         () = reloader.next_look_at_files() => reloader.follow_rotated_files(),
                     }
                 }
                 let drain = live.borrow().drain;
                 tracing::info!("stopping within {}", humantime::format_duration(drain));
-                draining.send_replace(true);
+                draining.cancel();
                 tokio::select! {
                     () = workers.drain(Instant::now() + drain) => tracing::info!("stopped"),
-                    () = signals.stop.recv() => tracing::warn!("stopped at once by a second signal"),
+                    () = stop.recv() => tracing::warn!("stopped at once by a second signal"),
                 }
             };
             tokio::select! {
@@ -156,19 +159,6 @@ impl Server {
     }
 }
 
-struct Signals {
-    hang_up: Signal,
-    stop: StopSignals,
-}
-
-impl Signals {
-    fn catch() -> io::Result<Self> {
-        let stop =
-            StopSignals([signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?]);
-        Ok(Self { hang_up: signal(SignalKind::hangup())?, stop })
-    }
-}
-
 struct StopSignals([Signal; 2]);
 
 impl StopSignals {
@@ -179,10 +169,4 @@ impl StopSignals {
             _ = interrupt.recv() => {}
         }
     }
-}
-
-fn new_runtime() -> io::Result<LocalRuntime> {
-    let mut builder = Builder::new_current_thread();
-    builder.on_thread_park(Reactor::pause_before_polling);
-    builder.enable_all().event_interval(TASKS_PER_TURN).build_local(LocalOptions::default())
 }

@@ -10,11 +10,10 @@ use prometheus::IntCounterVec;
 use tokio::sync::watch;
 use tokio::time::sleep;
 
-use super::Fallible;
 use super::admission::Admission;
 use super::log::Log;
 use crate::cluster::{Dialer, Discovery};
-use crate::config::Settings;
+use crate::config::{ConfigError, Settings};
 
 const FILE_POLL: Duration = Duration::from_secs(1);
 
@@ -35,7 +34,7 @@ impl<'a> Reloader<'a> {
         discovery: Arc<Discovery>,
         admission: Arc<Admission>,
         log: &'a Log,
-    ) -> Fallible<Self> {
+    ) -> Result<Self, ConfigError> {
         let reloads = discovery.metrics.counters_by(
             "reloads_total",
             "Attempts to load new settings or rotated certificates.",
@@ -52,7 +51,7 @@ impl<'a> Reloader<'a> {
     }
 
     /// Takes all of `loaded` that can change while running, or nothing.
-    pub fn reload(&mut self, loaded: Fallible<Settings>) {
+    pub fn reload(&mut self, loaded: Result<Settings, ConfigError>) {
         let outcome = loaded.and_then(|new| self.adopt(new));
         self.count(&outcome);
         match outcome {
@@ -66,7 +65,7 @@ impl<'a> Reloader<'a> {
     }
 
     /// Returns the keys whose change needs a restart.
-    fn adopt(&mut self, new: Settings) -> Fallible<Vec<&'static str>> {
+    fn adopt(&mut self, new: Settings) -> Result<Vec<&'static str>, ConfigError> {
         let old = self.settings.borrow().clone();
         let fixed = old.restart_needed(&new);
         let new = Arc::new(old.reloaded(new));
@@ -100,17 +99,17 @@ impl<'a> Reloader<'a> {
             self.report_rotation("clients.tls", self.load_client_tls(&settings));
         }
         if self.cluster_files.have_settled_on_new(read_cluster_files(&settings)) {
-            let dialer = Dialer::new(settings.cluster.clone()).map_err(Into::into);
+            let dialer = Dialer::new(settings.cluster.clone());
             self.report_rotation("cluster.tls", dialer.map(|it| self.discovery.reconfigure(it)));
         }
     }
 
-    fn load_client_tls(&self, settings: &Settings) -> Fallible<()> {
+    fn load_client_tls(&self, settings: &Settings) -> Result<(), ConfigError> {
         self.admission.set_tls(settings.clients.tls.as_ref().map(|tls| tls.load()).transpose()?);
         Ok(())
     }
 
-    fn report_rotation(&self, section: &str, outcome: Fallible<()>) {
+    fn report_rotation(&self, section: &str, outcome: Result<(), ConfigError>) {
         self.count(&outcome);
         match outcome {
             Ok(()) => tracing::info!("loaded the new certificates of {section}"),
@@ -118,7 +117,7 @@ impl<'a> Reloader<'a> {
         }
     }
 
-    fn count<T>(&self, outcome: &Fallible<T>) {
+    fn count<T>(&self, outcome: &Result<T, ConfigError>) {
         self.reloads.with_label_values(&[if outcome.is_ok() { "ok" } else { "failed" }]).inc();
     }
 }

@@ -1,4 +1,7 @@
 //! Tells systemd that the proxy listens, so that the services ordered after it can start.
+//!
+//! The `sd-notify` crate cannot reach a socket in the abstract namespace, and `libsystemd` builds
+//! only on Linux.
 
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};

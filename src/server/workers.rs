@@ -13,20 +13,31 @@ use std::{future, mem, thread};
 
 use futures_util::FutureExt;
 use futures_util::future::{join, join_all};
+use tokio::runtime::{Builder, LocalOptions, LocalRuntime};
 use tokio::sync::{mpsc, watch};
 use tokio::task::{coop, spawn_local};
 use tokio::time::{Instant, sleep, timeout_at};
 
-use super::admission::{Admission, Refusal};
-use super::listener::{Arrival, Listener, Listening};
-use super::new_runtime;
+use super::admission::{Admission, Rejection};
+use super::listener::{Accepted, Listener, Listening};
+
 use crate::client::{Clients, Peer, Worker};
-use crate::net::Stream;
+use crate::net::{Reactor, Stream};
 
 /// The pause after an error that the next `accept` would only repeat.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
 /// How long past the deadline a worker may take to close its last clients.
 const CLOSING_TIME: Duration = Duration::from_secs(1);
+
+/// Tasks that a runtime polls before it looks at its sockets again. With tokio's 61, a busy turn
+/// would be cut short, and its requests would reach the nodes in several writes.
+const TASKS_PER_TURN: u32 = 1024;
+
+pub fn new_runtime() -> io::Result<LocalRuntime> {
+    let mut builder = Builder::new_current_thread();
+    builder.on_thread_park(Reactor::pause_before_polling);
+    builder.enable_all().event_interval(TASKS_PER_TURN).build_local(LocalOptions::default())
+}
 
 /// The control thread's handle on the workers.
 pub struct Workers {
@@ -42,18 +53,18 @@ impl Workers {
         clients: &Arc<Clients>,
     ) -> io::Result<Self> {
         let deadline = watch::Sender::new(None);
-        let (doors, inboxes): (Vec<_>, Vec<_>) = (0..count).map(|_| Door::new()).unzip();
-        let doors: Arc<[Door]> = doors.into();
+        let (handoffs, inboxes): (Vec<_>, Vec<_>) = (0..count).map(|_| Handoff::new()).unzip();
+        let handoffs: Arc<[Handoff]> = handoffs.into();
         for (index, inbox) in inboxes.into_iter().enumerate() {
-            let plan = Plan {
+            let thread = WorkerThread {
                 listeners: mem::take(&mut listeners),
                 inbox,
-                doors: doors.clone(),
+                handoffs: handoffs.clone(),
                 admission: admission.clone(),
                 clients: clients.clone(),
                 deadline: deadline.subscribe(),
             };
-            plan.spawn(index).map_err(|error| {
+            thread.spawn(index).map_err(|error| {
                 io::Error::new(error.kind(), format!("cannot start worker {index}: {error}"))
             })?;
         }
@@ -68,33 +79,33 @@ impl Workers {
 }
 
 /// How the accepting worker reaches another. `clients.max` bounds the queue.
-struct Door {
-    queue: mpsc::UnboundedSender<(Arrival, Seat)>,
+struct Handoff {
+    queue: mpsc::UnboundedSender<(Accepted, Counted)>,
     load: Arc<AtomicUsize>,
 }
 
-impl Door {
-    fn new() -> (Self, mpsc::UnboundedReceiver<(Arrival, Seat)>) {
+impl Handoff {
+    fn new() -> (Self, mpsc::UnboundedReceiver<(Accepted, Counted)>) {
         let (queue, inbox) = mpsc::unbounded_channel();
         (Self { queue, load: Arc::default() }, inbox)
     }
 }
 
 /// Counts a connection, for its worker and for the process, until it is dropped.
-struct Seat {
+struct Counted {
     load: Arc<AtomicUsize>,
     admission: Arc<Admission>,
 }
 
-impl Seat {
-    fn take(door: &Door, admission: &Arc<Admission>) -> Self {
-        door.load.fetch_add(1, Relaxed);
+impl Counted {
+    fn new(handoff: &Handoff, admission: &Arc<Admission>) -> Self {
+        handoff.load.fetch_add(1, Relaxed);
         admission.connected.inc();
-        Self { load: door.load.clone(), admission: admission.clone() }
+        Self { load: handoff.load.clone(), admission: admission.clone() }
     }
 }
 
-impl Drop for Seat {
+impl Drop for Counted {
     fn drop(&mut self) {
         self.load.fetch_sub(1, Relaxed);
         self.admission.connected.dec();
@@ -102,16 +113,16 @@ impl Drop for Seat {
 }
 
 /// What a worker's thread starts with.
-struct Plan {
+struct WorkerThread {
     listeners: Vec<Listener>,
-    inbox: mpsc::UnboundedReceiver<(Arrival, Seat)>,
-    doors: Arc<[Door]>,
+    inbox: mpsc::UnboundedReceiver<(Accepted, Counted)>,
+    handoffs: Arc<[Handoff]>,
     admission: Arc<Admission>,
     clients: Arc<Clients>,
     deadline: watch::Receiver<Option<Instant>>,
 }
 
-impl Plan {
+impl WorkerThread {
     /// Returns once the thread has its runtime.
     fn spawn(mut self, index: usize) -> io::Result<()> {
         let (report, started) = blocking::channel();
@@ -136,11 +147,12 @@ impl Plan {
 
     async fn work(mut self, listeners: Vec<Listening>) {
         let worker = Worker::start(self.clients);
-        let acceptor = Acceptor { worker: &worker, doors: &self.doors, admission: &self.admission };
+        let acceptor =
+            Acceptor { worker: &worker, handoffs: &self.handoffs, admission: &self.admission };
         let accept = join_all(listeners.iter().map(|listener| acceptor.run(listener)));
         let receive = async {
-            while let Some((arrival, seat)) = self.inbox.recv().await {
-                admit(&worker, arrival, seat);
+            while let Some((accepted, counted)) = self.inbox.recv().await {
+                admit(&worker, accepted, counted);
             }
         };
         let deadline = tokio::select! {
@@ -157,7 +169,7 @@ impl Plan {
 
 struct Acceptor<'a> {
     worker: &'a Rc<Worker>,
-    doors: &'a [Door],
+    handoffs: &'a [Handoff],
     admission: &'a Arc<Admission>,
 }
 
@@ -167,7 +179,7 @@ impl Acceptor<'_> {
         loop {
             spare = spare.or_else(spare_descriptor);
             match listener.accept().await {
-                Ok(arrival) => self.place(arrival),
+                Ok(accepted) => self.place(accepted),
                 Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
                 // The client would wait in the backlog without a word, so the spare descriptor is
                 // given up for as long as it takes to refuse it.
@@ -175,7 +187,7 @@ impl Acceptor<'_> {
                     drop(spare.take());
                     let refused = listener
                         .try_accept()
-                        .map(|it| self.admission.refuse(it, Refusal::Descriptors));
+                        .map(|it| self.admission.refuse(it, Rejection::Descriptors));
                     // At once, or the next socket of any kind would take its place.
                     spare = spare_descriptor();
                     if refused.is_err() {
@@ -192,18 +204,19 @@ impl Acceptor<'_> {
     }
 
     /// Gives the connection to the worker with the fewest, which is this one in a tie.
-    fn place(&self, arrival: Arrival) {
-        let Some(arrival) = self.admission.screen(arrival) else { return };
-        let doors = self.doors.iter().enumerate();
-        let Some((index, door)) = doors.min_by_key(|(_, door)| door.load.load(Relaxed)) else {
+    fn place(&self, accepted: Accepted) {
+        let Some(accepted) = self.admission.check(accepted) else { return };
+        let handoffs = self.handoffs.iter().enumerate();
+        let Some((index, handoff)) = handoffs.min_by_key(|(_, handoff)| handoff.load.load(Relaxed))
+        else {
             return;
         };
-        let seat = Seat::take(door, self.admission);
+        let counted = Counted::new(handoff, self.admission);
         if index == 0 {
-            admit(self.worker, arrival, seat);
+            admit(self.worker, accepted, counted);
         } else {
             // The queue is closed only once the proxy drains.
-            let _ = door.queue.send((arrival, seat));
+            let _ = handoff.queue.send((accepted, counted));
         }
     }
 }
@@ -213,24 +226,24 @@ fn spare_descriptor() -> Option<File> {
 }
 
 /// The handshake has a task of its own, so that its large state is freed when it is over.
-fn admit(worker: &Rc<Worker>, arrival: Arrival, seat: Seat) {
-    let (stream, peer) = match arrival.register() {
+fn admit(worker: &Rc<Worker>, accepted: Accepted, counted: Counted) {
+    let (stream, peer) = match accepted.register() {
         Ok(registered) => registered,
         Err(error) => return tracing::warn!("cannot serve a connection: {error}"),
     };
     let worker = worker.clone();
-    let Some(tls) = seat.admission.tls_for(&peer) else {
-        return serve(worker, stream, peer, seat);
+    let Some(tls) = counted.admission.tls_for(&peer) else {
+        return serve(worker, stream, peer, counted);
     };
     spawn_local(async move {
-        if let Some(stream) = seat.admission.shake_hands(tls, stream, &peer).await {
-            serve(worker, stream, peer, seat);
+        if let Some(stream) = counted.admission.handshake(tls, stream, &peer).await {
+            serve(worker, stream, peer, counted);
         }
     });
 }
 
 /// An `async` block here would keep a second copy of the arguments in every client's task.
-fn serve(worker: Rc<Worker>, stream: Stream, peer: Peer, seat: Seat) {
-    seat.admission.count_accepted();
-    spawn_local(worker.serve(stream, peer).map(|()| drop(seat)));
+fn serve(worker: Rc<Worker>, stream: Stream, peer: Peer, counted: Counted) {
+    counted.admission.count_accepted();
+    spawn_local(worker.serve(stream, peer).map(|()| drop(counted)));
 }

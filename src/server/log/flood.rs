@@ -4,11 +4,11 @@
 //! at the period's end gives their number and the last of them. A statement that overflowed gets
 //! only such summaries until a period passes without it.
 
-use std::collections::HashMap;
 use std::fmt::{Debug, Write};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
+use dashmap::DashMap;
 use tracing::callsite::Identifier;
 use tracing::field::Field;
 use tracing::{Event, Level, Subscriber};
@@ -18,11 +18,11 @@ use tracing_subscriber::layer::Context;
 pub const PERIOD: Duration = Duration::from_secs(10);
 const LINES_PER_PERIOD: u32 = 10;
 /// The target of events that always pass, as the summaries must.
-pub const UNGATED: &str = module_path!();
+pub const UNFILTERED: &str = module_path!();
 
 #[derive(Clone, Default)]
-pub struct FloodGate {
-    statements: Arc<Mutex<HashMap<Identifier, Statement>>>,
+pub struct FloodFilter {
+    statements: Arc<DashMap<Identifier, Statement>>,
 }
 
 struct Statement {
@@ -32,10 +32,10 @@ struct Statement {
     last: String,
 }
 
-impl FloodGate {
+impl FloodFilter {
     pub fn end_period(&self) {
         let mut summaries = Vec::new();
-        self.statements().retain(|_, Statement { level, left_out, last, .. }| {
+        self.statements.retain(|_, Statement { level, left_out, last, .. }| {
             let overflowed = *left_out > 0;
             if overflowed {
                 summaries.push((*level, std::mem::take(left_out), std::mem::take(last)));
@@ -51,22 +51,18 @@ impl FloodGate {
             }
         }
     }
-
-    fn statements(&self) -> MutexGuard<'_, HashMap<Identifier, Statement>> {
-        self.statements.lock().unwrap_or_else(PoisonError::into_inner)
-    }
 }
 
-impl<S: Subscriber> Layer<S> for FloodGate {
+impl<S: Subscriber> Layer<S> for FloodFilter {
     fn event_enabled(&self, event: &Event<'_>, _: Context<'_, S>) -> bool {
         let (source, level) = (event.metadata(), *event.metadata().level());
         // Whoever asks for `debug` wants every line.
-        if level > Level::INFO || source.target() == UNGATED {
+        if level > Level::INFO || source.target() == UNFILTERED {
             return true;
         }
-        let mut statements = self.statements();
+
         let first = || Statement { level, written: 0, left_out: 0, last: String::new() };
-        let statement = statements.entry(source.callsite()).or_insert_with(first);
+        let mut statement = self.statements.entry(source.callsite()).or_insert_with(first);
         if statement.written < LINES_PER_PERIOD {
             statement.written += 1;
             return true;

@@ -8,25 +8,26 @@ use std::{io, panic, process};
 
 use tracing::Level;
 use tracing::level_filters::LevelFilter;
+use tracing::subscriber::SetGlobalDefaultError;
 use tracing_subscriber::field::MakeExt;
 use tracing_subscriber::fmt::format::debug_fn;
 use tracing_subscriber::layer::SubscriberExt;
 use tracing_subscriber::{Layer, Registry, reload};
 
-use self::flood::FloodGate;
-use super::Fallible;
+use self::flood::FloodFilter;
+
 use crate::config::{LogFormat, LogSettings};
 
 pub struct Log {
     level: reload::Handle<LevelFilter, Registry>,
-    gate: FloodGate,
+    floods: FloodFilter,
 }
 
 impl Log {
     /// From here on, a panic is logged and ends the process.
-    pub fn start(settings: &LogSettings) -> Fallible<Self> {
+    pub fn start(settings: &LogSettings) -> Result<Self, SetGlobalDefaultError> {
         let (filter, level) = reload::Layer::new(LevelFilter::from_level(settings.level));
-        let gate = FloodGate::default();
+        let floods = FloodFilter::default();
         // Reporting a closed standard error on standard error would panic.
         let lines = tracing_subscriber::fmt::layer().log_internal_errors(false);
         let lines = lines.with_writer(io::stderr).with_target(false);
@@ -40,10 +41,10 @@ impl Log {
                 lines.fmt_fields(fields.delimited(" ")).boxed()
             }
         };
-        let subscriber = Registry::default().with(filter).with(gate.clone()).with(lines);
+        let subscriber = Registry::default().with(filter).with(floods.clone()).with(lines);
         tracing::subscriber::set_global_default(subscriber)?;
         abort_on_panic(settings.format);
-        Ok(Self { level, gate })
+        Ok(Self { level, floods })
     }
 
     pub fn set_level(&self, level: Level) {
@@ -51,7 +52,7 @@ impl Log {
     }
 
     pub fn summarise_floods(&self) {
-        self.gate.end_period();
+        self.floods.end_period();
     }
 
     pub async fn summarise_floods_regularly(&self) -> Infallible {
@@ -69,7 +70,7 @@ fn abort_on_panic(format: LogFormat) {
     panic::set_hook(Box::new(move |panic| {
         match format {
             LogFormat::Text => print_with_backtrace(panic),
-            LogFormat::Json => tracing::error!(target: flood::UNGATED, "{panic}"),
+            LogFormat::Json => tracing::error!(target: flood::UNFILTERED, "{panic}"),
         }
         process::abort();
     }));
