@@ -3,19 +3,8 @@
 use super::Settings;
 
 impl Settings {
-    /// The keys that differ in `new` and that only a restart can change.
-    pub fn restart_needed(&self, new: &Settings) -> Vec<&'static str> {
-        self.keep_fixed_keys(&mut new.clone())
-    }
-
-    /// `new`, except for the keys that only a restart can change.
-    pub fn reloaded(&self, mut new: Settings) -> Settings {
-        self.keep_fixed_keys(&mut new);
-        new
-    }
-
-    /// Returns the keys whose change in `new` it undid.
-    fn keep_fixed_keys(&self, new: &mut Settings) -> Vec<&'static str> {
+    /// Undoes the changes in `new` that need a restart, and returns their keys.
+    pub fn keep_fixed_keys(&self, new: &mut Settings) -> Vec<&'static str> {
         let mut undone = Vec::new();
         macro_rules! keep {
             ($($field:ident).+) => {
@@ -59,31 +48,32 @@ mod tests {
     #[test]
     fn fixed_keys_are_named_and_keep_their_values() {
         let old = parsed("clients: {password: old}");
-        let new = parsed(
+        let mut new = parsed(
             "{listen: 1, admin: off, workers: 99, log: {format: json}, cluster: {tls: {}},
               clients: {auth: cluster, tls: {cert_file: c, key_file: k}, socket_mode: 600, max: 5},
               keyspace: {databases: 2, pins: [{name: all}]}, hot_keys: {mode: cache}}",
         );
         assert_eq!(
-            old.restart_needed(&new).join(" "),
+            old.keep_fixed_keys(&mut new).join(" "),
             "listen admin workers log.format cluster.tls clients.auth clients.tls \
              clients.socket_mode keyspace.databases keyspace.pins hot_keys.mode"
         );
-        assert_eq!(old.reloaded(new), parsed("clients: {password: old, max: 5}"));
+        assert_eq!(new, parsed("clients: {password: old, max: 5}"));
     }
 
     #[test]
     fn passwords_and_certificates_change_while_running() {
         let old = parsed("cluster: {password: a, tls: {ca_file: a}}\nclients: {password: a}");
         let new = parsed("cluster: {password: b, tls: {ca_file: b}}\nclients: {password: b}");
-        assert!(old.restart_needed(&new).is_empty());
-        assert_eq!(old.reloaded(new.clone()), new);
+        let mut reloaded = new.clone();
+        assert!(old.keep_fixed_keys(&mut reloaded).is_empty());
+        assert_eq!(reloaded, new);
     }
 
     #[test]
     fn reordering_pins_needs_no_restart() {
         let old = parsed("keyspace: {pins: [{name: a}, {name: b, database: 1}]}");
-        let new = parsed("keyspace: {pins: [{name: b, database: 1}, {name: a}]}");
-        assert!(old.restart_needed(&new).is_empty());
+        let mut new = parsed("keyspace: {pins: [{name: b, database: 1}, {name: a}]}");
+        assert!(old.keep_fixed_keys(&mut new).is_empty());
     }
 }

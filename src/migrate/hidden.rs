@@ -15,7 +15,7 @@ use crate::keyspace::parse_stored;
 pub const SCAN_COUNT: &str = "1000";
 
 /// A scan of all masters, which take turns so that one cut short has still sampled each.
-pub struct Search<'a> {
+pub struct HiddenKeys<'a> {
     gateway: &'a Rc<Gateway>,
     keyspace: &'a KeyspaceSettings,
     layout: (u64, Vec<String>),
@@ -25,7 +25,7 @@ pub struct Search<'a> {
     pub scanned: u64,
 }
 
-impl<'a> Search<'a> {
+impl<'a> HiddenKeys<'a> {
     pub async fn start(
         gateway: &'a Rc<Gateway>,
         keyspace: &'a KeyspaceSettings,

@@ -9,7 +9,7 @@ use tokio::time::timeout;
 
 use super::Error;
 use super::hidden::SCAN_COUNT;
-use super::report::{Fate, Key, Report, progress_bar};
+use super::report::{Key, KeyResult, Report, progress_bar};
 use super::transfer::{Source, Transfer};
 use crate::cluster::{Connection, DialError, Dialer, Gateway, Query};
 use crate::config::{ClusterSettings, KeyspaceSettings, Secret};
@@ -60,7 +60,7 @@ pub async fn import(
             let (cursor, names) = split_page(page).map_err(|error| Error::Source(error.text()))?;
             let scanned = names.len() as u64;
             let keys = names.into_iter().map(|name| Key { db, source: name.clone(), name });
-            transfer.carry(&mut source, keys.collect()).await?;
+            transfer.run(&mut source, keys.collect()).await?;
             progress.inc(scanned);
             next = (cursor != 0).then_some(cursor);
         }
@@ -89,9 +89,9 @@ impl Standalone {
         if let Some(path) = &options.source_ca_file {
             settings.tls.get_or_insert_default().ca_file = Some(path.clone());
         }
-        let (address, patience) = (settings.seeds[0].clone(), settings.timeout);
+        let (address, deadline) = (settings.seeds[0].clone(), settings.timeout);
         let dialer = Dialer::new(settings).map_err(unreadable)?;
-        let dial = async { timeout(patience, dialer.dial(&address, Protocol::Resp2)).await? };
+        let dial = async { timeout(deadline, dialer.dial(&address, Protocol::Resp2)).await? };
         let problem = match dial.await {
             Ok((_, greeting))
                 if greeting.field("mode").is_some_and(|it| it.text() == "cluster")
@@ -116,7 +116,7 @@ impl Standalone {
 }
 
 impl Source for Standalone {
-    const PLAN: Fate = Fate::WouldCopy;
+    const DRY_RUN: KeyResult = KeyResult::WouldCopy;
 
     async fn ask_each(
         &mut self,
@@ -141,8 +141,8 @@ impl Source for Standalone {
         unreadable(reply.text())
     }
 
-    async fn release(&self, _key: &Key, _dump: &[u8], was_there: bool) -> Result<Fate, Error> {
-        Ok(if was_there { Fate::AlreadyThere } else { Fate::Copied })
+    async fn finish(&self, _key: &Key, _dump: &[u8], was_there: bool) -> Result<KeyResult, Error> {
+        Ok(if was_there { KeyResult::AlreadyThere } else { KeyResult::Copied })
     }
 }
 

@@ -1,14 +1,15 @@
 //! How proxies on one cluster notice that their `keyspace` settings differ.
 //!
 //! They share one sorted set. Its members name the settings in use, and each score is the time at
-//! which that claim lapses, by the node's clock. The set expires with its last claim.
+//! which that claim expires, by the node's clock. The set expires with its last claim.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::time::{sleep, timeout};
 
-use crate::cluster::{Connection, Discovery};
+use super::Error;
+use crate::cluster::Discovery;
 use crate::config::KeyspaceSettings;
 use crate::keyspace::{Slot, own_key};
 use crate::resp::Protocol;
@@ -57,16 +58,13 @@ pub async fn watch_other_proxies(discovery: Arc<Discovery>, keyspace: KeyspaceSe
     }
 }
 
-/// The list of running proxies could not be read.
-pub struct Unreadable;
-
 /// Says so if a running proxy has other settings. Writes nothing.
 pub async fn disagreement(
     discovery: &Discovery,
     keyspace: &KeyspaceSettings,
-) -> Result<Option<String>, Unreadable> {
+) -> Result<Option<String>, Error> {
     let own = describe(keyspace);
-    let others = exchange(discovery, &own, None).await.ok_or(Unreadable)?;
+    let others = exchange(discovery, &own, None).await.ok_or(Error::UnknownProxies)?;
     Ok((!others.is_empty()).then(|| explain(&own, &others)))
 }
 
@@ -90,56 +88,33 @@ async fn exchange(
     claim: Option<Duration>,
 ) -> Option<Vec<String>> {
     let exchange = async {
-        let mut list = List::open(discovery).await?;
+        let (topology, dialer) = (discovery.view().topology.clone(), discovery.dialer());
+        let range = topology.ranges.iter().find(|range| range.slots.contains(&SLOT))?;
+        // On a shared connection, a write that the node pauses would hold up clients.
+        let owner = &topology.nodes[range.owner];
+        let (mut connection, _) = dialer.dial_member(owner, Protocol::Resp2).await.ok()?;
+        let time = connection.call(&["TIME"]).await.ok()?;
+        let mut parts = time.elements().filter_map(|part| part.as_integer());
+        let millis = parts.next()?.checked_mul(1000)?.checked_add(parts.next()? / 1000)?;
+        let key = String::from_utf8(own_key(SLOT, "keyspace", b"")).ok()?;
+        let now = millis.to_string();
         if let Some(claim) = claim {
-            list.renew(own, claim).await?;
+            let end = millis.saturating_add(claim.as_millis() as i64).to_string();
+            let renewal: [&[&str]; 4] = [
+                &["ZADD", &key, "GT", &end, own],
+                &["PEXPIREAT", &key, &end, "NX"],
+                &["PEXPIREAT", &key, &end, "GT"],
+                &["ZREMRANGEBYSCORE", &key, "-inf", &now],
+            ];
+            // Errors are ignored: a proxy that may not write can still read what the others wrote.
+            connection.call_all(renewal).await.ok()?;
         }
-        let mut others = list.current().await?;
+        let read = ["ZRANGE", &key, &now, "+inf", "BYSCORE", "LIMIT", "0", "16"];
+        let members = connection.call(&read).await.ok()?.into_result().ok()?;
+        let mut others: Vec<_> = members.elements().map(|member| member.text()).collect();
         others.retain(|settings| settings != own);
         others.sort();
         Some(others)
     };
     timeout(DEADLINE, exchange).await.ok()?
-}
-
-struct List {
-    connection: Connection,
-    key: String,
-    /// The node's time in milliseconds.
-    now: i64,
-}
-
-impl List {
-    /// Connects anew: on a shared connection, a write that the node pauses would hold up clients.
-    async fn open(discovery: &Discovery) -> Option<Self> {
-        let (topology, dialer) = (discovery.view().topology.clone(), discovery.dialer());
-        let range = topology.ranges.iter().find(|range| range.slots.contains(&SLOT))?;
-        let owner = &topology.nodes[range.owner];
-        let (mut connection, _) = dialer.dial_member(owner, Protocol::Resp2).await.ok()?;
-        let now = connection.call(&["TIME"]).await.ok()?;
-        let mut parts = now.elements().filter_map(|part| part.as_integer());
-        let now = parts.next()?.checked_mul(1000)?.checked_add(parts.next()? / 1000)?;
-        let key = String::from_utf8(own_key(SLOT, "keyspace", b"")).ok()?;
-        Some(Self { connection, key, now })
-    }
-
-    /// Refusals are ignored: a proxy that may not write can still read what the others wrote.
-    async fn renew(&mut self, settings: &str, claim: Duration) -> Option<()> {
-        let (key, now) = (self.key.as_str(), self.now.to_string());
-        let end = self.now.saturating_add(claim.as_millis() as i64).to_string();
-        let commands: [&[&str]; 4] = [
-            &["ZADD", key, "GT", &end, settings],
-            &["PEXPIREAT", key, &end, "NX"],
-            &["PEXPIREAT", key, &end, "GT"],
-            &["ZREMRANGEBYSCORE", key, "-inf", &now],
-        ];
-        self.connection.call_all(commands).await.ok().map(drop)
-    }
-
-    async fn current(&mut self) -> Option<Vec<String>> {
-        let now = self.now.to_string();
-        let range = ["ZRANGE", &self.key, &now, "+inf", "BYSCORE", "LIMIT", "0", "16"];
-        let members = self.connection.call(&range).await.ok()?.into_result().ok()?;
-        Some(members.elements().map(|member| member.text()).collect())
-    }
 }

@@ -4,8 +4,8 @@ use std::rc::Rc;
 
 use futures_util::future::try_join_all;
 
-use super::hidden::Search;
-use super::report::{Fate, Key, Report, keys, progress_bar};
+use super::hidden::HiddenKeys;
+use super::report::{Key, KeyResult, Report, keys, progress_bar};
 use super::transfer::{Source, Transfer};
 use super::{Error, native_databases, peers};
 use crate::cluster::{Gateway, Query};
@@ -38,21 +38,20 @@ pub async fn remap(
     options: &RemapOptions,
 ) -> Result<Report, Error> {
     // This also stops a run without the usual --config, which would undo every pin.
-    if options.apply && !options.force {
-        match peers::disagreement(&gateway.cluster.discovery, keyspace).await {
-            Ok(None) => {}
-            Ok(Some(_)) => return Err(Error::OtherProxies),
-            Err(peers::Unreadable) => return Err(Error::UnknownProxies),
-        }
+    if options.apply
+        && !options.force
+        && peers::disagreement(&gateway.cluster.discovery, keyspace).await?.is_some()
+    {
+        return Err(Error::OtherProxies);
     }
-    let mut search = Search::start(gateway, keyspace).await?;
+    let mut scan = HiddenKeys::start(gateway, keyspace).await?;
     let mut transfer = Transfer::new(gateway, keyspace, options.apply);
-    let progress = progress_bar(search.total);
-    while let Some(hidden) = search.next().await? {
-        transfer.carry(&mut OldNames(gateway), hidden).await?;
-        progress.set_position(search.scanned.min(search.total));
+    let progress = progress_bar(scan.total);
+    while let Some(hidden) = scan.next().await? {
+        transfer.run(&mut OldNames(gateway), hidden).await?;
+        progress.set_position(scan.scanned.min(scan.total));
     }
-    search.confirm().await?;
+    scan.confirm().await?;
     transfer.report.out_of_reach = native_databases(&gateway.cluster.discovery).await;
     Ok(transfer.report)
 }
@@ -62,16 +61,16 @@ pub async fn problems(
     gateway: &Rc<Gateway>,
     keyspace: &KeyspaceSettings,
 ) -> Result<Vec<String>, Error> {
-    let mut search = Search::start(gateway, keyspace).await?;
+    let mut scan = HiddenKeys::start(gateway, keyspace).await?;
     let (mut by_pins, mut by_databases) = (None, None);
     let mut scope = String::new();
-    while let Some(hidden) = search.next().await? {
+    while let Some(hidden) = scan.next().await? {
         for key in hidden {
             let found = if key.db < keyspace.databases { &mut by_pins } else { &mut by_databases };
             found.get_or_insert((0, key)).0 += 1;
         }
-        if search.scanned >= KEYS_CHECKED {
-            scope = format!(" of the first {}", search.scanned);
+        if scan.scanned >= KEYS_CHECKED {
+            scope = format!(" of the first {}", scan.scanned);
             break;
         }
     }
@@ -91,7 +90,7 @@ pub async fn problems(
 struct OldNames<'a>(&'a Rc<Gateway>);
 
 impl Source for OldNames<'_> {
-    const PLAN: Fate = Fate::WouldMove;
+    const DRY_RUN: KeyResult = KeyResult::WouldMove;
 
     async fn ask_each(
         &mut self,
@@ -109,12 +108,12 @@ impl Source for OldNames<'_> {
         reply.into()
     }
 
-    async fn release(&self, key: &Key, dump: &[u8], _was_there: bool) -> Result<Fate, Error> {
+    async fn finish(&self, key: &Key, dump: &[u8], _was_there: bool) -> Result<KeyResult, Error> {
         let digest = sha1_smol::Sha1::from(dump).digest().to_string();
         let script = DELETE_IF_UNCHANGED.as_bytes();
         let delete =
             Query::repeatable(&[&b"EVAL"[..], script, b"1", &key.source, digest.as_bytes()]);
         let deleted = self.0.try_run(slot_of(&key.source), &delete).await?;
-        Ok(if deleted.as_integer() == Some(1) { Fate::Moved } else { Fate::Changed })
+        Ok(if deleted.as_integer() == Some(1) { KeyResult::Moved } else { KeyResult::Changed })
     }
 }

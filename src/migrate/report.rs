@@ -6,7 +6,7 @@ use std::fmt;
 use bytes::Bytes;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
-/// Keys that are named for each fate.
+/// Keys that are named for each result.
 const EXAMPLES: usize = 20;
 const LONGEST_NAME_SHOWN: usize = 200;
 
@@ -28,7 +28,7 @@ impl fmt::Display for Key {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Fate {
+pub enum KeyResult {
     WouldMove,
     WouldCopy,
     /// In a dry run, which cannot compare values.
@@ -45,7 +45,7 @@ pub enum Fate {
     Unreadable,
 }
 
-impl Fate {
+impl KeyResult {
     /// Whether the key stays out of clients' sight until somebody acts.
     fn is_problem(self) -> bool {
         self >= Self::Conflict
@@ -71,7 +71,7 @@ impl Fate {
 }
 
 #[derive(Default)]
-struct Tally {
+struct Group {
     count: u64,
     examples: Vec<String>,
 }
@@ -79,38 +79,38 @@ struct Tally {
 /// The outcome of a run that reached its end.
 pub struct Report {
     is_dry_run: bool,
-    fates: BTreeMap<Fate, Tally>,
+    results: BTreeMap<KeyResult, Group>,
     /// Tells of keys that the run could not even list.
     pub(super) out_of_reach: Option<String>,
 }
 
 impl Report {
     pub(super) fn new(is_dry_run: bool) -> Self {
-        Self { is_dry_run, fates: BTreeMap::new(), out_of_reach: None }
+        Self { is_dry_run, results: BTreeMap::new(), out_of_reach: None }
     }
 
-    pub(super) fn record(&mut self, key: &Key, fate: Fate) {
-        let tally = self.fates.entry(fate).or_default();
-        tally.count += 1;
-        if (self.is_dry_run || fate.is_problem()) && tally.examples.len() < EXAMPLES {
-            tally.examples.push(key.to_string());
+    pub(super) fn record(&mut self, key: &Key, result: KeyResult) {
+        let group = self.results.entry(result).or_default();
+        group.count += 1;
+        if (self.is_dry_run || result.is_problem()) && group.examples.len() < EXAMPLES {
+            group.examples.push(key.to_string());
         }
     }
 
     /// Whether no key was left behind.
     pub fn is_clean(&self) -> bool {
-        self.out_of_reach.is_none() && !self.fates.keys().any(|fate| fate.is_problem())
+        self.out_of_reach.is_none() && !self.results.keys().any(|result| result.is_problem())
     }
 }
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.out_of_reach.iter().try_for_each(|keys| writeln!(f, "Left, as {keys}."))?;
-        if self.fates.is_empty() {
+        if self.results.is_empty() {
             return if self.is_clean() { writeln!(f, "Nothing to do.") } else { Ok(()) };
         }
-        for (fate, Tally { count, examples }) in &self.fates {
-            writeln!(f, "{}: {}", fate.describe(), keys(*count))?;
+        for (result, Group { count, examples }) in &self.results {
+            writeln!(f, "{}: {}", result.describe(), keys(*count))?;
             examples.iter().try_for_each(|example| writeln!(f, "  {example}"))?;
             if (1..*count).contains(&(examples.len() as u64)) {
                 writeln!(f, "  and {} more", count - examples.len() as u64)?;

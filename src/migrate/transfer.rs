@@ -7,7 +7,7 @@ use bytes::Bytes;
 use futures_util::future::try_join_all;
 
 use super::Error;
-use super::report::{Fate, Key, Report};
+use super::report::{Key, KeyResult, Report};
 use crate::cluster::{Gateway, Query};
 use crate::config::KeyspaceSettings;
 use crate::keyspace::{is_reserved, own_key, slot_of};
@@ -19,8 +19,8 @@ const BATCH_KEYS: usize = 256;
 
 /// Where keys come from.
 pub trait Source {
-    /// The fate of a key whose new name is free, in a dry run.
-    const PLAN: Fate;
+    /// The result of a key whose new name is free, in a dry run.
+    const DRY_RUN: KeyResult;
 
     /// Runs the query that `question` makes of each key's name, and returns their replies in order.
     async fn ask_each(
@@ -33,7 +33,7 @@ pub trait Source {
     fn error(reply: Reply) -> Error;
 
     /// Finishes with a key whose new name holds the dumped value, perhaps from an earlier run.
-    async fn release(&self, key: &Key, dump: &[u8], was_there: bool) -> Result<Fate, Error>;
+    async fn finish(&self, key: &Key, dump: &[u8], was_there: bool) -> Result<KeyResult, Error>;
 }
 
 pub struct Transfer<'a> {
@@ -56,18 +56,18 @@ impl<'a> Transfer<'a> {
         Self { gateway, keyspace, apply, report: Report::new(!apply) }
     }
 
-    pub async fn carry<S: Source>(
+    pub async fn run<S: Source>(
         &mut self,
         source: &mut S,
         mut keys: Vec<Key>,
     ) -> Result<(), Error> {
         keys.retain(|key| {
-            let obstacle = self.obstacle(key);
-            obstacle.inspect(|fate| self.report.record(key, *fate)).is_none()
+            let reason_to_skip = self.reason_to_skip(key);
+            reason_to_skip.inspect(|result| self.report.record(key, *result)).is_none()
         });
         if !self.apply {
-            let fates = try_join_all(keys.iter().map(|key| self.plan::<S>(key))).await?;
-            self.record(&keys, fates);
+            let results = try_join_all(keys.iter().map(|key| self.plan::<S>(key))).await?;
+            self.record(&keys, results);
             return Ok(());
         }
         let sizes = source.ask_each(&keys, |key| Query::read(&[b"MEMORY", &b"USAGE"[..], key]));
@@ -76,32 +76,32 @@ impl<'a> Transfer<'a> {
         let mut start = 0;
         while start < keys.len() {
             let batch = &keys[start..][..batch_length(&sizes[start..])];
-            let fates = self.copy(source, batch).await?;
-            self.record(batch, fates);
+            let results = self.copy(source, batch).await?;
+            self.record(batch, results);
             start += batch.len();
         }
         Ok(())
     }
 
-    fn obstacle(&self, key: &Key) -> Option<Fate> {
+    fn reason_to_skip(&self, key: &Key) -> Option<KeyResult> {
         if key.db >= self.keyspace.databases {
-            return Some(Fate::NoDatabase);
+            return Some(KeyResult::NoDatabase);
         }
-        is_reserved(&key.name).then_some(Fate::Reserved)
+        is_reserved(&key.name).then_some(KeyResult::Reserved)
     }
 
-    fn record(&mut self, keys: &[Key], fates: Vec<Fate>) {
-        keys.iter().zip(fates).for_each(|(key, fate)| self.report.record(key, fate));
+    fn record(&mut self, keys: &[Key], results: Vec<KeyResult>) {
+        keys.iter().zip(results).for_each(|(key, result)| self.report.record(key, result));
     }
 
-    async fn plan<S: Source>(&self, key: &Key) -> Result<Fate, Error> {
+    async fn plan<S: Source>(&self, key: &Key) -> Result<KeyResult, Error> {
         let target = self.keyspace.names.stored(key.db, &key.name);
         let exists = Query::read(&[b"EXISTS", &*target]);
         let exists = self.gateway.try_run(slot_of(&target), &exists).await?;
-        Ok(if exists.as_integer() == Some(0) { S::PLAN } else { Fate::NameTaken })
+        Ok(if exists.as_integer() == Some(0) { S::DRY_RUN } else { KeyResult::NameTaken })
     }
 
-    async fn copy<S: Source>(&self, source: &mut S, keys: &[Key]) -> Result<Vec<Fate>, Error> {
+    async fn copy<S: Source>(&self, source: &mut S, keys: &[Key]) -> Result<Vec<KeyResult>, Error> {
         let dump = |key: &[u8]| {
             Query::transaction([Query::read(&[b"DUMP", key]), Query::read(&[b"PTTL", key])])
         };
@@ -110,20 +110,25 @@ impl<'a> Transfer<'a> {
         try_join_all(keys.iter().zip(replies).map(|(key, reply)| async move {
             match Dump::parse(reply, taken).map_err(S::error)? {
                 Some(dump) => self.deliver(source, key, &dump).await,
-                None => Ok(Fate::Gone),
+                None => Ok(KeyResult::Gone),
             }
         }))
         .await
     }
 
-    async fn deliver(&self, source: &impl Source, key: &Key, dump: &Dump) -> Result<Fate, Error> {
+    async fn deliver(
+        &self,
+        source: &impl Source,
+        key: &Key,
+        dump: &Dump,
+    ) -> Result<KeyResult, Error> {
         let target = self.keyspace.names.stored(key.db, &key.name);
         let (slot, payload) = (slot_of(&target), &dump.payload[..]);
         let limits = self.gateway.cluster.view().facts.limits;
         if payload.len() > limits.argument_bytes.min(limits.request_bytes) {
-            return Ok(Fate::TooLarge);
+            return Ok(KeyResult::TooLarge);
         }
-        let Some(time_left) = dump.time_left() else { return Ok(Fate::Gone) };
+        let Some(time_left) = dump.time_left() else { return Ok(KeyResult::Gone) };
         let restore = Query::repeatable(&[
             &b"RESTORE"[..],
             &target,
@@ -131,19 +136,19 @@ impl<'a> Transfer<'a> {
             payload,
         ]);
         let error = match self.gateway.try_run(slot, &restore).await {
-            Ok(_) => return source.release(key, payload, false).await,
+            Ok(_) => return source.finish(key, payload, false).await,
             Err(error) => error,
         };
         if error.is_error_of("ERR Bad data format") {
-            return Ok(Fate::Unreadable);
+            return Ok(KeyResult::Unreadable);
         } else if !error.is_error_of("BUSYKEY") {
             return Err(error.into());
         }
         let (script, scratch) = (include_bytes!("same_value.lua"), own_key(slot, "compare", b""));
         let compare = Query::repeatable(&[&b"EVAL"[..], script, b"2", &target, &scratch, payload]);
         match self.gateway.try_run(slot, &compare).await?.as_integer() {
-            Some(1) => source.release(key, payload, true).await,
-            _ => Ok(Fate::Conflict),
+            Some(1) => source.finish(key, payload, true).await,
+            _ => Ok(KeyResult::Conflict),
         }
     }
 }

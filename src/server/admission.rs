@@ -1,6 +1,5 @@
 //! Who may connect: `clients.max`, protected mode and the TLS handshake.
 
-use std::fmt::{self, Display};
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::sync::Arc;
@@ -38,18 +37,8 @@ pub enum Rejection {
     Tls,
 }
 
-impl Rejection {
-    const ALL: [Self; 4] = [Self::MaxClients, Self::Descriptors, Self::ProtectedMode, Self::Tls];
-
-    fn label(self) -> &'static str {
-        match self {
-            Self::MaxClients => "max_clients",
-            Self::Descriptors => "descriptors",
-            Self::ProtectedMode => "protected_mode",
-            Self::Tls => "tls",
-        }
-    }
-}
+/// In the order of [`Rejection`].
+const LABELS: [&str; 4] = ["max_clients", "descriptors", "protected_mode", "tls"];
 
 pub struct Admission {
     settings: LiveSettings,
@@ -67,7 +56,7 @@ impl Admission {
             "connections_refused_total",
             "Client connections that were turned away or failed their TLS handshake.",
             "reason",
-            &Rejection::ALL.map(Rejection::label),
+            &LABELS,
         );
         Self {
             settings,
@@ -108,7 +97,7 @@ impl Admission {
         None
     }
 
-    /// A TLS client is told nothing, as in Redis: a handshake is too dear for a full proxy.
+    /// A TLS client is told nothing, as in Redis: a handshake costs too much for a full proxy.
     pub fn refuse(&self, accepted: Accepted, rejection: Rejection) {
         self.record(&accepted.peer, rejection, None);
         if self.tls_for(&accepted.peer).is_none() {
@@ -157,8 +146,11 @@ impl Admission {
 
     /// Each reason has a log statement of its own, so that a flood of one hides no other.
     fn record(&self, peer: &Peer, rejection: Rejection, error: Option<io::Error>) {
-        self.refused.with_label_values(&[rejection.label()]).inc();
-        let client = PeerName(peer);
+        self.refused.with_label_values(&[LABELS[rejection as usize]]).inc();
+        let client = match peer {
+            Peer::Tcp { remote, .. } => format!("a client at {remote}"),
+            Peer::Unix(path) => format!("a client on {}", path.display()),
+        };
         match rejection {
             Rejection::MaxClients => tracing::warn!("refused {client}: clients.max is reached"),
             Rejection::Descriptors => {
@@ -189,15 +181,4 @@ pub fn is_this_host(ip: IpAddr) -> bool {
 
 fn is_hang_up(error: &io::Error) -> bool {
     matches!(error.kind(), io::ErrorKind::UnexpectedEof | io::ErrorKind::ConnectionReset)
-}
-
-struct PeerName<'a>(&'a Peer);
-
-impl Display for PeerName<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.0 {
-            Peer::Tcp { remote, .. } => write!(f, "a client at {remote}"),
-            Peer::Unix(path) => write!(f, "a client on {}", path.display()),
-        }
-    }
 }

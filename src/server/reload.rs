@@ -65,10 +65,10 @@ impl<'a> Reloader<'a> {
     }
 
     /// Returns the keys whose change needs a restart.
-    fn adopt(&mut self, new: Settings) -> Result<Vec<&'static str>, ConfigError> {
+    fn adopt(&mut self, mut new: Settings) -> Result<Vec<&'static str>, ConfigError> {
         let old = self.settings.borrow().clone();
-        let fixed = old.restart_needed(&new);
-        let new = Arc::new(old.reloaded(new));
+        let fixed = old.keep_fixed_keys(&mut new);
+        let new = Arc::new(new);
         let files = (read_client_files(&new), read_cluster_files(&new));
         let dialer = Dialer::new(new.cluster.clone())?;
         // The last step that can fail, and the first that changes anything.

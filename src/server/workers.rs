@@ -162,7 +162,7 @@ impl WorkerThread {
         drop((listeners, self.inbox));
         worker.drain(deadline.unwrap_or_else(Instant::now)).await;
         drop(self.deadline);
-        // Clients of other workers may still depend on this one's subscriptions and chores.
+        // Clients of other workers may still depend on this one's subscriptions and background tasks.
         future::pending().await
     }
 }
