@@ -37,7 +37,7 @@ impl Services {
         let metrics = &discovery.metrics;
         let budget = super::Budget::new(settings.clone(), metrics);
         Arc::new(Self {
-            hot_keys: hotkeys::Registry::new(settings.clone(), metrics),
+            hot_keys: hotkeys::Registry::new(settings.clone(), budget.clone(), metrics),
             scripts: scripts::Store::new(metrics),
             pubsub: pubsub::Registry::new(metrics, budget.clone()),
             budget,

@@ -209,10 +209,7 @@ pub async fn aside_if_large<T: Send + 'static>(
     call: &Call,
     work: impl FnOnce() -> T + Send + 'static,
 ) -> T {
-    if call.view().arg_count() <= MANY_ARGUMENTS {
-        return work();
-    }
-    super::aside(work).await
+    crate::net::aside_if(call.view().arg_count() > MANY_ARGUMENTS, work).await
 }
 
 fn merged(split: &Split, replies: &[Reply]) -> Reply {

@@ -7,7 +7,7 @@
 
 pub mod across;
 pub mod blocking;
-mod budget;
+
 mod context;
 pub mod fan_out;
 mod hooks;
@@ -22,7 +22,7 @@ pub mod transaction;
 pub mod wait;
 pub mod wide;
 
-pub use budget::{Budget, Pressure, Reservation};
+pub use crate::net::{Budget, Pressure, Reservation};
 pub use context::{Caller, Context, Executor, Services};
 pub use hooks::{Finished, Ran};
 pub use interrupt::{Cause, Interrupt};
@@ -135,15 +135,6 @@ pub fn amend(caller: &Caller, command: &Command, request: &[u8], reply: &[u8]) -
         Kind::Publish => pubsub::amend_publish(caller, command, request, reply),
         Kind::Script(_) => scripts::amend(caller, request, reply),
         _ => names::to_original(command, reply),
-    }
-}
-
-/// Does long work on another thread, so that the worker's other clients need not wait for it.
-pub async fn aside<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
-    match tokio::task::spawn_blocking(work).await {
-        Ok(result) => result,
-        // A panic ends the process, so the runtime is shutting down.
-        Err(_) => std::future::pending().await,
     }
 }
 

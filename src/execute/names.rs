@@ -115,11 +115,14 @@ fn sort_with_stored_patterns(context: &Context, call: &Call) -> Result<RequestBu
 }
 
 /// Whether all keys that begin with `start` are stored in one slot, behind the same prefix.
-fn decides_slot(names: &Names, db: u32, start: &[u8]) -> bool {
+pub(super) fn decides_slot(names: &Names, db: u32, start: &[u8]) -> bool {
     let pins = names.pins().iter().filter(|pin| pin.database == db);
     let is_partly_pinned = pins.flat_map(|pin| &pin.prefixes).any(|it| it.starts_with(start));
-    let tag_length = memchr(b'{', start).and_then(|open| memchr(b'}', &start[open + 1..]));
-    names.pin_of(db, start).is_some() || tag_length > Some(0) && !is_partly_pinned
+    names.pin_of(db, start).is_some() || has_tag(start) && !is_partly_pinned
+}
+
+pub(super) fn has_tag(name: &[u8]) -> bool {
+    memchr(b'{', name).and_then(|open| memchr(b'}', &name[open + 1..])) > Some(0)
 }
 
 /// `None` if the reply needs no change, which must be quick to find out.

@@ -181,8 +181,11 @@ impl Copies {
     /// Reads the key afresh, and makes or renews the copies of what it holds.
     async fn refresh(self: Rc<Self>, warranty: Rc<Warranty>) {
         let homes = self.homes();
-        let dump =
-            if homes.is_empty() { Err(Obstacle::NoOtherMaster) } else { dump(&warranty).await };
+        let dump = if homes.is_empty() {
+            Err(Obstacle::NoOtherMaster)
+        } else {
+            dump(&warranty, homes.len()).await
+        };
         self.is_refreshing.set(false);
         let now = Instant::now();
         match dump {
@@ -266,7 +269,7 @@ impl Copies {
 }
 
 /// `None` if the key is missing. Its size is asked first, as dumping a huge one stalls its master.
-async fn dump(warranty: &Warranty) -> Result<Option<Dump>, Obstacle> {
+async fn dump(warranty: &Warranty, copies: usize) -> Result<Option<Dump>, Obstacle> {
     let (key, spreader) = (&*warranty.key, &warranty.spreader);
     let limit = spreader.settings().hot_keys.max_value;
     let size = match try_join(warranty.register(), questions::size(warranty)).await? {
@@ -280,6 +283,8 @@ async fn dump(warranty: &Warranty) -> Result<Option<Dump>, Obstacle> {
     }
     let capacity = async || spreader.settings().clients.memory_limit / DUMP_PARTS;
     let share = spreader.registry.dumps.take(size, capacity).await;
+    // Each copy's request holds the dump again until it is answered.
+    let reservation = spreader.registry.budget.reserve(size * (1 + copies)).await;
     if questions::first_field_expiry(warranty).await?.is_some() {
         return Err(Obstacle::FieldsExpire);
     }
@@ -287,7 +292,7 @@ async fn dump(warranty: &Warranty) -> Result<Option<Dump>, Obstacle> {
     // The size of a collection was only an estimate.
     match payload.as_bytes() {
         Some(bytes) if bytes.len() > limit => Err(Obstacle::TooLarge),
-        Some(_) => Ok(Some(Dump::new(payload, size, Some(share)).await)),
+        Some(_) => Ok(Some(Dump::new(payload, size, Some((share, reservation))).await)),
         None => Ok(None),
     }
 }

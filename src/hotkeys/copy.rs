@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::entry::Obstacle;
 use crate::cluster::{Accounts, Effect, Gateway, Headroom, Node, Outcome, Query, Share};
 use crate::keyspace::{RESERVED, Slot, tag_for_slot};
-use crate::net::LARGE;
+use crate::net::{LARGE, Reservation, aside_if};
 use crate::resp::{Reply, Request, RespWrite};
 
 pub const TIME_TO_LIVE: Duration = Duration::from_secs(10);
@@ -22,28 +22,20 @@ pub struct Dump {
     pub digest: String,
     /// What the value takes on a node.
     memory: usize,
-    _share: Option<Share>,
+    _memory: Option<(Share, Reservation)>,
 }
 
 /// A large dump is hashed on another thread.
 pub async fn digest_of(payload: &Reply) -> String {
     let (is_large, payload) = (payload.raw().len() >= LARGE, payload.clone());
-    let digest = move || sha1_smol::Sha1::from(payload.raw()).digest().to_string();
-    if !is_large {
-        return digest();
-    }
-    match tokio::task::spawn_blocking(digest).await {
-        Ok(digest) => digest,
-        // A panic ends the process, so the runtime is shutting down.
-        Err(_) => std::future::pending().await,
-    }
+    aside_if(is_large, move || sha1_smol::Sha1::from(payload.raw()).digest().to_string()).await
 }
 
 impl Dump {
-    /// `share` counts the payload for as long as it is held.
-    pub async fn new(payload: Reply, memory: usize, share: Option<Share>) -> Self {
+    /// `taken` counts the payload for as long as it is held.
+    pub async fn new(payload: Reply, memory: usize, taken: Option<(Share, Reservation)>) -> Self {
         let (digest, memory) = (digest_of(&payload).await, memory.max(payload.raw().len()));
-        Self { payload, digest, memory, _share: share }
+        Self { payload, digest, memory, _memory: taken }
     }
 
     pub fn size(&self) -> usize {

@@ -15,6 +15,7 @@ use super::writes::Writes;
 use crate::cluster::{Account, Accounts, Topology};
 use crate::config::{HotKeyMode, LiveSettings, Settings};
 use crate::metrics::Metrics;
+use crate::net::Budget;
 
 pub struct Registry {
     settings: LiveSettings,
@@ -24,6 +25,7 @@ pub struct Registry {
     pub(super) cache_bytes: AtomicUsize,
     /// The dumps that are held to make copies from.
     pub(super) dumps: Arc<Account>,
+    pub(super) budget: Arc<Budget>,
     /// What the large copies take on each master.
     pub(super) copies: Accounts,
     pub(super) tracking_warning: Once,
@@ -64,7 +66,7 @@ pub(super) struct Counters {
 }
 
 impl Registry {
-    pub fn new(settings: LiveSettings, metrics: &Metrics) -> Arc<Self> {
+    pub fn new(settings: LiveSettings, budget: Arc<Budget>, metrics: &Metrics) -> Arc<Self> {
         let mode = settings.borrow().hot_keys.mode;
         Arc::new(Self {
             settings,
@@ -72,6 +74,7 @@ impl Registry {
             writes: matches!(mode, HotKeyMode::Copies | HotKeyMode::Cache).then(Writes::new),
             cache_bytes: AtomicUsize::new(0),
             dumps: Arc::default(),
+            budget,
             copies: Accounts::default(),
             tracking_warning: Once::new(),
             counters: Counters::new(metrics),

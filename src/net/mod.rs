@@ -4,6 +4,8 @@
 //! an idle connection holds none. Output is collected during a turn of the event loop and each
 //! socket is written once at its end.
 
+mod aside;
+mod budget;
 mod inbox;
 mod outbox;
 mod pacer;
@@ -11,6 +13,8 @@ mod reactor;
 mod stream;
 mod wire;
 
+pub use aside::aside_if;
+pub use budget::{Budget, Pressure, Reservation};
 pub use inbox::{Inbox, LARGE, Piece};
 pub use reactor::{Reactor, TURN_BYTES};
 pub use stream::{Stream, keep_alive};

@@ -6,38 +6,39 @@ use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use tokio::time::timeout;
 
-use super::store::{Digest, LONGEST_SCRIPT, hex, parse_digest};
-use super::{STRAGGLER_WAIT, shared};
+use super::digest::{Digest, hex, parse_digest};
+use super::functions::STRAGGLER_WAIT;
+use super::store::LONGEST_SCRIPT;
+use super::{in_cluster, reading};
 use crate::cluster::{Effect, Gateway, Outcome, Query};
 use crate::command::Call;
 use crate::execute::Context;
 use crate::resp::Reply;
 
-pub async fn load(context: &Context, text: &[u8]) -> Result<Reply, Reply> {
-    let needs_prelude = needs_prelude(context);
+pub async fn load(context: &Context, call: &Call) -> Result<Reply, Reply> {
+    let (text, needs_prelude) = (call.view().arg(2), !context.has_plain_names());
     if needs_prelude && text.len() > LONGEST_SCRIPT {
         return Err(Reply::error(format!(
             "ERR slotmux: a script of over {LONGEST_SCRIPT} bytes cannot be loaded in a numbered \
              database or one with keyspace.pins; send it with EVAL"
         )));
     }
-    let digest = load_everywhere(&context.gateway, text).await.into_result()?;
-    let store = &context.services().scripts;
-    let script = store.add_loaded(text);
-    super::read_ahead(context, script.clone()).await;
-    let commands = context.commands();
-    if needs_prelude || script.profile(commands).needs_prelude {
-        let wrapped = store.wrapped(&script, commands);
-        let loading = load_everywhere(&context.gateway, &wrapped.text);
-        tokio::join!(loading, shared::save(context, shared::Origin::Loaded, &script));
+    let query = Query { effect: Effect::Read, ..Query::from(call) };
+    let digest = ask_masters(&context.gateway, &query).await?.swap_remove(0);
+    let script = reading::read(context, call.request.raw().slice_ref(text)).await;
+    context.services().scripts.add_loaded(&script);
+    let analysis = script.analysis.load_full();
+    if needs_prelude || analysis.needs_prelude {
+        let loading = load_everywhere(&context.gateway, analysis.edits.apply(text));
+        tokio::join!(loading, in_cluster::save(context, in_cluster::Origin::Loaded, &script));
     }
     Ok(digest)
 }
 
-/// One master's word is enough, as the others are given the body when they turn out to lack it.
-pub async fn load_everywhere(gateway: &Rc<Gateway>, text: &[u8]) -> Reply {
-    let replies = ask_masters(gateway, &Query::read(&[b"SCRIPT", &b"LOAD"[..], text])).await;
-    replies.map_or_else(|error| error, |mut replies| replies.swap_remove(0))
+/// A master that misses it is given the body when it turns out to lack it.
+pub async fn load_everywhere(gateway: &Rc<Gateway>, text: Vec<u8>) {
+    let query = Query::read(&[b"SCRIPT".into(), b"LOAD".into(), text]);
+    let _ = ask_masters(gateway, &query).await;
 }
 
 pub async fn exists(context: &Context, call: &Call) -> Result<Reply, Reply> {
@@ -45,15 +46,15 @@ pub async fn exists(context: &Context, call: &Call) -> Result<Reply, Reply> {
     // The nodes are asked in any case, as they may deny the command.
     let query = Query { effect: Effect::Read, ..Query::from(call) };
     let (replies, ()) =
-        tokio::join!(ask_masters(&context.gateway, &query), shared::heed_flush(context));
+        tokio::join!(ask_masters(&context.gateway, &query), in_cluster::heed_flush(context));
     let replies = replies?;
     let digests: Vec<_> = digests.map(parse_digest).collect();
     let mut found: Vec<_> =
         digests.iter().map(|it| it.is_some_and(|digest| store.get(digest).is_some())).collect();
-    if needs_prelude(context) {
+    if !context.has_plain_names() {
         for (found, digest) in found.iter_mut().zip(digests).filter(|(found, _)| !**found) {
             *found = match digest {
-                Some(digest) => shared::fetch(context, digest).await.is_some(),
+                Some(digest) => in_cluster::fetch(context, digest).await.is_some(),
                 None => false,
             };
         }
@@ -73,12 +74,12 @@ pub async fn flush(context: &Context, call: &Call) -> Result<Reply, Reply> {
     for (_, reply) in context.gateway.on_masters(&query).await? {
         reply.into_result()?;
     }
-    shared::flush(context).await;
+    in_cluster::flush(context).await;
     Ok(Reply::OK)
 }
 
 pub async fn show(context: &Context, call: &Call) -> Result<Reply, Reply> {
-    shared::heed_flush(context).await;
+    in_cluster::heed_flush(context).await;
     let script = parse_digest(call.view().arg(2)).and_then(|it| context.services().scripts.get(it));
     match (ask_masters(&context.gateway, &Query::from(call)).await, script) {
         (Err(error), Some(script)) if error.is_error_of("NOSCRIPT") => {
@@ -93,12 +94,9 @@ pub async fn fetch_from_nodes(context: &Context, wanted: Digest) -> Option<()> {
     context.commands().named("script|show")?;
     let query = Query::read(&[b"SCRIPT", &b"SHOW"[..], &hex(&wanted)]);
     let reply = ask_masters(&context.own_gateway(), &query).await.ok()?.swap_remove(0);
-    context.services().scripts.add_evaluated(reply.as_bytes()?);
+    let script = reading::read(context, reply.to_bytes()?).await;
+    context.services().scripts.add_evaluated(&script, context.settings().clients.memory_limit);
     Some(())
-}
-
-fn needs_prelude(context: &Context) -> bool {
-    !context.has_plain_names()
 }
 
 /// The successful replies of the masters that answer promptly, which are at least one.

@@ -3,18 +3,38 @@
 //! The masters themselves are the record, so it does not matter which proxy loaded a library.
 
 use std::rc::Rc;
+use std::time::Duration;
 
 use futures_util::StreamExt;
 use futures_util::future::join_all;
 use futures_util::stream::FuturesUnordered;
 use tokio::time::sleep;
 
-use super::STRAGGLER_WAIT;
+use super::libraries::is_denied;
 use crate::cluster::{Node, Query, info_field};
 use crate::command::{Call, Kind, Scripting, Wide};
 use crate::execute::Caller;
 use crate::keyspace::Slot;
 use crate::resp::Reply;
+
+/// How long a node is waited for when a command can do without its answer.
+pub const STRAGGLER_WAIT: Duration = Duration::from_secs(2);
+
+/// The libraries with their code, if a master tells in time.
+pub async fn list(caller: &Caller) -> Option<Result<Reply, Reply>> {
+    let (own, query) =
+        (caller.executor.own_caller(), Query::read(&["FUNCTION", "LIST", "WITHCODE"]));
+    let list = async {
+        let slot = own.cluster().any_slot();
+        let libraries = own.gateway.try_run(slot, &query).await?;
+        // The master may have just joined.
+        if libraries.elements().next().is_none() && supply_slot(caller, slot).await {
+            return own.gateway.try_run(slot, &query).await;
+        }
+        Ok(libraries)
+    };
+    tokio::time::timeout(STRAGGLER_WAIT, list).await.ok()
+}
 
 /// FUNCTION LIST and DUMP.
 pub async fn read(caller: &Caller, call: &Call) -> Result<Reply, Reply> {
@@ -87,11 +107,6 @@ pub async fn spread(caller: &Caller) {
             cluster.changed().await;
         }
     }
-}
-
-/// Whether the nodes do not let the proxy run the command, or do not have it.
-pub fn is_denied(error: &Reply) -> bool {
-    error.is_error_of("NOPERM") || error.is_error_of("ERR unknown ")
 }
 
 /// Returns whether a master that serves the slot has any library afterwards.

@@ -4,9 +4,10 @@ use std::collections::{HashMap, HashSet};
 
 use futures_util::future::join_all;
 
-use super::store::Digest;
-use super::wrapping::{FIRST_KEY, marked_digest};
-use super::{EVALSHA, body_of, by_digest, shared, with_body};
+use super::digest::Digest;
+use super::in_cluster;
+use super::prepared::Body;
+use super::wrapping::{EVALSHA, FIRST_KEY, marked_digest};
 use crate::command::Call;
 use crate::execute::{Context, rights};
 use crate::keyspace::Slot;
@@ -24,7 +25,7 @@ pub fn missing_body(context: &Context, call: &Call) -> Option<Digest> {
 /// Gets the bodies that prepared calls need and that were loaded through other proxies.
 pub async fn fetch_bodies(context: &Context, calls: impl Iterator<Item = &Call>) {
     let digests: HashSet<_> = calls.filter_map(|call| missing_body(context, call)).collect();
-    join_all(digests.into_iter().map(|digest| shared::fetch(context, digest))).await;
+    join_all(digests.into_iter().map(|digest| in_cluster::fetch(context, digest))).await;
 }
 
 /// Fails if the proxy's own user may not run an EVALSHA among these, which nodes will see as EVAL.
@@ -64,10 +65,10 @@ impl Bodies {
         if call.command.kind != EVALSHA || call.view().integer(FIRST_KEY - 1) != key_count {
             return None;
         }
-        let script = body_of(context, call.view())?;
-        match self.last_uses.insert((slot, script.digest), step) {
-            Some(last) if step - last < SURE_TO_BE_CACHED => Some(by_digest(call, &script)),
-            _ => with_body(context, call),
-        }
+        let body = Body::of(context, call.view())?;
+        Some(match self.last_uses.insert((slot, body.digest()), step) {
+            Some(last) if step - last < SURE_TO_BE_CACHED => body.as_evalsha(call),
+            _ => body.as_eval(call),
+        })
     }
 }

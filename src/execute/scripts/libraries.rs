@@ -9,15 +9,8 @@ use std::time::{Duration, Instant};
 use arc_swap::ArcSwapOption;
 use bytes::Bytes;
 use tokio::sync::Mutex;
-use tokio::time::timeout;
 
-use super::lua::{Code, split_shebang};
-use super::profile::{Profile, ProfileCell};
-use super::verdict::Run;
-use super::{STRAGGLER_WAIT, functions};
-use crate::cluster::{self, Query};
-use crate::command::{Call, CommandTable};
-use crate::execute::{Context, refusal};
+use super::analysis::Analysis;
 use crate::resp::Reply;
 
 /// How soon a library that is replaced through another proxy is noticed.
@@ -25,14 +18,18 @@ const FRESH_FOR: Duration = Duration::from_secs(1);
 /// How long FCALL goes unchecked after the nodes have denied FUNCTION LIST.
 const DENIED_FOR: Duration = Duration::from_secs(60);
 
-struct Function {
-    library: Bytes,
-    profile: ProfileCell,
+pub struct Function {
+    pub name: Vec<u8>,
+    pub library: Bytes,
+    /// Missing until it is first called.
+    pub analysis: ArcSwapOption<Analysis>,
 }
 
+/// By name, in lower case.
+type Functions = HashMap<Vec<u8>, Arc<Function>>;
+
 struct Listing {
-    /// By name, in lower case.
-    functions: HashMap<Vec<u8>, Arc<Function>>,
+    functions: Functions,
     /// False if the nodes did not answer.
     is_complete: bool,
     asked_at: Instant,
@@ -48,11 +45,15 @@ pub struct Libraries {
 }
 
 impl Libraries {
+    pub fn get(&self, name: &[u8]) -> Option<Arc<Function>> {
+        self.listing.load().as_ref()?.functions.get(&name.to_ascii_lowercase()).cloned()
+    }
+
     pub fn is_up_to_date(&self, name: &[u8]) -> bool {
-        self.listing.load().as_ref().is_some_and(|it| {
-            Instant::now() < it.expires_at
-                && (!it.is_complete || it.functions.contains_key(&name.to_ascii_lowercase()))
-        })
+        let is_fresh = |it: &Listing| {
+            Instant::now() < it.expires_at && (!it.is_complete || self.get(name).is_some())
+        };
+        self.listing.load().as_deref().is_some_and(is_fresh)
     }
 
     pub async fn expire(&self) {
@@ -60,25 +61,30 @@ impl Libraries {
         self.listing.store(None);
     }
 
-    pub async fn refresh(&self, context: &Context, name: &[u8]) {
+    /// `list` gives the reply to FUNCTION LIST WITHCODE, if there is one in time.
+    pub async fn refresh(
+        &self,
+        name: &[u8],
+        list: impl Future<Output = Option<Result<Reply, Reply>>>,
+    ) {
         let needed_at = Instant::now();
         let _asking = self.asking.lock().await;
         let old = self.listing.load_full();
         if self.is_up_to_date(name) || old.as_ref().is_some_and(|it| it.asked_at > needed_at) {
             return;
         }
-        let (asked_at, old) = (Instant::now(), old.as_ref().map(|it| &it.functions));
-        let (functions, is_complete, lifetime) = match timeout(STRAGGLER_WAIT, list(context)).await
-        {
-            Ok(Ok(libraries)) => (functions_of(&libraries, old), true, FRESH_FOR),
-            Ok(Err(error)) if functions::is_denied(&error) => {
+        let (asked_at, old) =
+            (Instant::now(), old.map(|it| it.functions.clone()).unwrap_or_default());
+        let (functions, is_complete, lifetime) = match list.await {
+            Some(Ok(libraries)) => (functions_of(&libraries, &old), true, FRESH_FOR),
+            Some(Err(error)) if is_denied(&error) => {
                 tracing::warn!(
                     "functions run unchecked, as their code cannot be read: {}",
                     error.text()
                 );
                 (HashMap::new(), false, DENIED_FOR)
             }
-            _ => (old.cloned().unwrap_or_default(), false, FRESH_FOR),
+            _ => (old, false, FRESH_FOR),
         };
         let expires_at = Instant::now() + lifetime;
         self.listing.store(Some(Arc::new(Listing {
@@ -88,75 +94,35 @@ impl Libraries {
             expires_at,
         })));
     }
-
-    pub fn profile(&self, name: &[u8], commands: &CommandTable) -> Option<Arc<Profile>> {
-        let listing = self.listing.load();
-        let function = listing.as_ref()?.functions.get(&name.to_ascii_lowercase())?;
-        Some(function.profile.get(commands, || {
-            let mut code = Code::read(split_shebang(&function.library).1)?;
-            code.narrow_to(name);
-            Some(code)
-        }))
-    }
 }
 
-async fn list(context: &Context) -> Result<Reply, Reply> {
-    let (cluster, query) = (context.cluster(), Query::read(&["FUNCTION", "LIST", "WITHCODE"]));
-    let (gateway, slot) = (cluster.gateway(&cluster::Profile::default()), cluster.any_slot());
-    let libraries = gateway.try_run(slot, &query).await?;
-    // The master may have just joined.
-    if libraries.elements().next().is_none() && functions::supply_slot(context, slot).await {
-        return gateway.try_run(slot, &query).await;
-    }
-    Ok(libraries)
+/// Whether the nodes do not let the proxy run the command, or do not have it.
+pub fn is_denied(error: &Reply) -> bool {
+    error.is_error_of("NOPERM") || error.is_error_of("ERR unknown ")
 }
 
-/// Keeps the profiles of the functions whose library has not changed.
-fn functions_of(
-    libraries: &Reply,
-    old: Option<&HashMap<Vec<u8>, Arc<Function>>>,
-) -> HashMap<Vec<u8>, Arc<Function>> {
+/// Keeps the analyses of the functions whose library has not changed.
+fn functions_of(libraries: &Reply, old: &Functions) -> Functions {
     let mut functions = HashMap::new();
     for library in libraries.elements() {
-        let (Some(code), Some(members)) =
-            (library.field("library_code"), library.field("functions"))
-        else {
+        let Some(code) = library.field("library_code").and_then(|code| code.to_bytes()) else {
             continue;
         };
-        let library = code.to_bytes().unwrap_or_default();
-        let names = members.elements().filter_map(|it| it.field("name"));
-        let names: Vec<_> =
-            names.map(|name| name.text().to_ascii_lowercase().into_bytes()).collect();
-        let old = old.filter(|old| {
-            names.first().and_then(|name| old.get(name)).is_some_and(|it| it.library == library)
-        });
-        for name in names {
-            let new =
-                || Arc::new(Function { library: library.clone(), profile: ProfileCell::default() });
-            let function = old.and_then(|old| old.get(&name).cloned()).unwrap_or_else(new);
-            functions.insert(name, function);
+        let members = library.field("functions").into_iter().flat_map(|it| it.elements());
+        let mut is_same = None;
+        for name in members.filter_map(|it| it.field("name")) {
+            let name = name.text().to_ascii_lowercase().into_bytes();
+            let known =
+                old.get(&name).filter(|it| *is_same.get_or_insert_with(|| it.library == code));
+            let new = || {
+                Arc::new(Function {
+                    name: name.clone(),
+                    library: code.clone(),
+                    analysis: None.into(),
+                })
+            };
+            functions.insert(name.clone(), known.cloned().unwrap_or_else(new));
         }
     }
     functions
-}
-
-/// Fails if a client's FCALL could get a wrong answer.
-pub fn check(context: &Context, call: &Call) -> Result<(), Reply> {
-    let (names, db) = (context.names(), context.db);
-    let is_plain = |key| names.pin_of(db, key).is_none();
-    let has_plain_keys = db == 0 && !call.key_positions.is_empty() && call.keys().all(is_plain);
-    if !names.is_identity(db) && !has_plain_keys {
-        return Err(refusal(
-            call.command,
-            "a function cannot be given the names that a numbered database or keyspace.pins \
-             store keys under; use EVAL, or declare only unpinned keys of database 0",
-        ));
-    }
-    let commands = context.commands();
-    match context.services().scripts.libraries.profile(call.view().arg(1), commands) {
-        Some(profile) if profile.has_undeclared_keys => Run::new(context, call, &profile)
-            .check_function()
-            .map_err(|objection| objection.refuse(context, call)),
-        _ => Ok(()),
-    }
 }

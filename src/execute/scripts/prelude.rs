@@ -1,8 +1,9 @@
 //! Puts the prelude before a script's body, on one line, so that the body keeps its line numbers.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
-use super::lua::{Code, split_shebang};
+use super::lua::{Code, Token, Unread, skim, split_shebang};
 
 use crate::command::{
     AcrossSlots, Begin, Command, CommandTable, Extent, KeyLayout, KeySpec, Kind, Reach,
@@ -31,8 +32,18 @@ const REPLACED: [&str; 15] = [
 pub struct Prelude {
     /// That of the command table.
     pub version: usize,
-    line: String,
-    line_with_globals: String,
+    line: Arc<str>,
+    line_with_globals: Arc<str>,
+}
+
+/// What turns one body into its wrapped form.
+#[derive(Default)]
+pub struct Edits {
+    line: Arc<str>,
+    /// Follows the line.
+    locals: String,
+    /// With their places after the shebang, in order.
+    insertions: Vec<(usize, &'static str)>,
 }
 
 impl Prelude {
@@ -40,22 +51,31 @@ impl Prelude {
         let line = one_line(include_str!("prelude.lua")).replace("LAYOUTS", &layouts(commands));
         Self {
             version: commands.version(),
-            line_with_globals: line.replace("GLOBALS", &one_line(include_str!("globals.lua"))),
-            line: line.replace("GLOBALS", ""),
+            line_with_globals: line
+                .replace("GLOBALS", &one_line(include_str!("globals.lua")))
+                .into(),
+            line: line.replace("GLOBALS", "").into(),
         }
     }
 
-    pub fn wrap(&self, body: &[u8]) -> Vec<u8> {
-        let (shebang, text) = split_shebang(body);
-        // The server rejects a shebang that no line follows.
-        if !shebang.is_empty() && !shebang.ends_with(b"\n") {
-            return body.to_vec();
-        }
-        let Some(code) = Code::read(text) else {
+    /// `text` is without its shebang.
+    pub fn edits(&self, text: &[u8], code: &Result<Code<'_>, Unread>) -> Edits {
+        let (line, locals) = match code {
+            Ok(code) => return self.edits_of_parsed(code),
             // The server will say what is wrong. Should it disagree, no name leads past the prelude.
-            let hidden = format!("local {};", REPLACED[1..].join(","));
-            return [shebang, self.line.as_bytes(), hidden.as_bytes(), text].concat();
+            Err(Unread::NotLua) => (&self.line, format!("local {};", REPLACED[1..].join(","))),
+            // Its globals cannot be told from its other names, so locals stand in for them.
+            Err(Unread::TooLarge) => {
+                let named = |token| REPLACED[1..].iter().find(|name| token == Token::Name(name));
+                let local = |name| format!("local {name}=__slotmux.rawget(__slotmux,'{name}');");
+                let names = BTreeSet::from_iter(skim::tokens(text).filter_map(named));
+                (&self.line_with_globals, names.into_iter().map(local).collect())
+            }
         };
+        Edits { line: line.clone(), locals, insertions: Vec::new() }
+    }
+
+    fn edits_of_parsed(&self, code: &Code<'_>) -> Edits {
         // Lua forgets a function that ends by calling another, and with it the line of an error.
         let mut insertions: Vec<_> = code.tail_calls().map(|at| (at, " nil or")).collect();
         let needs_globals =
@@ -66,13 +86,28 @@ impl Prelude {
         }
         insertions.sort_unstable();
         let line = if needs_globals { &self.line_with_globals } else { &self.line };
-        let (mut wrapped, mut copied) = ([shebang, line.as_bytes()].concat(), 0);
-        for (at, insertion) in insertions.into_iter().chain([(text.len(), "")]) {
-            wrapped.extend_from_slice(&text[copied..at]);
-            wrapped.extend_from_slice(insertion.as_bytes());
+        Edits { line: line.clone(), locals: String::new(), insertions }
+    }
+}
+
+impl Edits {
+    pub fn apply(&self, body: &[u8]) -> Vec<u8> {
+        self.pieces(body).concat()
+    }
+
+    pub fn pieces<'a>(&'a self, body: &'a [u8]) -> Vec<&'a [u8]> {
+        let (shebang, text) = split_shebang(body);
+        // The server rejects a shebang that no line follows.
+        if !shebang.is_empty() && !shebang.ends_with(b"\n") {
+            return vec![body];
+        }
+        let (mut pieces, mut copied) =
+            (vec![shebang, self.line.as_bytes(), self.locals.as_bytes()], 0);
+        for &(at, insertion) in self.insertions.iter().chain(&[(text.len(), "")]) {
+            pieces.extend([&text[copied..at], insertion.as_bytes()]);
             copied = at;
         }
-        wrapped
+        pieces
     }
 }
 
@@ -169,10 +204,15 @@ fn quote(text: &str) -> String {
 mod tests {
     use super::*;
 
+    fn wrap(body: &str) -> String {
+        let text = split_shebang(body.as_bytes()).1;
+        let edits = Prelude::new(&CommandTable::default()).edits(text, &Code::read(text, 100));
+        String::from_utf8(edits.apply(body.as_bytes())).unwrap()
+    }
+
     #[test]
     fn the_prelude_adds_no_line_and_follows_a_shebang() {
-        let prelude = Prelude::new(&CommandTable::default());
-        let wrapped = String::from_utf8(prelude.wrap(b"#!lua\nreturn _G.x\n")).unwrap();
+        let wrapped = wrap("#!lua\nreturn _G.x\n");
         let lines: Vec<_> = wrapped.lines().collect();
         assert_eq!((lines.len(), lines[0]), (2, "#!lua"));
         assert!(lines[1].starts_with("local redis"));
@@ -181,10 +221,9 @@ mod tests {
 
     #[test]
     fn only_globals_and_tail_calls_are_changed() {
-        let prelude = Prelude::new(&CommandTable::default());
         let before = "local load, s = {pcall = 'pcall'}, server --[[_G]] return s.call(load.pcall)";
         let after = before.replace("server", "__slotmux.server").replace("return", "return nil or");
-        assert!(prelude.wrap(before.as_bytes()).ends_with(after.as_bytes()));
+        assert!(wrap(before).ends_with(&after));
     }
 
     #[test]

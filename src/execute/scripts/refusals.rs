@@ -2,8 +2,9 @@
 
 use memchr::memmem;
 
-use super::verdict::{Run, literal_start};
-use super::{FCALL, profile_of, without_prelude, wrapping};
+use super::check::{Check, Objection, literal_start};
+use super::prepared::{analysis_of, without_prelude};
+use super::wrapping::{self, FCALL};
 use crate::command::Call;
 use crate::execute::{Context, across};
 use crate::resp::{Reply, Request};
@@ -23,17 +24,6 @@ const ELSEWHERE: [&str; 3] = [
 ];
 
 const SHOWN_BYTES: usize = 128;
-
-pub enum Objection {
-    /// It would see one shard, or other databases.
-    Command(String),
-    /// A key or a pattern.
-    Outside(Vec<u8>),
-    Reserved,
-    /// A function's key or pattern.
-    Pinned(Vec<u8>),
-    UnknownPattern,
-}
 
 impl Objection {
     /// The error for a client's call that is not sent.
@@ -109,9 +99,9 @@ pub fn explain(context: &Context, request: Request<'_>, error: &[u8]) -> Option<
 /// The node does not say which key it lacks, but the text of the script may.
 fn remedy_for_undeclared(context: &Context, call: &Call) -> Option<String> {
     context.has_plain_names().then_some(())?;
-    let profile = profile_of(context, call)?;
+    let analysis = analysis_of(context, call)?;
     let call = without_prelude(context, call).unwrap_or_else(|| call.clone());
-    let run = Run::new(context, &call, &profile);
+    let run = Check::new(context, &call, &analysis);
     let keys: Vec<_> = call.keys().chain([run.stray_key()?]).collect();
     Some(across::remedy(context, &keys))
 }

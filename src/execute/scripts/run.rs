@@ -5,17 +5,19 @@
 
 use std::rc::Rc;
 
-use super::wrapping::FIRST_KEY;
-use super::{
-    EVAL, EVALSHA, FCALL, NO_SCRIPT, body_of, by_digest, cache, clients_digest, fetch_bodies,
-    functions, needs_whole_slot, shared, with_body,
-};
+use super::in_multi::fetch_bodies;
+use super::prepared::{Body, needs_whole_slot};
+use super::wrapping::{EVAL, EVALSHA, FCALL, FIRST_KEY};
+use super::{cache, functions, in_cluster};
 use crate::cluster::{Failure, Gateway, Outcome, Profile, Query, Reason, Refusal, Retry, Target};
 use crate::command::{Call, Command, Kind};
 use crate::execute::{Context, slot_for};
 use crate::keyspace::{Slot, own_key};
 use crate::resp::{Reply, RequestBuf};
 
+/// As Redis and as Valkey say it.
+pub const NO_SCRIPT: [&[u8]; 2] =
+    [b"-NOSCRIPT No matching script. Please use EVAL.\r\n", b"-NOSCRIPT No matching script.\r\n"];
 const NO_FUNCTION: &[u8] = b"-ERR Function not found\r\n";
 
 /// What stands behind a script's reply.
@@ -110,11 +112,12 @@ pub async fn run(context: &Context, call: &Call) -> Reply {
         send(context, call, &sent).await.unwrap_or_else(|failure| Ok(failure.into()))
     };
     if call.command.kind == EVALSHA {
-        shared::heed_flush(context).await;
+        in_cluster::heed_flush(context).await;
     }
     // Another client may supply a script between its NOSCRIPT and the check, so none is risked.
     fetch_bodies(context, std::iter::once(call)).await;
-    let with_body = with_body(context, call);
+    let with_body = (call.command.kind == EVALSHA).then(|| Body::of(context, request)).flatten();
+    let with_body = with_body.map(|body| body.as_eval(call));
     store.resends.inc_by(u64::from(with_body.is_some()));
     let missing = match send(with_body.unwrap_or_else(|| call.request.clone())).await {
         Ok(reply) => return reply,
@@ -122,12 +125,12 @@ pub async fn run(context: &Context, call: &Call) -> Reply {
     };
     let again = if call.command.kind == FCALL {
         functions::supply_slot(context, slot_for(context, call)).await.then(|| call.request.clone())
-    } else if let Some(script) = body_of(context, request) {
+    } else if let Some(body) = Body::of(context, request) {
         // The user may not send bodies. That of a forbidden EVAL is in the store too, and must
         // not get to run this way.
-        if store.was_loaded(clients_digest(request)) {
-            cache::load_everywhere(&context.own_gateway(), &script.text).await;
-            Some(by_digest(call, &script))
+        if store.was_loaded(body.script.digest) {
+            cache::load_everywhere(&context.own_gateway(), body.text().into()).await;
+            Some(body.as_evalsha(call))
         } else {
             (call.command.kind == EVALSHA).then(|| call.request.clone())
         }

@@ -14,14 +14,24 @@
 
 use std::borrow::Cow;
 
-use super::store::{Digest, hex, parse_digest};
-use super::verdict::Home;
-use crate::command::Call;
+use super::digest::{Digest, hex, parse_digest};
+use crate::command::{Call, Kind, Script};
 use crate::execute::names::{Args, stored_args};
 use crate::keyspace::{Names, Pin, RESERVED, Slot, slot_of, tag_for_slot};
 use crate::resp::{Request, RequestBuf};
 
+pub const EVAL: Kind = Kind::Script(Script::Eval);
+pub const EVALSHA: Kind = Kind::Script(Script::EvalSha);
+pub const FCALL: Kind = Kind::Script(Script::Function);
 pub const FIRST_KEY: usize = 3;
+
+/// Where a script runs.
+#[derive(Default)]
+pub struct Home {
+    pub slot: Option<Slot>,
+    /// A stored name there, if the script needs all of the slot to be on one node.
+    pub guarded: Option<Vec<u8>>,
+}
 
 /// While a slot migrates, the source refuses a call with a missing key, and the importer one with
 /// several keys of which one is missing. So a script with two keys that never exist waits until it

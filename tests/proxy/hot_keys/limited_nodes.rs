@@ -77,3 +77,17 @@ fn copies_evict_nothing_from_masters_that_have_little_room() {
     assert!(cluster.calls("restore") > 0);
     assert_eq!([0, 1].map(|node| number(node, "evicted_keys")), [0, 0]);
 }
+
+#[test]
+fn a_dump_counts_against_the_memory_limit_until_its_copies_are_made() {
+    let cluster = Cluster::start();
+    let value = String::from_iter(std::iter::repeat_with(fastrand::alphanumeric).take(500_000));
+    cluster.client_for("a").ok(["SET", "a", &value]);
+    let proxy = Proxy::with_config(&cluster, "hot_keys: {mode: copies, always: ['*']}");
+    let (mut client, used) = (proxy.client(), || proxy.metric("slotmux_client_buffer_bytes", &[]));
+    cluster.client(0).ok("CLIENT PAUSE 20000 WRITE");
+    eventually("the dump is counted", || client.call("STRLEN a") == 500_000 && used() >= 500_000.0);
+    cluster.client(0).ok("CLIENT UNPAUSE");
+    eventually("the dump is let go", || used() == 0.0);
+    assert!(cluster.calls_on(0, "restore") > 0);
+}

@@ -261,3 +261,44 @@ fn a_large_request_passes_a_client_that_only_writes() {
         0.0
     );
 }
+
+#[test]
+fn long_scripts_are_read_within_the_limit() {
+    let cluster = Cluster::start();
+    let limited = Limited::start(&cluster);
+    for (shape, db) in [("x = f(t, t, t, t, t, t, t, t) ", 0), ("x = t .. 'some fixed text' ", 1)] {
+        let code = shape.repeat(4 * MIB / shape.len());
+        let body = format!(
+            "local x, f, t = 0, type, ARGV[1] .. ':' .. ARGV[1] {code} return redis.call('incr', KEYS[1])"
+        );
+        let mut client = limited.proxy.client();
+        client.ok(format!("SELECT {db}"));
+        let count = client.call(["EVAL", &body, "1", "a", "b"]).integer();
+        let digest = client.call(["SCRIPT", "LOAD", &body]).text();
+        assert_eq!(client.call(["EVALSHA", &digest, "1", "a", "b"]).integer(), count + 1);
+        client.ok("SCRIPT FLUSH");
+    }
+    limited.assert_within_bound(4 * MIB);
+}
+
+#[test]
+fn scripts_that_are_just_small_enough_to_parse() {
+    let cluster = Cluster::start();
+    let limited = Limited::start(&cluster);
+    let mut clients = clients(&limited.proxy, 8);
+    let text = ["ARGV[1]"; 16].join(" .. ");
+    for (number, client) in clients.iter_mut().enumerate() {
+        let code =
+            ["x = t .. t .. t .. t .. t .. t .. t ", "redis.call(c, t, t, t, t, t) "][number % 2];
+        let start =
+            format!("local x, t, c = {number}, {text}, x and 'sadd' or 'rpush' if #KEYS > 0 then");
+        let body = format!(
+            "{} {} end return {number}",
+            start.replace("x and", "ARGV[2] and"),
+            code.repeat(2000)
+        );
+        client.send(["EVAL", &body, "0", "b"]);
+    }
+    assert!(clients.iter_mut().map(|client| client.reply().integer()).eq(0..8));
+    limited.assert_within_bound(0);
+}

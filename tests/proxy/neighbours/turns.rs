@@ -39,4 +39,11 @@ fn a_long_script_is_read_while_others_are_served() {
     author.send(["EVAL", &body, "1", "a"]);
     (0..30).for_each(|_| drop(bystander.ok("INCR a")));
     assert!(author.reply().text().parse::<u32>().unwrap() >= 10);
+
+    let register = "redis.register_function('f', function(KEYS)";
+    author.ok(["FUNCTION", "LOAD", &format!("#!lua name=long\n{register} {body} end)")]);
+    bystander.ok("SET a 0");
+    author.send("FCALL f 1 a");
+    (0..30).for_each(|_| drop(bystander.ok("INCR a")));
+    assert!(author.reply().text().parse::<u32>().unwrap() >= 10);
 }

@@ -304,3 +304,30 @@ fn no_text_harms_the_proxy() {
         }
     }
 }
+
+#[test]
+fn a_script_that_is_too_large_to_parse_is_kept_in_its_slot_too() {
+    let cluster = Cluster::start();
+    let proxy = Proxy::with_config(&cluster, "clients: {memory_limit: 8mb}");
+    let (mut clients, padding) = (clients(&proxy), format!("local x {}", "x = 1 ".repeat(5000)));
+    for client in &mut clients {
+        for code in ["redis.call('flushdb')", "redis.pcall('KEYS', 'page:*')"] {
+            assert_refused(client.call(eval(&format!("{padding} {WRITE} {code}"), "1 a")), code);
+        }
+        for code in [PURGE, "pcall(redis.call, ARGV[2])", "_G['red' .. 'is'].call(ARGV[2])"] {
+            let script = format!("{padding} {code}");
+            assert_refused(client.call(eval(&script, "1 a page:* flushdb")), code);
+        }
+        let sum = "local sum = 0 for _, n in pairs({1, 2}) do sum = sum + n end \
+                   return {sum, #redis.call('keys', KEYS[1]), select(2, pcall(redis.call, 'get', KEYS[1]))}";
+        let reply = client.call(eval(&format!("{padding} {sum}"), "1 page:1"));
+        let [sum, found, value] = reply.items() else { panic!("{reply:?}") };
+        assert_eq!((sum.integer(), found.integer(), value.bytes()), (3, 1, &b"x"[..]));
+    }
+    let library = format!(
+        "#!lua name=large\n{padding} redis.register_function('wipe', function() redis.call('flushdb') end)"
+    );
+    clients[0].ok(["FUNCTION", "LOAD", &library]);
+    assert_refused(clients[0].call("FCALL wipe 1 a"), "wipe");
+    assert_unchanged(&mut clients);
+}

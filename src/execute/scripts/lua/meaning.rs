@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use super::syntax::{self, Call, Id, Node, Point, Syntax};
+use super::syntax::{self, Call, Id, Node, Point, Syntax, Unread};
 
 /// What is beyond these limits counts as unknown, which keeps the work linear.
 const MOST_PARTS: usize = 16;
@@ -28,8 +28,8 @@ pub enum Part {
     Unknown,
 }
 
-/// A string, as the parts that are joined to make it.
-pub type Text = Vec<Part>;
+/// A string, as the parts that are joined to make it. Each use of a variable shares them.
+pub type Text = Arc<[Part]>;
 
 #[derive(Clone, PartialEq)]
 pub(super) enum Meaning<'a> {
@@ -38,7 +38,7 @@ pub(super) enum Meaning<'a> {
     /// A string in another letter case, which is good enough for a command's name.
     Recased(Text),
     /// One of several strings, which is also of use only for a name.
-    Choice(Vec<Text>),
+    Choice(Arc<[Text]>),
     Number(u32),
     Global(&'a str),
     /// KEYS or ARGV.
@@ -75,9 +75,8 @@ pub struct Code<'a> {
 }
 
 impl<'a> Code<'a> {
-    /// `None` if it is not valid Lua.
-    pub fn read(text: &'a [u8]) -> Option<Self> {
-        let syntax = syntax::parse(text)?;
+    pub fn read(text: &'a [u8], most_tokens: usize) -> Result<Self, Unread> {
+        let syntax = syntax::parse(text, most_tokens)?;
         let everything = (0..syntax.nodes.len()).collect();
         let mut code = Self {
             meanings: vec![Meaning::Unknown; syntax.nodes.len()],
@@ -91,7 +90,7 @@ impl<'a> Code<'a> {
             catches_errors: false,
         };
         code.interpret(0, everything);
-        Some(code)
+        Ok(code)
     }
 
     /// From now on only `scope` counts, as run by a call of the function `entry`.
@@ -179,7 +178,7 @@ impl<'a> Code<'a> {
             },
             Node::Element(source) => {
                 if let Meaning::Iterated(list) = self.meanings[source] {
-                    return Meaning::Text(vec![Part::Item(list, None)]);
+                    return Meaning::Text([Part::Item(list, None)].into());
                 }
             }
             Node::Index(table, key) => return self.index(table, key, lost),
@@ -202,7 +201,7 @@ impl<'a> Code<'a> {
 
     fn single(&self, id: Id) -> Meaning<'a> {
         match &self.meanings[id] {
-            Meaning::Unpacked(list, at) => Meaning::Text(vec![Part::Item(*list, Some(*at))]),
+            Meaning::Unpacked(list, at) => Meaning::Text([Part::Item(*list, Some(*at))].into()),
             meaning => meaning.clone(),
         }
     }
@@ -212,9 +211,9 @@ impl<'a> Code<'a> {
         let name = self.text(key);
         match (&self.meanings[table], &self.meanings[key]) {
             (Meaning::List(list), Meaning::Number(number)) => {
-                Meaning::Text(vec![Part::Item(*list, Some(*number))])
+                Meaning::Text([Part::Item(*list, Some(*number))].into())
             }
-            (Meaning::List(list), _) => Meaning::Text(vec![Part::Item(*list, None)]),
+            (Meaning::List(list), _) => Meaning::Text([Part::Item(*list, None)].into()),
             (Meaning::Api, _) => match spelling(&name) {
                 Some(b"call") => Meaning::Caller(false),
                 Some(b"pcall") => Meaning::Caller(true),
@@ -265,7 +264,7 @@ impl<'a> Code<'a> {
         let (mut text, mut values) = (literal(pieces.next().unwrap_or_default()), values.iter());
         for piece in pieces {
             let (Some(rest), Some(value)) = (piece.strip_prefix(b"s"), values.next()) else {
-                return Meaning::Text(join(text, vec![Part::Unknown]));
+                return Meaning::Text(join(text, [Part::Unknown].into()));
             };
             text = join(join(text, self.text(*value)), literal(rest));
         }
@@ -288,7 +287,7 @@ impl<'a> Code<'a> {
         match self.single(id) {
             Meaning::Text(text) => text,
             Meaning::Number(number) => literal(number.to_string().as_bytes()),
-            _ => vec![Part::Unknown],
+            _ => [Part::Unknown].into(),
         }
     }
 
@@ -331,20 +330,20 @@ fn either<'a>(left: &Meaning<'a>, right: &Meaning<'a>) -> Meaning<'a> {
             }
         }
     }
-    if choices.len() <= MOST_CHOICES { Meaning::Choice(choices) } else { Meaning::Unknown }
+    if choices.len() <= MOST_CHOICES { Meaning::Choice(choices.into()) } else { Meaning::Unknown }
 }
 
-fn literal(text: &[u8]) -> Text {
+pub(super) fn literal(text: &[u8]) -> Text {
     let known = Part::Literal(text[..text.len().min(LONGEST_LITERAL)].into());
     [known].into_iter().chain((text.len() > LONGEST_LITERAL).then_some(Part::Unknown)).collect()
 }
 
-fn join(mut left: Text, right: Text) -> Text {
-    left.extend(right);
-    if left.len() > MOST_PARTS {
-        left.splice(MOST_PARTS - 1.., [Part::Unknown]);
+fn join(left: Text, right: Text) -> Text {
+    let mut parts = [left, right].concat();
+    if parts.len() > MOST_PARTS {
+        parts.splice(MOST_PARTS - 1.., [Part::Unknown]);
     }
-    left
+    parts.into()
 }
 
 pub(super) fn spelling(text: &Text) -> Option<&[u8]> {

@@ -2,18 +2,22 @@
 //!
 //! [`tokens`] and [`syntax`] turn the text into a list of expressions. [`meaning`] works out what
 //! can be known of their values, [`sites`] finds the calls of commands, [`conditions`] says when
-//! they are made, and [`reach`] keeps what belongs to one function of a library.
+//! they are made, and [`reach`] keeps what belongs to one function of a library. Code that is too
+//! large for all that is left to [`skim`].
 
 mod conditions;
 mod meaning;
 mod reach;
 mod sites;
+pub mod skim;
 mod syntax;
 mod tokens;
 
 pub use conditions::{Condition, Conditions, Quantity};
 pub use meaning::{Code, List, Part, Text};
 pub use sites::{Argument, Site};
+pub use syntax::Unread;
+pub use tokens::Token;
 
 /// A script's first line, if that is a shebang, and the rest.
 pub fn split_shebang(body: &[u8]) -> (&[u8], &[u8]) {

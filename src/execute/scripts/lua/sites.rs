@@ -32,11 +32,10 @@ pub struct Site {
 impl Code<'_> {
     /// Without what it takes from a list that may have changed.
     pub(super) fn settled(&self, text: Text) -> Text {
-        let settle = |part| match part {
-            Part::Item(list, _) if self.changed.contains(&list) => Part::Unknown,
-            part => part,
-        };
-        text.into_iter().map(settle).collect()
+        let is_changed =
+            |part: &Part| matches!(part, Part::Item(list, _) if self.changed.contains(list));
+        let settle = |part: &Part| if is_changed(part) { Part::Unknown } else { part.clone() };
+        if text.iter().any(is_changed) { text.iter().map(settle).collect() } else { text }
     }
 
     fn arguments(&self, ids: &[Id]) -> Vec<Argument> {
@@ -70,8 +69,9 @@ impl Code<'_> {
                         Some(Meaning::Choice(names)) => names.iter().map(Some).collect(),
                         _ => vec![None],
                     };
+                    let given = self.arguments(ids);
                     for name in choices {
-                        let mut arguments = self.arguments(ids);
+                        let mut arguments = given.clone();
                         if let Some(name) = name {
                             arguments[0] = Argument::One(self.settled(name.clone()));
                         }

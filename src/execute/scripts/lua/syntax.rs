@@ -8,6 +8,13 @@ use super::tokens::{Token, Tokens};
 
 /// Lua's own limit.
 const DEEPEST_NESTING: usize = 200;
+/// More than Lua has registers for.
+const LONGEST_LIST: usize = 256;
+
+pub enum Unread {
+    NotLua,
+    TooLarge,
+}
 
 /// A place in [`Syntax::nodes`].
 pub type Id = usize;
@@ -84,9 +91,9 @@ pub struct Syntax<'a> {
     pub fields: Vec<(Vec<u8>, Id, bool)>,
 }
 
-/// `None` if the code is not valid.
-pub fn parse(code: &[u8]) -> Option<Syntax<'_>> {
+pub fn parse(code: &[u8], most_tokens: usize) -> Result<Syntax<'_>, Unread> {
     let mut parser = Parser {
+        tokens_left: most_tokens + 2,
         tokens: Tokens::new(code),
         token: Token::End,
         at: 0,
@@ -102,12 +109,16 @@ pub fn parse(code: &[u8]) -> Option<Syntax<'_>> {
     parser.out.branches.push(Branch { parent: 0, condition: None });
     parser.out.successors.resize(2, Vec::new());
     parser.advance();
-    parser.block()?;
-    (parser.token == Token::End).then_some(parser.out)
+    match parser.block() {
+        _ if parser.tokens_left == 0 => Err(Unread::TooLarge),
+        Some(()) if parser.token == Token::End => Ok(parser.out),
+        _ => Err(Unread::NotLua),
+    }
 }
 
 struct Parser<'a> {
     tokens: Tokens<'a>,
+    tokens_left: usize,
     token: Token<'a>,
     at: usize,
     out: Syntax<'a>,
@@ -322,7 +333,7 @@ impl<'a> Parser<'a> {
         while self.take(",") {
             values.push(self.expression(0)?);
         }
-        Some(values)
+        (values.len() <= LONGEST_LIST).then_some(values)
     }
 
     /// Reads on while operators bind more tightly than `limit`.
@@ -536,7 +547,9 @@ impl<'a> Parser<'a> {
 
     fn advance(&mut self) -> Token<'a> {
         let next;
-        (self.at, next) = self.tokens.read();
+        self.tokens_left = self.tokens_left.saturating_sub(1);
+        (self.at, next) =
+            if self.tokens_left > 0 { self.tokens.read() } else { (0, Token::Invalid) };
         std::mem::replace(&mut self.token, next)
     }
 }

@@ -2,12 +2,12 @@
 
 use std::cell::Cell;
 
+use super::analysis::Analysis;
 use super::lua::{Argument, Condition, List, Part, Quantity, Site, Text};
-use super::profile::Profile;
-use super::refusals::Objection;
-use super::wrapping::FIRST_KEY;
+use super::wrapping::{FCALL, FIRST_KEY, Home};
 use crate::command::{Call, Command, CommandTable, Reach};
 use crate::execute::Context;
+use crate::execute::names::{decides_slot, has_tag};
 use crate::keyspace::{Slot, is_reserved, slot_of};
 use crate::resp::RequestBuf;
 
@@ -15,12 +15,16 @@ use crate::resp::RequestBuf;
 const LONGEST_VALUE: usize = 1024;
 const MOST_ARGUMENTS: usize = 64;
 
-/// Where a script runs.
-#[derive(Default)]
-pub struct Home {
-    pub slot: Option<Slot>,
-    /// A stored name there, if the script needs all of the slot to be on one node.
-    pub guarded: Option<Vec<u8>>,
+/// Why a script is refused.
+pub enum Objection {
+    /// It would see one shard, or other databases.
+    Command(String),
+    /// A key or a pattern.
+    Outside(Vec<u8>),
+    Reserved,
+    /// A function's key or pattern.
+    Pinned(Vec<u8>),
+    UnknownPattern,
 }
 
 /// What a string begins with.
@@ -41,10 +45,10 @@ enum Act {
 }
 
 /// A client's call of a script or function.
-pub struct Run<'a> {
+pub struct Check<'a> {
     context: &'a Context,
     call: &'a Call,
-    profile: &'a Profile,
+    analysis: &'a Analysis,
     /// Of the sites that it may reach, each with whether it is sure to.
     acts: Vec<(Act, &'a (Site, Condition), bool)>,
     /// An option of COPY or INFO is not known, and may be one that is refused.
@@ -52,12 +56,12 @@ pub struct Run<'a> {
     pub home: Home,
 }
 
-impl<'a> Run<'a> {
-    pub fn new(context: &'a Context, call: &'a Call, profile: &'a Profile) -> Self {
+impl<'a> Check<'a> {
+    pub fn new(context: &'a Context, call: &'a Call, analysis: &'a Analysis) -> Self {
         let (acts, has_vague_options, home) = Default::default();
-        let mut run = Self { context, call, profile, acts, has_vague_options, home };
+        let mut run = Self { context, call, analysis, acts, has_vague_options, home };
         let commands = context.commands();
-        for entry @ (site, condition) in &profile.sites {
+        for entry @ (site, condition) in &analysis.sites {
             let truth = run.truth(condition, false);
             if truth != Some(false) {
                 run.acts.push((run.act(site, commands), entry, site.is_direct && truth.is_some()));
@@ -88,7 +92,7 @@ impl<'a> Run<'a> {
 
     /// Whether this call could go wrong without it, where keys are stored under their own names.
     pub fn needs_prelude(&self) -> bool {
-        self.profile.always_needs_prelude
+        self.analysis.always_needs_prelude
             || self.has_vague_options.get()
             || self.acts.iter().any(|(act, ..)| !matches!(act, Act::Uses(_)))
             || self.used_keys().any(is_reserved)
@@ -97,7 +101,7 @@ impl<'a> Run<'a> {
     /// Nothing watches a function as it runs, so what is in doubt is refused.
     pub fn check_function(&self) -> Result<(), Objection> {
         let names = self.context.names();
-        let mut has_unknown_commands = self.profile.has_hidden_calls;
+        let mut has_unknown_commands = self.analysis.has_hidden_calls;
         let mut has_unknown_keys = has_unknown_commands;
         for (act, ..) in &self.acts {
             self.check(act)?;
@@ -169,7 +173,7 @@ impl<'a> Run<'a> {
                 let is_placed = key.is_whole || names.pin_of(db, &key.start).is_some();
                 let is_outside = || Some(slot_of(&names.stored(db, &key.start))) != self.home.slot;
                 // A function's keys are not mapped, so it can use those of any slot on its node.
-                let is_mapped = !names.is_identity(db) && self.call.command.kind != super::FCALL;
+                let is_mapped = !names.is_identity(db) && self.call.command.kind != FCALL;
                 match () {
                     () if is_reserved(&key.start) => Err(Objection::Reserved),
                     () if is_mapped && is_placed && is_outside() => {
@@ -214,18 +218,15 @@ impl<'a> Run<'a> {
     /// The arguments and the strings of the code.
     fn words(&self) -> impl Iterator<Item = &[u8]> {
         let arguments = self.call.view().args().skip(FIRST_KEY + self.call.key_positions.len());
-        arguments.chain(self.profile.literals.iter().map(|literal| &literal[..]))
+        arguments.chain(self.analysis.literals.iter().map(|literal| &literal[..]))
     }
 
     /// The slot of all keys that match a pattern, if they have one.
     fn slot_of(&self, pattern: &Value) -> Option<Slot> {
         let (names, db, start) =
             (self.context.names(), self.context.db, literal_start(&pattern.start));
-        let pins = names.pins().iter().filter(|pin| pin.database == db);
-        let is_partly_pinned = pins.flat_map(|pin| &pin.prefixes).any(|it| it.starts_with(start));
-        let is_confined = pattern.is_whole && start == pattern.start
-            || names.pin_of(db, start).is_some()
-            || has_tag(start) && !is_partly_pinned;
+        let is_confined =
+            pattern.is_whole && start == pattern.start || decides_slot(names, db, start);
         is_confined.then(|| slot_of(&names.stored(db, start)))
     }
 
@@ -236,7 +237,7 @@ impl<'a> Run<'a> {
                 Argument::One(text) => values.push(self.value(text)),
                 Argument::Rest(list, from) => {
                     let numbers = (*from..).map_while(|it| self.item(*list, it).map(|_| it));
-                    let texts = numbers.map(|number| vec![Part::Item(*list, Some(number))]);
+                    let texts = numbers.map(|number| [Part::Item(*list, Some(number))]);
                     values.extend(texts.take(MOST_ARGUMENTS).map(|text| self.value(&text)));
                 }
                 Argument::Unknown => is_open = true,
@@ -341,7 +342,7 @@ impl<'a> Run<'a> {
         }
     }
 
-    fn value(&self, text: &Text) -> Value {
+    fn value(&self, text: &[Part]) -> Value {
         let mut start = Vec::new();
         for part in text {
             let bytes = match part {
@@ -369,9 +370,4 @@ impl<'a> Run<'a> {
 
 pub fn literal_start(pattern: &[u8]) -> &[u8] {
     pattern.split(|byte| b"*?[\\".contains(byte)).next().unwrap_or_default()
-}
-
-fn has_tag(name: &[u8]) -> bool {
-    let inside = name.splitn(2, |byte| *byte == b'{').nth(1).unwrap_or_default();
-    inside.iter().position(|byte| *byte == b'}').is_some_and(|length| length > 0)
 }

@@ -7,9 +7,12 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::store::{Digest, Script, digest, hex, now};
+use super::digest::{Digest, hex};
+use super::functions::STRAGGLER_WAIT;
+use super::reading;
+use super::store::{Script, now};
 use crate::cluster::{Profile, Query};
-use crate::execute::Caller;
+use crate::execute::{Caller, Context};
 use crate::keyspace::{Slot, own_key};
 use crate::resp::Reply;
 
@@ -51,15 +54,15 @@ pub async fn save(caller: &Caller, origin: Origin, script: &Script) {
 }
 
 /// Also adds the script to this proxy's store.
-pub async fn fetch(caller: &Caller, wanted: Digest) -> Option<Arc<Script>> {
+pub async fn fetch(context: &Context, wanted: Digest) -> Option<Arc<Script>> {
     let body = async |origin| {
-        let text = get(caller, origin, &hex(&wanted)).await?.to_bytes();
-        text.filter(|text| digest(text) == wanted)
+        let text = get(context, origin, &hex(&wanted)).await?.to_bytes()?;
+        Some(reading::read(context, text).await).filter(|script| script.digest == wanted)
     };
-    let store = &caller.services().scripts;
+    let (store, limit) = (&context.services().scripts, context.settings().clients.memory_limit);
     match tokio::join!(body(Origin::Loaded), body(Origin::Evaluated)) {
-        (Some(text), _) => Some(store.add_loaded(&text)),
-        (None, text) => Some(store.add_evaluated(&text?)),
+        (loaded @ Some(_), _) => loaded.inspect(|script| store.add_loaded(script)),
+        (None, evaluated) => evaluated.inspect(|script| store.add_evaluated(script, limit)),
     }
 }
 
@@ -103,6 +106,6 @@ async fn attempt(caller: &Caller, query: Query) -> Option<Reply> {
     let cluster = caller.cluster();
     cluster.owner(SLOT).filter(|owner| !owner.is_down())?;
     let gateway = cluster.gateway(&Profile::default());
-    let reply = tokio::time::timeout(super::STRAGGLER_WAIT, gateway.try_run(SLOT, &query)).await;
+    let reply = tokio::time::timeout(STRAGGLER_WAIT, gateway.try_run(SLOT, &query)).await;
     reply.ok()?.ok()
 }

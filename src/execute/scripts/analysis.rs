@@ -1,22 +1,25 @@
 //! What a script or function can do that matters in a cluster, as far as its text tells.
 
-use std::sync::Arc;
+use std::sync::OnceLock;
 
-use arc_swap::ArcSwapOption;
-
-use super::lua::{Argument, Code, Condition, Conditions, List, Part, Site};
+use super::digest::Digest;
+use super::lua::{
+    Argument, Code, Condition, Conditions, List, Part, Site, Token, Unread, skim, split_shebang,
+};
+use super::prelude::{Edits, Prelude};
 use crate::command::{Call, CommandTable, KeyLayout, Kind, Reach};
 use crate::keyspace::is_reserved;
 use crate::resp::RequestBuf;
 
-/// These bound the size of a profile, and the work for each call.
+/// These bound the size of an analysis, and the work for each call.
 const MOST_SITES: usize = 64;
 const MOST_LITERALS: usize = 256;
 const LONGEST_LITERAL: usize = 64;
 
 #[derive(Default)]
-pub struct Profile {
-    version: usize,
+pub struct Analysis {
+    /// That of the command table.
+    pub version: usize,
     /// It could get a wrong answer even where keys are stored under their own names.
     pub needs_prelude: bool,
     /// And it does so whatever the arguments of a call are.
@@ -28,28 +31,8 @@ pub struct Profile {
     pub sites: Vec<(Site, Condition)>,
     /// The starts of its strings, which its undeclared keys may be made of.
     pub literals: Vec<Vec<u8>>,
-}
-
-/// Holds a profile for as long as the commands stay the same.
-#[derive(Default)]
-pub struct ProfileCell(ArcSwapOption<Profile>);
-
-impl ProfileCell {
-    pub fn get<'a>(
-        &self,
-        commands: &CommandTable,
-        read: impl FnOnce() -> Option<Code<'a>>,
-    ) -> Arc<Profile> {
-        let version = commands.version();
-        self.0.load_full().filter(|it| it.version == version).unwrap_or_else(|| {
-            // What is not Lua is either rejected, or run by an engine that the prelude is no use to.
-            let unread = || Profile { has_undeclared_keys: true, ..Profile::default() };
-            let profile = read().map_or_else(unread, |code| Profile::new(&code, commands));
-            let profile = Arc::new(Profile { version, ..profile });
-            self.0.store(Some(profile.clone()));
-            profile
-        })
-    }
+    pub edits: Edits,
+    wrapped_digest: OnceLock<Digest>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -60,8 +43,56 @@ enum Risk {
     None,
 }
 
-impl Profile {
-    fn new(code: &Code<'_>, commands: &CommandTable) -> Self {
+impl Analysis {
+    /// Of a script, or of one function of a library.
+    pub fn new(
+        body: &[u8],
+        function: Option<&[u8]>,
+        commands: &CommandTable,
+        prelude: &Prelude,
+        most_tokens: usize,
+    ) -> Self {
+        let text = split_shebang(body).1;
+        let mut code = Code::read(text, most_tokens);
+        if let (Ok(code), Some(name)) = (&mut code, function) {
+            code.narrow_to(name);
+        }
+        let analysis = match &code {
+            Ok(code) => Self::of_parsed(code, commands),
+            Err(Unread::TooLarge) => Self::of_skimmed(text, commands),
+            // It is either rejected, or run by an engine that the prelude is no use to.
+            Err(Unread::NotLua) => Self { has_undeclared_keys: true, ..Self::default() },
+        };
+        let edits = if function.is_none() { prelude.edits(text, &code) } else { Edits::default() };
+        Self { version: commands.version(), edits, ..analysis }
+    }
+
+    pub fn wrapped_digest(&self, body: &[u8]) -> Digest {
+        *self.wrapped_digest.get_or_init(|| {
+            let mut hash = sha1_smol::Sha1::new();
+            self.edits.pieces(body).into_iter().for_each(|piece| hash.update(piece));
+            hash.digest().bytes()
+        })
+    }
+
+    /// Assumes the worst, and leaves most of the checking to the prelude.
+    fn of_skimmed(text: &[u8], commands: &CommandTable) -> Self {
+        let sites =
+            skim::sites(text).filter(|site| risk(&site.arguments, commands) == Risk::WholeShard);
+        let strings = skim::tokens(text)
+            .filter_map(|it| if let Token::Text(it) = it { Some(it) } else { None });
+        Self {
+            needs_prelude: true,
+            always_needs_prelude: true,
+            has_undeclared_keys: true,
+            has_hidden_calls: true,
+            sites: sites.take(MOST_SITES).map(|site| (site, Condition::Unknown)).collect(),
+            literals: starts_of(strings),
+            ..Self::default()
+        }
+    }
+
+    fn of_parsed(code: &Code<'_>, commands: &CommandTable) -> Self {
         let writes = |arguments: &[Argument]| {
             sample(arguments, commands).is_none_or(|call| {
                 !call.command.flags.read_only && !matches!(call.command.kind, Kind::Local(_))
@@ -74,13 +105,6 @@ impl Profile {
         let has_unknown_commands = code.has_hidden_calls || has(Risk::UnknownCommand);
         let has_undeclared_keys = has_unknown_commands || !sites.is_empty();
 
-        let mut literals: Vec<Vec<u8>> = Vec::new();
-        for literal in code.literals().filter(|_| has_undeclared_keys) {
-            let start = &literal[..literal.len().min(LONGEST_LITERAL)];
-            if literals.len() < MOST_LITERALS && literals.iter().all(|known| known != start) {
-                literals.push(start.into());
-            }
-        }
         let spells_own_key =
             |site: &Site| site.arguments.iter().any(|argument| is_reserved(&stand_in(argument)));
         let catches_errors = code.catches_errors || sites.iter().any(|(_, it)| it.is_protected);
@@ -94,15 +118,26 @@ impl Profile {
             (site, condition)
         };
         Self {
-            version: 0,
             needs_prelude: always_needs_prelude || has_unknown_commands || has(Risk::WholeShard),
             always_needs_prelude,
             has_undeclared_keys,
             has_hidden_calls: code.has_hidden_calls,
             sites: sites.into_iter().take(MOST_SITES).map(with_condition).collect(),
-            literals,
+            literals: starts_of(code.literals().filter(|_| has_undeclared_keys)),
+            ..Self::default()
         }
     }
+}
+
+fn starts_of(strings: impl Iterator<Item = impl AsRef<[u8]>>) -> Vec<Vec<u8>> {
+    let mut starts: Vec<Vec<u8>> = Vec::new();
+    for string in strings {
+        let start = &string.as_ref()[..string.as_ref().len().min(LONGEST_LITERAL)];
+        if starts.len() < MOST_LITERALS && starts.iter().all(|known| known != start) {
+            starts.push(start.into());
+        }
+    }
+    starts
 }
 
 const UNKNOWN: u8 = 0xff;
