@@ -10,7 +10,8 @@ const REDIRECTS: &str = "slotmux_redirects_total";
 
 /// Runs `work` while the slot of `a` moves back and forth. `work` gets a function that waits for
 /// the next move to finish.
-fn while_the_slot_moves(cluster: &Cluster, work: impl FnOnce(&dyn Fn()) + Send) {
+fn while_the_slot_moves(cluster: &Cluster, proxy: &Proxy, work: impl FnOnce(&dyn Fn()) + Send) {
+    let mut bystander = proxy.client();
     let moves = AtomicUsize::new(0);
     let next_move = || {
         let seen = moves.load(Ordering::Relaxed);
@@ -20,6 +21,9 @@ fn while_the_slot_moves(cluster: &Cluster, work: impl FnOnce(&dyn Fn()) + Send) 
         let worker = scope.spawn(|| work(&next_move));
         for target in [0, 2].into_iter().cycle().take_while(|_| !worker.is_finished()) {
             cluster.move_slot(slot_of("a"), target);
+            // If the slot came back before the proxy had seen it leave, a node could refuse one
+            // write of a pipeline and run the next. The first would then rightly fail.
+            bystander.ok("EXISTS a");
             moves.fetch_add(1, Ordering::Relaxed);
         }
     });
@@ -92,7 +96,7 @@ fn a_stream_of_pushes_keeps_its_order_while_the_slot_moves() {
     let cluster = Cluster::start();
     let proxy = Proxy::start(&cluster);
     let mut client = proxy.client();
-    while_the_slot_moves(&cluster, |next_move| {
+    while_the_slot_moves(&cluster, &proxy, |next_move| {
         for first in (1..=PUSHES).step_by(2500) {
             client.send_all((first..first + 2500).map(|n| format!("RPUSH a {n}")));
             if first % 5000 == 1 {
@@ -115,7 +119,7 @@ fn a_stream_of_pushes_keeps_its_order_while_the_slot_moves() {
 fn pipelined_fan_outs_keep_their_order_while_the_slot_moves() {
     let both = Differential::start();
     let mut pair = both.connect(Protocol::Resp3);
-    while_the_slot_moves(&both.cluster, |next_move| {
+    while_the_slot_moves(&both.cluster, &both.proxy, |next_move| {
         for _ in 0..10 {
             pair.check_pipeline((0..200).flat_map(|n| {
                 [
