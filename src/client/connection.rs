@@ -2,20 +2,20 @@
 
 use std::rc::Rc;
 use std::task::{Context, Poll};
-use std::time::Duration;
 
 use futures_util::FutureExt;
 use futures_util::future::LocalBoxFuture;
 
-use super::budget::GRAIN;
-use super::dispatch::{Flow, Lane, Operation};
-use super::sweep::Reason;
-use super::unknown::is_http_request_line;
-use super::{Client, Life};
+use super::commands::is_http_request_line;
+use super::dispatch::{Dispatcher, Flow, Work};
+use super::registry::Registry;
+use super::socket::{GRAIN, Socket};
+use super::state::Client;
+use super::worker::DropReason;
+use super::{forward, intake};
 use crate::cluster::Waited;
-use crate::execute::Snapshot;
 use crate::net::{Inbox, LARGE, Piece, TURN_BYTES};
-use crate::resp::{Limits, Parsed, ProtocolError, Reply, Request, RequestBuf, RequestParser};
+use crate::resp::{Limits, Parsed, ProtocolError, Reply, RequestBuf, RequestParser};
 
 /// The work of one turn, in plain requests. A client with more to do lets the others go first.
 const TURN: u32 = 1024;
@@ -39,6 +39,7 @@ enum Stall {
 
 pub struct Connection {
     client: Rc<Client>,
+    registry: Rc<Registry>,
     inbox: Inbox,
     parser: RequestParser,
     /// The least length of the request that the inbox starts with.
@@ -48,14 +49,15 @@ pub struct Connection {
     work_left: u32,
     parked: Option<Box<RequestBuf>>,
     /// With whether it has been started.
-    operation: Option<(Operation, bool)>,
+    operation: Option<(Work, bool)>,
     recovery: Option<LocalBoxFuture<'static, ()>>,
 }
 
 impl Connection {
-    pub fn new(client: Rc<Client>) -> Self {
+    pub fn new(client: Rc<Client>, registry: Rc<Registry>) -> Self {
         Self {
             client,
+            registry,
             inbox: Inbox::default(),
             parser: RequestParser::default(),
             needed: 0,
@@ -69,44 +71,44 @@ impl Connection {
 
     /// Ready when the connection is over and all that it began has ended.
     pub fn poll(&mut self, cx: &mut Context<'_>) -> Poll<()> {
-        self.client.wire.resume();
+        self.client.socket.wire.resume();
         self.work_left = TURN;
-        let result = self.serve(&self.client.worker.snapshot(), cx);
-        self.inbox.release(self.client.wire.reactor());
+        let result = self.serve(cx);
+        self.inbox.release(self.client.socket.wire.reactor());
         self.parser.shrink();
-        self.client.set_unread_input(self.inbox.unread().len());
+        intake::set_unread(&self.client.socket, self.inbox.unread().len());
         result
     }
 
     #[inline(always)]
-    fn serve(&mut self, snapshot: &Snapshot, cx: &mut Context<'_>) -> Poll<()> {
+    fn serve(&mut self, cx: &mut Context<'_>) -> Poll<()> {
         loop {
-            let stall = self.advance(snapshot, cx);
-            let client = &*self.client;
+            let stall = self.advance(cx);
+            let socket = &*self.client.socket;
             if stall == Stall::Turn {
-                client.wire.reactor().wake_next_turn(cx.waker());
+                socket.wire.reactor().wake_next_turn(cx.waker());
                 return Poll::Pending;
             }
-            if self.has_ended && (stall == Stall::Input || client.blocked.borrow().is_some()) {
-                client.close_after_replies();
+            if self.has_ended && (stall == Stall::Input || socket.is_blocked()) {
+                socket.close_after_replies();
             }
-            if client.life.get() != Life::Open {
+            if !socket.is_open() {
                 return self.poll_close();
             }
-            let allowance = if self.has_ended { 0 } else { self.may_read(stall, snapshot) };
+            let allowance = if self.has_ended { 0 } else { self.may_read(stall) };
             if allowance == 0 {
                 return Poll::Pending;
             }
-            match self.inbox.poll_fill(&client.wire, cx, self.needed, allowance) {
+            match self.inbox.poll_fill(&socket.wire, cx, self.needed, allowance) {
                 Poll::Ready(Ok(0) | Err(_)) => self.has_ended = true,
                 Poll::Ready(Ok(length)) => {
                     self.work_left =
                         self.work_left.saturating_sub((length / BYTES_PER_REQUEST) as u32);
-                    client.activity.note_input(length, client.worker.now());
-                    client.wire.reactor().pacer.note_client_read();
+                    socket.activity.note_input(length, socket.worker.now());
+                    socket.wire.reactor().pacer.note_client_read();
                 }
                 Poll::Pending => {
-                    if client.worker.is_draining() {
+                    if socket.worker.is_draining.get() {
                         self.close_if_idle();
                     }
                     return Poll::Pending;
@@ -117,36 +119,44 @@ impl Connection {
 
     /// Does all that can be done without more input.
     #[inline(always)]
-    fn advance(&mut self, snapshot: &Snapshot, cx: &mut Context<'_>) -> Stall {
+    fn advance(&mut self, cx: &mut Context<'_>) -> Stall {
         loop {
             if (self.recovery.is_some() || self.operation.is_some() || self.parked.is_some())
                 && let Some(stall) = self.advance_slow_work(cx)
             {
                 return stall;
             }
-            let begins_batch = self.client.pipeline.borrow().order.is_empty();
-            let stall = self.dispatch_buffered(snapshot);
-            let mut pipeline = self.client.pipeline.borrow_mut();
+            let begins_batch = self.client.socket.pipeline(|it| it.is_empty());
+            let stall = self.dispatch_buffered();
             if begins_batch {
-                pipeline.order.end_batch();
+                self.client.socket.pipeline(|it| it.end_batch());
             }
-            if pipeline.is_ripe_for_recovery() {
-                self.recovery = Some(self.client.clone().recover().boxed_local());
-            } else if let Some(stall) = stall {
+            if !self.begin_recovery_if_ripe()
+                && let Some(stall) = stall
+            {
                 return stall;
             }
         }
     }
 
+    #[inline]
+    fn begin_recovery_if_ripe(&mut self) -> bool {
+        let is_ripe = self.client.socket.pipeline(|it| it.is_ripe_for_recovery());
+        if is_ripe {
+            self.recovery = Some(forward::recover(self.client.clone()).boxed_local());
+        }
+        is_ripe
+    }
+
     /// Returns `None` when recovery and the operation have ended, and a parked request may go.
     fn advance_slow_work(&mut self, cx: &mut Context<'_>) -> Option<Stall> {
-        let client = &self.client;
-        if self.recovery.is_none() && client.pipeline.borrow().is_ripe_for_recovery() {
-            self.recovery = Some(client.clone().recover().boxed_local());
+        if self.recovery.is_none() {
+            self.begin_recovery_if_ripe();
         }
+        let socket = &self.client.socket;
         if self.recovery.as_mut().is_some_and(|recovery| recovery.poll_unpin(cx).is_pending()) {
             // It may wait for the client to make room.
-            return Some(if client.wire.unsent() >= GRAIN {
+            return Some(if socket.wire.unsent() >= GRAIN {
                 Stall::Client
             } else {
                 Stall::Cluster
@@ -154,20 +164,19 @@ impl Connection {
         }
         self.recovery = None;
         let is_started = self.operation.as_ref().is_some_and(|(_, is_started)| *is_started);
-        if !is_started && !client.pipeline.borrow().order.is_empty() {
-            client.pipeline.borrow_mut().await_drain();
+        if !is_started && !socket.pipeline(|it| it.await_drain()) {
             return Some(Stall::Cluster);
         }
         let (operation, is_started) = self.operation.as_mut()?;
         if !std::mem::replace(is_started, true) {
             let work = std::mem::replace(operation, std::future::ready(None).boxed_local());
-            *operation =
-                Waited::scope(client.since(client.activity.last_read.get()), work).boxed_local();
+            *operation = Waited::scope(socket.worker.since(socket.activity.last_read.get()), work)
+                .boxed_local();
             self.work_left = self.work_left.saturating_sub(OPERATION_WORK);
         }
         match operation.poll_unpin(cx) {
             Poll::Ready(again) => (self.operation, self.parked) = (None, again.map(Box::new)),
-            Poll::Pending if client.blocked.borrow().is_some() => return Some(Stall::Client),
+            Poll::Pending if socket.is_blocked() => return Some(Stall::Client),
             Poll::Pending => return Some(Stall::Cluster),
         }
         None
@@ -175,9 +184,9 @@ impl Connection {
 
     /// Dispatches whole requests from the inbox. Returns `None` if one has led to slow work.
     #[inline(always)]
-    fn dispatch_buffered(&mut self, snapshot: &Snapshot) -> Option<Stall> {
-        let client = &self.client;
-        if client.life.get() != Life::Open {
+    fn dispatch_buffered(&mut self) -> Option<Stall> {
+        let (client, socket) = (&self.client, &*self.client.socket);
+        if !socket.is_open() {
             self.parked = None;
             return Some(Stall::Input);
         }
@@ -187,40 +196,39 @@ impl Connection {
         if self.inbox.unread().len() < self.needed.max(1) && self.parked.is_none() {
             return Some(Stall::Input);
         }
-        let generation = client.worker.executor.cluster.generation();
-        if !client.pipeline.borrow_mut().adopt_routes(generation) {
-            client.pipeline.borrow_mut().await_drain();
+        let generation = socket.worker.executor.cluster.generation();
+        if !socket.pipeline(|it| it.takes_requests(generation) || it.await_drain()) {
             return Some(Stall::Cluster);
         }
-        let is_authenticated = client.session.borrow().is_authenticated;
-        let limits = if is_authenticated { &snapshot.limits } else { &Limits::UNAUTHENTICATED };
-        let output_limit = client.output_limit(snapshot);
-        if client.activity.awaits_reader.take() {
-            client.activity.last_read.set(client.worker.now());
-        }
-        let is_monitored = client.worker.clients.monitors.are_listening();
-        let dispatch = |request: Request<'_>| {
-            let lane = if is_monitored { Lane::General } else { client.mode.get().lane };
-            client.dispatch(snapshot, request, lane)
+        client.renew_context();
+        let context = client.sent_with();
+        let (limits, output_limit) = match client.session.is_authenticated() {
+            true => (&context.snapshot.limits, context.settings().clients.buffer_limit.max(1)),
+            false => (&Limits::UNAUTHENTICATED, GRAIN),
         };
+        let output_limit = intake::output_limit(socket, output_limit);
+        if socket.activity.awaits_reader.take() {
+            socket.activity.last_read.set(socket.worker.now());
+        }
+        let mut dispatcher = Dispatcher::new(client, &self.registry, &context);
         let mut owned = self.parked.take();
         loop {
             if let Some(request) = owned.take() {
-                client.usage.current.set(0);
-                match dispatch_owned(&dispatch, &request) {
+                socket.usage.current.set(0);
+                match dispatch_owned(&mut dispatcher, &request) {
                     Flow::Next => continue,
                     Flow::Park => {
-                        client.usage.current.set(request.raw().len());
+                        socket.usage.current.set(request.raw().len());
                         self.parked = Some(request);
                     }
                     Flow::Run(operation) => self.operation = Some((operation, false)),
                 }
                 return None;
             }
-            if self.inbox.unread().is_empty() || client.life.get() != Life::Open {
+            if self.inbox.unread().is_empty() || !socket.is_open() {
                 return Some(Stall::Input);
             }
-            if let Some(stall) = client.lacks_room(output_limit) {
+            if let Some(stall) = lacks_room(client, socket, output_limit) {
                 return Some(stall);
             }
             let Some(work_left) = self.work_left.checked_sub(1) else { return Some(Stall::Turn) };
@@ -228,7 +236,7 @@ impl Connection {
             match self.parser.parse(self.inbox.unread(), limits) {
                 Ok(Parsed::Request(length)) if length < LARGE => {
                     let request = self.parser.request(&self.inbox.unread()[..length]);
-                    match dispatch(request) {
+                    match dispatcher.dispatch(request) {
                         Flow::Next => {
                             self.inbox.consume(length);
                             continue;
@@ -240,11 +248,11 @@ impl Connection {
                     return None;
                 }
                 Ok(Parsed::Request(length)) => {
-                    client.pipeline.borrow_mut().links.note_heavy(client.worker.now());
+                    socket.note_heavy();
                     owned = Some(Box::new(self.parser.request_buf(self.inbox.take(length))));
                 }
                 Ok(Parsed::Inline(_, request)) if is_http_request_line(request.view()) => {
-                    client.drop_for(Reason::Http);
+                    socket.drop_for(DropReason::Http);
                 }
                 Ok(Parsed::Inline(length, request)) => {
                     self.inbox.consume(length);
@@ -256,7 +264,7 @@ impl Connection {
                     return Some(Stall::Input);
                 }
                 Err(error) => {
-                    client.refuse_frame(error);
+                    refuse_frame(socket, error);
                     return Some(Stall::Input);
                 }
             }
@@ -265,81 +273,70 @@ impl Connection {
 
     /// How many bytes may be read now.
     #[inline]
-    fn may_read(&self, stall: Stall, snapshot: &Snapshot) -> usize {
-        let (client, unread) = (&self.client, self.inbox.unread().len());
+    fn may_read(&self, stall: Stall) -> usize {
+        let (socket, unread) = (&self.client.socket, self.inbox.unread().len());
         if stall == Stall::Cluster {
             return 0;
-        } else if unread < GRAIN {
-            return client.input_allowance(unread, stall == Stall::Input);
         }
-        let is_authenticated = client.session.borrow().is_authenticated;
-        let limit = if is_authenticated { snapshot.settings.clients.query_limit } else { GRAIN };
-        if stall == Stall::Client && unread >= limit {
+        let limit = || match self.client.session.is_authenticated() {
+            true => socket.worker.executor.snapshot().settings.clients.query_limit.max(GRAIN),
+            false => GRAIN,
+        };
+        if stall == Stall::Client && unread >= limit() {
             // Its leaving would go unnoticed, and data would be popped for it.
-            if client.blocked.borrow().is_some() {
-                client.drop_for(Reason::QueryLimit);
+            if socket.is_blocked() {
+                socket.drop_for(DropReason::QueryLimit);
             }
             return 0;
         }
-        client.input_allowance(unread, stall == Stall::Input)
+        intake::allowance(socket, unread, stall == Stall::Input)
     }
 
     fn close_if_idle(&self) {
-        let client = &self.client;
+        let Client { socket, transaction, .. } = &*self.client;
         let is_between_requests = self.inbox.unread().is_empty() && self.operation.is_none();
-        if is_between_requests && !client.in_multi() && !client.is_watching() {
-            if client.pipeline.borrow().order.is_empty() {
-                client.close_after_replies();
-            } else {
-                client.pipeline.borrow_mut().await_drain();
-            }
+        if is_between_requests
+            && !(transaction.is_open() || transaction.is_watching())
+            && socket.pipeline(|it| it.await_drain())
+        {
+            socket.close_after_replies();
         }
     }
 
     fn poll_close(&mut self) -> Poll<()> {
-        let mut pipeline = self.client.pipeline.borrow_mut();
-        pipeline.await_drain();
-        let is_busy =
-            self.operation.is_some() || self.recovery.is_some() || !pipeline.order.is_empty();
-        if is_busy || !self.client.wire.flush() { Poll::Pending } else { Poll::Ready(()) }
+        let socket = &self.client.socket;
+        let is_drained = socket.pipeline(|it| it.await_drain());
+        let is_busy = self.operation.is_some() || self.recovery.is_some() || !is_drained;
+        if is_busy || !socket.wire.flush() { Poll::Pending } else { Poll::Ready(()) }
     }
 }
 
 /// Keeps a second copy of the inlined request path out of the loop.
 #[inline(never)]
-fn dispatch_owned<T>(dispatch: &impl Fn(Request<'_>) -> T, request: &RequestBuf) -> T {
-    dispatch(request.view())
+fn dispatch_owned(dispatcher: &mut Dispatcher<'_>, request: &RequestBuf) -> Flow {
+    dispatcher.dispatch(request.view())
 }
 
-impl Client {
-    #[inline(always)]
-    fn lacks_room(&self, output_limit: usize) -> Option<Stall> {
-        let mut pipeline = self.pipeline.borrow_mut();
-        let is_backed_up = || self.wire.unsent() + pipeline.order.held_bytes() >= output_limit;
-        // Writing now tells a full socket, which will wake the task, from one not yet tried.
-        if is_backed_up() && (!self.wire.flush() || is_backed_up()) {
-            pipeline.wake_below = pipeline.order.len();
-            // The wait for the client to read does not count against `cluster.hold`.
-            self.activity.awaits_reader.set(true);
-            return Some(Stall::Client);
-        }
-        if !pipeline.has_room() && !self.may_change_more_subscriptions() {
-            pipeline.await_room();
-            return Some(Stall::Cluster);
-        }
-        None
+#[inline(always)]
+fn lacks_room(client: &Client, socket: &Socket, output_limit: usize) -> Option<Stall> {
+    let is_backed_up = || socket.unread_output() >= output_limit;
+    // Writing now tells a full socket, which will wake the task, from one not yet tried.
+    if is_backed_up() && (!socket.wire.flush() || is_backed_up()) {
+        socket.pipeline(|it| it.await_reply());
+        // The wait for the client to read does not count against `cluster.hold`.
+        socket.activity.awaits_reader.set(true);
+        return Some(Stall::Client);
     }
+    if !socket.pipeline(|it| it.has_room()) && !client.subscriber.may_change_more() {
+        socket.pipeline(|it| it.await_room());
+        return Some(Stall::Cluster);
+    }
+    None
+}
 
-    /// The time that has passed since a moment on the worker's clock.
-    pub(super) fn since(&self, moment: u64) -> Duration {
-        Duration::from_micros(self.worker.now().saturating_sub(moment))
-    }
-
-    #[cold]
-    fn refuse_frame(&self, error: ProtocolError) {
-        let reply = Reply::error(format!("ERR Protocol error: {error}"));
-        self.worker.clients.count_drop(Reason::Protocol);
-        self.pipeline.borrow_mut().order.append(Piece::of(reply.raw()), &self.wire);
-        self.close_after_replies();
-    }
+#[cold]
+fn refuse_frame(socket: &Socket, error: ProtocolError) {
+    socket.worker.shared.count_drop(DropReason::Protocol);
+    socket.append(Piece::of(Reply::error(format!("ERR Protocol error: {error}")).raw()));
+    socket.close_after_replies();
 }

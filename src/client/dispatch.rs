@@ -5,22 +5,22 @@ use std::rc::Rc;
 use futures_util::FutureExt;
 use futures_util::future::LocalBoxFuture;
 
-use super::Client;
-use super::order::Label;
-use super::session::Replies;
-
-use crate::command::{Call, Command, Kind, Local, Wide};
-use crate::execute::{
-    self, Snapshot,
-    fan_out::{self, Split},
-    rights, scripts,
-};
-use crate::keyspace::{Names, is_reserved};
-use crate::net::{LARGE, Piece};
+use super::commands::{self, NOAUTH, Operation};
+use super::forward::{Sender, Sent};
+use super::ordering::Label;
+use super::registry::Registry;
+use super::socket::Peer;
+use super::state::Client;
+use super::worker::DropReason;
+use crate::command::{Call, Command, DenyList, Kind, Local, Wide, is_http};
+use crate::execute::fan_out::{self, Split};
+use crate::execute::{self, Context, rights, scripts};
+use crate::keyspace::is_reserved;
+use crate::net::LARGE;
 use crate::resp::{Reply, Request, RequestBuf};
 
 /// Ends with the request to dispatch again, if it only cleared the way for one.
-pub type Operation = LocalBoxFuture<'static, Option<RequestBuf>>;
+pub type Work = LocalBoxFuture<'static, Option<RequestBuf>>;
 
 pub enum Flow {
     /// The request is on its way or answered.
@@ -28,106 +28,131 @@ pub enum Flow {
     /// Dispatch it again when the earlier ones have been answered.
     Park,
     /// Start this when the earlier requests have been answered, and send nothing until it ends.
-    Run(Operation),
+    Run(Work),
+}
+
+impl From<Sent> for Flow {
+    #[inline(always)]
+    fn from(sent: Sent) -> Self {
+        if sent.is_some() { Self::Next } else { Self::Park }
+    }
 }
 
 /// Which shortcuts a client's state allows for commands with one key.
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub enum Lane {
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Mode {
     /// They go to the cluster as they are.
     Direct,
     /// Their key may need its stored name.
     Mapped,
-    #[default]
     General,
 }
 
-impl Client {
+impl Mode {
+    #[inline]
+    fn of(client: &Client, context: &Context) -> Self {
+        match client.is_plain() && !client.worker().shared.monitors.are_listening() {
+            true if context.has_plain_names() => Self::Direct,
+            true => Self::Mapped,
+            false => Self::General,
+        }
+    }
+}
+
+/// Serves one batch of a client's requests. An operation ends the batch.
+pub struct Dispatcher<'a> {
+    client: &'a Rc<Client>,
+    registry: &'a Rc<Registry>,
+    context: &'a Context,
+    mode: Mode,
+}
+
+impl<'a> Dispatcher<'a> {
+    #[inline]
+    pub fn new(client: &'a Rc<Client>, registry: &'a Rc<Registry>, context: &'a Context) -> Self {
+        Self { client, registry, context, mode: Mode::of(client, context) }
+    }
+
     #[inline(always)]
-    pub(super) fn dispatch(
-        self: &Rc<Self>,
-        snapshot: &Snapshot,
-        request: Request<'_>,
-        lane: Lane,
-    ) -> Flow {
-        let command = snapshot.allowed.find(request);
-        self.last_command.set(command);
+    fn sender(&self) -> Sender<'a> {
+        Sender { client: self.client, context: self.context }
+    }
+
+    #[inline(always)]
+    pub fn dispatch(&mut self, request: Request<'_>) -> Flow {
+        let command = self.context.snapshot.allowed.find(request);
+        self.client.last_command.set(command);
         if let Some(command) = command
             && command.is_simple()
             && command.accepts_arg_count(request.arg_count())
             && !is_reserved(request.arg(1))
         {
-            if lane == Lane::Direct {
-                return self.forward_sole(Label::of(command), request.arg(1), request);
+            if self.mode == Mode::Direct {
+                return self.sender().sole(Label::of(command), request.arg(1), request).into();
             }
-            if lane == Lane::Mapped && request.raw().len() < LARGE / 2 {
-                return self.forward_mapped(
-                    Label::of(command),
-                    &snapshot.settings.keyspace.names,
-                    request,
-                );
+            if self.mode == Mode::Mapped && request.raw().len() < LARGE / 2 {
+                return self.sender().mapped(Label::of(command), request).into();
             }
         }
-        self.dispatch_other(command, request, lane == Lane::Direct)
-    }
-
-    #[inline(never)]
-    fn forward_mapped(self: &Rc<Self>, label: Label, names: &Names, request: Request<'_>) -> Flow {
-        let key = names.stored(self.session.borrow().db, request.arg(1));
-        let (mut encoded, mut flow) = (self.worker.scratch.take(), Flow::Next);
-        encoded.clear();
-        request.write_with_key(&key, &mut encoded);
-        self.worker.executor.parse_again(&encoded, |request| {
-            flow = self.forward_sole(Label { needs_amending: true, ..label }, &key, request);
-        });
-        self.worker.scratch.set(encoded);
+        let flow = self.dispatch_other(command, request);
+        self.mode = Mode::of(self.client, self.context);
         flow
     }
 
     #[inline(never)]
-    fn dispatch_other(
-        self: &Rc<Self>,
-        command: Option<&'static Command>,
-        request: Request<'_>,
-        is_direct: bool,
-    ) -> Flow {
+    fn dispatch_other(&self, command: Option<&'static Command>, request: Request<'_>) -> Flow {
+        let client = self.client;
         let suits =
             |it: &Command| matches!(it.kind, Kind::Local(Local::Subscription(_) | Local::Ping));
-        if self.is_changing_subscriptions() && !command.is_some_and(suits) {
+        if client.subscriber.is_changing() && !command.is_some_and(suits) {
             return Flow::Park;
         }
-        let replies = self.session.borrow().replies;
-        let is_silent = replies != Replies::On;
-        let is_denied = command.is_none();
-        let Some(command) = command.or_else(|| self.worker.denied_command(request)) else {
-            return self.dispatch_unknown(request, is_silent);
+        let (is_silent, is_denied) = (client.session.is_silent(), command.is_none());
+        let Some(command) = command.or_else(|| self.denied_command(request)) else {
+            return self.dispatch_unknown(request, Label { is_silent, ..Label::default() });
         };
         let label = Label { is_silent, ..Label::of(command) };
         let flow = match self.check(command, request, is_denied) {
-            Err(error) => self.reject(label, error),
+            Err(error) => self.reply(label, client.transaction.abort(Some(command), error)),
             Ok(()) => {
-                let flow = self.route(label, command, request, is_direct);
-                if !is_direct && !matches!(flow, Flow::Park) {
-                    self.feed_monitors(command, request);
+                let flow = self.route(label, command, request);
+                if self.mode == Mode::General && !matches!(flow, Flow::Park) {
+                    self.show_monitors(command, request);
                 }
                 flow
             }
         };
         if matches!(flow, Flow::Next) {
-            self.conclude_tracking(command);
+            client.conclude(command);
         }
         if !matches!(flow, Flow::Park) {
-            self.end_skip();
+            client.session.end_skip();
         }
         flow
     }
 
-    /// CLIENT REPLY SKIP silences one request.
-    pub(super) fn end_skip(&self) {
-        if self.session.borrow().replies == Replies::SkipNext {
-            self.session.borrow_mut().replies = Replies::On;
-            self.refresh_mode();
+    /// The command that a request names, if `clients.deny` covers it.
+    fn denied_command(&self, request: Request<'_>) -> Option<&'static Command> {
+        let denied = DenyList(&self.context.settings().clients.deny);
+        self.context.commands().find(request).filter(|command| denied.covers(command))
+    }
+
+    fn dispatch_unknown(&self, request: Request<'_>, label: Label) -> Flow {
+        if is_http(request) {
+            self.client.socket.drop_for(DropReason::Http);
+            return Flow::Next;
         }
+        if !self.client.session.is_authenticated() {
+            return self.reply(label, NOAUTH);
+        }
+        let (client, request) = (self.client.clone(), request.to_buf());
+        Flow::Run(Box::pin(async move {
+            let learned = commands::learn_command(&client.worker().anonymous, &request).await;
+            let Err(error) = learned else { return Some(request) };
+            client.reply_at_once(label, client.transaction.abort(None, error));
+            client.session.end_skip();
+            None
+        }))
     }
 
     /// The server's own checks, in its order.
@@ -135,9 +160,8 @@ impl Client {
         if !command.accepts_arg_count(request.arg_count()) {
             return Err(command.arity_error());
         }
-        let session = self.session.borrow();
-        if !session.is_authenticated && !command.flags.no_auth {
-            return Err(super::auth::NOAUTH);
+        if !self.client.session.is_authenticated() && !command.flags.no_auth {
+            return Err(NOAUTH);
         }
         if is_denied {
             return Err(Reply::error(format!(
@@ -149,148 +173,107 @@ impl Client {
             command.kind,
             Kind::Local(Local::Subscription(_) | Local::Ping | Local::Quit | Local::Reset)
         );
-        if !suits_subscribers && self.is_confined_to_pubsub() {
+        if !suits_subscribers && self.client.subscriber.is_confined() {
             return Err(Reply::error(format!(
                 "ERR Can't execute '{}': only (P|S)SUBSCRIBE / (P|S)UNSUBSCRIBE / PING / QUIT / \
                  RESET are allowed in this context",
                 command.name
             )));
         }
-        if session.is_monitor && touches_data(command) {
+        if self.client.monitor.is_on() && touches_data(command) {
             return Err(Reply::error("ERR Replica can't interact with the keyspace"));
         }
         Ok(())
     }
 
-    fn route(
-        self: &Rc<Self>,
-        label: Label,
-        command: &'static Command,
-        request: Request<'_>,
-        is_direct: bool,
-    ) -> Flow {
+    fn route(&self, label: Label, command: &'static Command, request: Request<'_>) -> Flow {
+        let (client, context) = (self.client, self.context);
         // The cluster checks a user's rights on a forwarded request. Others need its approval.
-        let has_user = self.session.borrow().user.is_some();
+        let has_user = context.gateway.profile.user.is_some();
         let is_fan_out = command.fans_out();
         let is_large = request.arg_count() > fan_out::MANY_ARGUMENTS;
-        if is_direct && is_fan_out && !has_user && !is_large {
+        if self.mode == Mode::Direct && is_fan_out && !has_user && !is_large {
             return self.fan_out(label, command, request);
         }
         let call = || Call::new(command, request.to_buf());
-        let context = self.context();
-        if scripts::is_unfamiliar(&context, command, request) {
-            return self.operation(label, call());
+        let operation = || self.operation(label, call());
+        if scripts::is_unfamiliar(context, command, request) {
+            return operation();
         }
         let needs_approval = has_user || rights::runs_as_another(command);
-        if self.is_queued(command) {
+        if client.transaction.queues(command) {
             return match needs_approval {
-                true => self.operation(label, call()),
-                false => self.reply_at_once(label, self.queue(call())),
+                true => operation(),
+                false => self.reply(label, client.transaction.queue(context, call())),
             };
         }
         match command.kind {
             Kind::Local(Local::Ping) if !has_user => {
-                self.reply_at_once(label, self.ping(command, request))
+                self.reply(label, commands::ping(client, command, request))
             }
-            Kind::Local(Local::Echo) if !has_user => {
-                self.reply_at_once(label, Reply::bulk(request.arg(1)))
+            Kind::Local(Local::Echo) if !has_user => self.reply(label, Reply::bulk(request.arg(1))),
+            Kind::Local(Local::Subscription(kind)) => {
+                client.subscriber.change(context, kind, call()).then_some(()).into()
             }
-            Kind::Local(Local::Subscription(kind)) => self.change_subscriptions(kind, call()),
-            _ if is_large && is_fan_out => self.operation(label, call()),
-            Kind::Local(_) | Kind::Wide(_) | Kind::Refused(_) | Kind::Unlisted => {
-                self.operation(label, call())
-            }
-            _ if command.blocks(request) => self.operation(label, call()),
-            _ => {
-                let prepared = execute::prepare(&context, call());
-                match prepared {
-                    Ok(_) if needs_approval && command.kind == Kind::BetweenDatabases => {
-                        self.operation(label, call())
-                    }
-                    Ok(prepared) if command.flags.hides_keys && prepared.fans_out() => {
-                        self.operation(label, call())
-                    }
-                    Ok(prepared) if prepared.spans_slots() && (has_user || !is_fan_out) => {
-                        self.operation(label, call())
-                    }
-                    Ok(prepared) => self.forward_prepared(label, command, &prepared),
-                    Err(error) => self.reply_at_once(label, error),
-                }
-            }
+            Kind::Local(_) | Kind::Wide(_) | Kind::Refused(_) | Kind::Unlisted => operation(),
+            _ if is_large && is_fan_out || command.blocks(request) => operation(),
+            _ => match execute::prepare(context, call()) {
+                Ok(_) if needs_approval && command.kind == Kind::BetweenDatabases => operation(),
+                Ok(prepared) if command.flags.hides_keys && prepared.fans_out() => operation(),
+                Ok(prepared) if prepared.spans_slots() && (has_user || !is_fan_out) => operation(),
+                Ok(prepared) => self.forward_prepared(label, command, &prepared),
+                Err(error) => self.reply(label, error),
+            },
         }
     }
 
-    fn forward_prepared(self: &Rc<Self>, label: Label, command: &Command, call: &Call) -> Flow {
-        let needs_amending = self.mode.get().maps_names || command.needs_amending();
+    fn forward_prepared(&self, label: Label, command: &Command, call: &Call) -> Flow {
+        let needs_amending = !self.context.has_plain_names() || command.needs_amending();
         let label = Label { needs_amending, ..label };
-        let flow = if call.command.fans_out() {
-            match Split::by_slot(call.command, call.view()) {
-                Ok(split) => self.forward_split(label, call.view(), split),
-                Err(error) => self.reply_at_once(label, error),
-            }
-        } else {
-            self.forward_call(label, call)
+        let sent = match call.command.fans_out().then(|| Split::by_slot(call.command, call.view()))
+        {
+            None => self.sender().call(label, call),
+            Some(Ok(split)) => self.sender().split(label, call.view(), split),
+            Some(Err(error)) => return self.reply(label, error),
         };
         // Nothing is written before the turn ends, so this is still ahead of the request.
-        if self.is_tracking() && !matches!(flow, Flow::Park) {
-            self.track(call);
-        }
-        flow
+        sent.map(|()| self.client.tracking.track(self.context, call)).into()
     }
 
-    fn fan_out(self: &Rc<Self>, label: Label, command: &Command, request: Request<'_>) -> Flow {
+    fn fan_out(&self, label: Label, command: &Command, request: Request<'_>) -> Flow {
         if request.arg_count() == 2 && !is_reserved(request.arg(1)) {
-            return self.forward_sole(label, request.arg(1), request);
+            return self.sender().sole(label, request.arg(1), request).into();
         }
         match Split::by_slot(command, request) {
             Ok(split) if split.key_indexes().any(|index| is_reserved(request.arg(index))) => {
-                self.reply_at_once(label, execute::reserved_name_error())
+                self.reply(label, execute::reserved_name_error())
             }
-            Ok(split) => self.forward_split(label, request, split),
-            Err(error) => self.reply_at_once(label, error),
+            Ok(split) => self.sender().split(label, request, split).into(),
+            Err(error) => self.reply(label, error),
         }
     }
 
-    /// Whether MULTI takes the command into its queue.
-    pub(super) fn is_queued(&self, command: &Command) -> bool {
-        use Local::{Discard, Exec, Multi, Quit, Reset, Watch};
-        self.in_multi()
-            && !matches!(command.kind, Kind::Local(Exec | Discard | Multi | Watch | Quit | Reset))
+    fn operation(&self, label: Label, call: Call) -> Flow {
+        let bytes = call.request.raw().len() + size_of_val(&call.key_positions[..]);
+        self.client.socket.usage.current.set(bytes);
+        let operation = Operation { client: self.client.clone(), registry: self.registry.clone() };
+        Flow::Run(operation.run(call, label.is_silent).map(|()| None).boxed_local())
     }
 
-    fn operation(self: &Rc<Self>, label: Label, call: Call) -> Flow {
-        self.usage.current.set(call.request.raw().len() + size_of_val(&call.key_positions[..]));
-        Flow::Run(self.clone().operate(call, label.is_silent).map(|()| None).boxed_local())
-    }
-
-    fn reject(&self, label: Label, error: Reply) -> Flow {
-        let error = self.abort_transaction(label.command, error);
-        self.reply_at_once(label, error)
-    }
-
-    /// A request that is turned down spoils the transaction that it was meant for.
-    pub(super) fn abort_transaction(&self, command: Option<&Command>, error: Reply) -> Reply {
-        if command.is_some_and(|command| command.kind == Kind::Local(Local::Exec)) {
-            self.end_transaction();
-            self.refresh_mode();
-            let text = error.text();
-            return Reply::aborted(text.strip_prefix("ERR ").unwrap_or(&text));
-        }
-        if self.in_multi() {
-            self.fail_transaction();
-        }
-        error
-    }
-
-    pub(super) fn reply_at_once(&self, label: Label, reply: Reply) -> Flow {
-        self.worker.timing_of(label.command).record(0, reply.is_error());
-        if reply.is_error() {
-            self.worker.note_error(reply.raw());
-        }
-        if !label.is_silent {
-            self.pipeline.borrow_mut().order.append(Piece::of(reply.raw()), &self.wire);
-        }
+    fn reply(&self, label: Label, reply: Reply) -> Flow {
+        self.client.reply_at_once(label, reply);
         Flow::Next
+    }
+
+    fn show_monitors(&self, command: &Command, request: Request<'_>) {
+        let monitors = &self.client.worker().shared.monitors;
+        if monitors.are_listening() && !command.flags.admin {
+            let origin = match &self.client.socket.peer {
+                Peer::Unix(path) => format!("unix:{}", path.display()),
+                peer => peer.to_string(),
+            };
+            monitors.show(self.context.db, &origin, command.without_secrets(request.args()));
+        }
     }
 }
 

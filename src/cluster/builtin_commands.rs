@@ -14,7 +14,7 @@ use crate::resp::Reply;
 
 const COMMANDS: &str = include_str!("builtin_commands.txt");
 
-pub(super) fn reply() -> Reply {
+pub fn reply() -> Reply {
     let lines = COMMANDS.lines().filter_map(|line| line.split_once(" = "));
     let all: Vec<_> =
         lines.flat_map(|(names, words)| names.split(' ').map(move |name| (name, words))).collect();

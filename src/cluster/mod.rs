@@ -5,7 +5,7 @@
 //! protocol version. [`Gateway::run`] is the primitive that slower features are built on, and
 //! [`Retry`] is the one place that decides what a redirect leads to.
 
-mod builtin_commands;
+pub(crate) mod builtin_commands;
 mod capacity;
 mod connection;
 mod dialer;

@@ -157,7 +157,7 @@ pub enum Failure {
         "{HOLD_EXPIRED} ({}): {reason}",
         humantime::format_duration(*hold)
     )]
-    HoldExpired { hold: Duration, reason: Rc<str> },
+    HoldExpired { hold: Duration, reason: Box<str> },
     #[error(
         "the command was not sent again, because a later command of this connection on the same \
          key or slot may already have run; it changed nothing"

@@ -83,7 +83,7 @@ impl Split {
         (0..self.keys.len()).map(|number| self.shape.first + number * self.shape.stride)
     }
 
-    pub fn parts(&self) -> impl Iterator<Item = Part<'_>> {
+    pub fn parts(&self) -> impl Iterator<Item = Part<'_>> + Clone {
         let parts = self.keys.chunk_by(|left, right| !self.by_key && left.0 == right.0);
         parts.map(|keys| Part { keys, shape: &self.shape })
     }

@@ -21,7 +21,7 @@ use tokio::time::{Instant, sleep, timeout_at};
 use super::admission::{Admission, Rejection};
 use super::listener::{Accepted, Listener, Listening};
 
-use crate::client::{Clients, Peer, Worker};
+use crate::client::{Clients, Frontend, Peer};
 use crate::net::{Reactor, Stream};
 
 /// The pause after an error that the next `accept` would only repeat.
@@ -146,7 +146,7 @@ impl WorkerThread {
     }
 
     async fn work(mut self, listeners: Vec<Listening>) {
-        let worker = Worker::start(self.clients);
+        let worker = Frontend::start(self.clients);
         let acceptor =
             Acceptor { worker: &worker, handoffs: &self.handoffs, admission: &self.admission };
         let accept = join_all(listeners.iter().map(|listener| acceptor.run(listener)));
@@ -168,7 +168,7 @@ impl WorkerThread {
 }
 
 struct Acceptor<'a> {
-    worker: &'a Rc<Worker>,
+    worker: &'a Rc<Frontend>,
     handoffs: &'a [Handoff],
     admission: &'a Arc<Admission>,
 }
@@ -226,7 +226,7 @@ fn spare_descriptor() -> Option<File> {
 }
 
 /// The handshake has a task of its own, so that its large state is freed when it is over.
-fn admit(worker: &Rc<Worker>, accepted: Accepted, counted: Counted) {
+fn admit(worker: &Rc<Frontend>, accepted: Accepted, counted: Counted) {
     let (stream, peer) = match accepted.register() {
         Ok(registered) => registered,
         Err(error) => return tracing::warn!("cannot serve a connection: {error}"),
@@ -243,7 +243,7 @@ fn admit(worker: &Rc<Worker>, accepted: Accepted, counted: Counted) {
 }
 
 /// An `async` block here would keep a second copy of the arguments in every client's task.
-fn serve(worker: Rc<Worker>, stream: Stream, peer: Peer, counted: Counted) {
+fn serve(worker: Rc<Frontend>, stream: Stream, peer: Peer, counted: Counted) {
     counted.admission.count_accepted();
     spawn_local(worker.serve(stream, peer).map(|()| drop(counted)));
 }

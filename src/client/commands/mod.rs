@@ -1,0 +1,12 @@
+//! Requests that have the connection to themselves, and those that the proxy answers itself.
+
+mod auth;
+mod list;
+mod local;
+mod operation;
+mod unknown;
+
+pub use auth::{NOAUTH, verify};
+pub use local::ping;
+pub use operation::Operation;
+pub use unknown::{is_http_request_line, learn_command};

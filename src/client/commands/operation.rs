@@ -1,0 +1,128 @@
+//! Runs a command that has the connection to itself.
+
+use std::rc::Rc;
+
+use super::local;
+use crate::client::ordering::{Label, Way};
+use crate::client::registry::Registry;
+use crate::client::state::{Client, approve};
+use crate::command::{Call, Kind, Local};
+use crate::execute::blocking::Timeout;
+use crate::execute::transaction::Host;
+use crate::execute::{self, Cause, Context, Finished, Interrupt, scripts};
+use crate::net::Piece;
+use crate::resp::Reply;
+
+pub struct Operation {
+    pub client: Rc<Client>,
+    pub registry: Rc<Registry>,
+}
+
+impl Operation {
+    pub async fn run(self, call: Call, mut is_silent: bool) {
+        let (client, socket, worker) = (&self.client, &self.client.socket, self.client.worker());
+        let (command, began, context) = (call.command, worker.now(), client.context());
+        let is_queued = client.transaction.queues(command);
+        let blocks = !is_queued && command.blocks(call.view());
+        // Pushes queue up behind a place. They must not wait for data that may never come, nor
+        // trail a reply after which they would be out of place.
+        let lets_pushes_pass = blocks || command.kind == Kind::Local(Local::Hello);
+        let reserve = || socket.pipeline(|it| it.reserve(Label::default(), Way::Plain));
+        let place = (!lets_pushes_pass).then(reserve);
+        let interrupt = blocks.then(|| socket.block());
+        let request = call.request.clone();
+
+        let selected = context.in_database(client.transaction.selected().unwrap_or(context.db));
+        let approval = match blocks.then(|| Timeout::start(&call)) {
+            Some(Ok(Some(timeout))) => {
+                Box::pin(timeout.unless_held(&context, approve(&selected, &call))).await
+            }
+            _ => approve(&selected, &call).await,
+        };
+        let is_unfamiliar =
+            approval.is_ok() && scripts::is_unfamiliar(&context, command, call.view());
+        let _script =
+            if is_unfamiliar { Box::pin(scripts::look_up(&context, &call)).await } else { None };
+        let reply = match approval {
+            Err(error) => client.transaction.abort(Some(command), error),
+            Ok(()) if is_queued => client.transaction.queue(&context, call),
+            Ok(()) => self.perform(&context, call, interrupt.as_deref()).await,
+        };
+
+        socket.unblock();
+        if matches!(command.kind, Kind::Local(Local::ClientReply | Local::Reset))
+            && !reply.is_error()
+        {
+            is_silent = client.session.is_silent();
+        }
+        let micros = worker.now() - began;
+        // Time spent waiting for data says nothing about the proxy or the cluster.
+        worker.timing(command).record(if blocks { 0 } else { micros }, reply.is_error());
+        let inner = (command.kind == Kind::Local(Local::Exec)).then(|| reply.elements());
+        for error in inner.into_iter().flatten().chain([reply.clone()]).filter(Reply::is_error) {
+            worker.note_error(error.raw());
+        }
+        if !blocks && worker.slowlog.admits(micros) {
+            client.log_slow(command, request.view().args(), micros);
+        }
+        let is_unwanted = is_silent
+            || interrupt.is_some_and(|interrupt| interrupt.cause() == Some(Cause::ClientLeft));
+        let frame = if is_unwanted { Piece::Small(&[]) } else { Piece::of(reply.raw()) };
+        match place {
+            Some(ticket) => drop(socket.fill(ticket, frame)),
+            None => socket.append(frame),
+        }
+        socket.usage.current.set(0);
+        socket.account_for_reply(reply.raw().len());
+        client.conclude(command);
+    }
+
+    async fn perform(&self, context: &Context, call: Call, interrupt: Option<&Interrupt>) -> Reply {
+        use Local::{Discard, Exec, Multi, Unwatch, Watch};
+        let (client, command) = (&self.client, call.command);
+        let result = match command.kind {
+            Kind::Local(local @ (Multi | Exec | Discard | Watch | Unwatch)) => {
+                Ok(Box::pin(client.transaction.run(self, local, call)).await)
+            }
+            Kind::Local(local) => {
+                local::run(client, &self.registry, context, local, &call, interrupt).await
+            }
+            _ => Box::pin(self.execute(context, call, interrupt)).await,
+        };
+        result.unwrap_or_else(|error| error)
+    }
+
+    async fn execute(
+        &self,
+        context: &Context,
+        call: Call,
+        interrupt: Option<&Interrupt>,
+    ) -> Result<Reply, Reply> {
+        let (command, call) = (call.command, execute::prepare(context, call)?);
+        self.client.before_sending(context, &call);
+        let reply = execute::run(context, &call, interrupt).await;
+        self.after_running(&call);
+        Ok(execute::amend(context, command, call.request.raw(), reply.raw()).unwrap_or(reply))
+    }
+}
+
+impl Host for Operation {
+    fn context(&self) -> Context {
+        self.client.context()
+    }
+
+    async fn answer(&self, call: Call) -> Reply {
+        if call.command.kind == Kind::Local(Local::Monitor) {
+            return Reply::error("ERR MONITOR isn't allowed for DENY BLOCKING client");
+        }
+        Box::pin(self.perform(&self.context(), call, None)).await
+    }
+
+    fn before_sending(&self, prepared: &Call) {
+        self.client.before_sending(&self.context(), prepared);
+    }
+
+    fn after_running(&self, prepared: &Call) {
+        self.client.after_running(Finished::Call(prepared));
+    }
+}

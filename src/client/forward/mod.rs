@@ -1,0 +1,8 @@
+//! The pipelined path. It connects a client's `Pipeline` to the links and the clock.
+
+mod receive;
+mod retry;
+mod send;
+
+pub use retry::recover;
+pub use send::{Sender, Sent};

@@ -1,0 +1,267 @@
+//! Gives a request its place in the reply order, and puts it on a link.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::rc::Rc;
+
+use super::receive::{answer, set_aside};
+use crate::client::ordering::{Fate, Label, Likeness, Ticket, Way};
+use crate::client::state::Client;
+use crate::cluster::{Effect, Link, LinkSet, ReplicaRead, Risk};
+use crate::command::{Call, Kind};
+use crate::execute::fan_out::Split;
+use crate::execute::{self, Context, pubsub, scripts, wide};
+use crate::hotkeys::HotRead;
+use crate::keyspace::{Slot, slot_of};
+use crate::net::{LARGE, Piece};
+use crate::resp::{Reply, Request};
+
+/// `None` if the request must wait until the earlier ones have been answered.
+pub type Sent = Option<()>;
+
+#[derive(Clone, Copy)]
+pub struct Sender<'a> {
+    pub client: &'a Rc<Client>,
+    pub context: &'a Context,
+}
+
+impl Sender<'_> {
+    /// Forwards a request whose only key, `key`, is its first argument.
+    #[inline(always)]
+    pub fn sole(self, label: Label, key: &[u8], request: Request<'_>) -> Sent {
+        let label = Label { slot: slot_of(key), ..label };
+        let set = self.admit(label, None, request, [label.slot].into_iter())?;
+        if label.is_write {
+            wide::note_written(self.context, key);
+        }
+        self.context.executor.hot_keys.observe(key, effect_of(label));
+        if label.is_write || !self.client.worker().detours_reads.get() {
+            self.send(label, set, Way::Plain, piece_of(request));
+        } else {
+            self.read(label, set, Way::Plain, request);
+        }
+        Some(())
+    }
+
+    /// Like [`Self::sole`], when the key needs its stored name.
+    #[inline(never)]
+    pub fn mapped(self, label: Label, request: Request<'_>) -> Sent {
+        let (context, scratch) = (self.context, &self.client.worker().scratch);
+        let key = context.names().stored(context.db, request.arg(1));
+        let (mut encoded, mut sent) = (scratch.take(), Some(()));
+        encoded.clear();
+        request.write_with_key(&key, &mut encoded);
+        context.executor.parse_again(&encoded, |request| {
+            sent = self.sole(Label { needs_amending: true, ..label }, &key, request);
+        });
+        scratch.set(encoded);
+        sent
+    }
+
+    /// Forwards any prepared call of one slot.
+    pub fn call(self, label: Label, call: &Call) -> Sent {
+        let (context, kind) = (self.context, call.command.kind);
+        let (slot, is_script) = (execute::slot_for(context, call), matches!(kind, Kind::Script(_)));
+        let label = Label { slot, is_message: kind == Kind::Publish, ..label };
+        let likeness = (call.key_positions.len() > 1).then(|| likeness_of(call));
+        let set = self.admit(label, likeness, call.view(), [slot].into_iter())?;
+        let mut way = if likeness.is_some() { Way::Fragile(likeness) } else { Way::Plain };
+        context.before_sending(call);
+        if !label.is_write && !is_script && self.client.worker().detours_reads.get() {
+            self.read(label, set, way, call.view());
+            return Some(());
+        }
+        // The end of an outage could make a script's refusal look like its own error.
+        let is_risky = is_script && context.snapshot.view.problem.is_some();
+        let must_pause = call.command.flags.sharded && pubsub::must_pause(context, slot);
+        let may_go = self.client.socket.pipeline(|it| it.is_flowing()) && !is_risky && !must_pause;
+        let link = context.gateway.direct_link(set, slot).filter(|_| may_go);
+        if link.as_ref().is_some_and(|link| scripts::send_body_ahead(context, call, link)) {
+            way = Way::Fragile(None);
+        }
+        self.send_on(link, label, set, way, Piece::of(call.request.raw()));
+        Some(())
+    }
+
+    /// Forwards one part of a fan-out for each slot.
+    pub fn split(self, label: Label, request: Request<'_>, split: Split) -> Sent {
+        let (context, socket) = (self.context, &self.client.socket);
+        let set = self.admit(label, None, request, split.parts().map(|part| part.slot()))?;
+        let detours = !label.is_write && socket.worker.detours_reads.get();
+        let whole = socket.pipeline(|it| it.reserve(label, Way::Plain));
+        let (name, mut encoded, mut ready) =
+            (request.encoded_name(), socket.worker.scratch.take(), Vec::new());
+        for (part, number) in split.parts().zip(1..) {
+            let label = Label { slot: part.slot(), part: number, ..label };
+            for key in part.key_indexes().map(|index| request.arg(index)) {
+                context.executor.hot_keys.observe(key, effect_of(label));
+                if label.is_write {
+                    wide::note_written(context, key);
+                }
+            }
+            let way = if part.key_indexes().len() > 1 { Way::Fragile(None) } else { Way::Plain };
+            encoded.clear();
+            part.encode(name, request, &mut encoded);
+            if encoded.len() >= LARGE {
+                self.send(label, set, way, Piece::Large(&std::mem::take(&mut encoded).into()));
+            } else if detours {
+                let route =
+                    |part: Request<'_>| ready.extend(self.route_read(label, set, way, part));
+                context.executor.parse_again(&encoded, route);
+            } else {
+                self.send(label, set, way, Piece::Small(&encoded));
+            }
+        }
+        socket.worker.scratch.set(encoded);
+        socket.pipeline(|it| it.set_split(whole, split));
+        for (ticket, reply) in ready {
+            answer(self.client, ticket, &[], &reply, 0);
+        }
+        Some(())
+    }
+
+    /// The links for a request on these slots, or `None` if it must wait.
+    #[inline(always)]
+    fn admit(
+        self,
+        label: Label,
+        likeness: Likeness,
+        request: Request<'_>,
+        slots: impl Iterator<Item = Slot> + Clone + Send,
+    ) -> Option<LinkSet> {
+        let (socket, mut to_check) = (&self.client.socket, slots.clone());
+        let is_special = socket.pipeline(|it| {
+            let must_wait = |slot| it.must_wait(Label { slot, ..label }, likeness);
+            (!label.is_write || !to_check.any(must_wait)).then(|| it.has_special_links())
+        })?;
+        if !is_special && !socket.worker.nodes_have_limits.get() {
+            return Some(LinkSet::MAIN);
+        }
+        let follows_write = socket.pipeline(|it| slots.into_iter().any(|slot| it.is_written(slot)));
+        self.choose_links(label, request, follows_write)
+    }
+
+    #[inline(never)]
+    fn choose_links(
+        self,
+        label: Label,
+        request: Request<'_>,
+        follows_write: bool,
+    ) -> Option<LinkSet> {
+        let (command, gateway) = (label.command?, &self.context.gateway);
+        // On another link, a reply could come after the news that its key has changed.
+        if gateway.profile.tracking {
+            return Some(LinkSet::MAIN);
+        }
+        let has_get_option = || (3..request.arg_count()).any(|index| request.is(index, "get"));
+        let risk = match command.flags.read_only && !matches!(command.kind, Kind::Script(_)) {
+            true if follows_write => Risk::ReadAfterWrite,
+            true => Risk::Read,
+            false if command.flags.returns_data || has_get_option() => Risk::WriteWithData,
+            false => Risk::Write,
+        };
+        self.client.socket.choose_links(risk, gateway)
+    }
+
+    #[inline(always)]
+    fn send(self, label: Label, set: LinkSet, way: Way, request: Piece<'_>) {
+        self.send_on(self.context.gateway.direct_link(set, label.slot), label, set, way, request);
+    }
+
+    /// Without a link, or behind a request that was refused, it is left to recovery.
+    #[inline(always)]
+    fn send_on(
+        self,
+        link: Option<Rc<Link>>,
+        label: Label,
+        set: LinkSet,
+        way: Way,
+        request: Piece<'_>,
+    ) {
+        match (self.client.socket.pipeline(|it| it.send(label, set, way, request.len())), link) {
+            (Ok(ticket), Some(link)) => link.send(request, self.client.clone(), ticket),
+            (Ok(ticket) | Err(ticket), _) => {
+                set_aside(&self.client.socket, ticket, request, Fate::NotRun, 0)
+            }
+        }
+    }
+
+    #[inline(never)]
+    fn read(self, label: Label, set: LinkSet, way: Way, request: Request<'_>) {
+        if let Some((ticket, reply)) = self.route_read(label, set, way, request) {
+            answer(self.client, ticket, request.raw(), &reply, 0);
+        }
+    }
+
+    /// Sends a read to a hot key's copy, a replica or the owner, or returns the cached reply.
+    fn route_read(
+        self,
+        label: Label,
+        set: LinkSet,
+        way: Way,
+        request: Request<'_>,
+    ) -> Option<(Ticket, Reply)> {
+        let (Self { client, context }, slot) = (self, label.slot);
+        let (socket, gateway) = (&client.socket, &context.gateway);
+        let is_free = client.may_detour() && !socket.pipeline(|it| it.is_written(slot));
+        if let Some(command) = label.command.filter(|it| is_free && it.flags.pure_read) {
+            let has_one_key =
+                command.has_sole_key() || command.fans_out() && request.arg_count() == 2;
+            if has_one_key && context.executor.spreads_hot_keys && gateway.profile.user.is_none() {
+                let reserve = |way| socket.pipeline(|it| it.reserve(label, way));
+                match context.executor.hot_keys.read(
+                    gateway,
+                    command,
+                    request,
+                    request.arg(1),
+                    slot,
+                ) {
+                    HotRead::Owner => {}
+                    HotRead::Ready(reply) => return Some((reserve(Way::Plain), reply)),
+                    HotRead::Later(reply) => {
+                        let (client, ticket, began) =
+                            (client.clone(), reserve(Way::Fragile(None)), socket.worker.now());
+                        tokio::task::spawn_local(async move {
+                            let reply = reply.await;
+                            answer(&client, ticket, &[], &reply, client.worker().now() - began);
+                        });
+                        return None;
+                    }
+                }
+            }
+            // Other replies about several keys would not show that one of them has migrated.
+            if (has_one_key || command.flags.shows_each_key)
+                && socket.pipeline(|it| it.is_flowing())
+                && let Some(replica) = gateway.replica_link(slot)
+            {
+                let bytes = request.raw().len();
+                let (Ok(ticket) | Err(ticket)) =
+                    socket.pipeline(|it| it.send(label, LinkSet::REPLICA, way, bytes));
+                let read = ReplicaRead { receiver: client.clone(), has_many_keys: !has_one_key };
+                replica.send(piece_of(request), Rc::new(read), ticket);
+                return None;
+            }
+        }
+        self.send(label, set, way, piece_of(request));
+        None
+    }
+}
+
+#[inline]
+fn effect_of(label: Label) -> Effect {
+    if label.is_write { Effect::Write } else { Effect::Read }
+}
+
+#[inline]
+fn piece_of(request: Request<'_>) -> Piece<'_> {
+    request.owner().map_or(Piece::Small(request.raw()), Piece::of)
+}
+
+fn likeness_of(call: &Call) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    if matches!(call.command.kind, Kind::Script(_)) && scripts::is_guarded(call) {
+        call.slot().hash(&mut hasher);
+    } else {
+        call.keys().for_each(|key| key.hash(&mut hasher));
+    }
+    hasher.finish()
+}

@@ -1,0 +1,63 @@
+//! Serves the clients of one thread, from their arrival to their end.
+
+use std::future::poll_fn;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::task::Poll;
+use std::time::Duration;
+
+use tokio::time::{Instant, timeout_at};
+
+use super::connection::Connection;
+use super::registry::{Clients, Registry};
+use super::socket::{Peer, Socket};
+use super::state::Client;
+use super::upkeep;
+use crate::net::{Stream, Wire};
+
+/// The end of a drain that is kept for ending blocked commands cleanly, at most.
+const DRAIN_RESERVE: Duration = Duration::from_secs(1);
+
+pub struct Frontend(Rc<Registry>);
+
+impl Frontend {
+    /// Call once on each worker thread, inside its local runtime.
+    pub fn start(clients: Arc<Clients>) -> Rc<Self> {
+        let registry = Registry::start(clients);
+        upkeep::start(&registry);
+        Rc::new(Self(registry))
+    }
+
+    /// Serves an admitted connection to its end. Run it in a task of its own.
+    pub async fn serve(self: Rc<Self>, stream: Stream, peer: Peer) {
+        let (registry, worker) = (&self.0, &self.0.worker);
+        let wire = Wire::new(worker.executor.cluster.reactor.clone());
+        wire.attach(stream).await;
+        let task = poll_fn(|cx| Poll::Ready(cx.waker().clone())).await;
+        let client = Client::new(Socket::new(worker.clone(), peer, wire, task));
+        registry.add(client.clone());
+
+        let mut connection = Connection::new(client.clone(), registry.clone());
+        poll_fn(|cx| connection.poll(cx)).await;
+
+        client.release();
+        client.socket.kill();
+        client.socket.usage.charge(worker, 0);
+        client.socket.usage.give_up_privilege(worker);
+        registry.remove(client.socket.id);
+        worker.has_spike.set(true);
+    }
+
+    /// Closes each client once it has nothing in flight, and all of them by `deadline`.
+    pub async fn drain(&self, deadline: Instant) {
+        let registry = &self.0;
+        let reserve = (deadline.saturating_duration_since(Instant::now()) / 5).min(DRAIN_RESERVE);
+        registry.worker.is_draining.set(true);
+        registry.connected().for_each(|client| client.socket.task.wake_by_ref());
+        // Whoever is left when the time is up is dealt with by the next step.
+        let _ = timeout_at(deadline - reserve, registry.until_empty()).await;
+        registry.connected().for_each(|client| client.socket.close_after_replies());
+        let _ = timeout_at(deadline, registry.until_empty()).await;
+        registry.connected().for_each(|client| client.socket.kill());
+    }
+}

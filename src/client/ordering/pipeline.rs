@@ -1,0 +1,352 @@
+//! A client's requests, from when they are taken until their replies are out.
+//!
+//! ```text
+//!              a request is refused,            nothing is
+//!              lost or has no link              in flight
+//!   Flowing ─────────────────────► Draining ───────────────► Recovering
+//!      ▲                                                         │
+//!      └────────────────── every request is answered ────────────┘
+//! ```
+//!
+//! - *Flowing:* requests are sent and replies passed on.
+//! - *Draining:* new requests are set aside unsent, and so are the replies behind the setback.
+//! - *Recovering:* no request is taken. Those set aside are answered or sent again, in order.
+
+use std::collections::HashSet;
+use std::ops::Range;
+
+use bytes::Bytes;
+
+use super::hazards::{Hazards, Likeness};
+use super::recovery::{Action, Fate, Recovery, Resend, Unsettled};
+use super::replies::{Label, Output, Progress, ReplyOrder, Ticket};
+use super::window::Window;
+use crate::cluster::{LinkChoice, LinkSet, Risk};
+use crate::command::Call;
+use crate::execute::fan_out::Split;
+use crate::keyspace::Slot;
+use crate::net::Piece;
+
+/// No request follows once this many bytes of requests are unanswered.
+const REQUEST_BYTES: usize = 2 << 20;
+const NONE: Ticket = Ticket::MAX;
+
+/// Whether a later write to one of its keys could pass a request. See [`Hazards`].
+#[derive(Clone, Copy)]
+pub enum Way {
+    Plain,
+    Fragile(Likeness),
+}
+
+pub struct Pipeline {
+    replies: ReplyOrder,
+    hazards: Hazards,
+    window: Window,
+    /// Requests that were sent and have not been reported on.
+    in_flight: usize,
+    /// The size of the requests that are in flight, and of all that is set aside.
+    request_bytes: usize,
+    /// The oldest request with a setback, or [`NONE`] while flowing.
+    first_unsettled: Ticket,
+    recovery: Option<Box<Recovery>>,
+    links: LinkChoice,
+    /// The routing table's generation when the requests in flight were sent.
+    generation: u64,
+    /// The connection's task is woken when fewer places than this are taken.
+    wake_below: usize,
+}
+
+impl Default for Pipeline {
+    fn default() -> Self {
+        Self {
+            replies: ReplyOrder::default(),
+            hazards: Hazards::default(),
+            window: Window::default(),
+            in_flight: 0,
+            request_bytes: 0,
+            first_unsettled: NONE,
+            recovery: None,
+            links: LinkChoice::default(),
+            generation: 0,
+            wake_below: 0,
+        }
+    }
+}
+
+/// Taking requests.
+impl Pipeline {
+    /// Whether requests may be taken under this routing table. After a change they would take
+    /// other links than those in flight, and could overtake them.
+    #[inline]
+    pub fn takes_requests(&mut self, generation: u64) -> bool {
+        if self.replies.is_empty() {
+            self.hazards = Hazards::default();
+            self.generation = generation;
+        }
+        self.generation == generation && !self.recovery.as_ref().is_some_and(|it| it.has_begun())
+    }
+
+    #[inline]
+    pub fn has_room(&self) -> bool {
+        self.replies.len() < self.window.size && self.request_bytes < REQUEST_BYTES
+    }
+
+    /// Whether a request must wait until all earlier ones have been answered.
+    #[inline(always)]
+    pub fn must_wait(&self, label: Label, likeness: Likeness) -> bool {
+        if label.is_message {
+            // A message often announces a write, which its receiver then expects to see.
+            self.hazards.has_writes()
+        } else {
+            label.is_write && self.hazards.bars_write(label.slot, likeness)
+        }
+    }
+
+    /// Whether a read that does not follow the slot's writes on their link could miss one.
+    #[inline]
+    pub fn is_written(&self, slot: Slot) -> bool {
+        self.hazards.is_written(slot)
+    }
+
+    /// Takes a request. `Ok` says to send it now, and `Err` to [`Self::set_aside`] it instead.
+    #[inline(always)]
+    pub fn send(
+        &mut self,
+        label: Label,
+        set: LinkSet,
+        way: Way,
+        bytes: usize,
+    ) -> Result<Ticket, Ticket> {
+        if label.is_write && !label.is_message {
+            self.hazards.note_write(label.slot);
+        }
+        let ticket =
+            self.reserve(label, if self.links.is_apart(set) { Way::Fragile(None) } else { way });
+        self.request_bytes += bytes;
+        self.in_flight += 1;
+        if self.is_flowing() { Ok(ticket) } else { Err(ticket) }
+    }
+
+    /// Keeps a place for a reply that comes from no link. [`Self::fill`] it exactly once.
+    #[inline(always)]
+    pub fn reserve(&mut self, label: Label, way: Way) -> Ticket {
+        if let Way::Fragile(likeness) = way {
+            self.hazards.note_fragile(label.slot, likeness);
+        }
+        self.replies.reserve(label)
+    }
+
+    /// Makes a place that of a fan-out, whose parts are all the places behind it.
+    pub fn set_split(&mut self, whole: Ticket, split: Split) {
+        self.replies.set_split(whole, split);
+    }
+
+    /// Has the replies to all present requests written together.
+    #[inline]
+    pub fn end_batch(&mut self) {
+        self.replies.end_batch();
+    }
+
+    /// The client has sent or received a large value.
+    pub fn note_heavy(&mut self, now: u64) {
+        self.links.note_heavy(now);
+    }
+
+    /// If not, and the nodes have no limits, there is no need to [`Self::choose_links`].
+    #[inline]
+    pub fn has_special_links(&self) -> bool {
+        self.links.is_special()
+    }
+
+    /// `None` if the request must wait until all earlier ones have been answered.
+    pub fn choose_links(
+        &mut self,
+        risk: Risk,
+        has_limits: bool,
+        now: u64,
+        free_private_set: impl FnOnce() -> Option<LinkSet>,
+    ) -> Option<LinkSet> {
+        self.links.choose(risk, self.is_empty(), has_limits, now, free_private_set)
+    }
+}
+
+/// What becomes of them.
+impl Pipeline {
+    /// A request of `bytes` has been answered. Returns whether to [`Self::fill`] its place now.
+    /// Otherwise it must be [`Self::set_aside`].
+    #[inline(always)]
+    pub fn accept_reply(&mut self, ticket: Ticket, bytes: usize) -> bool {
+        let is_in_turn = ticket < self.first_unsettled;
+        if is_in_turn {
+            self.in_flight -= 1;
+            self.request_bytes -= bytes;
+        }
+        is_in_turn
+    }
+
+    /// A reply leaves it unclear whether its request ran. It counts as in flight until it is set
+    /// aside, and nothing passes it meanwhile.
+    pub fn doubt(&mut self, ticket: Ticket) {
+        self.first_unsettled = self.first_unsettled.min(ticket);
+    }
+
+    /// Leaves a request to recovery.
+    #[cold]
+    pub fn set_aside(&mut self, mut request: Unsettled) {
+        if let Fate::Ran(reply) = &request.fate {
+            let is_shedding = self.recovery.as_ref().is_some_and(|it| it.is_shedding());
+            // Otherwise it would be kept for as long as the earlier one is put off.
+            if is_shedding && self.may_repeat(request.ticket) {
+                request.fate = Fate::Shed(reply.raw().len());
+            } else {
+                self.request_bytes += reply.raw().len();
+            }
+        }
+        if let Fate::Shed(bytes) = request.fate {
+            self.window.note_reply(bytes);
+        }
+        self.in_flight -= 1;
+        self.doubt(request.ticket);
+        self.recovery.get_or_insert_default().add(request);
+    }
+
+    /// Whether a reply may be thrown away, to be fetched again when there is room for it.
+    pub fn may_shed(&self, ticket: Ticket) -> bool {
+        self.may_repeat(ticket) && !self.holds_up_data(ticket)
+    }
+
+    /// Whether a request can be sent again without a later write having overtaken it.
+    fn may_repeat(&self, ticket: Ticket) -> bool {
+        let Label { slot, is_write, .. } = self.label(ticket);
+        let is_overtaken = || self.behind(ticket).any(|it| it.is_write && it.slot == slot);
+        !(is_write || self.is_written(slot) && is_overtaken())
+    }
+
+    /// Whether a later request may get a large reply that cannot be fetched again. That would
+    /// have to be kept for as long as this one is put off.
+    fn holds_up_data(&self, ticket: Ticket) -> bool {
+        let mut written_later = HashSet::new();
+        self.hazards.has_writes()
+            && self.behind(ticket).rev().any(|label| match label.command {
+                Some(command) if label.is_write => {
+                    written_later.insert(label.slot);
+                    command.flags.returns_data
+                }
+                Some(_) => written_later.contains(&label.slot),
+                None => false,
+            })
+    }
+
+    fn behind(&self, ticket: Ticket) -> impl DoubleEndedIterator<Item = Label> {
+        (ticket + 1..self.tickets().end).map(|it| self.label(it))
+    }
+
+    /// Gives a place its reply, and writes out all that are now in order.
+    #[inline(always)]
+    pub fn fill(&mut self, ticket: Ticket, reply: Piece<'_>, out: &impl Output) -> Progress {
+        self.window.note_reply(reply.len());
+        self.replies.fill(ticket, reply, out)
+    }
+
+    /// Adds a frame that is ready now, behind every reply that is on its way.
+    pub fn append(&mut self, frame: Piece<'_>, out: &impl Output) {
+        self.replies.append(frame, out);
+    }
+}
+
+/// Recovering.
+impl Pipeline {
+    /// Only with nothing in flight is it known what each request did.
+    #[inline]
+    pub fn is_ripe_for_recovery(&self) -> bool {
+        self.in_flight == 0 && self.recovery.as_ref().is_some_and(|it| !it.has_begun())
+    }
+
+    pub fn begin_recovery(&mut self, decode: impl Fn(Label, Bytes) -> Call) {
+        if let Some(recovery) = &mut self.recovery {
+            recovery.begin(|ticket| self.replies.label(ticket), decode);
+        }
+    }
+
+    /// What to do next. `None` if that depends on a resend, or if recovery is over.
+    pub fn poll_recovery(&mut self) -> Option<Action> {
+        let recovery = self.recovery.as_mut()?;
+        let action = recovery.poll();
+        if recovery.is_over() {
+            (self.recovery, self.first_unsettled, self.request_bytes) = (None, NONE, 0);
+        }
+        action
+    }
+
+    /// Takes a resend back, with the new fate of each of its steps.
+    pub fn resent(&mut self, resend: Resend) {
+        if let Some(recovery) = &mut self.recovery {
+            recovery.resent(resend);
+        }
+    }
+}
+
+/// Its state, and waiting for a change.
+impl Pipeline {
+    #[inline]
+    pub fn is_flowing(&self) -> bool {
+        self.first_unsettled == NONE
+    }
+
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.replies.is_empty()
+    }
+
+    /// The places whose replies are not out yet.
+    pub fn tickets(&self) -> Range<Ticket> {
+        self.replies.tickets()
+    }
+
+    #[inline]
+    pub fn label(&self, ticket: Ticket) -> Label {
+        self.replies.label(ticket)
+    }
+
+    #[inline]
+    pub fn request_bytes(&self) -> usize {
+        self.request_bytes
+    }
+
+    /// The size of the replies that wait for earlier ones.
+    #[inline]
+    pub fn reply_bytes(&self) -> usize {
+        self.replies.held_bytes()
+    }
+
+    /// Frees the memory that a burst left behind.
+    pub fn shrink(&mut self) {
+        self.replies.shrink();
+    }
+
+    /// Has the task woken when the next reply is out.
+    pub fn await_reply(&mut self) {
+        self.wake_below = self.replies.len();
+    }
+
+    /// Has the task woken when half of the places are free again.
+    pub fn await_room(&mut self) {
+        self.wake_below = self.replies.len().min(self.window.size) / 2 + 1;
+    }
+
+    /// Has the task woken when all replies are out. Returns whether they are.
+    pub fn await_drain(&mut self) -> bool {
+        self.wake_below = usize::from(!self.is_empty());
+        self.is_empty()
+    }
+
+    /// Whether the connection's task has something to do now.
+    #[inline]
+    pub fn take_wake(&mut self) -> bool {
+        let is_due = self.replies.len() < self.wake_below || self.is_ripe_for_recovery();
+        if is_due {
+            self.wake_below = 0;
+        }
+        is_due
+    }
+}

@@ -1,0 +1,230 @@
+//! Settles requests that were refused, lost or never sent, without changing their order.
+//!
+//! Slots are recovered side by side. Within a slot, one request or one run of requests on the same
+//! key is sent again at a time. If a reply was shed, all slots take turns instead, to save memory.
+
+use std::collections::{HashSet, VecDeque};
+
+use bytes::Bytes;
+
+use super::replies::{Label, Ticket};
+use crate::cluster::{Failure, Reason};
+use crate::command::{Call, Kind};
+use crate::keyspace::Slot;
+use crate::resp::Reply;
+
+/// What became of a request when it was last sent.
+pub enum Fate {
+    /// It was not sent, or was redirected.
+    NotRun,
+    /// It did not run, as the node could not serve anything at that moment.
+    TurnedAway,
+    /// It did not run, and the node said so with this error.
+    LacksScript(Reply),
+    /// Its connection to the node with this index ended. It may have run, and may be the cause.
+    Lost(usize),
+    /// A read whose reply, of this size, there was no room for.
+    Shed(usize),
+    Ran(Reply),
+    /// It will not be sent again, and the client gets the node's error.
+    Rejected(Reply),
+    /// It will not be sent again.
+    Failed(Failure),
+}
+
+impl Fate {
+    pub fn after(refusal: &Reason) -> Self {
+        if matches!(refusal, Reason::Unavailable(_)) { Self::TurnedAway } else { Self::NotRun }
+    }
+}
+
+pub struct Unsettled {
+    pub ticket: Ticket,
+    pub request: Bytes,
+    pub fate: Fate,
+    /// When it arrived.
+    pub began: u64,
+}
+
+pub struct Step {
+    pub ticket: Ticket,
+    pub slot: Slot,
+    pub call: Call,
+    pub fate: Fate,
+    pub began: u64,
+}
+
+impl Step {
+    /// The keys that order matters for. A channel counts as one.
+    fn keys(&self) -> impl Iterator<Item = &[u8]> {
+        let channel = (self.call.command.kind == Kind::Publish).then(|| self.call.view().arg(1));
+        self.call.keys().chain(channel)
+    }
+
+    fn is_write(&self) -> bool {
+        !self.call.command.flags.read_only
+    }
+
+    fn may_have_written(&self) -> bool {
+        self.is_write() && matches!(self.fate, Fate::Ran(_) | Fate::Lost(_))
+    }
+
+    /// Whether it is to be sent again.
+    fn is_due(&self) -> bool {
+        !matches!(self.fate, Fate::Ran(_) | Fate::Rejected(_) | Fate::Failed(_))
+            && !self.may_have_written()
+    }
+
+    /// Requests with the same only key are accepted or refused alike, so they can travel together.
+    fn sole_key(&self) -> Option<&[u8]> {
+        let is_plain = matches!(self.fate, Fate::NotRun) && self.call.command.kind == Kind::Keyed;
+        self.call.keys().next().filter(|_| is_plain && self.call.key_positions.len() == 1)
+    }
+}
+
+pub enum Action {
+    /// Fill the request's place.
+    Answer(Answer),
+    /// Send its steps, set their fates, and give it back.
+    Resend(Resend),
+}
+
+pub struct Answer {
+    pub ticket: Ticket,
+    pub call: Call,
+    pub result: Result<Reply, Failure>,
+    pub began: u64,
+}
+
+/// Steps of one slot to send together, with those that wait for them.
+pub struct Resend {
+    queue: VecDeque<Step>,
+    length: usize,
+}
+
+impl Resend {
+    pub fn steps(&mut self) -> &mut [Step] {
+        &mut self.queue.make_contiguous()[..self.length]
+    }
+
+    /// Whether it is one request that has several keys or none, is a script, or may be too much
+    /// for a shared link.
+    pub fn goes_alone(&self) -> bool {
+        self.queue[0].sole_key().is_none()
+    }
+
+    /// Fails the steps that would have been sent again.
+    pub fn give_up(&mut self, failure: &Failure) {
+        for step in self.steps().iter_mut().filter(|step| step.is_due()) {
+            step.fate = Fate::Failed(failure.clone());
+        }
+    }
+}
+
+#[derive(Default)]
+pub struct Recovery {
+    unsettled: Vec<Unsettled>,
+    is_shedding: bool,
+    /// Queues of steps, each in the order sent, that wait for no resend.
+    ready: Vec<VecDeque<Step>>,
+    resends: usize,
+}
+
+impl Recovery {
+    pub fn add(&mut self, request: Unsettled) {
+        self.is_shedding |= matches!(request.fate, Fate::Shed(_));
+        self.unsettled.push(request);
+    }
+
+    pub fn is_shedding(&self) -> bool {
+        self.is_shedding
+    }
+
+    pub fn has_begun(&self) -> bool {
+        self.unsettled.is_empty()
+    }
+
+    pub fn is_over(&self) -> bool {
+        self.has_begun() && self.ready.is_empty() && self.resends == 0
+    }
+
+    pub fn begin(
+        &mut self,
+        label: impl Fn(Ticket) -> Label,
+        decode: impl Fn(Label, Bytes) -> Call,
+    ) {
+        let queue_of = |slot| (!self.is_shedding).then_some(slot);
+        self.unsettled.sort_by_key(|it| (queue_of(label(it.ticket).slot), it.ticket));
+        for Unsettled { ticket, request, fate, began } in self.unsettled.drain(..) {
+            let (slot, call) = (label(ticket).slot, decode(label(ticket), request));
+            let step = Step { ticket, slot, call, fate, began };
+            match self.ready.last_mut().filter(|it| queue_of(it[0].slot) == queue_of(slot)) {
+                Some(queue) => queue.push_back(step),
+                None => self.ready.push([step].into()),
+            }
+        }
+        self.ready.iter_mut().for_each(|queue| triage(queue.make_contiguous()));
+    }
+
+    pub fn poll(&mut self) -> Option<Action> {
+        let mut queue = self.ready.pop()?;
+        if queue.front()?.is_due() {
+            let key = queue[0].sole_key().filter(|_| !self.is_shedding);
+            let length =
+                queue.iter().take_while(|it| key.is_some() && it.sole_key() == key).count();
+            self.resends += 1;
+            return Some(Action::Resend(Resend { queue, length: length.max(1) }));
+        }
+        let Step { ticket, call, fate, began, .. } = queue.pop_front()?;
+        self.ready.extend((!queue.is_empty()).then_some(queue));
+        let result = match fate {
+            Fate::Ran(reply) | Fate::Rejected(reply) => Ok(reply),
+            Fate::Failed(failure) => Err(failure),
+            _ => Err(Failure::OutcomeUnknown),
+        };
+        Some(Action::Answer(Answer { ticket, call, result, began }))
+    }
+
+    pub fn resent(&mut self, mut resend: Resend) {
+        if resend.steps().iter().any(Step::is_due) {
+            triage(resend.queue.make_contiguous());
+        }
+        self.resends -= 1;
+        self.ready.push(resend.queue);
+    }
+}
+
+/// Decides which steps are sent again.
+fn triage(steps: &mut [Step]) {
+    // A request is overtaken if a later write to one of its keys has run, or may have. So is a write
+    // by any later write in its slot, unless a migration, which splits the slot, refused it.
+    let (mut written_keys, mut written_slots) = (HashSet::new(), HashSet::new());
+    let mut overtaken = vec![false; steps.len()];
+    for (step, overtaken) in steps.iter().zip(&mut overtaken).rev() {
+        let heeds_slot = step.is_write() && !matches!(step.fate, Fate::NotRun);
+        *overtaken = heeds_slot && written_slots.contains(&step.slot)
+            || step.keys().any(|key| written_keys.contains(key));
+        if step.may_have_written() {
+            written_keys.extend(step.keys());
+            written_slots.insert(step.slot);
+        }
+    }
+
+    let mut sent_again = HashSet::<Vec<u8>>::new();
+    for (step, is_overtaken) in steps.iter_mut().zip(overtaken) {
+        // Such a read would miss the earlier write, or show an older value than the earlier read.
+        let came_early = || step.keys().any(|key| sent_again.contains(key));
+        match &step.fate {
+            Fate::Rejected(_) | Fate::Failed(_) => {}
+            _ if step.may_have_written() => {}
+            Fate::Ran(_) if !came_early() => {}
+            Fate::LacksScript(error) if is_overtaken => step.fate = Fate::Rejected(error.clone()),
+            _ if is_overtaken => step.fate = Fate::Failed(Failure::WouldReorder),
+            Fate::Lost(_) | Fate::Shed(_) => {}
+            _ => step.fate = Fate::NotRun,
+        }
+        if step.is_due() {
+            sent_again.extend(step.keys().map(Vec::from));
+        }
+    }
+}
