@@ -151,7 +151,9 @@ async fn send_suspect(
                 retry.absorb(refusal).await?
             }
             result => {
-                return Ok(result.ok().filter(|it| !claims_not_to_have_run(call.command, it.raw())));
+                return Ok(result
+                    .ok()
+                    .filter(|it| !claims_not_to_have_run(call.command, it.raw())));
             }
         }
     }

@@ -15,9 +15,9 @@ use crate::resp::Reply;
 
 /// What became of a request when it was last sent.
 pub enum Fate {
-    /// It was not sent, or was redirected.
+    /// It was not sent, or a migration of its keys was in the way.
     NotRun,
-    /// It did not run, as the node could not serve anything at that moment.
+    /// It did not run, as the node did not serve its slot at that moment.
     TurnedAway,
     /// It did not run, and the node said so with this error.
     LacksScript(Reply),
@@ -34,7 +34,10 @@ pub enum Fate {
 
 impl Fate {
     pub fn after(refusal: &Reason) -> Self {
-        if matches!(refusal, Reason::Unavailable(_)) { Self::TurnedAway } else { Self::NotRun }
+        match refusal {
+            Reason::Ask(_) | Reason::TryAgain => Self::NotRun,
+            Reason::Moved(_) | Reason::Unavailable(_) => Self::TurnedAway,
+        }
     }
 }
 

@@ -16,7 +16,8 @@ pub fn return_free_memory() {
 /// Makes each buffer that is large for the budget a mapping of its own. That is slower, but the gaps
 /// that such buffers leave in the heap can take as much again as they do.
 pub fn adapt_to(budget: &Budget) {
-    static THRESHOLD: AtomicUsize = AtomicUsize::new(0);
+    // With a large limit, glibc's own adjustment is left alone until memory is short.
+    static THRESHOLD: AtomicUsize = AtomicUsize::new(32 << 20);
     let share = if budget.is_half_used() { 0 } else { budget.limit() / 16 };
     // These are the bounds of glibc's own adjustment.
 

@@ -11,8 +11,9 @@ use super::promises::{Answer, Part};
 use crate::client::ordering::{
     Action, Fate, Label, Output, Pipeline, Resend, Ticket, Unsettled, Way,
 };
-use crate::cluster::{Failure, LinkSet, Risk, builtin_commands};
+use crate::cluster::{Failure, LinkSet, Reason, Risk, builtin_commands};
 use crate::command::{Call, CommandTable};
+use crate::config::Address;
 use crate::execute::fan_out::Split;
 use crate::net::Piece;
 use crate::resp::{Reply, RequestBuf};
@@ -219,11 +220,15 @@ impl History {
 
     fn receive(&mut self, (node, request, outcome): (usize, Request, Outcome)) {
         let (ticket, slot) = (request.part as Ticket, request.slot);
+        let anywhere = || Address { host: "".into(), port: 0 };
         let fate = match outcome {
             Outcome::Ran(moment) => Fate::Ran(Reply::integer(moment.into())),
             Outcome::Lost if !self.has(Bug::LostIsNotRun) => Fate::Lost(node),
-            Outcome::Unavailable if self.resends[slot].is_none() => Fate::TurnedAway,
-            _ => Fate::NotRun,
+            _ if self.resends[slot].is_some() => Fate::NotRun,
+            Outcome::Moved(_) => Fate::after(&Reason::Moved(anywhere())),
+            Outcome::Ask(_) => Fate::after(&Reason::Ask(anywhere())),
+            Outcome::TryAgain => Fate::after(&Reason::TryAgain),
+            Outcome::Unavailable | Outcome::Lost => Fate::after(&Reason::Unavailable("".into())),
         };
         let Some((mut resend, in_flight)) = self.resends[slot].take() else {
             let may_shed = self.pipeline.may_shed(ticket) || self.has(Bug::ShedsAnyReply);
