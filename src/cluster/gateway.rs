@@ -112,6 +112,11 @@ impl Gateway {
         self.run(slot, query).await?.into_result()
     }
 
+    /// Like [`Self::try_run`], for a query that any master can answer.
+    pub async fn try_run_anywhere(self: &Rc<Self>, query: &Query) -> Result<Reply, Reply> {
+        self.try_run(self.cluster.any_slot(), query).await
+    }
+
     /// One attempt on one node. The query is queued before this returns.
     pub fn ask(
         self: &Rc<Self>,

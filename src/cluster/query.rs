@@ -41,6 +41,16 @@ impl Query {
         Self::read(args)
     }
 
+    /// A call that may be sent again, whatever its command's flags say.
+    pub fn repeating(call: &Call) -> Self {
+        Self { effect: Effect::Read, ..call.into() }
+    }
+
+    /// Changes nothing, and is redirected or refused whenever a command on these keys would be.
+    pub fn exists<'a>(keys: impl IntoIterator<Item = &'a [u8]>) -> Self {
+        Self::read(&Vec::from_iter([&b"EXISTS"[..]].into_iter().chain(keys)))
+    }
+
     /// Wraps queries of one command each in MULTI and EXEC.
     pub fn transaction(queries: impl IntoIterator<Item = Query>) -> Self {
         let (mut bytes, mut commands, mut effect) = (Vec::new(), 2, Effect::Read);

@@ -4,17 +4,17 @@ use std::cell::{Cell, OnceCell, RefCell};
 use std::ops::Deref;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use dashmap::DashSet;
 use tokio::task::spawn_local;
 
 use super::{Snapshot, across, pubsub, scripts, wide};
 use crate::cluster::{Cluster, Discovery, Gateway, Profile, ServerFacts};
-use crate::command::CommandTable;
+use crate::command::{Call, CommandTable, Kind};
 use crate::config::{LiveSettings, Settings};
 use crate::hotkeys::{self, HotKeys};
-use crate::keyspace::Names;
+use crate::keyspace::{Names, Slot, key_matches, slot_of};
 use crate::net::Reactor;
 use crate::resp::{Limits, Parsed, Protocol, Request, RequestParser};
 
@@ -26,8 +26,12 @@ pub struct Services {
     pub hot_keys: Arc<hotkeys::Registry>,
     pub scripts: scripts::Store,
     pub pubsub: Arc<pubsub::Registry>,
-    pub across: across::Shared,
-    pub wide: wide::Shared,
+    pub across: across::State,
+    pub key_counts: Arc<wide::KeyCounts>,
+    /// The ids of the replicas that are yet to be given `notify-keyspace-events`.
+    pub(super) replicas_without_events: DashSet<String>,
+    /// The version of the latest survey that a SCAN made.
+    pub(super) scanned_version: AtomicU64,
     pub(super) chores_are_taken: AtomicBool,
     warnings: DashSet<String>,
 }
@@ -41,8 +45,10 @@ impl Services {
             scripts: scripts::Store::new(metrics),
             pubsub: pubsub::Registry::new(metrics, budget.clone()),
             budget,
-            across: across::Shared::new(metrics),
-            wide: wide::Shared::default(),
+            across: across::State::new(metrics),
+            key_counts: Arc::default(),
+            replicas_without_events: DashSet::new(),
+            scanned_version: AtomicU64::new(0),
             chores_are_taken: AtomicBool::new(false),
             warnings: DashSet::new(),
             settings,
@@ -167,6 +173,11 @@ impl Caller {
         self.gateway.profile.protocol
     }
 
+    /// As the proxy's own user and in RESP2, for replies that are taken apart.
+    pub fn plain_gateway(&self) -> Rc<Gateway> {
+        self.cluster().gateway(&Profile::default())
+    }
+
     /// Speaks the client's protocol, as the proxy's own user. What is read on it may end up in a
     /// reply, so it is tracked if the client's own reads are.
     pub fn own_gateway(&self) -> Rc<Gateway> {
@@ -204,6 +215,12 @@ impl Context {
         self.snapshot.names()
     }
 
+    /// The name that the caller knows a stored key by, if it is in its database and fits the pattern.
+    pub fn visible_name<'a>(&self, stored: &'a [u8], pattern: Option<&[u8]>) -> Option<&'a [u8]> {
+        let (db, key) = self.names().original(stored)?;
+        (db == self.db && pattern.is_none_or(|pattern| key_matches(pattern, key))).then_some(key)
+    }
+
     /// Whether the caller's keys are stored under their own names.
     pub fn has_plain_names(&self) -> bool {
         self.names().is_identity(self.db)
@@ -215,5 +232,13 @@ impl Context {
 
     pub fn facts(&self) -> &ServerFacts {
         &self.snapshot.view.facts
+    }
+}
+
+/// The slot that a prepared call goes to, if it goes to one.
+pub fn slot_for(context: &Context, call: &Call) -> Slot {
+    match call.command.kind {
+        Kind::Publish => slot_of(call.view().arg(1)),
+        _ => call.slot().unwrap_or_else(|| context.cluster().any_slot()),
     }
 }

@@ -1,7 +1,6 @@
 //! Commands that are split by slot and whose replies are merged: MGET, MSET, DEL and the like.
 
-use futures_util::StreamExt;
-use futures_util::stream;
+use futures_util::{StreamExt, stream};
 
 use super::Context;
 use crate::cluster::{Failure, Query};
@@ -92,12 +91,12 @@ impl Split {
     pub fn merge<'a>(&self, replies: impl Iterator<Item = &'a [u8]>, out: &mut Vec<u8>) {
         let mut elements =
             vec![&b""[..]; if self.merge == Merge::Elements { self.keys.len() } else { 0 }];
-        let (mut sum, mut verdict) = (0i64, None);
+        let (mut sum, mut answer) = (0i64, None);
         let mut replies = self.parts().zip(replies).enumerate();
         while let Some((number, (part, reply))) = replies.next() {
             let is_expected = match (self.merge, reply) {
-                (Merge::AllOk, [b'+', ..] | b":1\r\n") => verdict.get_or_insert(reply).len() > 1,
-                (Merge::AllOk, b"$-1\r\n" | b"_\r\n") => verdict.insert(reply).len() > 1,
+                (Merge::AllOk, [b'+', ..] | b":1\r\n") => answer.get_or_insert(reply).len() > 1,
+                (Merge::AllOk, b"$-1\r\n" | b"_\r\n") => answer.insert(reply).len() > 1,
                 (Merge::Sum, [b':', count @ .., b'\r', b'\n']) => crate::resp::parse_integer(count)
                     .map(|it| sum = sum.saturating_add(it))
                     .is_some(),
@@ -117,7 +116,7 @@ impl Split {
             }
         }
         match self.merge {
-            Merge::AllOk => out.put_raw(verdict.unwrap_or(b"+OK\r\n")),
+            Merge::AllOk => out.put_raw(answer.unwrap_or(b"+OK\r\n")),
             Merge::Sum => out.put_integer(sum),
             Merge::Elements => {
                 out.put_array(elements.len());
@@ -164,8 +163,7 @@ impl Part<'_> {
     /// For a command that hides keys from the node: refused whenever one of them has migrated.
     pub fn guard(&self, whole: &Call) -> Option<Query> {
         let keys = self.key_indexes().map(|index| whole.view().arg(index));
-        (whole.command.flags.hides_keys && keys.len() > 1)
-            .then(|| Query::read(&Vec::from_iter([&b"EXISTS"[..]].into_iter().chain(keys))))
+        (whole.command.flags.hides_keys && keys.len() > 1).then(|| Query::exists(keys))
     }
 
     #[inline]

@@ -2,7 +2,7 @@
 
 use std::cell::Cell;
 
-use tokio::sync::Notify;
+use tokio_util::sync::CancellationToken;
 
 use crate::resp::Reply;
 
@@ -19,7 +19,7 @@ pub enum Cause {
 #[derive(Default)]
 pub struct Interrupt {
     cause: Cell<Option<Cause>>,
-    raised: Notify,
+    token: CancellationToken,
 }
 
 impl Interrupt {
@@ -30,7 +30,7 @@ impl Interrupt {
         if self.cause.get() != Some(Cause::ClientLeft) {
             self.cause.set(Some(cause));
         }
-        self.raised.notify_waiters();
+        self.token.cancel();
     }
 
     pub fn cause(&self) -> Option<Cause> {
@@ -38,11 +38,7 @@ impl Interrupt {
     }
 
     pub async fn raised(&self) -> Cause {
-        loop {
-            match self.cause.get() {
-                Some(cause) => return cause,
-                None => self.raised.notified().await,
-            }
-        }
+        self.token.cancelled().await;
+        self.cause.get().unwrap_or(Cause::ClientLeft)
     }
 }

@@ -8,11 +8,12 @@
 pub mod across;
 pub mod blocking;
 
+mod checks;
 mod context;
 pub mod fan_out;
 mod hooks;
 mod interrupt;
-mod modules;
+
 pub mod names;
 pub mod pubsub;
 pub mod rights;
@@ -23,11 +24,8 @@ pub mod wait;
 pub mod wide;
 
 pub use crate::net::{Budget, Pressure, Reservation};
-pub use context::{Caller, Context, Executor, Services};
-pub use hooks::{Finished, Ran};
-pub use interrupt::{Cause, Interrupt};
-pub use snapshot::Snapshot;
-
+pub use checks::{refusal, reserved_name_error};
+pub use context::{Caller, Context, Executor, Services, slot_for};
 use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -35,12 +33,15 @@ use std::sync::atomic::Ordering::Relaxed;
 use tokio::task::spawn_local;
 
 use crate::cluster::Query;
-use crate::command::{AcrossSlots, Call, Command, Kind, Wide};
-use crate::keyspace::{Slot, is_reserved, slot_of};
+use crate::command::{Call, Command, Kind, Wide};
+use crate::keyspace::is_reserved;
 use crate::net::LARGE;
 use crate::resp::Reply;
+use checks::{NO_ROUTE, check_length, check_module, check_supported};
 
-const NO_ROUTE: &str = "it has no keys to route it by";
+pub use hooks::{Finished, Ran};
+pub use interrupt::{Cause, Interrupt};
+pub use snapshot::Snapshot;
 
 /// Call once on each worker. The first of a process also does its background chores.
 pub fn start(services: Arc<Services>) -> Rc<Executor> {
@@ -57,7 +58,8 @@ pub fn prepare(context: &Context, call: Call) -> Result<Call, Reply> {
     if call.keys().any(is_reserved) {
         return Err(reserved_name_error());
     }
-    modules::check(context, call.command)?;
+    check_module(context, call.command)?;
+    check_supported(context, &call)?;
     let call = match call.command.kind {
         Kind::Script(_) => scripts::prepare(context, call),
         _ => names::to_stored(context, call),
@@ -73,46 +75,16 @@ pub fn prepare(context: &Context, call: Call) -> Result<Call, Reply> {
     Ok(call)
 }
 
-/// Mapping makes a name or a script longer. A node answers one that is then over its limit by
-/// closing the connection, which other clients share.
-#[inline]
-pub fn check_length(context: &Context, arg: &[u8]) -> Result<(), Reply> {
-    if arg.len() < LARGE || arg.len() <= context.facts().limits.argument_bytes {
-        return Ok(());
-    }
-    Err(Reply::error(
-        "ERR slotmux: in its stored form, a name or a script is longer than the nodes' \
-         proto-max-bulk-len",
-    ))
-}
-
-pub fn reserved_name_error() -> Reply {
-    Reply::error("ERR slotmux: key names that contain '__slotmux:' are reserved")
-}
-
-/// The slot that a prepared call goes to, if it goes to one.
-pub fn slot_for(context: &Context, call: &Call) -> Slot {
-    match call.command.kind {
-        Kind::Publish => slot_of(call.view().arg(1)),
-        _ => call.slot().unwrap_or_else(|| context.cluster().any_slot()),
-    }
-}
-
 /// Runs a prepared call of any kind but `Local`. Without `interrupt`, a call that spans slots does
 /// not wait for data, as inside MULTI.
 pub async fn run(context: &Context, call: &Call, interrupt: Option<&Interrupt>) -> Reply {
     let command = call.command;
-    match (command.kind, command.across_slots, interrupt) {
-        (Kind::Refused(reason), ..) => refusal(command, reason),
-        (Kind::Unlisted | Kind::Local(_), ..) => refusal(command, NO_ROUTE),
+    match (command.kind, interrupt) {
+        (Kind::Refused(_) | Kind::Unlisted | Kind::Local(_), ..) => refusal(command, NO_ROUTE),
         (Kind::Wide(Wide::Scripting(it)), ..) => scripts::administer(context, it, call).await,
         (Kind::Wide(Wide::PubSubQuery(it)), ..) => pubsub::query(context, it, call).await,
-        (Kind::Wide(Wide::Module), ..) => modules::run(context, call).await,
-        (Kind::Wide(wide), ..) => wide::run(context, wide, call).await,
+        (Kind::Wide(wide), ..) if wide != Wide::Module => wide::run(context, wide, call).await,
         _ if call.fans_out() => fan_out::run(context, call).await,
-        (_, AcrossSlots::FanOut { .. }, _) if call.spans_slots() => {
-            across::refuse(context, &command.name, &call.keys().collect::<Vec<_>>())
-        }
         _ if call.spans_slots() => across::run(context, call, interrupt).await,
         (Kind::Publish, ..) if command.flags.sharded => {
             pubsub::spublish(context, call).await.unwrap_or_else(Reply::from)
@@ -136,8 +108,4 @@ pub fn amend(caller: &Caller, command: &Command, request: &[u8], reply: &[u8]) -
         Kind::Script(_) => scripts::amend(caller, request, reply),
         _ => names::to_original(command, reply),
     }
-}
-
-pub fn refusal(command: &Command, reason: &str) -> Reply {
-    Reply::error(format!("ERR slotmux does not support '{}': {reason}", command.name))
 }

@@ -2,7 +2,8 @@
 
 use std::ops::Range;
 
-use super::{Caller, Context, check_length, names};
+use super::checks::check_length;
+use super::{Caller, Context, names};
 use crate::cluster::Query;
 use crate::command::{AcrossSlots, Call, Command, Kind, Local, Wide};
 use crate::keyspace::{own_key, slot_of};
@@ -57,12 +58,12 @@ async fn approve_for_proxy(context: &Context, call: &Call) -> Result<(), Reply> 
     let (gateway, lacks_dry_run) = (context.own_gateway(), &context.executor.lacks_dry_run);
     if !lacks_dry_run.get() && args.iter().all(|arg| arg.len() < LARGE) {
         let username = context.settings().cluster.username.clone().unwrap_or("default".into());
-        let verdict = gateway.run(slot, &dry_run(username.as_bytes(), &args)).await?;
-        if !verdict.is_error() {
-            return denial_in(&verdict)
+        let answer = gateway.run(slot, &dry_run(username.as_bytes(), &args)).await?;
+        if !answer.is_error() {
+            return denial_in(&answer)
                 .map_err(|error| names::to_original(call.command, error.raw()).unwrap_or(error));
         }
-        lacks_dry_run.set(!verdict.is_error_of("BUSY"));
+        lacks_dry_run.set(!answer.is_error_of("BUSY"));
     }
     // A node looks at the rights before the arguments, and with these it can do nothing.
     let nothing = own_key(slot, "across", b"nothing");
@@ -141,15 +142,15 @@ pub async fn check(context: &Context, command: &[impl AsRef<[u8]>]) -> Result<()
     let Some(user) = &context.gateway.profile.user else { return Ok(()) };
     command.iter().try_for_each(|arg| check_length(context, arg.as_ref()))?;
     let question = dry_run(&user.username, command);
-    let verdict = context.own_gateway().run(context.cluster().any_slot(), &question).await?;
-    denial_in(&verdict)
+    let answer = context.own_gateway().run(context.cluster().any_slot(), &question).await?;
+    denial_in(&answer)
 }
 
-fn denial_in(verdict: &Reply) -> Result<(), Reply> {
-    let text = verdict.text();
-    Err(Reply::error(match verdict {
-        _ if *verdict == Reply::OK => return Ok(()),
-        _ if verdict.is_error() => format!("{UNCHECKED}{text}"),
+fn denial_in(answer: &Reply) -> Result<(), Reply> {
+    let text = answer.text();
+    Err(Reply::error(match answer {
+        _ if *answer == Reply::OK => return Ok(()),
+        _ if answer.is_error() => format!("{UNCHECKED}{text}"),
         _ => format!("NOPERM {}", text.replacen("This user", "this user", 1)),
     }))
 }

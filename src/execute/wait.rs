@@ -11,7 +11,7 @@ use std::rc::Rc;
 use futures_util::future::{OptionFuture, try_join_all};
 use tokio::time::Instant;
 
-use super::blocking::{GRACE, ROUTE_CHECK_PERIOD, Timeout, wait_on};
+use super::blocking::{GRACE, ROUTE_CHECK_PERIOD, Timeout, wait_until};
 use super::{Cause, Context, Interrupt};
 use crate::cluster::{Effect, Hold, Lease, Node, Outcome, Query, Refusal, Retry, Target, Waited};
 use crate::command::{Call, Kind, Local};
@@ -280,9 +280,8 @@ impl<'a> Question<'a> {
 
     async fn exchange(&self, mut lease: Lease) -> Outcome {
         if self.interrupt.is_some() {
-            let bytes = self.timeout.remaining_request(self.call).raw().clone();
-            let query = Query { bytes, ..Query::from(self.call) };
-            return wait_on(self.context, lease, &query, self.enough()).await.outcome;
+            let query = self.timeout.remaining_query(self.call);
+            return wait_until(self.context, lease, &query, self.enough(), async {}).await.outcome;
         }
         match lease.exchange_promptly(&without_waiting(self.call)).await {
             Outcome::Replied(reply) => {

@@ -10,25 +10,25 @@ use bytes::Bytes;
 use futures_util::FutureExt;
 use tokio::task::spawn_local;
 
-use super::entry::{Entry, Obstacle, Status};
-use super::warranty::{Pending, Warranty};
-use super::{HotRead, questions};
+use super::entry::Entry;
+use super::status::{HotRead, Obstacle, Status};
+use super::validity::{Pending, Validity};
 use crate::cluster::Gateway;
 use crate::resp::{Protocol, Reply, Request};
 
-/// Hits that make up for the questions that a warranty takes.
+/// Hits that make up for the questions that a validity takes.
 const HITS_TO_PAY: usize = 8;
 /// The bytes that keeping a reply takes beyond itself and its request.
 const OVERHEAD: usize = 128;
 
 pub struct Cache {
     entry: Entry,
-    shelf: RefCell<Option<Rc<Shelf>>>,
+    replies: RefCell<Option<Rc<Replies>>>,
 }
 
-/// The replies that one warranty covers.
-struct Shelf {
-    warranty: Rc<Warranty>,
+/// The replies that one validity covers.
+struct Replies {
+    validity: Rc<Validity>,
     registration: Pending<()>,
     /// By encoded request, for RESP2 and for RESP3.
     answers: [RefCell<AHashMap<Bytes, Answer>>; 2],
@@ -45,18 +45,18 @@ enum Answer {
 
 impl Cache {
     pub fn new(entry: Entry) -> Rc<Self> {
-        Rc::new(Self { entry, shelf: RefCell::default() })
+        Rc::new(Self { entry, replies: RefCell::default() })
     }
 
     pub fn read(self: &Rc<Self>, gateway: &Rc<Gateway>, request: Request<'_>) -> HotRead {
         let spreader = &self.entry.spreader;
-        let Some(shelf) = self.usable_shelf() else {
+        let Some(replies) = self.usable_replies() else {
             spreader.owner_reads.inc();
             return HotRead::Owner;
         };
-        let mut answers = shelf.answers(gateway.profile.protocol).borrow_mut();
+        let mut answers = replies.answers(gateway.profile.protocol).borrow_mut();
         let doubts = spreader.doubts(self.entry.slot);
-        let is_sure = |as_of: u64| as_of == doubts || !shelf.warranty.is_in_doubt();
+        let is_sure = |as_of: u64| as_of == doubts || !replies.validity.is_in_doubt();
         let hit = match answers.get(request.raw()) {
             Some(Answer::Kept(reply, as_of)) if is_sure(*as_of) => HotRead::Ready(reply.clone()),
             Some(Answer::Fetching(reply, as_of)) if is_sure(*as_of) => {
@@ -64,10 +64,10 @@ impl Cache {
             }
             Some(Answer::Kept(reply, _)) => {
                 let reply = std::future::ready(reply.clone());
-                return self.read_in_doubt(&shelf, gateway, request, reply);
+                return self.read_in_doubt(&replies, gateway, request, reply);
             }
             Some(Answer::Fetching(reply, _)) => {
-                return self.read_in_doubt(&shelf, gateway, request, reply.clone());
+                return self.read_in_doubt(&replies, gateway, request, reply.clone());
             }
             Some(Answer::Unfit) => {
                 spreader.owner_reads.inc();
@@ -75,7 +75,7 @@ impl Cache {
             }
             None => {
                 let request = Bytes::copy_from_slice(request.raw());
-                let fetch = self.clone().fetch(shelf.clone(), gateway.clone(), request.clone());
+                let fetch = self.clone().fetch(replies.clone(), gateway.clone(), request.clone());
                 // A task of its own, so that it does not depend on the client that came first.
                 let reply = spawn_local(fetch).map(|reply| {
                     reply.unwrap_or_else(|_| Reply::error("ERR slotmux: the read was abandoned"))
@@ -94,17 +94,17 @@ impl Cache {
     /// reports nothing, reads the original, and trusts the known reply again if they agree.
     fn read_in_doubt(
         self: &Rc<Self>,
-        shelf: &Rc<Shelf>,
+        replies: &Rc<Replies>,
         gateway: &Rc<Gateway>,
         request: Request<'_>,
         known: impl Future<Output = Reply> + 'static,
     ) -> HotRead {
-        let (this, shelf, gateway) = (self.clone(), shelf.clone(), gateway.clone());
+        let (this, replies, gateway) = (self.clone(), replies.clone(), gateway.clone());
         let request = Bytes::copy_from_slice(request.raw());
         let read = async move {
-            let (Entry { spreader, slot, .. }, warranty) = (&this.entry, &shelf.warranty);
+            let (Entry { spreader, slot, .. }, validity) = (&this.entry, &replies.validity);
             let known = known.await;
-            if warranty.is_tracked() && warranty.confirm().await {
+            if validity.is_tracked() && validity.confirm().await {
                 spreader.cache_reads.inc();
                 this.entry.repay();
                 return known;
@@ -112,15 +112,15 @@ impl Cache {
             this.tidy(Instant::now());
             let doubts = spreader.doubts(*slot);
             let reply = spreader.read_original(&gateway, *slot, request.clone()).await;
-            let mut answers = shelf.answers(gateway.profile.protocol).borrow_mut();
+            let mut answers = replies.answers(gateway.profile.protocol).borrow_mut();
             match answers.get_mut(&request) {
                 Some(Answer::Kept(kept, as_of))
-                    if kept.raw() == reply.raw() && !warranty.is_over(Instant::now()) =>
+                    if kept.raw() == reply.raw() && !validity.is_over(Instant::now()) =>
                 {
                     *as_of = doubts.max(*as_of);
                 }
                 Some(Answer::Kept(..)) => {
-                    warranty.void();
+                    validity.invalidate();
                     spreader.note_answer(*slot);
                 }
                 _ => spreader.note_answer(*slot),
@@ -135,46 +135,46 @@ impl Cache {
     }
 
     pub fn bytes(&self) -> usize {
-        self.shelf.borrow().as_ref().map_or(0, |shelf| shelf.bytes.get())
+        self.replies.borrow().as_ref().map_or(0, |replies| replies.bytes.get())
     }
 
     pub fn clear(&self) {
-        self.shelf.take();
+        self.replies.take();
     }
 
     /// Frees the replies if they can no longer be served.
     pub fn tidy(&self, now: Instant) {
-        let shelf = self.shelf.borrow_mut().take_if(|shelf| shelf.warranty.is_over(now));
-        if let Some(shelf) = shelf {
-            self.entry.end_warranty(shelf.warranty.standing(now), now);
+        let replies = self.replies.borrow_mut().take_if(|replies| replies.validity.is_over(now));
+        if let Some(replies) = replies {
+            self.entry.end_validity(replies.validity.state(now), now);
         }
     }
 
-    fn usable_shelf(self: &Rc<Self>) -> Option<Rc<Shelf>> {
-        let (shelf, now) = (self.shelf.borrow().clone(), Instant::now());
-        match shelf {
-            Some(shelf) if !shelf.warranty.is_over(now) => return Some(shelf),
+    fn usable_replies(self: &Rc<Self>) -> Option<Rc<Replies>> {
+        let (replies, now) = (self.replies.borrow().clone(), Instant::now());
+        match replies {
+            Some(replies) if !replies.validity.is_over(now) => return Some(replies),
             _ => self.tidy(now),
         }
-        let warranty = self.entry.begin_warranty(now)?;
+        let validity = self.entry.begin_validity(now)?;
         self.entry.owe(HITS_TO_PAY);
-        let shelf = Rc::new(Shelf {
-            registration: self.clone().register(warranty.clone()).boxed_local().shared(),
-            warranty,
+        let replies = Rc::new(Replies {
+            registration: self.clone().register(validity.clone()).boxed_local().shared(),
+            validity,
             answers: Default::default(),
             bytes: Cell::new(0),
         });
-        self.shelf.replace(Some(shelf.clone()));
-        Some(shelf)
+        self.replies.replace(Some(replies.clone()));
+        Some(replies)
     }
 
-    async fn register(self: Rc<Self>, warranty: Rc<Warranty>) {
+    async fn register(self: Rc<Self>, validity: Rc<Validity>) {
         let registration = async {
-            warranty.register().await?;
-            questions::first_field_expiry(&warranty).await.map(|left| warranty.expires_in(left))
+            validity.register().await?;
+            validity.first_field_expiry().await.map(|left| validity.expires_in(left))
         };
         if let Err(obstacle) = registration.await {
-            warranty.void();
+            validity.invalidate();
             self.clear();
             self.entry.give_up(obstacle);
         }
@@ -182,18 +182,18 @@ impl Cache {
 
     async fn fetch(
         self: Rc<Self>,
-        shelf: Rc<Shelf>,
+        replies: Rc<Replies>,
         gateway: Rc<Gateway>,
         request: Bytes,
     ) -> Reply {
-        shelf.registration.clone().await;
+        replies.registration.clone().await;
         let Entry { spreader, slot, .. } = &self.entry;
         // The reply puts the other answers in doubt, but not itself.
         let as_of = spreader.doubts(*slot) + 1;
         let reply = spreader.read_original(&gateway, *slot, request.clone()).await;
         spreader.note_answer(*slot);
-        let mut answers = shelf.answers(gateway.profile.protocol).borrow_mut();
-        match self.answer_to_keep(&shelf, request.len(), &reply, as_of) {
+        let mut answers = replies.answers(gateway.profile.protocol).borrow_mut();
+        match self.answer_to_keep(&replies, request.len(), &reply, as_of) {
             Some(answer) => answers.insert(request, answer),
             None => answers.remove(&request),
         };
@@ -202,13 +202,13 @@ impl Cache {
 
     fn answer_to_keep(
         &self,
-        shelf: &Shelf,
+        replies: &Replies,
         request_size: usize,
         reply: &Reply,
         as_of: u64,
     ) -> Option<Answer> {
         let (entry, size) = (&self.entry, reply.raw().len());
-        if shelf.warranty.is_over(Instant::now()) {
+        if replies.validity.is_over(Instant::now()) {
             entry.spreader.count_fill("outdated");
             return None;
         }
@@ -216,7 +216,7 @@ impl Cache {
             Obstacle::Failed(reply.text())
         } else if size > entry.spreader.settings().hot_keys.max_value {
             Obstacle::TooLarge
-        } else if shelf.reserve(request_size + size) {
+        } else if replies.reserve(request_size + size) {
             entry.succeed();
             // The reply may be part of a larger buffer, which would stay allocated with it.
             return Some(Answer::Kept(Reply::from_raw(Bytes::copy_from_slice(reply.raw())), as_of));
@@ -224,18 +224,18 @@ impl Cache {
             Obstacle::NoRoom
         };
         entry.note(obstacle);
-        shelf.reserve(request_size).then_some(Answer::Unfit)
+        replies.reserve(request_size).then_some(Answer::Unfit)
     }
 }
 
-impl Shelf {
+impl Replies {
     fn answers(&self, protocol: Protocol) -> &RefCell<AHashMap<Bytes, Answer>> {
         &self.answers[protocol.pick(0, 1)]
     }
 
     /// Takes bytes from the budget of the process, if it has them.
     fn reserve(&self, bytes: usize) -> bool {
-        let (spreader, bytes) = (&self.warranty.spreader, bytes + OVERHEAD);
+        let (spreader, bytes) = (&self.validity.spreader, bytes + OVERHEAD);
         let budget = spreader.settings().hot_keys.cache_size;
         let add = |used: usize| Some(used + bytes).filter(|used| *used <= budget);
         let fits = spreader.registry.cache_bytes.try_update(Relaxed, Relaxed, add).is_ok();
@@ -246,8 +246,8 @@ impl Shelf {
     }
 }
 
-impl Drop for Shelf {
+impl Drop for Replies {
     fn drop(&mut self) {
-        self.warranty.spreader.registry.cache_bytes.fetch_sub(self.bytes.get(), Relaxed);
+        self.validity.spreader.registry.cache_bytes.fetch_sub(self.bytes.get(), Relaxed);
     }
 }

@@ -11,10 +11,10 @@ use futures_util::future::try_join;
 use tokio::task::spawn_local;
 
 use super::copy::{Dump, KeyCopy, TIME_TO_LIVE, shows_a_value};
-use super::entry::{Entry, Obstacle, Status};
+use super::entry::Entry;
 use super::spreader::Home;
-use super::warranty::{Standing, Warranty};
-use super::{HotRead, questions};
+use super::status::{HotRead, Obstacle, Status};
+use super::validity::{State, Validity};
 use crate::cluster::{Gateway, Query};
 use crate::command::Command;
 use crate::resp::{Reply, Request};
@@ -35,17 +35,17 @@ const OVER_BUFFER_LIMIT: &str =
 
 pub struct Copies {
     entry: Entry,
-    edition: RefCell<Option<Edition>>,
-    /// Those of the latest value that was copied. They may be read only under an edition.
+    version: RefCell<Option<Version>>,
+    /// Those of the latest value that was copied. They may be read only under a version.
     copies: RefCell<Vec<Rc<KeyCopy>>>,
     is_refreshing: Cell<bool>,
     turn: Cell<usize>,
     wary_reads: Cell<u8>,
 }
 
-/// The warranty that the copies hold the key's value.
-struct Edition {
-    warranty: Rc<Warranty>,
+/// The validity that the copies hold the key's value.
+struct Version {
+    validity: Rc<Validity>,
     renew_at: Instant,
 }
 
@@ -53,7 +53,7 @@ impl Copies {
     pub fn new(entry: Entry) -> Rc<Self> {
         Rc::new(Self {
             entry,
-            edition: RefCell::default(),
+            version: RefCell::default(),
             copies: RefCell::default(),
             is_refreshing: Cell::new(false),
             turn: Cell::new(0),
@@ -67,8 +67,8 @@ impl Copies {
         command: &Command,
         request: Request<'_>,
     ) -> HotRead {
-        let choice = self.warranty().and_then(|it| Some((self.next_copy(it.is_tracked())?, it)));
-        let Some((copy, warranty)) = choice else {
+        let choice = self.validity().and_then(|it| Some((self.next_copy(it.is_tracked())?, it)));
+        let Some((copy, validity)) = choice else {
             self.entry.spreader.owner_reads.inc();
             return HotRead::Owner;
         };
@@ -76,7 +76,7 @@ impl Copies {
         let needs_proof = is_wary || !command.flags.blank_if_missing;
         let (this, gateway, query) = (self.clone(), gateway.clone(), copy.redirect(request));
         // Any check runs while the copy is being read.
-        let (original, is_unchanged) = (request.raw().to_vec(), warranty.confirm());
+        let (original, is_unchanged) = (request.raw().to_vec(), validity.confirm());
         let read = async move {
             let Entry { spreader, slot, .. } = &this.entry;
             if let Some(reply) = this.read_copy(&copy, &gateway, query, needs_proof).await
@@ -105,30 +105,30 @@ impl Copies {
         }
     }
 
-    /// Ends the edition if it can no longer be served.
+    /// Ends the version if it can no longer be served.
     fn tidy(&self, now: Instant) {
-        let edition = self.edition.borrow_mut().take_if(|edition| edition.warranty.is_over(now));
-        if let Some(edition) = edition {
-            self.entry.end_warranty(edition.warranty.standing(now), now);
+        let version = self.version.borrow_mut().take_if(|version| version.validity.is_over(now));
+        if let Some(version) = version {
+            self.entry.end_validity(version.validity.state(now), now);
         }
     }
 
-    /// The warranty under which the copies may be read. Also starts whatever upkeep is due.
-    fn warranty(self: &Rc<Self>) -> Option<Rc<Warranty>> {
+    /// The validity under which the copies may be read. Also starts whatever upkeep is due.
+    fn validity(self: &Rc<Self>) -> Option<Rc<Validity>> {
         let now = Instant::now();
         self.tidy(now);
-        let edition = self.edition.borrow();
-        if edition.is_some() {
+        let version = self.version.borrow();
+        if version.is_some() {
             self.entry.repay();
         }
-        if edition.as_ref().is_none_or(|edition| now >= edition.renew_at)
+        if version.as_ref().is_none_or(|version| now >= version.renew_at)
             && !self.is_refreshing.get()
-            && let Some(warranty) = self.entry.begin_warranty(now)
+            && let Some(validity) = self.entry.begin_validity(now)
         {
             self.is_refreshing.set(true);
-            spawn_local(self.clone().refresh(warranty));
+            spawn_local(self.clone().refresh(validity));
         }
-        edition.as_ref().map(|edition| edition.warranty.clone())
+        version.as_ref().map(|version| version.validity.clone())
     }
 
     /// `None` is the owner's turn. Each of its replies raises a doubt, so it has a turn only where
@@ -169,9 +169,9 @@ impl Copies {
         if reply.is_none() {
             self.entry.spreader.registry.counters.copy_misses.inc();
             if copy.is_present.replace(false)
-                && let Some(edition) = &mut *self.edition.borrow_mut()
+                && let Some(version) = &mut *self.version.borrow_mut()
             {
-                edition.renew_at = edition.renew_at.min(edition.warranty.began + REPAIR_DELAY);
+                version.renew_at = version.renew_at.min(version.validity.began + REPAIR_DELAY);
             }
         }
         // An error may quote the copy's name, so the owner is left to give it.
@@ -179,25 +179,25 @@ impl Copies {
     }
 
     /// Reads the key afresh, and makes or renews the copies of what it holds.
-    async fn refresh(self: Rc<Self>, warranty: Rc<Warranty>) {
+    async fn refresh(self: Rc<Self>, validity: Rc<Validity>) {
         let homes = self.homes();
         let dump = if homes.is_empty() {
             Err(Obstacle::NoOtherMaster)
         } else {
-            dump(&warranty, homes.len()).await
+            dump(&validity, homes.len()).await
         };
         self.is_refreshing.set(false);
         let now = Instant::now();
         match dump {
-            _ if warranty.standing(now) == Standing::Changed => {
+            _ if validity.state(now) == State::Changed => {
                 self.entry.spreader.count_fill("outdated");
-                self.edition.take();
+                self.version.take();
                 self.entry.owe(READS_PER_COMMAND);
-                self.entry.end_warranty(Standing::Changed, now);
+                self.entry.end_validity(State::Changed, now);
             }
-            Ok(dump) => self.publish(warranty, dump, &homes),
+            Ok(dump) => self.publish(validity, dump, &homes),
             Err(obstacle) => {
-                self.edition.take();
+                self.version.take();
                 self.copies.take();
                 self.entry.give_up(obstacle);
             }
@@ -217,14 +217,14 @@ impl Copies {
         suitable.take(wanted).cloned().collect()
     }
 
-    /// Without a dump the key is missing, and the edition only waits for that to change.
-    fn publish(self: &Rc<Self>, warranty: Rc<Warranty>, dump: Option<Dump>, homes: &[Home]) {
+    /// Without a dump the key is missing, and the version only waits for that to change.
+    fn publish(self: &Rc<Self>, validity: Rc<Validity>, dump: Option<Dump>, homes: &[Home]) {
         let (entry, mut old_copies) = (&self.entry, self.copies.take());
         let size = dump.as_ref().map_or(0, Dump::size);
         match dump.map(Rc::new) {
             None => entry.note(Obstacle::Missing),
             Some(dump) => {
-                warranty.covers(&dump);
+                validity.covers(&dump);
                 let copies = homes.iter().map(|(node, slot)| {
                     let name = dump.name_of_copy(&entry.key, *slot);
                     let is_same = |old: &mut Rc<KeyCopy>| old.name == name;
@@ -239,11 +239,11 @@ impl Copies {
         }
         old_copies.iter().for_each(|old| old.remove(&entry.spreader.plain));
 
-        // Early enough for the next edition to be ready before this one lapses.
+        // Early enough for the next version to be ready before this one lapses.
         let period = entry.spreader.settings().hot_keys.max_staleness.min(TIME_TO_LIVE / 2) * 3 / 4;
-        let edition = Edition { renew_at: warranty.began + period, warranty };
-        if self.edition.replace(Some(edition)).is_some() {
-            entry.end_warranty(Standing::Lapsed, Instant::now());
+        let version = Version { renew_at: validity.began + period, validity };
+        if self.version.replace(Some(version)).is_some() {
+            entry.end_validity(State::Lapsed, Instant::now());
         }
         // Three commands read the original; each copy takes one to make and one to remove.
         entry.owe((3 + 2 * homes.len()) * READS_PER_COMMAND + size / BYTES_PER_READ);
@@ -269,10 +269,10 @@ impl Copies {
 }
 
 /// `None` if the key is missing. Its size is asked first, as dumping a huge one stalls its master.
-async fn dump(warranty: &Warranty, copies: usize) -> Result<Option<Dump>, Obstacle> {
-    let (key, spreader) = (&*warranty.key, &warranty.spreader);
+async fn dump(validity: &Validity, copies: usize) -> Result<Option<Dump>, Obstacle> {
+    let (key, spreader) = (&*validity.key, &validity.spreader);
     let limit = spreader.settings().hot_keys.max_value;
-    let size = match try_join(warranty.register(), questions::size(warranty)).await? {
+    let size = match try_join(validity.register(), validity.size()).await? {
         ((), None) => return Ok(None),
         ((), Some(size)) if size > limit => return Err(Obstacle::TooLarge),
         ((), Some(size)) => size,
@@ -285,10 +285,10 @@ async fn dump(warranty: &Warranty, copies: usize) -> Result<Option<Dump>, Obstac
     let share = spreader.registry.dumps.take(size, capacity).await;
     // Each copy's request holds the dump again until it is answered.
     let reservation = spreader.registry.budget.reserve(size * (1 + copies)).await;
-    if questions::first_field_expiry(warranty).await?.is_some() {
+    if validity.first_field_expiry().await?.is_some() {
         return Err(Obstacle::FieldsExpire);
     }
-    let payload = warranty.ask(&[b"DUMP", key]).await?;
+    let payload = validity.ask(&[b"DUMP", key]).await?;
     // The size of a collection was only an estimate.
     match payload.as_bytes() {
         Some(bytes) if bytes.len() > limit => Err(Obstacle::TooLarge),

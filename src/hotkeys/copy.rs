@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::rc::Rc;
 use std::time::Duration;
 
-use super::entry::Obstacle;
+use super::status::Obstacle;
 use crate::cluster::{Accounts, Effect, Gateway, Headroom, Node, Outcome, Query, Share};
 use crate::keyspace::{RESERVED, Slot, tag_for_slot};
 use crate::net::{LARGE, Reservation, aside_if};

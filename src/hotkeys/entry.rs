@@ -6,68 +6,21 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::spreader::Spreader;
-use super::warranty::{Standing, Warranty};
+use super::status::Obstacle;
+use super::validity::{State, Validity};
 use crate::keyspace::Slot;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(10);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
-
-/// Why a hot key's reads go to its owner.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Obstacle {
-    #[error("hot_keys.mode is detect")]
-    OnlyDetecting,
-    #[error("clients.auth is cluster, and only the original knows what a user may read")]
-    ClusterUsers,
-    #[error("it is hot by its writes, which cannot be spread")]
-    OnlyWritten,
-    #[error("it matches hot_keys.never")]
-    Never,
-    #[error("none of its reads so far could be answered by anything but the original")]
-    NoSuitableRead,
-    #[error("it changes too often for spreading to gain anything")]
-    ChangesTooOften,
-    #[error("it is larger than hot_keys.max_value")]
-    TooLarge,
-    #[error("the cache has reached hot_keys.cache_size")]
-    NoRoom,
-    #[error("it does not exist, so there is nothing to copy")]
-    Missing,
-    #[error("it has fields that expire, which a copy's master would do by its own clock")]
-    FieldsExpire,
-    #[error("there is no other master to hold a copy")]
-    NoOtherMaster,
-    #[error("spreading it failed: {0}")]
-    Failed(String),
-}
-
-#[derive(Clone)]
-pub enum Status {
-    Cached,
-    /// With the addresses of the masters that hold a copy.
-    Copied(Vec<String>),
-    LeftAlone(Obstacle),
-}
-
-impl Status {
-    /// Decides whose word counts when workers differ.
-    pub fn significance(&self) -> u8 {
-        match self {
-            Self::LeftAlone(Obstacle::NoSuitableRead) => 0,
-            Self::LeftAlone(_) => 1,
-            Self::Cached | Self::Copied(_) => 2,
-        }
-    }
-}
 
 pub struct Entry {
     pub spreader: Rc<Spreader>,
     pub key: Arc<[u8]>,
     pub slot: Slot,
     obstacle: RefCell<Option<Obstacle>>,
-    /// The reads that the current warranty must yet spread to make up for its cost.
+    /// The reads that the current validity must yet spread to make up for its cost.
     debt: Cell<usize>,
-    /// Warranties in a row that ended before they had paid for themselves.
+    /// Validities in a row that ended before they had paid for themselves.
     losses: Cell<u32>,
     paused_until: Cell<Instant>,
 }
@@ -86,9 +39,9 @@ impl Entry {
     }
 
     /// `None` while the key is being left alone.
-    pub fn begin_warranty(&self, now: Instant) -> Option<Rc<Warranty>> {
+    pub fn begin_validity(&self, now: Instant) -> Option<Rc<Validity>> {
         (now >= self.paused_until.get())
-            .then(|| Warranty::begin(&self.spreader, &self.key, self.slot))
+            .then(|| Validity::begin(&self.spreader, &self.key, self.slot))
     }
 
     pub fn owe(&self, reads: usize) {
@@ -103,10 +56,10 @@ impl Entry {
         }
     }
 
-    /// Takes stock of a warranty that is given up. One loss may be chance; each further one doubles
+    /// Takes stock of a validity that is given up. One loss may be chance; each further one doubles
     /// a pause, until a key that changes too often costs no more than one that never does.
-    pub fn end_warranty(&self, standing: Standing, now: Instant) {
-        let is_changed = standing == Standing::Changed;
+    pub fn end_validity(&self, state: State, now: Instant) {
+        let is_changed = state == State::Changed;
         if is_changed {
             self.spreader.registry.counters.invalidations.inc();
         }

@@ -1,9 +1,9 @@
 //! Hot keys: finding them, and taking their reads off their owner. Keys here are stored names.
 //!
 //! ```text
-//! observe ──► Sketch (worker) ──► ranking (process) ──► Roster (worker) ──► Cache or Copies
+//! observe ──► Sketch (worker) ──► ranking (process) ──► HotSet (worker) ──► Cache or Copies
 //!                                                                                 │
-//! key_written ──► Writes (process) ──► Warranty ◄── the owner's invalidations     │
+//! key_written ──► Writes (process) ──► Validity ◄── the owner's invalidations     │
 //!                                          ▲──────────── checked before each read ┘
 //! ```
 
@@ -11,15 +11,14 @@ mod cache;
 mod copies;
 mod copy;
 mod entry;
-mod large_replies;
-mod questions;
+mod hot_set;
 mod ranking;
 mod registry;
 mod report;
-mod roster;
 mod sketch;
 mod spreader;
-mod warranty;
+mod status;
+mod validity;
 mod writes;
 
 use std::cell::{Cell, RefCell};
@@ -27,40 +26,27 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use futures_util::future::LocalBoxFuture;
-
-pub use registry::Registry;
-use roster::Roster;
-use sketch::{Sketch, Smoothing};
-use spreader::Spreader;
-
 use crate::cluster::{Cluster, Effect, Gateway};
 use crate::command::{Command, KeyAccess, Kind, Wide};
 use crate::config::HotKeyMode;
-use crate::keyspace::{Slot, key_matches, parse_stored};
-use crate::resp::{Reply, Request};
+use crate::keyspace::{Slot, parse_stored};
+use crate::resp::Request;
+use hot_set::HotSet;
+use ranking::{MAX_KEY, TICK};
+use sketch::{Sketch, Smoothing};
+use spreader::Spreader;
+
+pub use registry::Registry;
+pub use status::HotRead;
 
 /// Replies from this size on are passed to [`HotKeys::observe_large_reply`].
 pub const LARGE_REPLY: usize = 128 * 1024;
-
-/// Longer names are never hot, which bounds the memory that names take.
-const MAX_KEY: usize = 1024;
-const REPORTED_KEYS: usize = 100;
-const TICK: Duration = Duration::from_millis(200);
 
 /// Samples per second of a key at the threshold: enough to know its rate within about a fifth.
 const SAMPLES_AT_THRESHOLD: u32 = 32;
 /// A worker samples more thinly than a low threshold calls for, rather than exceed this rate.
 const SAMPLES_PER_SECOND: u32 = 4096;
 const LONGEST_STRIDE: u32 = 32;
-
-/// Where a read gets its answer.
-pub enum HotRead {
-    Owner,
-    Ready(Reply),
-    /// Falls back to the owner by itself.
-    Later(LocalBoxFuture<'static, Reply>),
-}
 
 /// One worker's part.
 pub struct HotKeys {
@@ -73,7 +59,7 @@ pub struct HotKeys {
     sketch: RefCell<Sketch>,
     registry: Arc<Registry>,
     /// Present in the modes that spread reads.
-    roster: Option<Roster>,
+    hot_set: Option<HotSet>,
 }
 
 impl HotKeys {
@@ -83,7 +69,7 @@ impl HotKeys {
             stride: Cell::new(1),
             observed: Cell::new(0),
             sketch: RefCell::new(Sketch::new(fastrand::u64(..))),
-            roster: Spreader::new(&registry, &cluster).map(Roster::new),
+            hot_set: Spreader::new(&registry, &cluster).map(HotSet::new),
             registry,
         });
         if hot_keys.registry.mode != HotKeyMode::Off {
@@ -113,7 +99,7 @@ impl HotKeys {
     /// Whether the mode is `copies` or `cache`. If not, the methods below need not be called.
     #[inline]
     pub fn spreads(&self) -> bool {
-        self.roster.is_some()
+        self.hot_set.is_some()
     }
 
     /// Offers a pure read whose only key, `key`, is its first argument, as in a one-key part of an
@@ -126,10 +112,10 @@ impl HotKeys {
         key: &[u8],
         slot: Slot,
     ) -> HotRead {
-        match &self.roster {
+        match &self.hot_set {
             // Only the original knows what a user's ACL allows.
-            Some(roster) if gateway.profile.user.is_none() => {
-                roster.read(gateway, command, request, key, slot)
+            Some(hot_set) if gateway.profile.user.is_none() => {
+                hot_set.read(gateway, command, request, key, slot)
             }
             _ => HotRead::Owner,
         }
@@ -143,7 +129,7 @@ impl HotKeys {
     /// A node has answered a request on the slot, and so may have shown a change whose
     /// invalidation is still on its way. Called before the client is told.
     pub fn slot_answered(&self, slot: Slot) {
-        self.roster.iter().for_each(|roster| roster.spreader.note_answer(slot));
+        self.hot_set.iter().for_each(|hot_set| hot_set.spreader.note_answer(slot));
     }
 
     /// Like [`Self::key_written`], for all that a prepared request may have changed.
@@ -185,8 +171,8 @@ impl HotKeys {
             let smoothing = Smoothing::over(period);
             let rates = self.sketch.borrow_mut().settle(smoothing);
             let hot = self.registry.merge(worker, rates, cluster.view().topology.clone());
-            if let Some(roster) = &self.roster {
-                let handled = roster.update(&hot, smoothing);
+            if let Some(hot_set) = &self.hot_set {
+                let handled = hot_set.update(&hot, smoothing);
                 self.registry.findings().workers[worker].handled = handled;
             }
             self.tune(period);
@@ -203,11 +189,4 @@ impl HotKeys {
         // Low enough to list a key that is cooling off and is divided among all workers.
         self.sketch.borrow_mut().floor = threshold as f32 / (3 * settings.workers) as f32;
     }
-}
-
-/// Whether the name that clients know a key by matches one of the globs.
-fn matches_any(globs: &[Vec<u8>], stored: &[u8]) -> bool {
-    !globs.is_empty()
-        && parse_stored(stored)
-            .is_some_and(|(_, key)| globs.iter().any(|glob| key_matches(glob, key)))
 }

@@ -1,4 +1,4 @@
-//! Which keys are hot, from the rates of all workers.
+//! Which keys are hot, from the rates of all workers, and which have the largest replies.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -6,7 +6,13 @@ use std::time::{Duration, Instant};
 use ahash::AHashMap;
 
 use super::sketch::Rates;
+use crate::keyspace::{key_matches, parse_stored};
 
+/// How often the rates are settled and ranked.
+pub const TICK: Duration = Duration::from_millis(200);
+/// Longer names are never hot, which bounds the memory that names take.
+pub const MAX_KEY: usize = 1024;
+pub const REPORTED_KEYS: usize = 100;
 const MAX_HOT_KEYS: usize = 1024;
 /// A hot key is released once it has stayed below half the threshold for this long.
 const COOLING: Duration = Duration::from_secs(3);
@@ -59,6 +65,48 @@ pub fn rank<'a>(
     hot.sort_unstable_by(|left, right| right.rates.total().total_cmp(&left.rates.total()));
     hot.truncate(MAX_HOT_KEYS);
     hot
+}
+
+/// So many large replies are listed, each for so long.
+const KEPT: usize = 32;
+const MEMORY: Duration = Duration::from_secs(600);
+
+pub struct LargeReply {
+    pub key: Box<[u8]>,
+    /// The size of the largest.
+    pub bytes: usize,
+    pub count: u64,
+    last_seen: Instant,
+}
+
+/// Largest first.
+#[derive(Default)]
+pub struct LargeReplies(Vec<LargeReply>);
+
+impl LargeReplies {
+    pub fn record(&mut self, key: &[u8], bytes: usize, now: Instant) {
+        self.0.retain(|reply| now - reply.last_seen < MEMORY);
+        match self.0.iter_mut().find(|reply| *reply.key == *key) {
+            Some(reply) => {
+                reply.bytes = reply.bytes.max(bytes);
+                reply.count += 1;
+                reply.last_seen = now;
+            }
+            None => self.0.push(LargeReply { key: key.into(), bytes, count: 1, last_seen: now }),
+        }
+        self.0.sort_by_key(|reply| std::cmp::Reverse(reply.bytes));
+        self.0.truncate(KEPT);
+    }
+
+    pub fn recent(&self) -> impl Iterator<Item = &LargeReply> {
+        self.0.iter().filter(|reply| reply.last_seen.elapsed() < MEMORY)
+    }
+}
+/// Whether the name that clients know a key by matches one of the globs.
+pub fn matches_any(globs: &[Vec<u8>], stored: &[u8]) -> bool {
+    !globs.is_empty()
+        && parse_stored(stored)
+            .is_some_and(|(_, key)| globs.iter().any(|glob| key_matches(glob, key)))
 }
 
 #[cfg(test)]

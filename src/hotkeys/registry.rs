@@ -6,11 +6,9 @@ use std::time::Instant;
 
 use prometheus::{IntCounter, IntCounterVec, IntGauge, IntGaugeVec};
 
-use super::TICK;
-use super::entry::Status;
-use super::large_replies::LargeReplies;
-use super::ranking::{HotKey, rank};
+use super::ranking::{HotKey, LargeReplies, TICK, rank};
 use super::sketch::Rates;
+use super::status::Status;
 use super::writes::Writes;
 use crate::cluster::{Account, Accounts, Topology};
 use crate::config::{HotKeyMode, LiveSettings, Settings};

@@ -5,11 +5,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use ahash::AHashMap;
 use serde_json::{Value, json};
 
-use super::entry::{Obstacle, Status};
-use super::ranking::HotKey;
+use super::ranking::{HotKey, REPORTED_KEYS, matches_any};
 use super::registry::{Findings, Registry};
 use super::sketch::Rates;
-use super::{REPORTED_KEYS, matches_any};
+use super::status::{Obstacle, Status};
 use crate::config::{AuthMode, HotKeyMode, Settings};
 use crate::keyspace::slot_of;
 

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use prometheus::local::LocalIntCounter;
 
-use super::Registry;
+use super::registry::Registry;
 use super::writes::Writes;
 use crate::cluster::{Cluster, Effect, Gateway, Node, Profile, Query};
 use crate::config::Settings;

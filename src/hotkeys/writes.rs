@@ -6,13 +6,13 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
-const TALLIES: usize = 16384;
+const BUCKETS: usize = 16384;
 const FILTER_BITS: u64 = 32;
 const ONE_CLAIM: u64 = 1 << FILTER_BITS;
 
 /// Shared by the keys that hash to it.
 #[derive(Default)]
-struct Tally {
+struct Bucket {
     /// The number of claims, above a Bloom filter of their keys. It keeps writes to other keys from
     /// being counted, so they neither disturb hot keys nor contend for the cache line.
     claims: AtomicU64,
@@ -21,7 +21,7 @@ struct Tally {
 
 pub struct Writes {
     hasher: ahash::RandomState,
-    tallies: Box<[Tally]>,
+    buckets: Box<[Bucket]>,
     anywhere: AtomicU64,
 }
 
@@ -29,7 +29,7 @@ impl Writes {
     pub fn new() -> Arc<Self> {
         Arc::new(Self {
             hasher: ahash::RandomState::new(),
-            tallies: (0..TALLIES).map(|_| Tally::default()).collect(),
+            buckets: (0..BUCKETS).map(|_| Bucket::default()).collect(),
             anywhere: AtomicU64::new(0),
         })
     }
@@ -37,9 +37,9 @@ impl Writes {
     #[inline]
     pub fn key_written(&self, key: &[u8]) {
         let (index, bits) = self.locate(key);
-        let tally = &self.tallies[index];
-        if tally.claims.load(SeqCst) & bits == bits {
-            tally.writes.fetch_add(1, SeqCst);
+        let bucket = &self.buckets[index];
+        if bucket.claims.load(SeqCst) & bits == bits {
+            bucket.writes.fetch_add(1, SeqCst);
         }
     }
 
@@ -55,16 +55,16 @@ impl Writes {
     /// Has the key's writes counted from now on.
     pub fn claim(self: &Arc<Self>, key: &[u8]) -> Claim {
         let (index, bits) = self.locate(key);
-        let tally = &self.tallies[index];
-        tally.claims.update(SeqCst, SeqCst, |claims| (claims + ONE_CLAIM) | bits);
-        Claim { table: self.clone(), index, writes: tally.writes.load(SeqCst) }
+        let bucket = &self.buckets[index];
+        bucket.claims.update(SeqCst, SeqCst, |claims| (claims + ONE_CLAIM) | bits);
+        Claim { table: self.clone(), index, writes: bucket.writes.load(SeqCst) }
     }
 
     #[inline]
     fn locate(&self, key: &[u8]) -> (usize, u64) {
         let hash = self.hasher.hash_one(key);
         let bit = |shift: u32| 1 << ((hash >> shift) % FILTER_BITS);
-        (hash as usize % TALLIES, bit(32) | bit(40) | bit(48))
+        (hash as usize % BUCKETS, bit(32) | bit(40) | bit(48))
     }
 }
 
@@ -77,14 +77,14 @@ pub struct Claim {
 impl Claim {
     /// True after any write to the key, and rarely after one to another key.
     pub fn was_written(&self) -> bool {
-        self.table.tallies[self.index].writes.load(SeqCst) != self.writes
+        self.table.buckets[self.index].writes.load(SeqCst) != self.writes
     }
 }
 
 impl Drop for Claim {
     fn drop(&mut self) {
         let release = |claims| if claims < 2 * ONE_CLAIM { 0 } else { claims - ONE_CLAIM };
-        self.table.tallies[self.index].claims.update(SeqCst, SeqCst, release);
+        self.table.buckets[self.index].claims.update(SeqCst, SeqCst, release);
     }
 }
 
@@ -93,7 +93,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn every_claim_sees_its_write_however_crowded_its_tally() {
+    fn every_claim_sees_its_write_however_crowded_its_bucket() {
         let (writes, keys) = (Writes::new(), (0..50_000u32).map(u32::to_le_bytes));
         let passing: Vec<_> = keys.clone().map(|key| writes.claim(&key)).collect();
         let claims: Vec<_> = keys.clone().map(|key| writes.claim(&key)).collect();
@@ -104,6 +104,6 @@ mod tests {
             writes.key_written(&key);
             assert!(claim.was_written() && fresh.was_written());
         }
-        assert!(writes.tallies.iter().all(|tally| tally.claims.load(SeqCst) == 0));
+        assert!(writes.buckets.iter().all(|bucket| bucket.claims.load(SeqCst) == 0));
     }
 }

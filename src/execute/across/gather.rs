@@ -13,11 +13,11 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use tokio::task::coop::consume_budget;
 use tokio::time::Instant;
 
-use super::freight::Freight;
-use super::guard::{Allowance, DESTINATION_CHANGED, Guard, Guarded};
-use super::parcel::{Parcel, Size, check_request, check_size, size_of_key};
-use super::room::{Denial, Need, Room, small_size, wait_until_settled};
-use super::{concurrently, scratch_key};
+use super::destination::{Commit, DESTINATION_CHANGED, DestinationWatch, TimeLimit};
+use super::dump::{Dump, Size, check_request, check_size, size_of_key};
+use super::large_query::LargeQuery;
+use super::memory::{Denial, MemoryPermit, Need, small_size, wait_until_settled};
+use super::scratch::{concurrently, scratch_key};
 use crate::cluster::{Failure, Query};
 use crate::command::{Call, KeyAccess, Kind};
 use crate::execute::fan_out::aside_if_large;
@@ -27,7 +27,7 @@ use crate::resp::{ABORTED, Reply};
 
 /// How many masters a read tries as its home, if the first ones are too full.
 const HOMES: usize = 3;
-/// The large dumps of one command that are in flight at a time, where the nodes have room.
+/// The large dumps of one command that are in flight at a time, where the nodes have permit.
 const CONCURRENT_DUMPS: usize = 4;
 
 /// A key that the command reads, and that exists.
@@ -150,22 +150,22 @@ impl<'a> Gather<'a> {
         let expected = size.memory + 2 * size.bytes;
         let load = Need { slot: home, expected, least: size.memory, is_source: false };
         let held = 2 * size.bytes + reply_size;
-        let mut room = Room::take(context, size.memory, held, dumps.chain([load])).await?;
+        let mut permit =
+            MemoryPermit::take(context, size.memory, held, dumps.chain([load])).await?;
 
-        let allowance = Allowance::start(self.round_trip, size.bytes);
+        let time_limit = TimeLimit::start(self.round_trip, size.bytes);
         let destination = self.destination.map(|index| call.view().arg(index));
-        let guard = async { Guard::set(context, &context.gateway, destination?).await };
-        let (guard, parcels) = join(guard, self.fetch(home, room.is_tight)).await;
-        let (parcels, bytes) = parcels?;
-        room.resize(2 * bytes + reply_size);
-        room.check_home(size.memory.max(bytes) + bytes)?;
+        let watch = async { DestinationWatch::set(context, &context.gateway, destination?).await };
+        let (watch, values) = join(watch, self.fetch(home, permit.is_tight)).await;
+        let (values, bytes) = values?;
+        permit.resize(2 * bytes + reply_size);
+        permit.check_home(size.memory.max(bytes) + bytes)?;
 
         let shared = call.clone();
-        let (steps, preparations) =
-            aside_if_large(call, move || plan(&shared, home, parcels)).await;
+        let (steps, preparations) = aside_if_large(call, move || plan(&shared, home, values)).await;
         check_request(context, call.keys(), steps.size())?;
         let large = (is_large || steps.size() > small).then_some(expected.max(bytes));
-        let home = Home { slot: home, guard, allowance, large };
+        let home = Home { slot: home, watch, time_limit, large };
         let mut replies = home.run(context, steps).await?.elements();
         for reply in replies.by_ref().take(preparations) {
             if reply.is_error() {
@@ -190,31 +190,31 @@ impl<'a> Gather<'a> {
         &self,
         home: Slot,
         is_tight: bool,
-    ) -> Result<(Vec<(usize, Parcel)>, usize), Reply> {
+    ) -> Result<(Vec<(usize, Dump)>, usize), Reply> {
         let (context, call, small) = (self.context, &self.call, small_size(self.context));
         let dump = async |Operand { index, size, .. }| {
             let (key, large) = (call.view().arg(index), Some(size.bytes).filter(|it| *it > small));
-            let parcel = match takes_whole_key(call) {
-                true => Parcel::copy_of(&context.gateway, key, large).await?,
-                false => Parcel::value_of(&context.gateway, key, large).await?,
+            let value = match takes_whole_key(call) {
+                true => Dump::copy_of(&context.gateway, key, large).await?,
+                false => Dump::value_of(&context.gateway, key, large).await?,
             };
-            Ok::<_, Reply>(parcel.map(|parcel| (index, parcel)))
+            Ok::<_, Reply>(value.map(|value| (index, value)))
         };
         let (large, small): (Vec<_>, Vec<_>) =
             self.operands_outside(home).partition(|operand| operand.size.bytes > small);
         let large = stream::iter(large).map(&dump);
         let large = large.buffered(if is_tight { 1 } else { CONCURRENT_DUMPS });
         let mut dumps = pin!(stream::select(large, concurrently(small.into_iter().map(&dump))));
-        let (mut parcels, mut bytes) = (Vec::new(), 0);
+        let (mut values, mut bytes) = (Vec::new(), 0);
         while let Some(dump) = dumps.try_next().await? {
             // The sizes were estimates, and the keys may have grown since.
-            bytes += dump.as_ref().map_or(0, |(_, parcel)| parcel.payload.len());
+            bytes += dump.as_ref().map_or(0, |(_, value)| value.payload.len());
             check_size(context, call.keys(), bytes)?;
-            parcels.extend(dump);
+            values.extend(dump);
             consume_budget().await;
         }
-        context.services().across.report.copied_bytes.inc_by(bytes as u64);
-        Ok((parcels, bytes))
+        context.services().across.copied_bytes.inc_by(bytes as u64);
+        Ok((values, bytes))
     }
 }
 
@@ -224,7 +224,7 @@ fn takes_whole_key(call: &Call) -> bool {
 }
 
 /// The steps that run in the home slot, and how many of them come before the command itself.
-fn plan(call: &Call, home: Slot, parcels: Vec<(usize, Parcel)>) -> (Freight, usize) {
+fn plan(call: &Call, home: Slot, values: Vec<(usize, Dump)>) -> (LargeQuery, usize) {
     let (mut args, mut names): (Vec<_>, _) = (call.view().args().collect(), HashMap::new());
     for key in call.keys().filter(|key| slot_of(key) != home) {
         let number = names.len();
@@ -237,8 +237,8 @@ fn plan(call: &Call, home: Slot, parcels: Vec<(usize, Parcel)>) -> (Freight, usi
     // empty. So each name first holds a hash, on which the command fails. COPY would accept the
     // hash, but does nothing without its source.
     let needs_decoys = !call.command.flags.read_only && !takes_whole_key(call);
-    let (mut steps, mut unlink) = (Freight::new(Query::from(call).effect), vec![&b"UNLINK"[..]]);
-    for (index, Parcel { payload, expiry }) in parcels {
+    let (mut steps, mut unlink) = (LargeQuery::new(Query::from(call).effect), vec![&b"UNLINK"[..]]);
+    for (index, Dump { payload, expiry }) in values {
         let name = args[index];
         if needs_decoys {
             steps.push(&[b"HSET", name, b"", b""]);
@@ -257,25 +257,25 @@ fn plan(call: &Call, home: Slot, parcels: Vec<(usize, Parcel)>) -> (Freight, usi
 /// Where the command runs, and what keeps it from overwriting a later write there.
 struct Home {
     slot: Slot,
-    guard: Option<Guard>,
-    allowance: Allowance,
+    watch: Option<DestinationWatch>,
+    time_limit: TimeLimit,
     /// What the node holds for the command, if that is much.
     large: Option<usize>,
 }
 
 impl Home {
     /// The replies of the steps, as EXEC gives them.
-    async fn run(self, context: &Context, mut steps: Freight) -> Result<Reply, Reply> {
-        if let Some(guard) = self.guard {
-            match guard.commit(&steps).await {
-                Guarded::Ran(replies) => return Ok(replies),
-                Guarded::Lost => {
+    async fn run(self, context: &Context, mut steps: LargeQuery) -> Result<Reply, Reply> {
+        if let Some(watch) = self.watch {
+            match watch.commit(&steps).await {
+                Commit::Ran(replies) => return Ok(replies),
+                Commit::Lost => {
                     return Err(context.cluster().count(Failure::OutcomeUnknown).into());
                 }
-                Guarded::Changed if self.allowance.is_spent() => {
+                Commit::Changed if self.time_limit.is_spent() => {
                     return Err(Reply::error(DESTINATION_CHANGED));
                 }
-                Guarded::Changed | Guarded::Refused => {}
+                Commit::Changed | Commit::Refused => {}
             }
         }
         if steps.commands() == 1 {

@@ -2,17 +2,17 @@
 
 use std::collections::{BTreeMap, HashMap};
 
+use futures_util::future::try_join_all;
 use futures_util::{StreamExt, TryStreamExt};
 
-use super::concurrently;
 use super::lines::{Collection, Want};
+use super::scratch::concurrently;
 use super::waiting::{Stock, Waiter};
 use crate::cluster::{Effect, Failure, Query};
 use crate::command::{Call, stream_options};
-use crate::execute::blocking::{Timeout, resolve_last_ids};
-use crate::execute::{Context, Interrupt};
+use crate::execute::Context;
 use crate::keyspace::{Slot, slot_of};
-use crate::resp::{Protocol, Reply, RespWrite};
+use crate::resp::{Protocol, Reply, RequestBuf, RespWrite};
 
 /// A consumer's history after this id is empty. The highest id of all is the server's own for `>`.
 const END_OF_HISTORY: &[u8] = b"18446744073709551615-18446744073709551614";
@@ -38,23 +38,6 @@ struct Source<'a> {
 
 /// The entries that one source yielded, or the error of a read that began with it.
 type Yield<'a> = (Source<'a>, Result<Reply, Reply>);
-
-pub async fn run(
-    context: &Context,
-    call: &Call,
-    interrupt: Option<&Interrupt>,
-) -> Result<Reply, Reply> {
-    let patience = Timeout::start(call)?.zip(interrupt);
-    let call = &match patience {
-        Some((timeout, _)) => timeout.unless_held(context, resolve_last_ids(context, call)).await?,
-        None => call.clone(),
-    };
-    let read = Read::parse(context, call);
-    let waiter = Waiter::new(context, read.wants(), patience);
-    waiter.patiently(read.check_group()).await??;
-    let reply = waiter.serve(async || read.attempt(&waiter).await).await?;
-    Ok(reply.unwrap_or_else(|| Reply::null_array(context.protocol())))
-}
 
 impl<'a> Read<'a> {
     pub fn parse(context: &'a Context, call: &'a Call) -> Self {
@@ -219,4 +202,51 @@ impl<'a> Read<'a> {
             }
         })
     }
+}
+
+pub const NO_LAST_ID: Reply = Reply::fixed(
+    b"-ERR slotmux: XREAD with $ could miss entries, as the cluster denies both XINFO and \
+      XREVRANGE; allow one of them, or give an id\r\n",
+);
+
+/// Replaces each `$` of an XREAD by its stream's last id, so that no entry slips in between two
+/// attempts. The streams may be in any slots. `+` stays: the server, too, looks it up afresh
+/// whenever it wakes the reader.
+pub async fn resolve_last_ids(context: &Context, call: &Call) -> Result<Call, Reply> {
+    let request = call.view();
+    let keys = stream_options(request).keys;
+    let count = keys.len();
+    let open_keys: Vec<_> = keys.filter(|key| request.arg(key + count) == b"$").collect();
+    if !call.command.flags.read_only || open_keys.is_empty() {
+        return Ok(call.clone());
+    }
+    let ids = try_join_all(open_keys.iter().map(|key| last_id(context, request.arg(*key)))).await?;
+    let mut args: Vec<_> = request.args().collect();
+    for (key, id) in open_keys.iter().zip(&ids) {
+        args[key + count] = id.as_bytes();
+    }
+    Ok(Call { request: RequestBuf::new(&args), ..call.clone() })
+}
+
+async fn last_id(context: &Context, key: &[u8]) -> Result<String, Reply> {
+    let question = Query::read(&[&b"XINFO"[..], b"STREAM", key]);
+    let info = context.own_gateway().run(slot_of(key), &question).await?;
+    match info.field("last-generated-id") {
+        Some(id) => return Ok(id.text()),
+        // The read itself will report a wrong type.
+        None if info.is_error_of("ERR no such key") || info.is_error_of("WRONGTYPE") => {
+            return Ok("0-0".into());
+        }
+        None => {}
+    }
+    // No entry lies between the last one and the last id, so either will do.
+    let question = Query::read(&[&b"XREVRANGE"[..], key, b"+", b"-", b"COUNT", b"1"]);
+    for gateway in [&context.own_gateway(), &context.gateway] {
+        let entries = gateway.run(slot_of(key), &question).await?;
+        if !entries.is_error() || entries.is_error_of("WRONGTYPE") {
+            let id = entries.elements().next().and_then(|entry| entry.elements().next());
+            return Ok(id.map_or("0-0".into(), |id| id.text()));
+        }
+    }
+    Err(NO_LAST_ID)
 }

@@ -4,18 +4,21 @@
 //! and polls it now and then in case a change goes unreported, so the load does not grow with the
 //! length of the line. When it leaves, the next one wakes and looks for itself.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
+use std::collections::VecDeque;
 use std::future::pending;
 use std::pin::pin;
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::TryStreamExt;
+use tokio::sync::Notify;
+use tokio::task::{spawn_local, yield_now};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
-use super::alarm::Alarm;
-use super::concurrently;
 use super::lines::{Collection, Lines, Turn, Want};
+use super::scratch::concurrently;
 use crate::cluster::{Gateway, Profile, Query, Waited, Watcher};
 use crate::execute::blocking::Timeout;
 use crate::execute::{Cause, Context, Interrupt};
@@ -120,7 +123,7 @@ impl<'a> Waiter<'a> {
         }
         self.has_waited.set(true);
         if self.spans_slots {
-            self.context.services().across.report.waiters.inc();
+            self.context.services().across.waiters.inc();
         }
         self.join_lines();
         // The first attempt had nothing tracked, so a change since then would go unnoticed.
@@ -323,8 +326,43 @@ impl Drop for Waiter<'_> {
                 self.context.cluster().watches.remove(&want.key, &*self.alarm);
             }
             if self.spans_slots {
-                self.context.services().across.report.waiters.dec();
+                self.context.services().across.waiters.dec();
             }
         }
+    }
+}
+
+const BELLS_PER_TURN: usize = 16;
+
+thread_local! {
+    /// A task is ringing them whenever there are any.
+    static DUE: RefCell<VecDeque<Arc<Notify>>> = RefCell::default();
+}
+
+/// Wakes waiters whose keys have changed, a few at a time, so that other clients get their turns.
+struct Alarm(Arc<Notify>);
+
+impl Watcher for Alarm {
+    fn key_changed(&self, _key: &[u8]) {
+        self.everything_changed();
+    }
+
+    fn everything_changed(&self) {
+        DUE.with_borrow_mut(|due| {
+            if due.is_empty() {
+                spawn_local(ring_all());
+            }
+            due.push_back(self.0.clone());
+        });
+    }
+}
+
+async fn ring_all() {
+    let ring_some = |due: &mut VecDeque<Arc<Notify>>| {
+        due.drain(..due.len().min(BELLS_PER_TURN)).for_each(|bell| bell.notify_one());
+        !due.is_empty()
+    };
+    while DUE.with_borrow_mut(ring_some) {
+        yield_now().await;
     }
 }

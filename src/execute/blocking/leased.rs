@@ -23,16 +23,7 @@ pub struct Waited {
 /// Runs a query that blocks until it is answered or `enough` completes, and ends the lease.
 ///
 /// Closing the connection would cancel the wait too, but would lose a reply that is on its way.
-pub async fn wait_on(
-    context: &Context,
-    lease: Lease,
-    query: &Query,
-    enough: impl Future<Output = ()>,
-) -> Waited {
-    wait_until(context, lease, query, enough, async {}).await
-}
-
-/// Like [`wait_on`]. On a node that denies CLIENT UNBLOCK, the wait goes on until `over` completes.
+/// On a node that denies CLIENT UNBLOCK, the wait goes on until `over` completes.
 pub async fn wait_until(
     context: &Context,
     mut lease: Lease,

@@ -6,35 +6,27 @@
 
 mod leased;
 mod put_back;
-mod streams;
+
 mod timeout;
 
 use std::mem::replace;
 use std::rc::Rc;
-use std::time::Duration;
 
 use futures_util::future::OptionFuture;
 use tokio::time::sleep;
 
-pub(super) use leased::{end_refused_lease, wait_on};
-pub use put_back::put_back;
-pub use streams::resolve_last_ids;
-pub use timeout::Timeout;
-
-use leased::wait_until;
-use streams::NO_LAST_ID;
-
-use super::across::{Served, SharedWait};
+use super::across::{NO_LAST_ID, Served, SharedWait, resolve_last_ids};
 use super::{Cause, Context, Interrupt};
 use crate::cluster::{Failure, Lease, Node, Outcome, Query, Refusal, Retry, Target};
 use crate::command::Call;
 use crate::keyspace::Slot;
 use crate::resp::Reply;
 
-/// How often a waiting command looks whether the routing table still leads to its node.
-pub(super) const ROUTE_CHECK_PERIOD: Duration = Duration::from_millis(250);
-/// How long after its timeout a node may take to answer before it is prompted.
-pub(super) const GRACE: Duration = Duration::from_secs(1);
+pub(super) use leased::{end_refused_lease, wait_until};
+pub use put_back::put_back;
+
+pub use timeout::Timeout;
+pub(super) use timeout::{GRACE, ROUTE_CHECK_PERIOD};
 
 /// Runs a prepared call that may block and whose keys are in one slot.
 pub async fn run(context: &Context, call: &Call, interrupt: &Interrupt) -> Reply {
@@ -145,21 +137,13 @@ impl Waiter<'_> {
                     Some(()) = OptionFuture::from(timeout.as_ref().map(|it| it.overdue_by(GRACE))) => return Ok(None),
                 },
             };
-            let lease = match lease {
-                Ok(lease) => lease,
-                Err(refused) => {
-                    refusal = Some(refused);
-                    continue;
-                }
-            };
+            let Ok(lease) = lease.map_err(|refused| refusal = Some(refused)) else { continue };
             if replace(&mut was_sent, true) && !self.can_resend {
                 return Ok(Some(NO_LAST_ID));
             }
             let (node, run_id, asking) = (lease.node.clone(), lease.node.run_id(), lease.asking);
-            let mut query = Query::from(self.call);
-            if let Some(timeout) = self.timeout {
-                query.bytes = timeout.remaining_request(self.call).raw().clone();
-            }
+            let query =
+                self.timeout.map_or_else(|| self.call.into(), |it| it.remaining_query(self.call));
             let (context, timeout) = (self.context, self.timeout);
             // First polled once the command is written, so the next in line cannot overtake it.
             let enough = async {
@@ -224,7 +208,7 @@ impl Waiter<'_> {
                 }
                 Ok(mut lease) => {
                     lease.asking = target.asking;
-                    let outcome = lease.exchange_promptly(&self.probe()).await;
+                    let outcome = lease.exchange_promptly(&Query::exists(self.call.keys())).await;
                     outcome.or_refusal(&lease.node).err().ok_or(Failure::OutcomeUnknown)?
                 }
             });
@@ -271,15 +255,10 @@ impl Waiter<'_> {
         if !reply.is_error_of("UNBLOCKED the stream key") {
             return None;
         }
-        match self.context.own_gateway().ask(node, &self.probe(), asking).await {
+        match self.context.own_gateway().ask(node, &Query::exists(self.call.keys()), asking).await {
             Outcome::Refused(refusal) => Some(refusal),
             _ => None,
         }
-    }
-
-    /// Changes nothing, and is redirected whenever the call would be.
-    fn probe(&self) -> Query {
-        Query::read(&[&b"EXISTS"[..]].into_iter().chain(self.call.keys()).collect::<Vec<_>>())
     }
 }
 

@@ -2,8 +2,8 @@
 
 use crate::cluster::{Query, Waited};
 use crate::command::{Call, End};
-use crate::execute::Context;
-use crate::execute::across::{self, STRANDED_SECONDS};
+use crate::execute::across::STRANDED_SECONDS;
+use crate::execute::{Context, across};
 use crate::keyspace::{quoted, slot_of};
 use crate::resp::Reply;
 

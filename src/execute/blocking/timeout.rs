@@ -4,11 +4,15 @@ use std::time::{Duration, SystemTime};
 
 use tokio::time::{Instant, sleep, sleep_until};
 
-use crate::cluster::{Failure, Waited};
+use crate::cluster::{Failure, Query, Waited};
 use crate::command::Call;
 use crate::execute::Context;
-use crate::resp::{Protocol, Reply, RequestBuf};
+use crate::resp::{Protocol, Reply};
 
+/// How often a waiting command looks whether the routing table still leads to its node.
+pub const ROUTE_CHECK_PERIOD: Duration = Duration::from_millis(250);
+/// How long after its timeout a node may take to answer before it is prompted.
+pub const GRACE: Duration = Duration::from_secs(1);
 /// However short its timeout, a command sits out a hold as brief as that of one key's migration.
 const LEAST_HOLD: Duration = Duration::from_millis(100);
 const HOLD_CHECK_PERIOD: Duration = Duration::from_millis(50);
@@ -20,13 +24,8 @@ pub struct Timeout {
     pub deadline: Option<Instant>,
     /// Its place among the request's arguments.
     pub index: usize,
-    unit: TimeUnit,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum TimeUnit {
-    Seconds,
-    Milliseconds,
+    /// Otherwise in milliseconds.
+    is_in_seconds: bool,
 }
 
 impl Timeout {
@@ -36,11 +35,10 @@ impl Timeout {
         let Some((index, is_in_seconds)) = call.command.find_timeout(call.view()) else {
             return Ok(None);
         };
-        let unit = if is_in_seconds { TimeUnit::Seconds } else { TimeUnit::Milliseconds };
-        let millis = parse_millis(call.view().arg(index), unit)?;
+        let millis = parse_millis(call.view().arg(index), is_in_seconds)?;
         let deadline = Instant::now()
             .checked_add(Duration::from_millis(millis).saturating_sub(Waited::so_far()));
-        Ok(Some(Self { deadline: deadline.filter(|_| millis > 0), index, unit }))
+        Ok(Some(Self { deadline: deadline.filter(|_| millis > 0), index, is_in_seconds }))
     }
 
     /// What a pop, a move or a stream read answers when its time is up.
@@ -95,30 +93,30 @@ impl Timeout {
         }
     }
 
-    pub fn briefest_request(&self, call: &Call) -> RequestBuf {
-        Self { deadline: Some(Instant::now()), ..*self }.remaining_request(call)
+    pub fn briefest_query(&self, call: &Call) -> Query {
+        Self { deadline: Some(Instant::now()), ..*self }.remaining_query(call)
     }
 
-    /// The call's request with the time that is left. That is never zero, which means forever.
-    pub fn remaining_request(&self, call: &Call) -> RequestBuf {
-        let Some(deadline) = self.deadline else { return call.request.clone() };
+    /// The call with the time that is left. That is never zero, which means forever.
+    pub fn remaining_query(&self, call: &Call) -> Query {
+        let Some(deadline) = self.deadline else { return call.into() };
         let left = deadline.saturating_duration_since(Instant::now());
         let millis = left.as_micros().div_ceil(1000).max(1);
-        let text = match self.unit {
-            TimeUnit::Seconds => format!("{}.{:03}", millis / 1000, millis % 1000),
-            TimeUnit::Milliseconds => millis.to_string(),
+        let text = match self.is_in_seconds {
+            true => format!("{}.{:03}", millis / 1000, millis % 1000),
+            false => millis.to_string(),
         };
         let mut args: Vec<_> = call.view().args().collect();
         args[self.index] = text.as_bytes();
-        RequestBuf::new(&args)
+        Query::new(Query::from(call).effect, &args)
     }
 }
 
-fn parse_millis(text: &[u8], unit: TimeUnit) -> Result<u64, Reply> {
-    let millis = match unit {
-        TimeUnit::Milliseconds => crate::resp::parse_integer(text)
+fn parse_millis(text: &[u8], is_in_seconds: bool) -> Result<u64, Reply> {
+    let millis = match is_in_seconds {
+        false => crate::resp::parse_integer(text)
             .ok_or_else(|| Reply::error("ERR timeout is not an integer or out of range"))?,
-        TimeUnit::Seconds => {
+        true => {
             let seconds = str::from_utf8(text).ok().and_then(|text| text.parse::<f64>().ok());
             let seconds = seconds
                 .filter(|seconds| !seconds.is_nan())
@@ -141,26 +139,23 @@ mod tests {
 
     #[test]
     fn timeouts_are_read_as_the_server_reads_them() {
-        use TimeUnit::{Milliseconds, Seconds};
+        let (seconds, millis) = (true, false);
         for (text, unit, expected) in [
-            ("0", Seconds, Ok(0)),
-            ("1.5", Seconds, Ok(1500)),
-            ("0.0001", Seconds, Ok(1)),
-            ("-0.0001", Seconds, Ok(0)),
-            ("1e2", Seconds, Ok(100_000)),
-            ("-1", Seconds, Err("ERR timeout is negative")),
-            ("1e300", Seconds, Err("ERR timeout is out of range")),
-            ("nan", Seconds, Err("ERR timeout is not a float or out of range")),
-            (" 1", Seconds, Err("ERR timeout is not a float or out of range")),
-            ("250", Milliseconds, Ok(250)),
-            ("1.5", Milliseconds, Err("ERR timeout is not an integer or out of range")),
-            ("9223372036854775807", Milliseconds, Err("ERR timeout is out of range")),
+            ("0", seconds, Ok(0)),
+            ("1.5", seconds, Ok(1500)),
+            ("0.0001", seconds, Ok(1)),
+            ("-0.0001", seconds, Ok(0)),
+            ("1e2", seconds, Ok(100_000)),
+            ("-1", seconds, Err("ERR timeout is negative")),
+            ("1e300", seconds, Err("ERR timeout is out of range")),
+            ("nan", seconds, Err("ERR timeout is not a float or out of range")),
+            (" 1", seconds, Err("ERR timeout is not a float or out of range")),
+            ("250", millis, Ok(250)),
+            ("1.5", millis, Err("ERR timeout is not an integer or out of range")),
+            ("9223372036854775807", millis, Err("ERR timeout is out of range")),
         ] {
-            assert_eq!(
-                parse_millis(text.as_bytes(), unit),
-                expected.map_err(Reply::error),
-                "{text}"
-            );
+            let parsed = parse_millis(text.as_bytes(), unit);
+            assert_eq!(parsed, expected.map_err(Reply::error), "{text}");
         }
     }
 }

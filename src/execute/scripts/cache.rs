@@ -10,7 +10,7 @@ use super::digest::{Digest, hex, parse_digest};
 use super::functions::STRAGGLER_WAIT;
 use super::store::LONGEST_SCRIPT;
 use super::{in_cluster, reading};
-use crate::cluster::{Effect, Gateway, Outcome, Query};
+use crate::cluster::{Gateway, Outcome, Query};
 use crate::command::Call;
 use crate::execute::Context;
 use crate::resp::Reply;
@@ -23,7 +23,7 @@ pub async fn load(context: &Context, call: &Call) -> Result<Reply, Reply> {
              database or one with keyspace.pins; send it with EVAL"
         )));
     }
-    let query = Query { effect: Effect::Read, ..Query::from(call) };
+    let query = Query::repeating(call);
     let digest = ask_masters(&context.gateway, &query).await?.swap_remove(0);
     let script = reading::read(context, call.request.raw().slice_ref(text)).await;
     context.services().scripts.add_loaded(&script);
@@ -44,7 +44,7 @@ pub async fn load_everywhere(gateway: &Rc<Gateway>, text: Vec<u8>) {
 pub async fn exists(context: &Context, call: &Call) -> Result<Reply, Reply> {
     let (store, digests) = (&context.services().scripts, call.view().args().skip(2));
     // The nodes are asked in any case, as they may deny the command.
-    let query = Query { effect: Effect::Read, ..Query::from(call) };
+    let query = Query::repeating(call);
     let (replies, ()) =
         tokio::join!(ask_masters(&context.gateway, &query), in_cluster::heed_flush(context));
     let replies = replies?;
@@ -70,7 +70,7 @@ pub async fn exists(context: &Context, call: &Call) -> Result<Reply, Reply> {
 }
 
 pub async fn flush(context: &Context, call: &Call) -> Result<Reply, Reply> {
-    let query = Query { effect: Effect::Read, ..Query::from(call) };
+    let query = Query::repeating(call);
     for (_, reply) in context.gateway.on_masters(&query).await? {
         reply.into_result()?;
     }
@@ -121,6 +121,6 @@ async fn ask_masters(gateway: &Rc<Gateway>, query: &Query) -> Result<Vec<Reply>,
     match error {
         _ if !replies.is_empty() => Ok(replies),
         Some(error) => Err(error),
-        None => Ok(vec![gateway.try_run(gateway.cluster.any_slot(), query).await?]),
+        None => Ok(vec![gateway.try_run_anywhere(query).await?]),
     }
 }

@@ -40,7 +40,7 @@ pub async fn list(caller: &Caller) -> Option<Result<Reply, Reply>> {
 pub async fn read(caller: &Caller, call: &Call) -> Result<Reply, Reply> {
     let slot = caller.cluster().any_slot();
     supply_slot(caller, slot).await;
-    caller.gateway.try_run(slot, &Query::read(&call.view().args().collect::<Vec<_>>())).await
+    caller.gateway.try_run(slot, &Query::repeating(call)).await
 }
 
 /// FUNCTION LOAD, RESTORE, DELETE and FLUSH. One master decides, which settles a race between
@@ -56,7 +56,7 @@ async fn change_masters(caller: &Caller, call: &Call) -> Result<Reply, Reply> {
     // libraries now, since it would not count as new afterwards.
     let masters = caller.cluster().survey().await?.masters;
     join_all(masters.iter().map(|master| supply(caller, master))).await;
-    let reply = caller.gateway.try_run(caller.cluster().any_slot(), &Query::from(call)).await?;
+    let reply = caller.gateway.try_run_anywhere(&Query::from(call)).await?;
 
     let request = call.view();
     let mut args: Vec<_> = request.args().collect();

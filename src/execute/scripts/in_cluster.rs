@@ -11,7 +11,7 @@ use super::digest::{Digest, hex};
 use super::functions::STRAGGLER_WAIT;
 use super::reading;
 use super::store::{Script, now};
-use crate::cluster::{Profile, Query};
+use crate::cluster::Query;
 use crate::execute::{Caller, Context};
 use crate::keyspace::{Slot, own_key};
 use crate::resp::Reply;
@@ -105,7 +105,7 @@ async fn set(caller: &Caller, origin: Origin, field: &[u8], value: &[u8]) {
 async fn attempt(caller: &Caller, query: Query) -> Option<Reply> {
     let cluster = caller.cluster();
     cluster.owner(SLOT).filter(|owner| !owner.is_down())?;
-    let gateway = cluster.gateway(&Profile::default());
+    let gateway = caller.plain_gateway();
     let reply = tokio::time::timeout(STRAGGLER_WAIT, gateway.try_run(SLOT, &query)).await;
     reply.ok()?.ok()
 }

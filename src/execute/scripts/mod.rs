@@ -28,12 +28,6 @@ use std::sync::Arc;
 use bytes::Bytes;
 use memchr::memmem;
 
-pub use in_multi::{Bodies, approve_digests, fetch_bodies, missing_body};
-pub use prepared::{may_use_undeclared_keys, needs_whole_slot, send_body_ahead, without_prelude};
-pub use run::{Finding, claims_not_to_have_run, retry, run, verify};
-pub use store::Store;
-pub use wrapping::is_guarded;
-
 use self::analysis::Analysis;
 use self::check::Check;
 use self::digest::{hex, parse_digest};
@@ -45,6 +39,12 @@ use super::{Caller, Context, refusal};
 use crate::command::{Call, Command, Kind, Scripting, Wide};
 use crate::keyspace::is_reserved;
 use crate::resp::{Reply, Request, RequestBuf};
+
+pub use in_multi::{Bodies, approve_digests, fetch_bodies, missing_body};
+pub use prepared::{may_use_undeclared_keys, needs_whole_slot, send_body_ahead, without_prelude};
+pub use run::{Finding, claims_not_to_have_run, retry, run, verify};
+pub use store::Store;
+pub use wrapping::is_guarded;
 
 /// Turns a client's EVAL, EVALSHA or FCALL into the one for the cluster, and remembers its body.
 pub fn prepare(context: &Context, call: Call) -> Result<Call, Reply> {

@@ -4,7 +4,6 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use super::lua::{Code, Token, Unread, skim, split_shebang};
-
 use crate::command::{
     AcrossSlots, Begin, Command, CommandTable, Extent, KeyLayout, KeySpec, Kind, Reach,
 };

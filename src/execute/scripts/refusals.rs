@@ -4,7 +4,8 @@ use memchr::memmem;
 
 use super::check::{Check, Objection, literal_start};
 use super::prepared::{analysis_of, without_prelude};
-use super::wrapping::{self, FCALL};
+use super::wrapping;
+use super::wrapping::FCALL;
 use crate::command::Call;
 use crate::execute::{Context, across};
 use crate::resp::{Reply, Request};

@@ -9,7 +9,7 @@ use super::in_multi::fetch_bodies;
 use super::prepared::{Body, needs_whole_slot};
 use super::wrapping::{EVAL, EVALSHA, FCALL, FIRST_KEY};
 use super::{cache, functions, in_cluster};
-use crate::cluster::{Failure, Gateway, Outcome, Profile, Query, Reason, Refusal, Retry, Target};
+use crate::cluster::{Failure, Gateway, Outcome, Query, Reason, Refusal, Retry, Target};
 use crate::command::{Call, Command, Kind};
 use crate::execute::{Context, slot_for};
 use crate::keyspace::{Slot, own_key};
@@ -49,7 +49,7 @@ fn forbids_bodies(reply: &[u8]) -> bool {
 pub async fn verify(context: &Context, target: &Target, call: &Call, reply: Reply) -> Finding {
     let (kind, text, name) = (call.command.kind, &reply.raw()[..], call.view().arg(1));
     let ask_as_proxy = async |args: &[&[u8]]| {
-        let gateway = context.cluster().gateway(&Profile::default());
+        let gateway = context.plain_gateway();
         gateway.try_ask(&target.node, &Query::read(args)).await
     };
     let is_missing = if let Some(reason) = Reason::in_reply(text) {

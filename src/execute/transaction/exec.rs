@@ -2,8 +2,8 @@
 
 use futures_util::{StreamExt, stream};
 
-use super::Host;
-use super::plan::{self, Part, Phase};
+use super::plan;
+use super::plan::{Part, Phase};
 use super::results::Results;
 use super::step::{Route, Step};
 use super::watch::Watch;
@@ -15,6 +15,19 @@ use crate::resp::Reply;
 
 /// The real transactions of one EXEC that are in flight at a time.
 const CONCURRENT_PARTS: usize = 1024;
+
+/// The client that a transaction runs for.
+pub trait Host {
+    fn context(&self) -> Context;
+
+    /// Runs one of the client's own calls by itself, without blocking.
+    fn answer(&self, call: Call) -> impl Future<Output = Reply>;
+
+    /// Called with each prepared call that is sent as part of a real transaction.
+    fn before_sending(&self, prepared: &Call);
+
+    fn after_running(&self, prepared: &Call);
+}
 
 pub async fn run(host: &impl Host, steps: &[Step], watch: &mut Watch) -> Reply {
     let context = host.context();

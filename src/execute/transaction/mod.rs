@@ -9,29 +9,13 @@ mod results;
 mod step;
 mod watch;
 
-use self::step::Step;
-use self::watch::Watch;
+pub use exec::Host;
+
+use self::step::{NOT_ALLOWED, Step};
+use self::watch::{ENTRY_OVERHEAD, Watch};
 use super::Context;
 use crate::command::Call;
 use crate::resp::Reply;
-
-/// What a queued command or a watched key is taken to cost beside its bytes.
-const ENTRY_OVERHEAD: usize = 128;
-
-const NOT_ALLOWED: Reply = Reply::fixed(b"-ERR Command not allowed inside a transaction\r\n");
-
-/// The client that a transaction runs for.
-pub trait Host {
-    fn context(&self) -> Context;
-
-    /// Runs one of the client's own calls by itself, without blocking.
-    fn answer(&self, call: Call) -> impl Future<Output = Reply>;
-
-    /// Called with each prepared call that is sent as part of a real transaction.
-    fn before_sending(&self, prepared: &Call);
-
-    fn after_running(&self, prepared: &Call);
-}
 
 /// One client's open MULTI and watched keys.
 #[derive(Default)]

@@ -1,11 +1,14 @@
 //! A queued command, and the way in which EXEC runs it.
 
 use crate::command::Scripting::{ReadLibraries, ScriptExists, ShowScript, Stats};
-use crate::command::{AcrossSlots, Call, Kind, Local, Wide};
+use crate::command::{Call, Kind, Local, Wide};
+use crate::execute::checks::{check_module, check_supported};
 use crate::execute::fan_out::Split;
-use crate::execute::{self, Context, across, scripts, wide};
+use crate::execute::{self, Context, across, scripts};
 use crate::keyspace::{Slot, slot_of};
 use crate::resp::Reply;
+
+pub const NOT_ALLOWED: Reply = Reply::fixed(b"-ERR Command not allowed inside a transaction\r\n");
 
 pub struct Step {
     /// As the client sent it.
@@ -37,13 +40,11 @@ impl Step {
     /// Fails if the call must abort its transaction.
     pub fn new(context: &Context, call: Call, scripts_may_change: bool) -> Result<Self, Reply> {
         if call.command.flags.no_multi {
-            return Err(super::NOT_ALLOWED);
+            return Err(NOT_ALLOWED);
         }
-        wide::check_admin(context, &call)?;
-        execute::modules::check(context, call.command)?;
+        check_supported(context, &call)?;
+        check_module(context, call.command)?;
         let route = match call.command.kind {
-            Kind::Refused(reason) => return Err(execute::refusal(call.command, reason)),
-            Kind::Unlisted => return Err(execute::refusal(call.command, execute::NO_ROUTE)),
             // These change the connection that later commands travel on.
             Kind::Local(
                 Local::Hello | Local::Auth | Local::ClientTracking | Local::ClientCaching,
@@ -122,13 +123,6 @@ impl Route {
                 }
             }
             (_, Some(slot)) if !call.spans_slots() => Self::Slot(slot, call),
-            _ if matches!(call.command.across_slots, AcrossSlots::FanOut { .. }) => {
-                return Err(across::refuse(
-                    context,
-                    &call.command.name,
-                    &Vec::from_iter(call.keys()),
-                ));
-            }
             _ => match across::refusal_of(context, &call) {
                 Some(refusal) => return Err(refusal),
                 None => Self::Barrier { touches_keys: true },

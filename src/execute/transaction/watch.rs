@@ -5,7 +5,6 @@ use std::collections::BTreeSet;
 use futures_util::future::join_all;
 use tokio::task::spawn_local;
 
-use super::ENTRY_OVERHEAD;
 use super::plan::Part;
 use crate::cluster::{Effect, Failure, Lease, Outcome, Profile, Query, Refusal, Retry};
 use crate::command::{Call, Kind};
@@ -14,26 +13,29 @@ use crate::execute::{Context, scripts};
 use crate::keyspace::{Slot, slot_of};
 use crate::resp::Reply;
 
+/// What a queued command or a watched key is taken to cost beside its bytes.
+pub const ENTRY_OVERHEAD: usize = 128;
+
 #[derive(Default)]
 pub struct Watch {
     /// By their stored names.
     keys: BTreeSet<Vec<u8>>,
     bytes: usize,
     spans_slots: bool,
-    /// Missing although there are keys, if nobody can vouch that they have not changed.
-    witness: Option<Box<Witness>>,
+    /// Missing although there are keys, if the proxy cannot tell whether they have changed.
+    watching: Option<Box<WatchLease>>,
 }
 
 /// A connection that has watched all of the keys from the start.
-struct Witness {
+struct WatchLease {
     lease: Lease,
     term: u32,
     /// Who the connection acts as. HELLO or AUTH may have changed the client since.
     profile: Profile,
 }
 
-impl Witness {
-    fn can_vouch(&mut self, client: &Profile) -> bool {
+impl WatchLease {
+    fn is_reliable(&mut self, client: &Profile) -> bool {
         let (node, connection) = (&self.lease.node, &mut self.lease.connection);
         (self.profile.protocol, &self.profile.user) == (client.protocol, &client.user)
             && node.term() == self.term
@@ -73,17 +75,17 @@ impl Watch {
         }
         self.spans_slots |= call.spans_slots() || earlier_slot.is_some_and(|it| it != slot);
         if self.spans_slots {
-            self.dismiss_witness();
+            self.end_lease();
             return Reply::OK;
         }
-        let query = Query { effect: Effect::Read, ..Query::from(call) };
+        let query = Query::repeating(call);
         if earlier_slot.is_none() {
             return self.begin(context, slot, &query).await.unwrap_or_else(Reply::from);
         }
-        let Some(mut witness) = self.witness.take() else { return Reply::OK };
-        match witness.lease.exchange_promptly(&query).await {
+        let Some(mut watching) = self.watching.take() else { return Reply::OK };
+        match watching.lease.exchange_promptly(&query).await {
             Outcome::Replied(reply) if reply.is_error() => return reply,
-            Outcome::Replied(_) => self.witness = Some(witness),
+            Outcome::Replied(_) => self.watching = Some(watching),
             Outcome::Refused(refusal) => learn_from(context, slot, refusal).await,
             Outcome::Lost => {}
         }
@@ -102,8 +104,9 @@ impl Watch {
             let term = lease.node.term();
             let refusal = match lease.exchange_promptly(query).await.or_refusal(&lease.node) {
                 Ok(reply) => {
-                    let witness = Witness { lease, term, profile: context.gateway.profile.clone() };
-                    self.witness = (!reply.is_error()).then(|| Box::new(witness));
+                    let watching =
+                        WatchLease { lease, term, profile: context.gateway.profile.clone() };
+                    self.watching = (!reply.is_error()).then(|| Box::new(watching));
                     return Ok(reply);
                 }
                 Err(refusal) => refusal,
@@ -123,8 +126,8 @@ impl Watch {
     ) -> Result<Reply, Failure> {
         let aborted = || Ok(Reply::null_array(context.protocol()));
         track_reads(context, calls.clone()).await;
-        let Some(mut witness) = self.witness.take() else { return aborted() };
-        if !witness.can_vouch(&context.gateway.profile) {
+        let Some(mut watching) = self.watching.take() else { return aborted() };
+        if !watching.is_reliable(&context.gateway.profile) {
             return aborted();
         }
         if part.needs_whole_slot && context.cluster().is_migrating(part.slot) {
@@ -132,7 +135,7 @@ impl Watch {
             scripts::retry(context, part.slot, true).await?;
             return aborted();
         }
-        let mut lease = witness.lease;
+        let mut lease = watching.lease;
         let query = Query::transaction(part.queries().chain(self.guard(calls)));
         match lease.exchange_promptly(&query).await {
             Outcome::Replied(reply) => {
@@ -160,19 +163,18 @@ impl Watch {
         for key in calls.flat_map(Call::keys) {
             unnamed.remove(key);
         }
-        let args: Vec<_> = [&b"EXISTS"[..]].into_iter().chain(unnamed).collect();
-        (args.len() > 1).then(|| Query::read(&args))
+        (!unnamed.is_empty()).then(|| Query::exists(unnamed))
     }
 
     pub fn end(&mut self) {
-        self.dismiss_witness();
+        self.end_lease();
         *self = Self::default();
     }
 
     /// The lease is cleaned in the background, so that a sick node does not hold the client up.
-    fn dismiss_witness(&mut self) {
-        let Some(witness) = self.witness.take() else { return };
-        let mut lease = witness.lease;
+    fn end_lease(&mut self) {
+        let Some(watching) = self.watching.take() else { return };
+        let mut lease = watching.lease;
         spawn_local(async move {
             let outcome = lease.exchange_promptly(&Query::read(&["UNWATCH"])).await;
             if matches!(outcome, Outcome::Replied(reply) if !reply.is_error()) {

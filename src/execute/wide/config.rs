@@ -1,7 +1,6 @@
 //! CONFIG GET and CONFIG SET.
 
 use std::rc::Rc;
-use std::sync::PoisonError;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -9,72 +8,67 @@ use futures_util::future::join_all;
 use tokio::task::spawn_local;
 use tokio::time::sleep;
 
-use super::nodes::{Spread, on_replicas};
-use super::{Context, inspector};
+use super::nodes::{Progress, on_replicas};
 use crate::cluster::{Node, Query};
 use crate::command::{Admin, Call};
+use crate::execute::Context;
+use crate::execute::checks::{EVENTS, only_sets_events};
 use crate::resp::{Reply, RespWrite};
 
 const SECRETS: [&str; 5] =
     ["requirepass", "masterauth", "primaryauth", "tls-key-file-pass", "tls-client-key-file-pass"];
 
-const EVENTS: &str = "notify-keyspace-events";
 const RETRY_AFTER: Duration = Duration::from_millis(250);
-
-pub fn only_asks_for_events(call: &Call) -> bool {
-    let request = call.view();
-    (2..request.arg_count()).step_by(2).all(|index| request.is(index, EVENTS))
-}
 
 /// What one node refuses is undone on the others.
 pub async fn set(context: &Context, call: &Call) -> Result<Reply, Reply> {
     let masters = context.cluster().survey().await?.masters;
     let names = call.view().args().skip(2).step_by(2);
     let question = Query::read(&Vec::from_iter([&b"CONFIG"[..], b"GET"].into_iter().chain(names)));
-    let (own, mut nodes) = (inspector(context), context.cluster().nodes());
+    let (own, mut nodes) = (context.plain_gateway(), context.cluster().nodes());
     nodes.retain(|node| !node.is_master() || masters.iter().any(|it| Rc::ptr_eq(it, node)));
     let earlier = join_all(nodes.iter().map(|node| own.try_ask(node, &question))).await;
 
-    let query = Query::repeatable(&Vec::from_iter(call.view().args()));
-    let mut spread = Spread::default();
-    spread.extend(context.gateway.on_masters(&query).await.map_err(|_| {
+    let query = Query::repeating(call);
+    let mut progress = Progress::default();
+    progress.extend(context.gateway.on_masters(&query).await.map_err(|_| {
         Reply::error(
             "ERR slotmux: CONFIG SET may have run on only some nodes, because a master became \
              unavailable; send it again",
         )
     })?);
-    if spread.refusal.is_none() {
-        on_replicas(context, &query, &mut spread).await;
+    if progress.refusal.is_none() {
+        on_replicas(context, &query, &mut progress).await;
     }
-    if spread.refusal.is_some() {
+    if progress.refusal.is_some() {
         for (node, earlier) in nodes.iter().zip(earlier) {
-            if spread.done.iter().any(|(done, _)| Rc::ptr_eq(done, node))
+            if progress.done.iter().any(|(done, _)| Rc::ptr_eq(done, node))
                 && let Ok(earlier) = earlier
                 && restore(context, node, &earlier).await
             {
-                spread.done.retain(|(done, _)| !Rc::ptr_eq(done, node));
+                progress.done.retain(|(done, _)| !Rc::ptr_eq(done, node));
             }
         }
-    } else if only_asks_for_events(call) {
+    } else if only_sets_events(call) {
         // Applications send this as they start, which a replica's outage must not prevent.
-        for replica in spread.unreached.drain(..) {
+        for replica in progress.unreached.drain(..) {
             spawn_local(catch_up(context.clone(), replica));
         }
     }
     context.cluster().discovery.relearn_commands();
-    spread.conclude(call, Admin::Settings)
+    progress.conclude(call, Admin::Settings)
 }
 
 /// Gives a replica the masters' setting for events when it returns. That is read only then, as
 /// another proxy may have changed it since.
 async fn catch_up(context: Context, replica: Rc<Node>) {
-    let behind = || context.services().wide.behind.lock().unwrap_or_else(PoisonError::into_inner);
+    let behind = &context.services().replicas_without_events;
     let (id, address) = (&replica.id, &replica.address);
-    if !behind().insert(id.clone()) {
+    if !behind.insert(id.clone()) {
         return;
     }
     tracing::warn!("the replica {address} cannot be reached, and gets {EVENTS} when it returns");
-    let (own, question) = (inspector(&context), Query::read(&["CONFIG", "GET", EVENTS]));
+    let (own, question) = (context.plain_gateway(), Query::read(&["CONFIG", "GET", EVENTS]));
     while let Some(node) = context.cluster().nodes().into_iter().find(|it| it.id == *id) {
         let source =
             context.cluster().masters().into_iter().find(|it| it.id != *id && !it.is_down());
@@ -88,7 +82,7 @@ async fn catch_up(context: Context, replica: Rc<Node>) {
         }
         sleep(RETRY_AFTER).await;
     }
-    behind().remove(id);
+    behind.remove(id);
 }
 
 async fn restore(context: &Context, node: &Rc<Node>, settings: &Reply) -> bool {

@@ -2,6 +2,7 @@
 //! list them without counting again.
 
 use std::collections::{HashMap, HashSet};
+use std::rc::Rc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
@@ -9,9 +10,8 @@ use std::time::Duration;
 use bytes::Bytes;
 use tokio::time::Instant;
 
-use super::count::{Tallies, expiry_times};
-use crate::command::{Call, KeyAccess};
-use crate::execute::{Caller, Context, scripts};
+use super::count::{MasterCounts, expiry_times};
+use crate::cluster::Gateway;
 use crate::keyspace::slot_of;
 
 /// Of all databases together. One that gets more has to be counted.
@@ -57,13 +57,20 @@ impl FirstKeys {
     }
 
     #[inline]
-    fn may_note(&self, db: u32) -> bool {
+    pub fn may_note(&self, db: u32) -> bool {
         self.is_noted.get(db as usize).is_none_or(|flag| flag.load(Relaxed))
     }
 
     /// `None` stands for keys whose names are not known.
+    #[inline]
+    pub fn note(&self, db: u32, key: Option<&[u8]>) {
+        if self.may_note(db) {
+            self.insert(db, key);
+        }
+    }
+
     #[cold]
-    fn note(&self, db: u32, key: Option<&[u8]>) {
+    fn insert(&self, db: u32, key: Option<&[u8]>) {
         let mut state = self.state();
         match key {
             _ if !state.notes(db) => {}
@@ -88,9 +95,9 @@ impl FirstKeys {
         self.publish(state);
     }
 
-    pub(super) fn count_ends(&self, tallies: &Tallies, began: Instant) {
+    pub(super) fn count_ends(&self, counts: &MasterCounts, began: Instant) {
         let state = &mut *self.state();
-        let found = tallies.values().flat_map(|it| it.databases.keys()).flatten();
+        let found = counts.values().flat_map(|it| it.databases.keys()).flatten();
         let listed: HashSet<u32> = found.copied().collect();
         // One that has just become empty may have been written to behind the scan.
         state.untracked.extend(state.listed.take().into_iter().flatten());
@@ -106,68 +113,37 @@ impl FirstKeys {
         let state = self.state();
         !state.untracked.is_empty() || !state.untracked_earlier.is_empty()
     }
-}
 
-fn first_keys(context: &Caller) -> &FirstKeys {
-    &context.services().wide.counts.first_keys
-}
-
-/// Call it before a write to a stored key of the client's database is sent.
-#[inline]
-pub fn note_written(context: &Caller, key: &[u8]) {
-    if first_keys(context).may_note(context.db) {
-        first_keys(context).note(context.db, Some(key));
-    }
-}
-
-/// The same for any prepared call.
-pub fn note_call(context: &Context, call: &Call) {
-    if call.command.flags.read_only {
-        return;
-    }
-    let first_keys = first_keys(context);
-    for position in call.key_positions.iter().filter(|it| it.access != KeyAccess::Read) {
-        let key = call.view().arg(position.index);
-        if let Some((db, _)) = context.names().original(key)
-            && first_keys.may_note(db)
-        {
-            first_keys.note(db, Some(key));
-        }
-    }
-    if first_keys.may_note(context.db) && scripts::may_use_undeclared_keys(context, call) {
-        first_keys.note(context.db, None);
-    }
-}
-
-/// Adds the noted keys that exist to the tallies of an earlier count.
-pub async fn add_to(context: &Context, tallies: &mut Tallies) {
-    let (first_keys, asked) = (first_keys(context), Instant::now());
-    let listed = tallies.values().flat_map(|it| it.databases.keys()).flatten();
-    let listed: HashSet<u32> = listed.copied().collect();
-    let (keys, databases): (Vec<_>, Vec<_>) = {
-        let state = first_keys.state();
-        let noted = state.keys.iter().map(|(key, (db, _))| (key.clone(), *db));
-        noted.filter(|(_, db)| !listed.contains(db)).unzip()
-    };
-    let Some(times) = expiry_times(context, &keys).await else {
-        return databases.into_iter().for_each(|db| first_keys.note(db, None));
-    };
-    let mut state = first_keys.state();
-    for ((key, db), time) in keys.into_iter().zip(databases).zip(times) {
-        let Some(ttl) = time else {
-            if state.keys.get(&key).is_some_and(|(_, noted)| *noted + IN_FLIGHT < asked) {
-                state.keys.remove(&key);
-            }
-            continue;
+    /// Adds the noted keys that exist to the counts of an earlier count.
+    pub async fn add_to(&self, gateway: &Rc<Gateway>, counts: &mut MasterCounts) {
+        let asked = Instant::now();
+        let listed = counts.values().flat_map(|it| it.databases.keys()).flatten();
+        let listed: HashSet<u32> = listed.copied().collect();
+        let (keys, databases): (Vec<_>, Vec<_>) = {
+            let state = self.state();
+            let noted = state.keys.iter().map(|(key, (db, _))| (key.clone(), *db));
+            noted.filter(|(_, db)| !listed.contains(db)).unzip()
         };
-        let owner = context.cluster().owner(slot_of(&key)).map(|it| it.id.clone());
-        let tally = tallies.entry(owner.unwrap_or_default()).or_default();
-        let figures = tally.databases.entry(Some(db)).or_default();
-        (figures.keys, tally.vitals.keys) = (figures.keys + 1, tally.vitals.keys + 1);
-        if let Some(ttl) = ttl {
-            (figures.expires, tally.vitals.expires) =
-                (figures.expires + 1, tally.vitals.expires + 1);
-            figures.ttl += (ttl - figures.ttl) / figures.expires as f64;
+        let Some(times) = expiry_times(gateway, &keys).await else {
+            return databases.into_iter().for_each(|db| self.note(db, None));
+        };
+        let mut state = self.state();
+        for ((key, db), time) in keys.into_iter().zip(databases).zip(times) {
+            let Some(ttl) = time else {
+                if state.keys.get(&key).is_some_and(|(_, noted)| *noted + IN_FLIGHT < asked) {
+                    state.keys.remove(&key);
+                }
+                continue;
+            };
+            let owner = gateway.cluster.owner(slot_of(&key)).map(|it| it.id.clone());
+            let count = counts.entry(owner.unwrap_or_default()).or_default();
+            let figures = count.databases.entry(Some(db)).or_default();
+            (figures.keys, count.stats.keys) = (figures.keys + 1, count.stats.keys + 1);
+            if let Some(ttl) = ttl {
+                (figures.expires, count.stats.expires) =
+                    (figures.expires + 1, count.stats.expires + 1);
+                figures.ttl += (ttl - figures.ttl) / figures.expires as f64;
+            }
         }
     }
 }

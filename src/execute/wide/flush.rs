@@ -3,10 +3,9 @@
 use bytes::Bytes;
 
 use super::walk::{Page, Walk, all_slots};
-use super::{Context, as_inspector, visible};
 use crate::cluster::{Failure, Hold, Query, Survey};
 use crate::command::{Call, Wide};
-use crate::execute::{across, fan_out};
+use crate::execute::{Context, across, fan_out};
 use crate::resp::{Reply, Request, RequestBuf};
 
 pub async fn flush(context: &Context, wide: Wide, request: Request<'_>) -> Result<Reply, Reply> {
@@ -18,7 +17,8 @@ pub async fn flush(context: &Context, wide: Wide, request: Request<'_>) -> Resul
         return Err(Reply::syntax_error());
     }
     let is_whole = wide == Wide::FlushAll || context.settings().keyspace.databases == 1;
-    let own = as_inspector(context);
+    let mut own = context.clone();
+    own.caller.gateway = context.plain_gateway();
     across::cancel_moves(&own, (!is_whole).then_some(context.db)).await?;
     let survey = context.cluster().survey().await?;
     let result = if is_whole {
@@ -63,7 +63,7 @@ async fn empty_database(context: &Context, survey: Survey) -> Result<(), Reply> 
     let unlink =
         unlink.ok_or_else(|| Reply::error("ERR slotmux: FLUSHDB needs the UNLINK command"))?;
     let delete = async |Page { mut keys, .. }: Page| {
-        keys.retain(|key| visible(context, key, None).is_some());
+        keys.retain(|key| context.visible_name(key, None).is_some());
         if !keys.is_empty() {
             keys.insert(0, Bytes::from_static(b"UNLINK"));
             let call = Call::new(unlink, RequestBuf::new(&keys));
@@ -72,5 +72,5 @@ async fn empty_database(context: &Context, survey: Survey) -> Result<(), Reply> 
         Ok(())
     };
     let pattern = context.names().scan_pattern(context.db, None);
-    Walk::new(context, survey, pattern).over(all_slots(), &delete).await
+    Walk::new(context.plain_gateway(), survey, pattern).over(all_slots(), &delete).await
 }

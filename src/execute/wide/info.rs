@@ -7,9 +7,11 @@ use std::time::Duration;
 use futures_util::future::{join, join_all};
 use tokio::time::timeout;
 
-use super::census::Vitals;
-use super::{Context, inspector, keyspace, latency, read_from};
+use super::count::KeyStats;
+use super::walk::read_from;
+use super::{keyspace, latency};
 use crate::cluster::{Node, Query, info_field};
+use crate::execute::Context;
 use crate::resp::{Reply, Request, RespWrite};
 
 /// Libraries ask for INFO when they connect, so a master that is silent is not awaited for long.
@@ -48,14 +50,14 @@ pub async fn info(
     let (mut reports, mut silent) = (Vec::new(), Vec::new());
     for (master, answer) in masters.into_iter().zip(answers) {
         match answer {
-            Some((text, vitals)) => reports.push((text, (master, vitals))),
+            Some((text, stats)) => reports.push((text, (master, stats))),
             None => silent.push(master),
         }
     }
-    reports.sort_by_cached_key(|(_, (_, vitals))| version_of(&vitals.info));
+    reports.sort_by_cached_key(|(_, (_, stats))| version_of(&stats.info));
     let (mut texts, masters): (Vec<_>, Vec<_>) = reports.into_iter().unzip();
     if texts.is_empty() {
-        texts.push(inspector(context).try_run(context.cluster().any_slot(), &query).await?.text());
+        texts.push(context.plain_gateway().try_run_anywhere(&query).await?.text());
     }
     if let Some(master) = silent.first().filter(|_| insists || is_named("keyspace")) {
         return Err(Reply::error(format!("ERR slotmux: node {} is unavailable", master.address)));
@@ -97,14 +99,17 @@ async fn report(
     master: &Rc<Node>,
     query: &Query,
     insists: bool,
-) -> Option<(String, Vitals)> {
+) -> Option<(String, KeyStats)> {
     if master.is_written_off() && !insists {
         return None;
     }
-    let answers = join(read_from(context, master, query), Vitals::of(context, master));
-    let (text, vitals) =
+    let answers = join(
+        read_from(context.plain_gateway(), master, query),
+        KeyStats::of(context.plain_gateway(), master),
+    );
+    let (text, stats) =
         if insists { answers.await } else { timeout(PATIENCE, answers).await.ok()? };
-    Some((text.ok()?.into_result().ok()?.text(), vitals?))
+    Some((text.ok()?.into_result().ok()?.text(), stats?))
 }
 
 fn version_of(info: &str) -> Vec<u32> {

@@ -7,11 +7,11 @@ use std::rc::Rc;
 use bytes::Bytes;
 use futures_util::future::{join_all, try_join_all};
 
-use super::census::Vitals;
-use super::walk::{Page, Walk, all_slots};
-use super::{Context, inspector, read_from, visible};
+use super::count::KeyStats;
+use super::walk::{Page, Walk, all_slots, read_from};
 use crate::cluster::{Node, Query, Survey};
-use crate::execute::check_length;
+use crate::execute::Context;
+use crate::execute::checks::check_length;
 use crate::keyspace::slot_of;
 use crate::resp::{Reply, RespWrite};
 
@@ -23,7 +23,7 @@ pub async fn keys(context: &Context, pattern: &[u8]) -> Result<Reply, Reply> {
     let sent = stored_pattern.as_deref().unwrap_or(b"*");
     check_length(context, sent)?;
     let before = context.cluster().survey().await?;
-    let replies = inspector(context).on_masters(&Query::read(&[b"KEYS", sent])).await?;
+    let replies = context.plain_gateway().on_masters(&Query::read(&[b"KEYS", sent])).await?;
     let after = context.cluster().survey().await?;
     let mut found = HashSet::new();
     for (master, reply) in replies {
@@ -36,15 +36,16 @@ pub async fn keys(context: &Context, pattern: &[u8]) -> Result<Reply, Reply> {
         let found = RefCell::new(&mut found);
         let keep = async |Page { mut keys, .. }: Page| {
             keys.retain(|key| {
-                !found.borrow().contains(key) && visible(context, key, Some(pattern)).is_some()
+                !found.borrow().contains(key) && context.visible_name(key, Some(pattern)).is_some()
             });
             let keys = existing(context, keys, None).await?;
             found.borrow_mut().extend(keys);
             Ok(())
         };
-        Walk::new(context, after, stored_pattern).over(moving, &keep).await?;
+        Walk::new(context.plain_gateway(), after, stored_pattern).over(moving, &keep).await?;
     }
-    let keys = Vec::from_iter(found.iter().filter_map(|key| visible(context, key, Some(pattern))));
+    let keys =
+        Vec::from_iter(found.iter().filter_map(|key| context.visible_name(key, Some(pattern))));
     Ok(Reply::build(|out| out.put_strings(&keys)))
 }
 
@@ -60,7 +61,7 @@ pub async fn existing(
     keys: Vec<Bytes>,
     kind: Option<&[u8]>,
 ) -> Result<Vec<Bytes>, Reply> {
-    let gateway = inspector(context);
+    let gateway = context.plain_gateway();
     let checks = keys.into_iter().map(async |key| {
         let reply = gateway.run(slot_of(&key), &Query::read(&[&b"TYPE"[..], &key])).await?;
         let fits = match kind {
@@ -74,16 +75,18 @@ pub async fn existing(
 
 pub async fn random_key(context: &Context) -> Result<Reply, Reply> {
     let survey = context.cluster().survey().await?;
-    let sizes = join_all(survey.masters.iter().map(|master| Vitals::of(context, master))).await;
-    let sizes = sizes.into_iter().map(|vitals| vitals.map_or(0, |it| it.keys).max(1));
+    let sizes =
+        join_all(survey.masters.iter().map(|master| KeyStats::of(context.plain_gateway(), master)))
+            .await;
+    let sizes = sizes.into_iter().map(|stats| stats.map_or(0, |it| it.keys).max(1));
     let mut masters = Vec::from_iter(survey.masters.iter().zip(sizes));
     // Sorting by exponential delays gives a random order that favours masters by their size.
     masters.sort_by_cached_key(|(_, size)| (-fastrand::f64().ln() / *size as f64).to_bits());
     let choose = |mut keys: Vec<Bytes>| {
-        keys.retain(|key| visible(context, key, None).is_some());
+        keys.retain(|key| context.visible_name(key, None).is_some());
         fastrand::choice(keys)
     };
-    let name = |key: &[u8]| Reply::bulk(visible(context, key, None).unwrap_or_default());
+    let name = |key: &[u8]| Reply::bulk(context.visible_name(key, None).unwrap_or_default());
     for (master, _) in masters {
         let mut keys = draw(context, master, RANDOM_DRAWS).await?;
         keys.retain(|key| is_held_by(&survey, master, key));
@@ -94,14 +97,15 @@ pub async fn random_key(context: &Context) -> Result<Reply, Reply> {
     // The answer ends the walk as an error would.
     let stop = async |page: Page| choose(page.keys).map_or(Ok(()), |key| Err(name(&key)));
     let pattern = context.names().scan_pattern(context.db, None);
-    let ending = Walk::new(context, survey, pattern).over(all_slots(), &stop).await;
+    let ending = Walk::new(context.plain_gateway(), survey, pattern).over(all_slots(), &stop).await;
     ending.err().unwrap_or(Reply::null(context.protocol())).into_result()
 }
 
 /// Random stored keys; none from a master that is empty or out of reach.
 pub async fn draw(context: &Context, master: &Rc<Node>, count: usize) -> Result<Vec<Bytes>, Reply> {
     let query = Query::read(&["RANDOMKEY"]);
-    let replies = join_all((0..count).map(|_| read_from(context, master, &query))).await;
+    let replies =
+        join_all((0..count).map(|_| read_from(context.plain_gateway(), master, &query))).await;
     let keys = replies.into_iter().flatten().filter(|reply| !reply.is_null());
     keys.map(|reply| Ok(reply.into_result()?.to_bytes().unwrap_or_default())).collect()
 }

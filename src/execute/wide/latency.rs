@@ -1,10 +1,10 @@
 //! LATENCY. Its events are the masters' own; its histograms are of this proxy's requests.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-use super::{Context, inspector};
 use crate::cluster::Query;
 use crate::command::{Call, Latency};
+use crate::execute::Context;
 use crate::resp::{Reply, Request, RespWrite};
 
 /// How many samples of an event a server keeps.
@@ -15,10 +15,10 @@ pub async fn answer(context: &Context, report: Latency, call: &Call) -> Result<R
     if report == Latency::Histogram {
         // A node says whether the user may ask.
         let question = Query::read(&["LATENCY", "HISTOGRAM", ""]);
-        context.gateway.try_run(context.cluster().any_slot(), &question).await?;
+        context.gateway.try_run_anywhere(&question).await?;
         return Ok(histograms(context, request));
     }
-    let replies = context.gateway.on_masters(&Query::read(&Vec::from_iter(request.args()))).await?;
+    let replies = context.gateway.on_masters(&Query::repeating(call)).await?;
     if report == Latency::Text {
         return reports(context, replies.into_iter().map(|(_, reply)| reply).collect());
     }
@@ -29,15 +29,18 @@ pub async fn answer(context: &Context, report: Latency, call: &Call) -> Result<R
 }
 
 /// The names of the events that any master has samples of.
-pub async fn events(context: &Context) -> Result<Vec<String>, Reply> {
-    let mut names = Vec::new();
-    for (_, reply) in inspector(context).on_masters(&Query::read(&["LATENCY", "LATEST"])).await? {
+pub async fn events(context: &Context) -> Result<BTreeSet<String>, Reply> {
+    let replies = context.plain_gateway().on_masters(&Query::read(&["LATENCY", "LATEST"])).await?;
+    let mut names = BTreeSet::new();
+    for (_, reply) in replies {
         names.extend(
-            reply.into_result()?.elements().filter_map(|row| Some(row.elements().next()?.text())),
+            reply
+                .into_result()?
+                .elements()
+                .flat_map(|row| row.elements().next())
+                .map(|it| it.text()),
         );
     }
-    names.sort();
-    names.dedup();
     Ok(names)
 }
 

@@ -3,49 +3,38 @@
 //! Those about the keyspace run as the proxy's own user. A server's ACL does not filter them by
 //! key either, and the caller has checked that the client may use them.
 
-mod census;
 mod config;
 mod count;
+mod counting;
 mod first_keys;
 mod flush;
 mod info;
 mod keys;
 mod keyspace;
 mod latency;
-mod memory;
 mod nodes;
 mod scan;
 mod walk;
 
-pub use census::note_selected;
-pub use first_keys::{note_call, note_written};
+pub use counting::KeyCounts;
 pub use info::info;
-pub use nodes::check_admin;
+pub use keyspace::{note_call, note_selected, note_written};
 pub use walk::split_page;
 
-use std::collections::HashSet;
-use std::rc::Rc;
-use std::sync::Mutex;
-use std::sync::atomic::AtomicU64;
-
 use super::Context;
-use crate::cluster::{Gateway, Node, Profile, Query, Refusal};
+use crate::cluster::Query;
 use crate::command::{Call, Wide};
-use crate::keyspace::key_matches;
-use crate::resp::{Protocol, Reply};
+use crate::resp::Reply;
 
-/// What the workers of a process remember for these commands.
-#[derive(Default)]
-pub struct Shared {
-    counts: census::Counts,
-    /// The ids of the replicas that are yet to be given `notify-keyspace-events`.
-    behind: Mutex<HashSet<String>>,
-    /// The version of the latest survey that a SCAN made.
-    scanned_version: AtomicU64,
-}
-
+/// Takes any kind but those that [`super::run`] serves in another way.
 pub async fn run(context: &Context, wide: Wide, call: &Call) -> Reply {
     let request = call.view();
+    let on_masters = async || nodes::on_masters(context, &call.into()).await;
+    let on_any_master = async || context.gateway.try_run_anywhere(&Query::repeating(call)).await;
+    let merged = async |merge: fn(i64, i64) -> i64| {
+        let integers = on_masters().await?.into_iter().filter_map(|reply| reply.as_integer());
+        Ok(Reply::integer(integers.reduce(merge).unwrap_or(0)))
+    };
     let result = match wide {
         Wide::Scan => scan::scan(context, request).await,
         Wide::Keys => keys::keys(context, request.arg(1)).await,
@@ -53,31 +42,14 @@ pub async fn run(context: &Context, wide: Wide, call: &Call) -> Reply {
         Wide::DbSize => keyspace::size(context).await,
         Wide::FlushDb | Wide::FlushAll => flush::flush(context, wide, request).await,
         Wide::Latency(report) => latency::answer(context, report, call).await,
-        Wide::MemoryStats => memory::stats(context, call).await,
-        _ => nodes::run(context, wide, call).await,
+        Wide::MemoryStats => nodes::memory_stats(context, call).await,
+        Wide::ConfigGet => on_any_master().await.map(|it| config::as_standalone(context, &it)),
+        Wide::ConfigSet => config::set(context, call).await,
+        Wide::AdminAnyMaster => on_any_master().await,
+        Wide::AdminEveryNode(changes) => nodes::on_every_node(context, call, changes).await,
+        Wide::Minimum => merged(i64::min).await,
+        Wide::Sum => merged(i64::saturating_add).await,
+        _ => on_masters().await.map(|mut replies| replies.pop().unwrap_or(Reply::OK)),
     };
     result.unwrap_or_else(|error| error)
-}
-
-/// The proxy's own way into the cluster. Replies that are taken apart are asked for in RESP2.
-fn inspector(context: &Context) -> Rc<Gateway> {
-    context.cluster().gateway(&Profile::own(Protocol::Resp2))
-}
-
-/// The context for commands that run as the proxy's own user.
-fn as_inspector(context: &Context) -> Context {
-    let mut own = context.clone();
-    own.caller.gateway = inspector(context);
-    own
-}
-
-/// One attempt to read from a node. `Err` is an obstacle that may pass.
-async fn read_from(context: &Context, node: &Rc<Node>, query: &Query) -> Result<Reply, Refusal> {
-    inspector(context).ask(node, query, false).await.or_refusal(node)
-}
-
-/// The name that the client knows a stored key by, if it is in its database and fits the pattern.
-fn visible<'a>(context: &Context, stored: &'a [u8], pattern: Option<&[u8]>) -> Option<&'a [u8]> {
-    let (db, key) = context.names().original(stored)?;
-    (db == context.db && pattern.is_none_or(|pattern| key_matches(pattern, key))).then_some(key)
 }

@@ -4,55 +4,20 @@ use std::rc::Rc;
 
 use futures_util::future::join_all;
 
-use super::{Context, config, latency};
+use super::latency;
 use crate::cluster::{Node, Outcome, Query};
-use crate::command::{Admin, Call, Kind, Wide};
-use crate::execute::refusal;
-use crate::resp::Reply;
+use crate::command::{Admin, Call};
+use crate::execute::Context;
+use crate::resp::{Protocol, Reply, RespWrite};
 
-/// Refuses a command that administers the servers, unless the settings allow that.
-pub fn check_admin(context: &Context, call: &Call) -> Result<(), Reply> {
-    let needs_admin = match call.command.kind {
-        Kind::Wide(Wide::ConfigSet) => !config::only_asks_for_events(call),
-        kind => matches!(kind, Kind::Wide(Wide::AdminEveryNode(_) | Wide::AdminAnyMaster)),
-    };
-    if needs_admin && !context.settings().clients.allow_admin {
-        return Err(refusal(
-            call.command,
-            "it administers the servers; set clients.allow_admin to allow it",
-        ));
-    }
-    Ok(())
-}
-
-pub async fn run(context: &Context, wide: Wide, call: &Call) -> Result<Reply, Reply> {
-    check_admin(context, call)?;
-    let query = Query::from(call);
-    let integers = async || {
-        let replies = on_masters(context, &query).await?;
-        Ok::<_, Reply>(replies.iter().filter_map(Reply::as_integer).collect::<Vec<_>>())
-    };
-    match wide {
-        Wide::ConfigGet => Ok(config::as_standalone(context, &on_any_master(context, call).await?)),
-        Wide::ConfigSet => config::set(context, call).await,
-        Wide::AdminAnyMaster => on_any_master(context, call).await,
-        Wide::Minimum => {
-            Ok(Reply::integer(integers().await?.into_iter().min().unwrap_or_default()))
-        }
-        Wide::Sum => Ok(Reply::integer(integers().await?.into_iter().fold(0, i64::saturating_add))),
-        Wide::AdminEveryNode(changes) => on_every_node(context, call, changes).await,
-        _ => Ok(on_masters(context, &query).await?.pop().unwrap_or(Reply::OK)),
-    }
-}
-
-async fn on_every_node(context: &Context, call: &Call, changes: Admin) -> Result<Reply, Reply> {
+pub async fn on_every_node(context: &Context, call: &Call, changes: Admin) -> Result<Reply, Reply> {
     let (request, query) = (call.view(), &Query::from(call));
     let events =
         if changes == Admin::LatencyEvents { latency::events(context).await.ok() } else { None };
-    let mut spread = Spread::default();
-    spread.extend(context.gateway.on_masters(query).await?);
-    if spread.refusal.is_none() {
-        on_replicas(context, query, &mut spread).await;
+    let mut progress = Progress::default();
+    progress.extend(context.gateway.on_masters(query).await?);
+    if progress.refusal.is_none() {
+        on_replicas(context, query, &mut progress).await;
         if changes == Admin::Statistics {
             context.services().discovery.metrics.reset_statistics();
         }
@@ -60,7 +25,7 @@ async fn on_every_node(context: &Context, call: &Call, changes: Admin) -> Result
     if changes == Admin::Modules {
         context.cluster().discovery.relearn_commands();
     }
-    let reply = spread.conclude(call, changes)?;
+    let reply = progress.conclude(call, changes)?;
     let Some(mut events) = events else { return Ok(reply) };
     if request.arg_count() > 2 {
         events.retain(|event| request.args().skip(2).any(|arg| arg == event.as_bytes()));
@@ -68,42 +33,32 @@ async fn on_every_node(context: &Context, call: &Call, changes: Admin) -> Result
     Ok(Reply::integer(events.len() as i64))
 }
 
-async fn on_any_master(context: &Context, call: &Call) -> Result<Reply, Reply> {
-    let query = Query::read(&call.view().args().collect::<Vec<_>>());
-    context.gateway.try_run(context.cluster().any_slot(), &query).await
+pub async fn on_masters(context: &Context, query: &Query) -> Result<Vec<Reply>, Reply> {
+    let replies = context.gateway.on_masters(query).await?;
+    replies.into_iter().map(|(_, reply)| reply.into_result()).collect()
 }
 
-async fn on_masters(context: &Context, query: &Query) -> Result<Vec<Reply>, Reply> {
-    context
-        .gateway
-        .on_masters(query)
-        .await?
-        .into_iter()
-        .map(|(_, reply)| reply.into_result())
-        .collect()
-}
-
-pub async fn on_replicas(context: &Context, query: &Query, spread: &mut Spread) {
+pub async fn on_replicas(context: &Context, query: &Query, progress: &mut Progress) {
     let mut replicas = context.cluster().nodes();
     replicas.retain(|node| !node.is_master());
     let outcomes = join_all(replicas.iter().map(|it| context.gateway.ask(it, query, false))).await;
     for (replica, outcome) in replicas.into_iter().zip(outcomes) {
         match outcome {
-            Outcome::Replied(reply) => spread.extend([(replica, reply)]),
-            _ => spread.unreached.push(replica),
+            Outcome::Replied(reply) => progress.extend([(replica, reply)]),
+            _ => progress.unreached.push(replica),
         }
     }
 }
 
 /// How far a command for every node has got.
 #[derive(Default)]
-pub struct Spread {
+pub struct Progress {
     pub done: Vec<(Rc<Node>, Reply)>,
     pub refusal: Option<(Rc<Node>, Reply)>,
     pub unreached: Vec<Rc<Node>>,
 }
 
-impl Spread {
+impl Progress {
     pub fn extend(&mut self, replies: impl IntoIterator<Item = (Rc<Node>, Reply)>) {
         for (node, reply) in replies {
             if reply.is_error() {
@@ -133,6 +88,36 @@ impl Spread {
                     .join(" and ")
             ))),
             (None, done) => Ok(done.map_or(Reply::OK, |(_, reply)| reply)),
+        }
+    }
+}
+
+pub async fn memory_stats(context: &Context, call: &Call) -> Result<Reply, Reply> {
+    let maps = on_masters(context, &Query::repeating(call)).await?;
+    Ok(Reply::build(|out| merge(&maps, context.protocol(), out)))
+}
+
+/// Amounts are summed, and ratios averaged.
+fn merge(maps: &[Reply], protocol: Protocol, out: &mut Vec<u8>) {
+    let mut fields = Vec::<(String, Vec<Reply>)>::new();
+    for (name, value) in maps.iter().flat_map(Reply::pairs) {
+        let name = name.text();
+        match fields.iter_mut().find(|(known, _)| *known == name) {
+            Some((_, values)) => values.push(value),
+            None => fields.push((name, vec![value])),
+        }
+    }
+    out.put_map(protocol, fields.len());
+    for (name, values) in fields {
+        out.put_bulk(&name);
+        let sum: f64 = values.iter().filter_map(|value| value.text().parse::<f64>().ok()).sum();
+        let mean = sum / values.len() as f64;
+        match values[0].raw().first() {
+            Some(b'*' | b'%') => merge(&values, protocol, out),
+            Some(b':') if name.ends_with("-per-key") => out.put_integer(mean as i64),
+            Some(b':') => out.put_integer(sum as i64),
+            Some(b',') => out.put_line(b',', mean.to_string().as_bytes()),
+            _ => out.put_bulk(mean.to_string()),
         }
     }
 }

@@ -23,12 +23,13 @@ use std::sync::atomic::Ordering::Relaxed;
 use bytes::Bytes;
 use futures_util::future::join_all;
 
-use super::census::{FEW_KEYS, Vitals};
+use super::count::KeyStats;
+use super::counting::FEW_KEYS;
 use super::keys::existing;
-use super::walk::{Page, Walk, split_page};
-use super::{Context, inspector, read_from, visible};
+use super::walk::{Page, Walk, read_from, split_page};
 use crate::cluster::{Hold, Node, Query, Survey};
-use crate::execute::check_length;
+use crate::execute::Context;
+use crate::execute::checks::check_length;
 use crate::keyspace::{SLOT_COUNT, Slot};
 use crate::resp::{Reply, Request, RespWrite};
 
@@ -123,7 +124,7 @@ pub async fn scan(context: &Context, request: Request<'_>) -> Result<Reply, Repl
 
 async fn survey(context: &Context) -> Result<Survey, Reply> {
     let survey = context.cluster().survey().await?;
-    context.services().wide.scanned_version.store(survey.version, Relaxed);
+    context.services().scanned_version.store(survey.version, Relaxed);
     Ok(survey)
 }
 
@@ -136,8 +137,7 @@ async fn by_masters(
     let (mut keys, mut hold) = (Vec::new(), Hold::new(context.cluster()));
     // The masters are asked for their slots only at the start, in doubt, and at the end.
     let (mut masters, mut wants_survey) = (context.cluster().masters(), cursor == 0);
-    let (mut version, mut is_surveyed) =
-        (context.services().wide.scanned_version.load(Relaxed), false);
+    let (mut version, mut is_surveyed) = (context.services().scanned_version.load(Relaxed), false);
     loop {
         if std::mem::take(&mut wants_survey) {
             let survey = survey(context).await?;
@@ -148,9 +148,10 @@ async fn by_masters(
         }
         let position = Position::decode(cursor, masters.len());
         let page = match masters.get(position.shard) {
-            Some(master) => {
-                Some(read_from(context, master, &options.query(position.node_cursor)).await)
-            }
+            Some(master) => Some(
+                read_from(context.plain_gateway(), master, &options.query(position.node_cursor))
+                    .await,
+            ),
             None => None,
         };
         let fits = cursor == 0 || position.encode(&masters, version) == Some(cursor);
@@ -168,7 +169,7 @@ async fn by_masters(
         keys.extend(
             found
                 .iter()
-                .filter_map(|key| Some(key.slice_ref(visible(context, key, options.pattern)?))),
+                .filter_map(|key| Some(key.slice_ref(context.visible_name(key, options.pattern)?))),
         );
         let next = Position { shard: position.shard + usize::from(node_cursor == 0), node_cursor };
         if next.shard == masters.len() {
@@ -192,18 +193,20 @@ async fn by_slots(
     mut next: usize,
 ) -> Result<Reply, Reply> {
     // A node judges the options, and whether the user may scan.
-    inspector(context).try_run(context.cluster().any_slot(), &options.query(0)).await?;
+    context.plain_gateway().try_run_anywhere(&options.query(0)).await?;
     let found = RefCell::new(HashSet::new());
     let keep = async |Page { mut keys, .. }: Page| {
-        keys.retain(|key| visible(context, key, options.pattern).is_some());
+        keys.retain(|key| context.visible_name(key, options.pattern).is_some());
         let keys = existing(context, keys, options.kind).await?;
         found.borrow_mut().extend(keys);
         Ok(())
     };
     let survey = survey(context).await?;
-    let vitals = join_all(survey.masters.iter().map(|master| Vitals::of(context, master))).await;
-    let total: Option<u64> = vitals.iter().map(|vitals| Some(vitals.as_ref()?.keys)).sum();
-    let mut walk = Walk::new(context, survey, options.stored_pattern.clone());
+    let stats =
+        join_all(survey.masters.iter().map(|master| KeyStats::of(context.plain_gateway(), master)))
+            .await;
+    let total: Option<u64> = stats.iter().map(|stats| Some(stats.as_ref()?.keys)).sum();
+    let mut walk = Walk::new(context.plain_gateway(), survey, options.stored_pattern.clone());
     // Asking for each slot would cost far more than the keys.
     if total.is_some_and(|total| total <= FEW_KEYS) {
         walk.over((next as Slot..SLOT_COUNT as Slot).collect(), &keep).await?;
@@ -217,7 +220,8 @@ async fn by_slots(
         (next, width) = (end, (width * 4).min(SLOT_COUNT));
     }
     let stored = found.take();
-    let keys = stored.iter().filter_map(|key| Some(key.slice_ref(visible(context, key, None)?)));
+    let keys =
+        stored.iter().filter_map(|key| Some(key.slice_ref(context.visible_name(key, None)?)));
     let cursor = if next == SLOT_COUNT { 0 } else { BY_SLOTS + next as u64 };
     Ok(page_reply(cursor, &Vec::from_iter(keys)))
 }

@@ -1,8 +1,8 @@
 //! What a move is to do, and how that is recorded in the cluster.
 //!
 //! This is a storage format, as proxies of different releases finish each other's moves. An intent
-//! is a RESP array of bulk strings: the version `2`, the destination's [`Mark`], then the move as
-//! one of these commands, on stored names. Version `1` has no mark, and is only read.
+//! is a RESP array of bulk strings: the version `2`, the destination's [`Fingerprint`], then the move as
+//! one of these commands, on stored names. Version `1` has no fingerprint, and is only read.
 //!
 //! ```text
 //! LMOVE source destination LEFT|RIGHT LEFT|RIGHT
@@ -13,7 +13,6 @@
 
 use bytes::Bytes;
 
-use super::mark::Mark;
 use crate::command::{Call, End, Take, take_of};
 use crate::resp::{Reply, Request, RequestBuf};
 
@@ -23,8 +22,12 @@ pub struct Intent {
     pub destination: Vec<u8>,
     pub action: Action,
     /// What the destination held before the move, if that is known.
-    pub mark: Option<Mark>,
+    pub fingerprint: Option<Fingerprint>,
 }
+
+/// The key's type as TYPE names it, and after a space whatever else is known.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Fingerprint(pub String);
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Action {
@@ -51,19 +54,21 @@ impl Intent {
     pub fn decode(encoded: Bytes) -> Option<Self> {
         let record = RequestBuf::decode(encoded)?;
         let record = record.view();
-        let (start, mark) = match record.arg(0) {
+        let (start, fingerprint) = match record.arg(0) {
             b"1" => (1, None),
-            b"2" => (2, Some(Mark(str::from_utf8(record.arg(1)).ok()?.into()))),
+            b"2" => (2, Some(Fingerprint(str::from_utf8(record.arg(1)).ok()?.into()))),
             _ => return None,
         };
         let take = take_of(str::from_utf8(record.arg(start)).ok()?)?;
-        Some(Self { mark, ..Self::parse(take, record, start)? })
+        Some(Self { fingerprint, ..Self::parse(take, record, start)? })
     }
 
     pub fn encode(&self) -> Bytes {
         let command = self.action.command();
-        let mark = self.mark.as_ref().map_or("none", |mark| &mark.0).as_bytes();
-        let args = [&[b"2", mark, command[0], &self.source, &self.destination], &command[1..]];
+        let fingerprint =
+            self.fingerprint.as_ref().map_or("none", |fingerprint| &fingerprint.0).as_bytes();
+        let args =
+            [&[b"2", fingerprint, command[0], &self.source, &self.destination], &command[1..]];
         RequestBuf::new(&args.concat()).raw().clone()
     }
 
@@ -81,7 +86,7 @@ impl Intent {
                 .map(|[from, to]| Action::Element { from, to })?,
         };
         let [source, destination] = [1, 2].map(|place| request.arg(start + place).into());
-        Some(Self { source, destination, action, mark: None })
+        Some(Self { source, destination, action, fingerprint: None })
     }
 }
 
@@ -128,7 +133,7 @@ mod tests {
         let decode = |encoded: &str| Intent::decode(encoded.to_string().into());
         assert_eq!(decode(&format!("*6\r\n$1\r\n1\r\n{command}")).as_ref(), Some(&old));
 
-        let intent = Intent { mark: Some(Mark("list".into())), ..old };
+        let intent = Intent { fingerprint: Some(Fingerprint("list".into())), ..old };
         let encoded = format!("*7\r\n$1\r\n2\r\n$4\r\nlist\r\n{command}");
         assert_eq!(intent.encode(), encoded);
         assert_eq!(decode(&encoded), Some(intent));

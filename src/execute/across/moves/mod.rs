@@ -4,7 +4,7 @@
 //! and in the destination's slot with a copy of that key as its source.
 //!
 //! ```text
-//!    source's slot                    a ledger             destination's slot
+//!    source's slot                    a journal             destination's slot
 //! 1  set a permit
 //! 2                                   record the intent    open a ticket
 //! 3  use up the permit, and take
@@ -19,14 +19,13 @@
 //! token before the staging key, and delivers only while the ticket has that token and no reply.
 //! A ticket outlives its staging key, and no token is used twice, so there is one delivery.
 //!
-//! Only the mover's delivery overwrites, and only under a guard or before the ticket expires, which
-//! without a guard is soon. Every other delivery is late, and is judged by the destination's mark.
+//! Only the mover's delivery overwrites, and only under a watch or before the ticket expires, which
+//! without a watch is soon. Every other delivery is late, and is judged by the destination's fingerprint.
 //! While the mover still has its permit no rescuer has seen the value, so it may call the move off.
 
-mod berth;
+mod fingerprint;
 mod intent;
-mod ledger;
-mod mark;
+mod journal;
 mod mover;
 mod rescue;
 mod steps;
@@ -37,52 +36,29 @@ use futures_util::future::try_join3;
 use tokio::task::spawn_local;
 use tokio::time::{Instant, timeout};
 
+use super::destination::{DESTINATION_CHANGED, TimeLimit};
+use super::dump::{Dump, Size, check_request, check_size, size_of_key};
+use super::scratch::ask_as_proxy;
+use crate::command::Call;
+use crate::execute::Context;
+use crate::execute::blocking::Timeout;
+use crate::resp::Reply;
+use intent::{Action, Fingerprint, Intent};
+use mover::Mover;
+use steps::{ATTEMPTS, Move, reserve_memory};
+
 pub use rescue::{cancel_moves, finish_abandoned_moves};
 
-use super::ask_as_proxy;
-use super::guard::{Allowance, DESTINATION_CHANGED};
-use super::lines::{Collection, Want};
-use super::parcel::{Parcel, Size, check_request, check_size, size_of_key};
-use super::waiting::{Stock, Waiter};
-use crate::command::Call;
-use crate::execute::blocking::Timeout;
-use crate::execute::{Context, Interrupt};
-use crate::resp::Reply;
-use berth::Berth;
-use intent::{Action, Intent};
-use mark::Mark;
-use mover::Mover;
-use steps::Move;
-
-/// How often a move starts over because it was held up.
-const ATTEMPTS: usize = 4;
 /// How long a reply waits for the clearing up after its move, which then goes on without it.
 const CLEARING_PATIENCE: Duration = Duration::from_secs(2);
 
-pub async fn run(
-    context: &Context,
-    call: &Call,
-    interrupt: Option<&Interrupt>,
-) -> Result<Reply, Reply> {
-    let intent = Intent::of(call)?;
-    let Some(patience) = Timeout::start(call)?.zip(interrupt) else {
-        return attempt(context, &intent).await;
-    };
-    let want = Want { key: intent.source.clone(), kind: Collection::List, detail: vec![] };
-    let waiter = Waiter::new(context, vec![want], Some(patience));
-    let reply = waiter.serve(async || match waiter.take_stock(1).await?.pop() {
-        Some(Stock::Something) => {
-            Ok(Some(attempt(context, &intent).await?).filter(|reply| !reply.is_null()))
-        }
-        Some(Stock::WrongType(error)) if !waiter.has_waited() => Err(error),
-        _ => Ok(None),
-    });
-    Ok(reply.await?.unwrap_or_else(|| Timeout::reply(context.protocol())))
-}
-
-async fn attempt(context: &Context, intent: &Intent) -> Result<Reply, Reply> {
-    let (mut first_mark, mut number) = (None, 0);
-    // The size that an earlier attempt found, and the room that was waited for.
+/// Does not wait for data.
+pub async fn run(context: &Context, call: &Call) -> Result<Reply, Reply> {
+    let intent = &Intent::of(call)?;
+    // A bad timeout is an error even inside MULTI.
+    Timeout::start(call)?;
+    let (mut first_seen, mut number) = (None, 0);
+    // The size that an earlier attempt found, and the memory that was waited for.
     let (mut found, mut awaited) = (0, None);
     while number < ATTEMPTS {
         let began = Instant::now();
@@ -92,29 +68,32 @@ async fn attempt(context: &Context, intent: &Intent) -> Result<Reply, Reply> {
         }
         let round_trip = began.elapsed();
         let size = Size { bytes: keys.size.bytes.max(found), memory: keys.size.memory.max(found) };
-        let berth = match awaited.take() {
-            Some(berth) => berth,
-            None => match Berth::take(context, intent, size).await? {
-                // The keys may have changed during the wait.
-                berth if berth.large().is_some() => {
-                    try_dump(context, intent, size).await?;
-                    awaited = Some(berth);
-                    continue;
-                }
-                berth => berth,
-            },
+        let was_awaited = awaited.is_some();
+        let (permit, capacity) = match awaited.take() {
+            Some(memory) => memory,
+            None => reserve_memory(context, intent, size).await?,
         };
-        let capacity = berth.capacity;
-        let mark = keys.destination.in_detail(context, intent).await?;
-        if *first_mark.get_or_insert(mark.clone()) != mark && intent.action.replaces() {
+        // The keys may have changed during the wait.
+        if permit.is_large() && !was_awaited {
+            try_dump(context, intent, size).await?;
+            awaited = Some((permit, capacity));
+            continue;
+        }
+        let fingerprint = keys.destination.in_detail(context, intent).await?;
+        if *first_seen.get_or_insert(fingerprint.clone()) != fingerprint && intent.action.replaces()
+        {
             return Err(Reply::error(DESTINATION_CHANGED));
         }
-        let allowance = Allowance::start(round_trip, size.bytes);
-        let steps = Move::begin(context, Intent { mark: Some(mark), ..intent.clone() }, berth);
-        let mover = Mover { context, steps: &steps, allowance, may_start_over: number == 0 };
+        let time_limit = TimeLimit::start(round_trip, size.bytes);
+        let steps = Move::begin(
+            context,
+            Intent { fingerprint: Some(fingerprint), ..intent.clone() },
+            (permit, capacity),
+        );
+        let mover = Mover { context, steps: &steps, time_limit, may_start_over: number == 0 };
         let (reply, ending) = mover.carry_out().await?;
         let excess = steps.excess_size.get();
-        steps.berth.take();
+        steps.memory.take();
         let clearing = spawn_local(async move {
             steps.settle(ending).await?;
             steps.close().await
@@ -141,7 +120,7 @@ async fn attempt(context: &Context, intent: &Intent) -> Result<Reply, Reply> {
 async fn try_dump(context: &Context, intent: &Intent, size: Size) -> Result<(), Reply> {
     let limit = context.cluster().client_memory();
     if intent.action.takes_whole_key() && limit.is_some_and(|limit| size.bytes > limit / 2) {
-        Parcel::value_of(&context.own_gateway(), &intent.source, Some(size.bytes)).await?;
+        Dump::value_of(&context.own_gateway(), &intent.source, Some(size.bytes)).await?;
     }
     Ok(())
 }
@@ -151,7 +130,7 @@ struct Keys {
     source_type: Option<String>,
     /// Of what moves, unless that is an element of a list.
     size: Size,
-    destination: Mark,
+    destination: Fingerprint,
 }
 
 impl Keys {
@@ -165,7 +144,7 @@ impl Keys {
             }
         };
         let (source_type, destination, size) =
-            try_join3(source_type, Mark::of_type(context, intent), size).await?;
+            try_join3(source_type, Fingerprint::of_type(context, intent), size).await?;
         let source_type = Some(source_type.text()).filter(|name| name != "none");
         Ok(Self { source_type, size: size.unwrap_or_default(), destination })
     }

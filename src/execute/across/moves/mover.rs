@@ -2,12 +2,14 @@
 
 use futures_util::future::join;
 
-use super::mark::{HELD_UP, OVERWRITTEN};
-use super::steps::{Ending, Fate, Manner, Move, Taken, Ticket};
+use super::fingerprint::{HELD_UP, OVERWRITTEN};
+use super::steps::{Ending, Fate, Move, PutBack, Taken, Ticket};
 use crate::cluster::{Effect, Failure, Waited};
 use crate::execute::Context;
-use crate::execute::across::guard::{Allowance, DESTINATION_CHANGED, Guard, Guarded};
-use crate::execute::across::parcel::Parcel;
+use crate::execute::across::destination::{
+    Commit, DESTINATION_CHANGED, DestinationWatch, TimeLimit,
+};
+use crate::execute::across::dump::Dump;
 use crate::resp::Reply;
 
 const OVERTAKEN: &str = "ERR slotmux: a flush or another proxy ended the move between slots while \
@@ -19,7 +21,7 @@ pub type Conclusion = (Option<Reply>, Ending);
 pub struct Mover<'a> {
     pub context: &'a Context,
     pub steps: &'a Move,
-    pub allowance: Allowance,
+    pub time_limit: TimeLimit,
     pub may_start_over: bool,
 }
 
@@ -28,22 +30,22 @@ impl Mover<'_> {
     pub async fn carry_out(&self) -> Result<Conclusion, Reply> {
         let (steps, own) = (self.steps, self.context.own_gateway());
         let untaken = |reply| Ok((reply, Ending::Untaken));
-        let guard = async {
+        let watch = async {
             match steps.intent.action.takes_whole_key() {
-                true => Guard::set(self.context, &own, &steps.intent.destination).await,
+                true => DestinationWatch::set(self.context, &own, &steps.intent.destination).await,
                 false => None,
             }
         };
-        let (guard, permit) = join(guard, steps.permit()).await;
+        let (watch, permit) = join(watch, steps.permit()).await;
         permit?;
-        let lifetime = guard.is_none().then_some(self.allowance.length);
+        let lifetime = watch.is_none().then_some(self.time_limit.length);
         let token = match join(steps.record(), steps.open_ticket(lifetime)).await {
             (Ok(()), Ok(Ticket::Open(token))) => token,
             (Ok(()), Ok(Ticket::Answered(_))) => return untaken(None),
             (Err(error), _) | (_, Err(error)) => return untaken(Some(error)),
         };
         // After a long wait for the cluster, a fresh start is better than a late delivery.
-        if self.may_start_over && self.allowance.is_spent() {
+        if self.may_start_over && self.time_limit.is_spent() {
             return untaken(None);
         }
         let taken = steps.take(&self.context.gateway).await;
@@ -51,42 +53,42 @@ impl Mover<'_> {
         if matches!(taken, Taken::Staged(_) | Taken::TooLarge | Taken::InDoubt(_)) {
             Waited::reset();
         }
-        let parcel = match taken {
-            Taken::Staged(parcel) => Ok(parcel),
+        let value = match taken {
+            Taken::Staged(value) => Ok(value),
             Taken::TooLarge => return self.withdraw(None).await,
             Taken::Nothing(reply) => return untaken(Some(reply)),
             Taken::NoPermit => return untaken(None),
             Taken::InDoubt(error) => match steps.staged_for_good().await.map_err(unfinished)? {
-                Some(parcel) => parcel,
+                Some(value) => value,
                 None => return self.recover(error).await,
             },
         };
-        self.deliver(guard, &token, &parcel).await
+        self.deliver(watch, &token, &value).await
     }
 
     async fn deliver(
         &self,
-        guard: Option<Guard>,
+        watch: Option<DestinationWatch>,
         token: &[u8],
-        parcel: &Result<Parcel, Reply>,
+        value: &Result<Dump, Reply>,
     ) -> Result<Conclusion, Reply> {
         let (steps, overtaken) = (self.steps, Reply::error(OVERTAKEN));
-        let delivery = steps.delivery(token, parcel);
+        let delivery = steps.delivery(token, value);
         let mut may_arrive = false;
-        if let Some(guard) = guard {
-            match guard.commit(&delivery).await {
-                Guarded::Ran(replies) => return self.heed(replies.elements().next()).await,
-                Guarded::Changed if self.allowance.is_spent() => {
+        if let Some(watch) = watch {
+            match watch.commit(&delivery).await {
+                Commit::Ran(replies) => return self.heed(replies.elements().next()).await,
+                Commit::Changed if self.time_limit.is_spent() => {
                     let error = Reply::error(DESTINATION_CHANGED);
                     return self.withdraw(steps.intent.action.replaces().then_some(error)).await;
                 }
-                Guarded::Lost => may_arrive = true,
-                Guarded::Changed | Guarded::Refused => {}
+                Commit::Lost => may_arrive = true,
+                Commit::Changed | Commit::Refused => {}
             }
-            // Without the guard, only the ticket's expiry stops a delivery that is held up.
-            let is_in_time = !self.allowance.is_spent()
-                && steps.shorten_ticket(self.allowance.length).await.is_ok()
-                && !self.allowance.is_spent();
+            // Without the watch, only the ticket's expiry stops a delivery that is held up.
+            let is_in_time = !self.time_limit.is_spent()
+                && steps.shorten_ticket(self.time_limit.length).await.is_ok()
+                && !self.time_limit.is_spent();
             match (is_in_time, may_arrive) {
                 (true, _) => {}
                 (false, true) => return self.recover(overtaken).await,
@@ -104,7 +106,7 @@ impl Mover<'_> {
     /// Acts on the reply of the script that delivers.
     async fn heed(&self, reply: Option<Reply>) -> Result<Conclusion, Reply> {
         match reply.and_then(|reply| reply.elements().next()) {
-            Some(verdict) => self.conclude(verdict).await,
+            Some(answer) => self.conclude(answer).await,
             // The token is void, or the node stopped the script.
             None => self.recover(Reply::error(OVERTAKEN)).await,
         }
@@ -112,28 +114,28 @@ impl Mover<'_> {
 
     async fn recover(&self, otherwise: Reply) -> Result<Conclusion, Reply> {
         match self.steps.recover().await.map_err(unfinished)? {
-            Some(verdict) => self.conclude(verdict).await,
+            Some(answer) => self.conclude(answer).await,
             None => Ok((Some(otherwise), Ending::Untaken)),
         }
     }
 
     /// What was refused is back in its source before the client hears of it.
-    async fn conclude(&self, verdict: Reply) -> Result<Conclusion, Reply> {
-        if Ending::of(Some(&verdict)) == Ending::Delivered {
-            return Ok((Some(verdict), Ending::Delivered));
+    async fn conclude(&self, answer: Reply) -> Result<Conclusion, Reply> {
+        if Ending::of(Some(&answer)) == Ending::Delivered {
+            return Ok((Some(answer), Ending::Delivered));
         }
-        let was_late = verdict.is_error_of(HELD_UP) || verdict.is_error_of(OVERWRITTEN);
-        let manner = match self.allowance.is_spent() && !was_late {
-            true => Manner::Late,
-            false => Manner::Return,
+        let was_late = answer.is_error_of(HELD_UP) || answer.is_error_of(OVERWRITTEN);
+        let manner = match self.time_limit.is_spent() && !was_late {
+            true => PutBack::Late,
+            false => PutBack::Return,
         };
         let fate = self.steps.put_back(manner).await.map_err(unfinished)?;
-        Ok((fate.error().or((!was_late).then_some(verdict)), Ending::Refused))
+        Ok((fate.error().or((!was_late).then_some(answer)), Ending::Refused))
     }
 
     /// Calls off a move of which no delivery can arrive, unless a rescuer has taken it over.
     async fn withdraw(&self, reply: Option<Reply>) -> Result<Conclusion, Reply> {
-        match self.steps.put_back(Manner::Withdraw).await.map_err(unfinished)? {
+        match self.steps.put_back(PutBack::Withdraw).await.map_err(unfinished)? {
             Fate::Staged => match reply {
                 Some(error) if Failure::did_not_run_in_time(&error) => Err(unfinished(HELD)),
                 _ => {

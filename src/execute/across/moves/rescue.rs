@@ -6,13 +6,12 @@ use futures_util::future::{join_all, try_join_all};
 use futures_util::{StreamExt, TryStreamExt};
 use tokio::time::sleep;
 
-use super::ledger::Ledger;
-use super::mark::{HELD_UP, OVERWRITTEN};
-use super::steps::{Ending, Manner, Move};
-use crate::execute::across::concurrently;
+use super::fingerprint::{HELD_UP, OVERWRITTEN};
+use super::journal::Journal;
+use super::steps::{Ending, Move, PutBack};
+use crate::execute::across::scratch::concurrently;
 use crate::execute::{Caller, Context};
-use crate::keyspace::parse_stored;
-use crate::keyspace::quoted;
+use crate::keyspace::{parse_stored, quoted};
 use crate::resp::Reply;
 
 /// The seconds between two rounds, which vary so that proxies that started together drift apart.
@@ -30,8 +29,8 @@ pub async fn finish_abandoned_moves(caller: Caller) {
     loop {
         let context = caller.context();
         let next_round = sleep(Duration::from_secs(fastrand::u64(ROUND_INTERVAL)));
-        let ledgers = Ledger::all().filter(|ledger| ledger.is_reachable(cluster));
-        let outcomes = join_all(ledgers.map(|ledger| inspect(&context, ledger))).await;
+        let journals = Journal::all().filter(|journal| journal.is_reachable(cluster));
+        let outcomes = join_all(journals.map(|journal| inspect(&context, journal))).await;
         if let Some(error) = outcomes.into_iter().find_map(Result::err) {
             tracing::debug!("could not look for abandoned moves: {}", error.text());
         }
@@ -39,17 +38,17 @@ pub async fn finish_abandoned_moves(caller: Caller) {
     }
 }
 
-async fn inspect(context: &Context, ledger: Ledger) -> Result<(), Reply> {
-    let ids = ledger.ids(context).await?;
+async fn inspect(context: &Context, journal: Journal) -> Result<(), Reply> {
+    let ids = journal.ids(context).await?;
     if !ids.is_empty() {
         sleep(GRACE).await;
     }
-    let rescues = ledger.intents(context, ids).await?.into_iter().map(async |(id, intent)| {
+    let rescues = journal.intents(context, ids).await?.into_iter().map(async |(id, intent)| {
         let [source, destination] = intent.keys().map(quoted);
-        match finish(context, Move::resume(context, ledger, id, intent)).await {
+        match finish(context, Move::resume(context, journal, id, intent)).await {
             Ok(false) => {}
             Ok(true) => {
-                context.services().across.report.rescued_moves.inc();
+                context.services().across.rescued_moves.inc();
                 tracing::info!("finished an abandoned move from {source} to {destination}");
             }
             Err(error) => tracing::warn!(
@@ -66,21 +65,21 @@ async fn inspect(context: &Context, ledger: Ledger) -> Result<(), Reply> {
 /// A move that has taken nothing is called off; any other is finished, for the flush to undo.
 pub async fn cancel_moves(context: &Context, db: Option<u32>) -> Result<(), Reply> {
     let is_flushed = |key: &[u8]| db.is_none() || parse_stored(key).map(|(db, _)| db) == db;
-    let ledgers = Ledger::all().map(async |ledger| {
-        let mut intents = ledger.intents(context, ledger.ids(context).await?).await?;
+    let journals = Journal::all().map(async |journal| {
+        let mut intents = journal.intents(context, journal.ids(context).await?).await?;
         intents.retain(|(_, intent)| intent.keys().into_iter().any(is_flushed));
-        let moves = intents.into_iter().map(|(id, it)| Move::resume(context, ledger, id, it));
+        let moves = intents.into_iter().map(|(id, it)| Move::resume(context, journal, id, it));
         concurrently(moves.map(|it| finish(context, it))).try_collect::<Vec<_>>().await
     });
-    try_join_all(ledgers).await.map(drop)
+    try_join_all(journals).await.map(drop)
 }
 
 /// Returns whether something had been taken, and no one else was quicker.
 async fn finish(context: &Context, found: Move) -> Result<bool, Reply> {
     let outcome = async {
-        let verdict = found.recover().await?;
-        let ending = Ending::of(verdict.as_ref());
-        match verdict.filter(|_| ending == Ending::Refused) {
+        let answer = found.recover().await?;
+        let ending = Ending::of(answer.as_ref());
+        match answer.filter(|_| ending == Ending::Refused) {
             Some(refusal) => drop(found.put_back(manner_after(&refusal)).await?),
             None => found.settle(ending).await?,
         }
@@ -94,11 +93,11 @@ async fn finish(context: &Context, found: Move) -> Result<bool, Reply> {
     outcome
 }
 
-fn manner_after(refusal: &Reply) -> Manner {
+fn manner_after(refusal: &Reply) -> PutBack {
     match refusal {
-        _ if refusal.is_error_of(OVERWRITTEN) => Manner::Strand,
+        _ if refusal.is_error_of(OVERWRITTEN) => PutBack::Strand,
         // Both lists of a healthy queue are often empty, and its element must not be set aside.
-        _ if refusal.is_error_of(HELD_UP) => Manner::Return,
-        _ => Manner::Late,
+        _ if refusal.is_error_of(HELD_UP) => PutBack::Return,
+        _ => PutBack::Late,
     }
 }

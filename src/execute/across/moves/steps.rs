@@ -9,21 +9,22 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
-use super::ATTEMPTS;
-use super::berth::Berth;
-use super::intent::{Action, Intent};
-use super::ledger::Ledger;
-use super::mark::{Mark, OVERWRITTEN};
+use super::fingerprint::OVERWRITTEN;
+use super::intent::{Action, Fingerprint, Intent};
+use super::journal::Journal;
 use crate::cluster::{Effect, Failure, Gateway, Query, Waited};
 use crate::execute::Context;
-use crate::execute::across::freight::Freight;
-use crate::execute::across::parcel::{
-    DUMP_TOO_LARGE, Parcel, check_request, check_size, copy_limit, request_limit, size_of_key,
+use crate::execute::across::dump::{
+    DUMP_TOO_LARGE, Dump, Size, check_request, check_size, copy_limit, request_limit, size_of_key,
 };
-use crate::execute::across::{STRANDED_SECONDS, ask_as_proxy, scratch_key, unique_id};
+use crate::execute::across::large_query::LargeQuery;
+use crate::execute::across::memory::{MemoryPermit, Need, small_size, wait_until_settled};
+use crate::execute::across::scratch::{STRANDED_SECONDS, ask_as_proxy, scratch_key, unique_id};
 use crate::keyspace::{quoted, slot_of};
 use crate::resp::Reply;
 
+/// How often a move starts over because it was held up.
+pub const ATTEMPTS: usize = 4;
 /// The milliseconds for which a permit, an open ticket and a rescuer's receipt last.
 const LIFETIME: &[u8] = b"30000";
 /// The fields of a ticket for the tokens of the mover and of rescuers.
@@ -33,11 +34,11 @@ const RESCUER: &[u8] = b"late";
 pub struct Move {
     context: Context,
     id: String,
-    ledger: Ledger,
+    journal: Journal,
     pub intent: Intent,
-    /// A rescuer has none until it reads the value.
-    pub berth: RefCell<Option<Berth>>,
-    /// The size of a value that the berth was too small for.
+    /// With the largest dump that it covers. A rescuer has none until it reads the value.
+    pub memory: RefCell<Option<(MemoryPermit, usize)>>,
+    /// The size of a value that was larger than that.
     pub excess_size: Cell<Option<usize>>,
 }
 
@@ -48,7 +49,7 @@ pub enum Ticket {
 }
 
 pub enum Taken {
-    Staged(Parcel),
+    Staged(Dump),
     /// It is staged, but there is no room to carry it.
     TooLarge,
     /// The reply says why not.
@@ -67,7 +68,7 @@ pub enum Ending {
 
 /// How a staged value is put back. In every manner, one that its source refuses is stranded.
 #[derive(Clone, Copy)]
-pub enum Manner {
+pub enum PutBack {
     Return,
     /// Not into a source that has gone since the taking.
     Late,
@@ -94,8 +95,8 @@ impl Fate {
 
 impl Ending {
     /// From the reply on the ticket. RENAMENX refuses with a zero.
-    pub fn of(verdict: Option<&Reply>) -> Self {
-        match verdict {
+    pub fn of(answer: Option<&Reply>) -> Self {
+        match answer {
             None => Self::Untaken,
             Some(reply) if reply.is_error() || reply.raw() == ":0\r\n" => Self::Refused,
             Some(_) => Self::Delivered,
@@ -104,18 +105,18 @@ impl Ending {
 }
 
 impl Move {
-    pub fn begin(context: &Context, intent: Intent, berth: Berth) -> Self {
-        let ledger = Ledger::near(context.cluster(), &intent);
-        Self { berth: Some(berth).into(), ..Self::resume(context, ledger, unique_id(), intent) }
+    pub fn begin(context: &Context, intent: Intent, memory: (MemoryPermit, usize)) -> Self {
+        let journal = Journal::near(context.cluster(), &intent);
+        Self { memory: Some(memory).into(), ..Self::resume(context, journal, unique_id(), intent) }
     }
 
-    pub fn resume(context: &Context, ledger: Ledger, id: String, intent: Intent) -> Self {
+    pub fn resume(context: &Context, journal: Journal, id: String, intent: Intent) -> Self {
         Self {
             context: context.clone(),
             id,
-            ledger,
+            journal,
             intent,
-            berth: None.into(),
+            memory: None.into(),
             excess_size: None.into(),
         }
     }
@@ -125,7 +126,7 @@ impl Move {
     }
 
     pub async fn record(&self) -> Result<(), Reply> {
-        self.ledger.record(&self.context, &self.id, &self.intent).await
+        self.journal.record(&self.context, &self.id, &self.intent).await
     }
 
     /// Fails on a full node and waits for a migration, so that a move does not begin that could
@@ -164,12 +165,12 @@ impl Move {
     pub async fn take(&self, gateway: &Rc<Gateway>) -> Taken {
         let Intent { source, action, .. } = &self.intent;
         let [permit, staged, origin] = self.notes_at_source();
-        let capacity = self.berth.borrow().as_ref().map_or(0, |berth| berth.capacity);
+        let capacity = self.memory.borrow().as_ref().map_or(0, |(_, capacity)| *capacity);
         let limit = capacity.min(copy_limit(&self.context).1).min(request_limit(&self.context));
         let (limit, body) = (limit.to_string(), include_str!("take.lua").as_bytes());
         let args: [&[u8]; 8] =
             [b"EVAL", body, b"4", &permit, source, &staged, &origin, limit.as_bytes()];
-        let script = Freight::of(Effect::Write, &[&args, &action.command()[..]].concat());
+        let script = LargeQuery::of(Effect::Write, &[&args, &action.command()[..]].concat());
         let reply = match script.run(gateway, slot_of(source), self.large()).await {
             Ok(reply) if reply.is_error() => return Taken::InDoubt(reply),
             Err(failure @ Failure::OutcomeUnknown) => return Taken::InDoubt(failure.into()),
@@ -189,71 +190,74 @@ impl Move {
                 self.excess_size.set(size(excess).map(|size| size as usize));
                 Taken::TooLarge
             }
-            [reply, dump @ ..] => Parcel::from_replies(dump.iter().cloned())
+            [reply, dump @ ..] => Dump::from_replies(dump.iter().cloned())
                 .map_or_else(|| Taken::InDoubt(reply.clone()), |it| Taken::Staged(self.load(it))),
         }
     }
 
     fn large(&self) -> Option<usize> {
-        self.berth.borrow().as_ref()?.large()
+        self.memory
+            .borrow()
+            .as_ref()
+            .and_then(|(permit, capacity)| permit.is_large().then_some(*capacity))
     }
 
-    fn load(&self, parcel: Parcel) -> Parcel {
-        self.berth.borrow_mut().iter_mut().for_each(|berth| berth.load(parcel.payload.len()));
-        parcel
+    fn load(&self, value: Dump) -> Dump {
+        self.memory.borrow_mut().iter_mut().for_each(|(it, _)| it.resize(2 * value.payload.len()));
+        value
     }
 
     /// Withdraws the permit, and then reads the staged value, or finds why it cannot be carried. If
     /// there is none, none will come.
-    pub async fn staged_for_good(&self) -> Result<Option<Result<Parcel, Reply>>, Reply> {
+    pub async fn staged_for_good(&self) -> Result<Option<Result<Dump, Reply>>, Reply> {
         let (context, staged) = (&self.context, self.at_source("staged"));
         self.call("DEL", &self.at_source("permit"), &[]).await?;
         if self.large().is_none() {
-            self.berth.take();
+            self.memory.take();
             let Some(size) = size_of_key(context, &staged).await? else { return Ok(None) };
-            match Berth::take(context, &self.intent, size).await {
-                Ok(berth) => self.berth.replace(Some(berth)),
+            match reserve_memory(context, &self.intent, size).await {
+                Ok(memory) => self.memory.replace(Some(memory)),
                 Err(error) if error.is_error_of("OOM") => return Ok(Some(Err(error))),
                 Err(error) => return Err(error),
             };
         }
-        match Parcel::copy_of(&context.own_gateway(), &staged, self.large()).await {
+        match Dump::copy_of(&context.own_gateway(), &staged, self.large()).await {
             Err(error) if error.is_error_of(DUMP_TOO_LARGE) => Ok(Some(Err(error))),
-            parcel => Ok(parcel?.map(|parcel| Ok(self.load(parcel)))),
+            value => Ok(value?.map(|value| Ok(self.load(value)))),
         }
     }
 
     /// The mover's delivery. Its reply holds the one on the ticket, or nothing if the token is void.
-    pub fn delivery(&self, token: &[u8], parcel: &Result<Parcel, Reply>) -> Freight {
-        self.delivery_by([MOVER, token], self.deliverable(parcel), &self.intent.action, "")
+    pub fn delivery(&self, token: &[u8], value: &Result<Dump, Reply>) -> LargeQuery {
+        self.delivery_by([MOVER, token], self.deliverable(value), &self.intent.action, "")
     }
 
     async fn late_delivery(
         &self,
         token: &[u8],
-        parcel: &Result<Parcel, Reply>,
-    ) -> Result<Freight, Reply> {
-        let Intent { action, mark, .. } = &self.intent;
-        let now = Mark::of_type(&self.context, &self.intent).await?;
+        value: &Result<Dump, Reply>,
+    ) -> Result<LargeQuery, Reply> {
+        let Intent { action, fingerprint, .. } = &self.intent;
+        let now = Fingerprint::of_type(&self.context, &self.intent).await?;
         let now = now.in_detail(&self.context, &self.intent).await?;
-        let objection = now.objection(mark.as_ref(), action).map(Reply::error);
-        let parcel = objection.map_or_else(|| self.deliverable(parcel), Err);
+        let objection = now.objection(fingerprint.as_ref(), action).map(Reply::error);
+        let value = objection.map_or_else(|| self.deliverable(value), Err);
         let gentle = if action.takes_whole_key() { &action.undoing() } else { action };
-        Ok(self.delivery_by([RESCUER, token], parcel, gentle, OVERWRITTEN))
+        Ok(self.delivery_by([RESCUER, token], value, gentle, OVERWRITTEN))
     }
 
     fn delivery_by(
         &self,
         [field, token]: [&[u8]; 2],
-        parcel: Result<&Parcel, Reply>,
+        value: Result<&Dump, Reply>,
         action: &Action,
         instead_of_zero: &str,
-    ) -> Freight {
-        let (payload, expiry, refusal) = match &parcel {
-            Ok(parcel) => (parcel.payload.clone(), &parcel.expiry[..], NOT_LOADED.as_bytes()),
+    ) -> LargeQuery {
+        let (payload, expiry, refusal) = match &value {
+            Ok(value) => (value.payload.clone(), &value.expiry[..], NOT_LOADED.as_bytes()),
             Err(error) => (Bytes::new(), "0", error.as_bytes().unwrap_or_default()),
         };
-        self.context.services().across.report.copied_bytes.inc_by(payload.len() as u64);
+        self.context.services().across.copied_bytes.inc_by(payload.len() as u64);
         let (ticket, copy) = (self.at_destination("ticket"), self.at_destination("copy"));
         // RENAMENX may stand in for RENAME, whose client expects another reply.
         let stands_in: &[u8] = if *action == self.intent.action { b"" } else { b"OK" };
@@ -262,7 +266,7 @@ impl Move {
         let call: [&[u8]; 6] = [b"EVAL", body, b"3", &ticket, &copy, destination];
         let args = [field, token, refusal, instead_of_zero.as_bytes(), expiry.as_bytes()];
         let (mut delivery, rest) =
-            (Freight::new(Effect::Read), [vec![stands_in], action.command()]);
+            (LargeQuery::new(Effect::Read), [vec![stands_in], action.command()]);
         delivery.push_with(&[&call[..], &args].concat(), &payload, &rest.concat());
         delivery
     }
@@ -270,7 +274,7 @@ impl Move {
     /// With `Effect::Write` a lost connection is a failure, so the caller knows of it.
     pub async fn send_delivery(
         &self,
-        delivery: &Freight,
+        delivery: &LargeQuery,
         effect: Effect,
     ) -> Result<Reply, Failure> {
         let (gateway, mut delivery) = (self.context.own_gateway(), delivery.clone());
@@ -284,25 +288,25 @@ impl Move {
         for _ in 0..ATTEMPTS {
             let token = match self.claim(RESCUER, None).await? {
                 Ticket::Open(token) => token,
-                Ticket::Answered(verdict) => return Ok(Some(verdict)),
+                Ticket::Answered(answer) => return Ok(Some(answer)),
             };
-            let Some(parcel) = self.staged_for_good().await? else {
+            let Some(value) = self.staged_for_good().await? else {
                 // Someone else may have finished the move since the ticket was read.
-                if let Ticket::Answered(verdict) = self.claim(RESCUER, None).await? {
-                    return Ok(Some(verdict));
+                if let Ticket::Answered(answer) = self.claim(RESCUER, None).await? {
+                    return Ok(Some(answer));
                 }
                 // The note of its origin outlasts a staged value that expired or was evicted.
                 let origin = self.at_source("origin");
                 let is_noted = ask_as_proxy(&self.context, &["EXISTS"], &origin, &[]).await?;
                 if is_noted.as_integer() == Some(1) {
-                    self.put_back(Manner::Late).await?;
+                    self.put_back(PutBack::Late).await?;
                 }
                 return Ok(None);
             };
-            let delivery = self.late_delivery(&token, &parcel).await?;
+            let delivery = self.late_delivery(&token, &value).await?;
             let reply = self.send_delivery(&delivery, Effect::Read).await?.into_result()?;
-            if let Some(verdict) = reply.elements().next() {
-                return Ok(Some(verdict));
+            if let Some(answer) = reply.elements().next() {
+                return Ok(Some(answer));
             }
         }
         Err(Reply::error("ERR slotmux: the ticket of the move kept lapsing"))
@@ -318,17 +322,17 @@ impl Move {
         }
     }
 
-    pub async fn put_back(&self, manner: Manner) -> Result<Fate, Reply> {
+    pub async fn put_back(&self, manner: PutBack) -> Result<Fate, Reply> {
         // A delivery may have used up the hold.
         Waited::reset();
         let Intent { source, action, .. } = &self.intent;
         let [permit, staged, origin] = self.notes_at_source();
         let (stranded, undoing) = (self.at_source("stranded"), action.undoing());
         let manner: &[u8] = match manner {
-            Manner::Return => b"return",
-            Manner::Late => b"late",
-            Manner::Withdraw => b"withdraw",
-            Manner::Strand => b"strand",
+            PutBack::Return => b"return",
+            PutBack::Late => b"late",
+            PutBack::Withdraw => b"withdraw",
+            PutBack::Strand => b"strand",
         };
         let keys = [&permit[..], &staged, &origin, source, &stranded];
         let lifetime = STRANDED_SECONDS.to_string();
@@ -348,7 +352,7 @@ impl Move {
             ),
         };
         if fate != "stranded before" {
-            self.context.services().across.report.stranded_moves.inc();
+            self.context.services().across.stranded_moves.inc();
             let [source, destination] = self.intent.keys().map(quoted);
             tracing::error!(
                 "the value of a move from {source} to {destination} is {what}{whereabouts}"
@@ -362,24 +366,24 @@ impl Move {
     /// Ends a move that has been settled, and returns whether no one else had.
     pub async fn close(&self) -> Result<bool, Reply> {
         self.call("DEL", &self.at_destination("ticket"), &[]).await?;
-        self.ledger.clear(&self.context, &self.id).await
+        self.journal.clear(&self.context, &self.id).await
     }
 
     /// Like [`Self::close`], but the ticket stays for a while: the mover may be alive and need it.
     pub async fn close_with_receipt(&self) -> Result<bool, Reply> {
         self.call("PEXPIRE", &self.at_destination("ticket"), &[LIFETIME]).await?;
-        self.ledger.clear(&self.context, &self.id).await
+        self.journal.clear(&self.context, &self.id).await
     }
 
     async fn call(&self, command: &str, key: &[u8], args: &[&[u8]]) -> Result<(), Reply> {
         ask_as_proxy(&self.context, &[command], key, args).await.map(drop)
     }
 
-    fn deliverable<'a>(&self, parcel: &'a Result<Parcel, Reply>) -> Result<&'a Parcel, Reply> {
-        let parcel = parcel.as_ref().map_err(Reply::clone)?;
-        check_size(&self.context, self.intent.keys(), parcel.payload.len())?;
-        check_request(&self.context, self.intent.keys(), parcel.payload.len())?;
-        Ok(parcel)
+    fn deliverable<'a>(&self, value: &'a Result<Dump, Reply>) -> Result<&'a Dump, Reply> {
+        let value = value.as_ref().map_err(Reply::clone)?;
+        check_size(&self.context, self.intent.keys(), value.payload.len())?;
+        check_request(&self.context, self.intent.keys(), value.payload.len())?;
+        Ok(value)
     }
 
     fn notes_at_source(&self) -> [Vec<u8>; 3] {
@@ -402,4 +406,39 @@ const NOT_LOADED: &str =
 fn script(body: &str, keys: &[&[u8]], args: &[&[u8]]) -> Query {
     let count = keys.len().to_string();
     Query::repeatable(&[&[b"EVAL", body.as_bytes(), count.as_bytes()], keys, args].concat())
+}
+
+/// What a dump may add to a value.
+const FRAMING: usize = 1024;
+
+/// The size of a list's element is unknown before it is taken. A larger one takes a second attempt.
+const USUAL_ELEMENT: usize = 64 << 10;
+
+/// Waits for the memory that a move's value takes on its way. Also returns the largest dump that fits.
+pub async fn reserve_memory(
+    context: &Context,
+    intent: &Intent,
+    size: Size,
+) -> Result<(MemoryPermit, usize), Reply> {
+    let ([source, destination], Size { bytes, memory }) = (intent.keys().map(slot_of), size);
+    if memory > small_size(context) {
+        wait_until_settled(context, source).await?;
+        wait_until_settled(context, destination).await?;
+    }
+    // A script holds a copy of what passes through it.
+    let needs = [
+        Need { slot: source, expected: 2 * bytes, least: bytes, is_source: true },
+        Need {
+            slot: destination,
+            expected: memory + 3 * bytes,
+            least: memory + bytes,
+            is_source: false,
+        },
+    ];
+    let least = match intent.action {
+        Action::Element { .. } => USUAL_ELEMENT.min(small_size(context)),
+        _ => 0,
+    };
+    let capacity = (bytes + bytes / 8 + FRAMING).max(least);
+    Ok((MemoryPermit::take(context, memory, capacity + bytes, needs.into_iter()).await?, capacity))
 }

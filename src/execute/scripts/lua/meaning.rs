@@ -3,7 +3,8 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use super::syntax::{self, Call, Id, Node, Point, Syntax, Unread};
+use super::syntax;
+use super::syntax::{Call, Id, Node, Point, Syntax, Unread};
 
 /// What is beyond these limits counts as unknown, which keeps the work linear.
 const MOST_PARTS: usize = 16;

@@ -1,13 +1,12 @@
 //! Reads Lua 5.1 without running it, to learn which commands a script or function can call.
 //!
 //! [`tokens`] and [`syntax`] turn the text into a list of expressions. [`meaning`] works out what
-//! can be known of their values, [`sites`] finds the calls of commands, [`conditions`] says when
-//! they are made, and [`reach`] keeps what belongs to one function of a library. Code that is too
-//! large for all that is left to [`skim`].
+//! can be known of their values, [`sites`] finds the calls of commands, and [`conditions`] says when
+//! they are made. Code that is too large for all that is left to [`skim`].
 
 mod conditions;
 mod meaning;
-mod reach;
+
 mod sites;
 pub mod skim;
 mod syntax;

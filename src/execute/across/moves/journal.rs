@@ -1,12 +1,12 @@
 //! Where the intents of unfinished moves are kept: in a hash, by the move's id.
 //!
-//! The ledgers are in a few fixed slots, so that a few commands find every intent however slots
-//! have moved. An empty ledger is no key at all.
+//! The journals are in a few fixed slots, so that a few commands find every intent however slots
+//! have moved. An empty journal is no key at all.
 
 use super::intent::Intent;
 use crate::cluster::Cluster;
 use crate::execute::Context;
-use crate::execute::across::ask_as_proxy;
+use crate::execute::across::scratch::ask_as_proxy;
 use crate::keyspace::{SLOT_COUNT, Slot, own_key, slot_of};
 use crate::resp::Reply;
 
@@ -14,9 +14,9 @@ use crate::resp::Reply;
 const SPACING: usize = 1024;
 
 #[derive(Clone, Copy)]
-pub struct Ledger(Slot);
+pub struct Journal(Slot);
 
-impl Ledger {
+impl Journal {
     pub fn all() -> impl Iterator<Item = Self> {
         (0..SLOT_COUNT as Slot).step_by(SPACING).map(Self)
     }
@@ -25,11 +25,11 @@ impl Ledger {
     pub fn near(cluster: &Cluster, intent: &Intent) -> Self {
         let owner_of = |slot| cluster.owner(slot).map(|node| node.index);
         let involved = intent.keys().map(|key| owner_of(slot_of(key)));
-        let merit = |ledger: &Self| {
-            let is_near = involved.contains(&owner_of(ledger.0));
+        let merit = |journal: &Self| {
+            let is_near = involved.contains(&owner_of(journal.0));
             (
-                ledger.is_reachable(cluster),
-                !cluster.is_migrating(ledger.0),
+                journal.is_reachable(cluster),
+                !cluster.is_migrating(journal.0),
                 is_near,
                 fastrand::u8(..),
             )

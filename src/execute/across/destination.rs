@@ -11,15 +11,13 @@ use std::time::Duration;
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::{Instant, timeout};
 
-use super::freight::Freight;
+use super::large_query::LargeQuery;
 use crate::cluster::{Gateway, Lease, Outcome, Query};
 use crate::execute::Context;
 use crate::keyspace::slot_of;
 use crate::resp::Reply;
 
-/// The guards of one process, each of which holds a connection. Further commands do without.
-pub const MAX_GUARDS: usize = 32;
-const LEAST_ALLOWANCE: Duration = Duration::from_millis(250);
+const LEAST_TIME: Duration = Duration::from_millis(250);
 /// The least speed at which a value is expected to be dumped, sent and loaded.
 const BYTES_PER_MILLISECOND: usize = 10_000;
 
@@ -28,16 +26,16 @@ pub const DESTINATION_CHANGED: &str = "ERR slotmux: the command did not run: it 
 
 /// How long a command may take before it counts as held up.
 #[derive(Clone, Copy)]
-pub struct Allowance {
+pub struct TimeLimit {
     since: Instant,
     pub length: Duration,
 }
 
-impl Allowance {
+impl TimeLimit {
     /// Starts now, for a command whose first look at its keys took `round_trip`.
     pub fn start(round_trip: Duration, bytes: usize) -> Self {
         let copying = Duration::from_millis((bytes / BYTES_PER_MILLISECOND) as u64);
-        let length = LEAST_ALLOWANCE + 8 * round_trip.min(LEAST_ALLOWANCE) + copying;
+        let length = LEAST_TIME + 8 * round_trip.min(LEAST_TIME) + copying;
         Self { since: Instant::now(), length }
     }
 
@@ -47,27 +45,27 @@ impl Allowance {
 }
 
 /// A connection that watches one key, and is inside MULTI.
-pub struct Guard {
+pub struct DestinationWatch {
     gateway: Rc<Gateway>,
     lease: Lease,
     _place: OwnedSemaphorePermit,
 }
 
-pub enum Guarded {
+pub enum Commit {
     /// The reply to EXEC.
     Ran(Reply),
     /// The key was written, so nothing ran.
     Changed,
-    /// The node would not run the transaction. The caller finds out why by doing without a guard.
+    /// The node would not run the transaction. The caller finds out why by doing without a watch.
     Refused,
     /// It may have run, and still may.
     Lost,
 }
 
-impl Guard {
+impl DestinationWatch {
     /// `None` if the user may not watch, or the key's master cannot lend a connection at once.
     pub async fn set(context: &Context, gateway: &Rc<Gateway>, key: &[u8]) -> Option<Self> {
-        let place = Arc::clone(&context.services().across.guards).try_acquire_owned().ok()?;
+        let place = Arc::clone(&context.services().across.watches).try_acquire_owned().ok()?;
         let node = context
             .cluster()
             .owner(slot_of(key))
@@ -81,26 +79,26 @@ impl Guard {
             // By itself, as a node that denies MULTI would run the commands behind it.
             succeeds(&mut lease, &[b"MULTI"]).await?.then_some(lease)
         };
-        let lease = timeout(4 * LEAST_ALLOWANCE, lease).await.ok()??;
+        let lease = timeout(4 * LEAST_TIME, lease).await.ok()??;
         Some(Self { gateway: gateway.clone(), lease, _place: place })
     }
 
     /// Runs the steps as a transaction, unless the key has been written.
-    pub async fn commit(mut self, steps: &Freight) -> Guarded {
+    pub async fn commit(mut self, steps: &LargeQuery) -> Commit {
         let mut steps = steps.clone();
         steps.push(&[b"EXEC"]);
         let Some(outcome) = steps.exchange(&self.gateway, &mut self.lease).await else {
-            return Guarded::Refused;
+            return Commit::Refused;
         };
-        let guarded = match outcome {
-            Outcome::Lost => return Guarded::Lost,
-            Outcome::Refused(_) => return Guarded::Refused,
-            Outcome::Replied(reply) if reply.is_error() => return Guarded::Refused,
-            Outcome::Replied(reply) if reply.is_null() => Guarded::Changed,
-            Outcome::Replied(reply) => Guarded::Ran(reply),
+        let commit = match outcome {
+            Outcome::Lost => return Commit::Lost,
+            Outcome::Refused(_) => return Commit::Refused,
+            Outcome::Replied(reply) if reply.is_error() => return Commit::Refused,
+            Outcome::Replied(reply) if reply.is_null() => Commit::Changed,
+            Outcome::Replied(reply) => Commit::Ran(reply),
         };
         steps.release(self.lease);
-        guarded
+        commit
     }
 }
 

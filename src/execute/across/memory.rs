@@ -9,14 +9,13 @@ use std::collections::BTreeMap;
 use std::pin::pin;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep, timeout};
 
-use super::scratch_key;
-use super::turn::Turn;
-use crate::cluster::{Account, Accounts, Failure, Gateway, Headroom, Node, Query, Share, Waited};
+use super::scratch::scratch_key;
+use crate::cluster::{Failure, Gateway, Headroom, Node, Outcome, Query, Share, Waited};
 use crate::execute::{Context, Reservation, Services};
 use crate::keyspace::Slot;
 use crate::resp::Reply;
@@ -33,14 +32,6 @@ const STANDSTILL: Duration = Duration::from_secs(1);
 /// A node may be full only for a moment, with another proxy's work or with values not yet freed.
 const LOOKS: u32 = 3;
 const LOOK_PAUSE: Duration = Duration::from_millis(25);
-
-#[derive(Default)]
-pub struct Rooms {
-    nodes: Accounts,
-    small: Arc<Account>,
-    /// How many large rooms have been given back.
-    vacated: AtomicU64,
-}
 
 /// The bytes that one command has a node hold.
 #[derive(Clone, Copy)]
@@ -73,9 +64,9 @@ impl From<Denial> for Reply {
 }
 
 /// Held until the values have been used.
-pub struct Room {
+pub struct MemoryPermit {
     services: Arc<Services>,
-    turns: Vec<Turn>,
+    locks: Vec<NodeLock>,
     shares: Vec<Share>,
     /// That of large work. Small work is charged without waiting behind it.
     reservation: Option<Reservation>,
@@ -91,15 +82,15 @@ pub fn small_size(context: &Context) -> usize {
     context.cluster().client_memory().map_or(SMALL, |limit| SMALL.min(limit / 4))
 }
 
-/// Waits out a migration of the slot, which large work must not do while it holds room.
+/// Waits out a migration of the slot, which large work must not do while it holds permit.
 pub async fn wait_until_settled(context: &Context, slot: Slot) -> Result<(), Reply> {
     // Neither side of a migration serves two missing keys.
     let [one, other] = ["one", "other"].map(|name| scratch_key(slot, name));
-    context.own_gateway().run(slot, &Query::read(&[&b"EXISTS"[..], &one, &other])).await?;
+    context.own_gateway().run(slot, &Query::exists([&one[..], &other])).await?;
     Ok(())
 }
 
-impl Room {
+impl MemoryPermit {
     /// For a command that copies `size` bytes, and has the proxy hold `held`.
     pub async fn take(
         context: &Context,
@@ -108,33 +99,33 @@ impl Room {
         needs: impl Iterator<Item = Need>,
     ) -> Result<Self, Denial> {
         let services = &context.executor.services;
-        let mut room = Self::empty(services);
+        let mut permit = Self::empty(services);
         if size <= small_size(context) {
             let capacity = async || context.settings().clients.memory_limit / SMALL_PARTS;
-            let share = services.across.rooms.small.take(held, capacity);
-            room.shares.push(in_time(context, "clients.memory_limit", share).await?);
-            room.charged = held;
+            let share = services.across.small.take(held, capacity);
+            permit.shares.push(in_time(context, "clients.memory_limit", share).await?);
+            permit.charged = held;
             services.budget.charge(held as i64);
-            return Ok(room);
+            return Ok(permit);
         }
         let needs = by_node(context, needs);
         for look in 1..=LOOKS {
-            match room.take_nodes(context, &needs).await {
-                Err(Denial::Full(_)) if look < LOOKS => room = Self::empty(services),
+            match permit.take_nodes(context, &needs).await {
+                Err(Denial::Full(_)) if look < LOOKS => permit = Self::empty(services),
                 Err(denial) => return Err(denial),
                 Ok(()) => break,
             }
             sleep(LOOK_PAUSE).await;
         }
         let reservation = services.budget.reserve(held);
-        room.reservation = Some(in_time(context, "clients.memory_limit", reservation).await?);
-        Ok(room)
+        permit.reservation = Some(in_time(context, "clients.memory_limit", reservation).await?);
+        Ok(permit)
     }
 
     fn empty(services: &Arc<Services>) -> Self {
         Self {
             services: services.clone(),
-            turns: Vec::new(),
+            locks: Vec::new(),
             shares: Vec::new(),
             reservation: None,
             charged: 0,
@@ -156,13 +147,13 @@ impl Room {
                 seen.set(Headroom::of(&gateway, node).await);
                 seen.get().share.min(ceiling)
             };
-            let account = context.services().across.rooms.nodes.of(node);
+            let account = context.services().across.nodes.of(node);
             let share = account.take(need.expected.max(ceiling / COMMANDS_PER_NODE), capacity);
             let what = format!("the memory of node {}", node.address);
             self.shares.push(in_time(context, &what, share).await?);
             let mut headroom = seen.get();
             if need.expected > headroom.most / 2 && (headroom.evicts || !need.is_source) {
-                self.turns.extend(in_time(context, &what, Turn::wait(&gateway, node)).await?);
+                self.locks.extend(in_time(context, &what, NodeLock::wait(&gateway, node)).await?);
                 headroom = settled_headroom(&gateway, node, need.expected).await;
             }
             if need.least > headroom.most && (headroom.evicts || !need.is_source) {
@@ -202,11 +193,11 @@ impl Room {
     }
 }
 
-impl Drop for Room {
+impl Drop for MemoryPermit {
     fn drop(&mut self) {
         self.services.budget.charge(-(self.charged as i64));
         if self.is_large() {
-            self.services.across.rooms.vacated.fetch_add(1, Relaxed);
+            self.services.across.vacated.fetch_add(1, Relaxed);
         }
     }
 }
@@ -236,7 +227,7 @@ async fn in_time<T>(
 ) -> Result<T, Denial> {
     let (began, hold) = (Instant::now(), context.settings().cluster.hold);
     let (mut turn, left) = (pin!(turn), hold.saturating_sub(Waited::so_far()));
-    let vacated = &context.services().across.rooms.vacated;
+    let vacated = &context.services().across.vacated;
     let mut watch = left.saturating_sub(STANDSTILL);
     loop {
         let before = vacated.load(Relaxed);
@@ -272,4 +263,41 @@ fn too_full(node: &Node, bytes: usize, headroom: Headroom) -> Reply {
          node {}, which can spare {}; raise its maxmemory, or give the keys one hash tag or a pin",
         node.address, headroom.most
     ))
+}
+
+/// The milliseconds after which the lock of a proxy that has died is free.
+const LIFETIME: &[u8] = b"10000";
+/// The milliseconds before each try, the first too, so that no proxy keeps the lock to itself.
+const PAUSE: std::ops::Range<u64> = 1..20;
+
+/// Makes proxies take turns at a node, for commands of which two could fill it. No result depends
+/// on it: a lock that expires or cannot be set only risks an eviction.
+struct NodeLock {
+    gateway: Rc<Gateway>,
+    node: Rc<Node>,
+    key: Vec<u8>,
+}
+
+impl NodeLock {
+    /// `None` if the node will not note it.
+    pub async fn wait(gateway: &Rc<Gateway>, node: &Rc<Node>) -> Option<Self> {
+        let key = scratch_key(gateway.cluster.first_slot_of(node)?, "turn");
+        let claim = Query::write(&[&b"SET"[..], &key, b"", b"NX", b"PX", LIFETIME]);
+        loop {
+            sleep(Duration::from_millis(fastrand::u64(PAUSE))).await;
+            match gateway.ask(node, &claim, false).await {
+                Outcome::Replied(reply) if reply.is_null() => {}
+                Outcome::Replied(reply) if !reply.is_error() => {
+                    return Some(Self { gateway: gateway.clone(), node: node.clone(), key });
+                }
+                _ => return None,
+            }
+        }
+    }
+}
+
+impl Drop for NodeLock {
+    fn drop(&mut self) {
+        drop(self.gateway.ask(&self.node, &Query::write(&[&b"DEL"[..], &self.key]), false));
+    }
 }

@@ -1,8 +1,8 @@
-//! The assurance that a key has not changed, on which both copies and cached replies rest.
+//! Whether a value that was read from a hot key is still valid. Copies and cached replies need that.
 //!
-//! A warranty begins before the key is read. It notes the writes of this process so far, and then
-//! asks for the key's expiry on a tracking link, after which the owner reports any change. Whatever
-//! is read from then on may be served for as long as the warranty holds.
+//! A [`Validity`] begins before the key is read. It notes the writes of this process so far, and
+//! then asks for the key's expiry on a tracking link, after which the owner reports any change.
+//! Whatever is read from then on may be served until the validity is over.
 //!
 //! The owner's report travels apart from its replies, so a client can learn of a change first.
 //! Whatever may have shown one raises a *doubt*, and nothing is served until a check that began
@@ -18,8 +18,8 @@ use futures_util::future::{LocalBoxFuture, Shared};
 use tokio::task::spawn_local;
 
 use super::copy::{Dump, digest_of};
-use super::entry::Obstacle;
 use super::spreader::Spreader;
+use super::status::Obstacle;
 use super::writes::Claim;
 use crate::cluster::{Query, Watcher};
 use crate::keyspace::Slot;
@@ -27,29 +27,31 @@ use crate::resp::Reply;
 
 /// How long the owner gets for each of the questions that spreading adds.
 const OWNER_PATIENCE: Duration = Duration::from_secs(1);
-/// A check without tracking dumps the value, so a warranty that needs more than these is given up.
+/// A check without tracking dumps the value, so a validity that needs more than these is given up.
 const MAX_COMPARISONS: u32 = 16;
+/// What an element of a collection is taken to occupy where only their number is known.
+const ELEMENT_SIZE: usize = 64;
 /// Keeps deadlines within what an `Instant` can hold.
 const LONGEST: Duration = Duration::from_secs(86_400);
 
 pub type Pending<T> = Shared<LocalBoxFuture<'static, T>>;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Standing {
+pub enum State {
     Holds,
     Changed,
     /// `hot_keys.max_staleness` has passed, or the key's expiry.
     Lapsed,
 }
 
-pub struct Warranty {
+pub struct Validity {
     pub spreader: Rc<Spreader>,
     pub key: Arc<[u8]>,
     pub slot: Slot,
     pub began: Instant,
     until: Cell<Instant>,
     claim: Claim,
-    is_void: Cell<bool>,
+    is_invalidated: Cell<bool>,
     /// The count of doubts up to which the key is known to be unchanged.
     cleared: Cell<u64>,
     /// The latest check, and the count of doubts that it settles.
@@ -59,24 +61,24 @@ pub struct Warranty {
     comparisons: Cell<u32>,
 }
 
-impl Warranty {
+impl Validity {
     pub fn begin(spreader: &Rc<Spreader>, key: &Arc<[u8]>, slot: Slot) -> Rc<Self> {
         let began = Instant::now();
-        let warranty = Rc::new(Self {
+        let validity = Rc::new(Self {
             spreader: spreader.clone(),
             key: key.clone(),
             slot,
             began,
             until: Cell::new(began + spreader.settings().hot_keys.max_staleness.min(LONGEST)),
             claim: spreader.writes.claim(key),
-            is_void: Cell::new(false),
+            is_invalidated: Cell::new(false),
             cleared: Cell::new(spreader.doubts(slot)),
             check: RefCell::default(),
             digest: RefCell::default(),
             comparisons: Cell::new(0),
         });
-        spreader.cluster().watches.add(key, &(warranty.clone() as Rc<dyn Watcher>));
-        warranty
+        spreader.cluster().watches.add(key, &(validity.clone() as Rc<dyn Watcher>));
+        validity
     }
 
     /// Has the owner track the key. Nothing that was read before this returns is covered.
@@ -104,7 +106,7 @@ impl Warranty {
         }
     }
 
-    /// Ends the warranty before a time to live, in milliseconds, runs out. The server reports an
+    /// Ends the validity before a time to live, in milliseconds, runs out. The server reports an
     /// expiry only when it gets round to deleting the key.
     pub fn expires_in(&self, time_to_live: Option<i64>) {
         if let Some(millis) = time_to_live.and_then(|it| u64::try_from(it).ok()) {
@@ -114,22 +116,67 @@ impl Warranty {
         }
     }
 
-    pub fn void(&self) {
-        self.is_void.set(true);
+    /// Roughly the bytes that the value takes; `None` if the key is missing.
+    pub async fn size(&self) -> Result<Option<usize>, Obstacle> {
+        let key = &*self.key;
+        let refusal = match self.ask(&[b"MEMORY", b"USAGE", key]).await {
+            Ok(size) => return Ok(size.as_integer().map(|size| size as usize)),
+            Err(refusal) => refusal,
+        };
+        // Some managed services have no MEMORY command.
+        let (count, each): (&[u8], _) = match self.ask(&[b"TYPE", key]).await?.as_bytes() {
+            Some(b"none") => return Ok(None),
+            Some(b"string") => (b"STRLEN", 1),
+            Some(b"hash") => (b"HLEN", ELEMENT_SIZE),
+            Some(b"list") => (b"LLEN", ELEMENT_SIZE),
+            Some(b"set") => (b"SCARD", ELEMENT_SIZE),
+            Some(b"zset") => (b"ZCARD", ELEMENT_SIZE),
+            Some(b"stream") => (b"XLEN", ELEMENT_SIZE),
+            _ => return Err(refusal),
+        };
+        let count = self.ask(&[count, key]).await?.as_integer().unwrap_or(0);
+        Ok(Some((count as usize).saturating_mul(each)))
     }
 
-    pub fn standing(&self, now: Instant) -> Standing {
-        if self.is_void.get() || self.claim.was_written() {
-            Standing::Changed
+    /// The milliseconds until the first field expires, if the key is a hash that has such fields.
+    pub async fn first_field_expiry(&self) -> Result<Option<i64>, Obstacle> {
+        let (spreader, key) = (&self.spreader, &*self.key);
+        if spreader.cluster().view().commands.named("hpttl").is_none()
+            || self.ask(&[b"TYPE", key]).await?.as_bytes() != Some(b"hash")
+        {
+            return Ok(None);
+        }
+        let length = self.ask(&[b"HLEN", key]).await?.as_integer().unwrap_or(0);
+        if length as usize > spreader.settings().hot_keys.max_value / ELEMENT_SIZE {
+            return Err(Obstacle::TooLarge);
+        }
+        let fields: Vec<_> = self.ask(&[b"HKEYS", key]).await?.elements().collect();
+        if fields.is_empty() {
+            return Ok(None);
+        }
+        let count = fields.len().to_string();
+        let mut question = vec![b"HPTTL", key, b"FIELDS", count.as_bytes()];
+        question.extend(fields.iter().filter_map(Reply::as_bytes));
+        let times = self.ask(&question).await?;
+        Ok(times.elements().filter_map(|left| left.as_integer()).filter(|left| *left >= 0).min())
+    }
+
+    pub fn invalidate(&self) {
+        self.is_invalidated.set(true);
+    }
+
+    pub fn state(&self, now: Instant) -> State {
+        if self.is_invalidated.get() || self.claim.was_written() {
+            State::Changed
         } else if now >= self.until.get() {
-            Standing::Lapsed
+            State::Lapsed
         } else {
-            Standing::Holds
+            State::Holds
         }
     }
 
     pub fn is_over(&self, now: Instant) -> bool {
-        self.standing(now) != Standing::Holds
+        self.state(now) != State::Holds
     }
 
     /// Whether the owner reports changes.
@@ -161,7 +208,7 @@ impl Warranty {
             if let Some(check) = check {
                 check.await;
             }
-            !this.is_void.get()
+            !this.is_invalidated.get()
         }
     }
 
@@ -175,7 +222,7 @@ impl Warranty {
         };
         match is_unchanged {
             true => self.cleared.set(self.cleared.get().max(doubts)),
-            false => self.void(),
+            false => self.invalidate(),
         }
     }
 
@@ -190,17 +237,17 @@ impl Warranty {
     }
 }
 
-impl Watcher for Warranty {
+impl Watcher for Validity {
     fn key_changed(&self, _: &[u8]) {
-        self.void();
+        self.invalidate();
     }
 
     fn everything_changed(&self) {
-        self.void();
+        self.invalidate();
     }
 }
 
-impl Drop for Warranty {
+impl Drop for Validity {
     fn drop(&mut self) {
         self.spreader.cluster().watches.remove(&self.key, self);
     }

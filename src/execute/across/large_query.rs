@@ -25,22 +25,22 @@ const LEASE_PATIENCE: Duration = Duration::from_secs(1);
 
 /// Like a [`Query`], in pieces.
 #[derive(Clone)]
-pub struct Freight {
+pub struct LargeQuery {
     pieces: Vec<Bytes>,
     tail: Vec<u8>,
     commands: u32,
     pub effect: Effect,
 }
 
-impl Freight {
+impl LargeQuery {
     pub fn new(effect: Effect) -> Self {
         Self { pieces: Vec::new(), tail: Vec::new(), commands: 0, effect }
     }
 
     pub fn of(effect: Effect, args: &[&[u8]]) -> Self {
-        let mut freight = Self::new(effect);
-        freight.push(args);
-        freight
+        let mut query = Self::new(effect);
+        query.push(args);
+        query
     }
 
     pub fn push(&mut self, args: &[&[u8]]) {

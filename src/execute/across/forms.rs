@@ -1,18 +1,20 @@
-//! The wait of a command whose keys share a slot, until it has its reply or a leased connection.
+//! Serves a command that may wait for data by its form that does not.
 //!
-//! It stands in the same lines as the waiters across slots. Only the first of a line takes a lease,
-//! and a node serves those that block on it before any other, so the order of arrival is kept.
+//! Waiters within one slot stand in the same lines as those across slots. Only the first of a line
+//! takes a lease, and a node serves those that block on it before any other, so the order of
+//! arrival is kept.
 
 use std::cell::Cell;
 
-use super::first_of::Pop;
 use super::lines::{Collection, Want};
-use super::streams::Read;
+use super::pops::Pop;
+use super::streams::{Read, resolve_last_ids};
 use super::waiting::{Stock, Waiter};
+use super::{moves, pops};
 use crate::cluster::{Lease, Query, Retry, Target, is_denial};
 use crate::command::{AcrossSlots, Call, End, stream_options};
-use crate::execute::blocking::{Timeout, end_refused_lease};
-use crate::execute::{Context, Interrupt};
+use crate::execute::blocking::{Timeout, end_refused_lease, put_back};
+use crate::execute::{Cause, Context, Interrupt};
 use crate::keyspace::Slot;
 use crate::resp::Reply;
 
@@ -21,6 +23,7 @@ pub enum Served {
     Lease(Lease),
 }
 
+/// The wait of a command whose keys share a slot, until it has its reply or a lease.
 pub struct SharedWait<'a> {
     context: &'a Context,
     call: &'a Call,
@@ -38,6 +41,65 @@ enum Form<'a> {
     Read(Read<'a>),
 }
 
+impl<'a> Form<'a> {
+    fn parse(context: &'a Context, call: &'a Call) -> Result<Self, Reply> {
+        match call.command.across_slots {
+            AcrossSlots::Streams if stream_options(call.view()).keys.is_empty() => {
+                Err(Reply::syntax_error())
+            }
+            AcrossSlots::Streams => Ok(Self::Read(Read::parse(context, call))),
+            AcrossSlots::Move => call.moved_ends().map(Self::Move).ok_or_else(Reply::syntax_error),
+            _ => Pop::parse(call).map(Self::Pop),
+        }
+    }
+
+    fn wants(&self, call: &Call) -> Vec<Want> {
+        let (kind, count) = match self {
+            Self::Read(read) => return read.wants(),
+            Self::Move(_) => (Collection::List, 1),
+            Self::Pop(pop) if pop.end.is_of_list() => (Collection::List, usize::MAX),
+            Self::Pop(_) => (Collection::SortedSet, usize::MAX),
+        };
+        call.keys().take(count).map(|key| Want { key: key.into(), kind, detail: vec![] }).collect()
+    }
+}
+
+/// Runs a pop, a stream read or a blocking move across slots.
+pub async fn run(
+    context: &Context,
+    call: &Call,
+    interrupt: Option<&Interrupt>,
+) -> Result<Reply, Reply> {
+    // A server finds a wrong option before a wrong timeout.
+    Form::parse(context, call)?;
+    let patience = Timeout::start(call)?.zip(interrupt);
+    let call = &match patience {
+        Some((timeout, _)) => timeout.unless_held(context, resolve_last_ids(context, call)).await?,
+        None => call.clone(),
+    };
+    let form = Form::parse(context, call)?;
+    let waiter = Waiter::new(context, form.wants(call), patience);
+    if let Form::Read(read) = &form {
+        waiter.patiently(read.check_group()).await??;
+    }
+    let reply = waiter.serve(async || match &form {
+        Form::Read(read) => read.attempt(&waiter).await,
+        Form::Pop(pop) => pops::attempt(context, &waiter, pop, &Vec::from_iter(call.keys())).await,
+        Form::Move(_) => match waiter.take_stock(1).await?.pop() {
+            Some(Stock::Something) => {
+                Ok(Some(Box::pin(moves::run(context, call)).await?).filter(|it| !it.is_null()))
+            }
+            Some(Stock::WrongType(error)) if !waiter.has_waited() => Err(error),
+            _ => Ok(None),
+        },
+    });
+    let reply = reply.await?.unwrap_or_else(|| Timeout::reply(context.protocol()));
+    if interrupt.and_then(Interrupt::cause) == Some(Cause::ClientLeft) {
+        put_back(context, call, &reply).await;
+    }
+    Ok(reply)
+}
+
 impl<'a> SharedWait<'a> {
     /// `None` for a call that a node will reject.
     pub fn new(
@@ -45,29 +107,14 @@ impl<'a> SharedWait<'a> {
         call: &'a Call,
         patience: (Timeout, &'a Interrupt),
     ) -> Option<Self> {
-        let (request, slot) = (call.view(), call.slot()?);
-        let form = match call.command.across_slots {
-            AcrossSlots::Streams => {
-                let is_balanced = !stream_options(request).keys.is_empty();
-                is_balanced.then(|| Form::Read(Read::parse(context, call)))?
-            }
-            AcrossSlots::Move => Form::Move(call.moved_ends()?),
-            _ => Form::Pop(Pop::parse(call).ok()?),
-        };
+        let (slot, form) = (call.slot()?, Form::parse(context, call).ok()?);
         let number = context.services().across.lines.next_number();
         Some(Self { context, call, slot, patience, form, number })
     }
 
     /// Also returns its place in the lines, to be dropped once the command is on its way.
     pub async fn serve(&self, target: Target) -> Result<(Served, Box<Waiter<'a>>), Reply> {
-        let wants = match &self.form {
-            Form::Pop(pop) => pop.wants(self.call),
-            Form::Read(read) => read.wants(),
-            Form::Move(_) => {
-                let key = self.call.view().arg(1).to_vec();
-                vec![Want { key, kind: Collection::List, detail: vec![] }]
-            }
-        };
+        let wants = self.form.wants(self.call);
         let waiter = Box::new(Waiter::in_one_slot(self.context, wants, self.patience, self.number));
         if let Some(lease) = self.lease(&waiter, Some(target)).await? {
             return Ok((Served::Lease(lease), waiter));
@@ -149,8 +196,7 @@ impl<'a> SharedWait<'a> {
 
     /// For a user who may run only the form that blocks.
     async fn run_briefly(&self) -> Result<Reply, Reply> {
-        let bytes = self.patience.0.briefest_request(self.call).raw().clone();
-        let query = Query { bytes, ..Query::from(self.call) };
+        let query = self.patience.0.briefest_query(self.call);
         let mut retry = Retry::new(&self.context.gateway, self.slot);
         loop {
             let mut lease = retry.lease().await?;

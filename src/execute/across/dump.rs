@@ -5,7 +5,7 @@ use std::rc::Rc;
 
 use bytes::Bytes;
 
-use super::freight::Freight;
+use super::large_query::LargeQuery;
 use super::report::remedy;
 use crate::cluster::{Effect, Failure, Gateway, Query};
 use crate::execute::Context;
@@ -51,14 +51,14 @@ impl AddAssign for Size {
     }
 }
 
-pub struct Parcel {
+pub struct Dump {
     /// As DUMP gives it.
     pub payload: Bytes,
     /// As RESTORE takes it with ABSTTL: zero is never.
     pub expiry: String,
 }
 
-impl Parcel {
+impl Dump {
     /// The key's value alone, whose size is given if it is large. `None` if the key is missing.
     pub async fn value_of(
         gateway: &Rc<Gateway>,
@@ -96,7 +96,7 @@ async fn dump(
     command: &[&[u8]],
     large: Option<usize>,
 ) -> Result<Reply, Reply> {
-    match Freight::of(Effect::Read, command).run(gateway, slot_of(key), large).await {
+    match LargeQuery::of(Effect::Read, command).run(gateway, slot_of(key), large).await {
         Err(Failure::EndsConnection) => Err(Reply::error(DUMP_TOO_LARGE)),
         reply => reply?.into_result(),
     }

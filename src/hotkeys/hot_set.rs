@@ -11,11 +11,11 @@ use ahash::AHashMap;
 use super::cache::Cache;
 use super::copies::Copies;
 use super::entry::Entry;
-use super::ranking::HotKey;
+use super::ranking::{HotKey, MAX_KEY, REPORTED_KEYS, matches_any};
 use super::registry::Handled;
 use super::sketch::Smoothing;
 use super::spreader::Spreader;
-use super::{HotRead, MAX_KEY, REPORTED_KEYS, matches_any};
+use super::status::HotRead;
 use crate::cluster::Gateway;
 use crate::command::Command;
 use crate::config::HotKeyMode;
@@ -28,7 +28,7 @@ const MAX_COPIED_KEYS: usize = 1024;
 /// A key that `hot_keys.always` added is forgotten when it has not been read for this long.
 const IDLE_LIMIT: Duration = Duration::from_secs(30);
 
-pub struct Roster {
+pub struct HotSet {
     pub spreader: Rc<Spreader>,
     members: RefCell<AHashMap<Arc<[u8]>, Member>>,
     has_patterns: Cell<bool>,
@@ -48,7 +48,7 @@ enum Method {
     Copies(Rc<Copies>),
 }
 
-impl Roster {
+impl HotSet {
     pub fn new(spreader: Rc<Spreader>) -> Self {
         let has_patterns = Cell::new(!spreader.settings().hot_keys.always.is_empty());
         Self { spreader, members: RefCell::default(), has_patterns }

@@ -1,12 +1,12 @@
 //! What a destination held before its move, and what a late delivery may therefore do.
 //!
-//! A mark cannot prove that a key was not written, so a late delivery never overwrites. The mark
+//! A fingerprint cannot prove that a key was not written, so a late delivery never overwrites. The fingerprint
 //! only decides where a value goes that cannot land.
 
-use super::intent::{Action, Intent};
+use super::intent::{Action, Fingerprint, Intent};
 use crate::cluster::Query;
 use crate::execute::Context;
-use crate::execute::across::ask_as_proxy;
+use crate::execute::across::scratch::ask_as_proxy;
 use crate::keyspace::slot_of;
 use crate::resp::Reply;
 
@@ -27,11 +27,7 @@ const DESCRIBE: &str = concat!(
      return string.format('%s %d %s', name, redis.call('PEXPIRETIME', KEYS[1]), digest)"
 );
 
-/// The key's type as TYPE names it, and after a space whatever else is known.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Mark(pub String);
-
-impl Mark {
+impl Fingerprint {
     /// The destination's type alone.
     pub async fn of_type(context: &Context, intent: &Intent) -> Result<Self, Reply> {
         Ok(Self(ask_as_proxy(context, &["TYPE"], &intent.destination, &[]).await?.text()))

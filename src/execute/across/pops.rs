@@ -1,38 +1,21 @@
 //! Pops from the first of several keys that has something.
 
-use super::lines::{Collection, Want};
 use super::waiting::{Stock, Waiter};
 use crate::cluster::Query;
 use crate::command::{Call, End, Take};
-use crate::execute::blocking::{Timeout, put_back};
-use crate::execute::{Cause, Context, Interrupt};
+use crate::execute::Context;
 use crate::keyspace::slot_of;
 use crate::resp::Reply;
 
 /// The form of a command that takes one key and does not block.
 pub struct Pop<'a> {
-    end: End,
+    pub end: End,
     /// What follows the keys of LMPOP and ZMPOP; `None` for the pops that do not count their keys.
     options: Option<Vec<&'a [u8]>>,
 }
 
-pub async fn run(
-    context: &Context,
-    call: &Call,
-    interrupt: Option<&Interrupt>,
-) -> Result<Reply, Reply> {
-    let pop = Pop::parse(call)?;
-    let keys: Vec<_> = call.keys().collect();
-    let waiter = Waiter::new(context, pop.wants(call), Timeout::start(call)?.zip(interrupt));
-    let reply = waiter.serve(async || attempt(context, &waiter, &pop, &keys).await).await?;
-    let reply = reply.unwrap_or_else(|| Reply::null_array(context.protocol()));
-    if interrupt.and_then(Interrupt::cause) == Some(Cause::ClientLeft) {
-        put_back(context, call, &reply).await;
-    }
-    Ok(reply)
-}
-
-async fn attempt(
+/// Looks at the keys in order, and pops from one at a time.
+pub async fn attempt(
     context: &Context,
     waiter: &Waiter<'_>,
     pop: &Pop<'_>,
@@ -79,11 +62,6 @@ impl<'a> Pop<'a> {
         Ok(Self { end: popped_end, options: Some(options) })
     }
 
-    pub fn wants(&self, call: &Call) -> Vec<Want> {
-        let kind = if self.end.is_of_list() { Collection::List } else { Collection::SortedSet };
-        call.keys().map(|key| Want { key: key.to_vec(), kind, detail: vec![] }).collect()
-    }
-
     /// Like [`Self::take_from`], in one step for keys of one slot. `found` is the first that had
     /// something, and is used alone while a migration keeps them apart.
     pub async fn take_from_first(
@@ -105,16 +83,10 @@ impl<'a> Pop<'a> {
         else {
             return self.take_from(context, found).await;
         };
-        if reply.is_null() || reply.is_error() || self.options.is_some() {
-            return Ok(Some(reply).filter(|reply| !reply.is_null()));
-        }
-        let mut parts: Vec<_> = reply.elements().collect();
-        let taken = parts.pop().and_then(|taken| taken.elements().next());
-        match self.end.is_of_list() {
-            true => parts.extend(taken),
-            false => parts.extend(taken.iter().flat_map(Reply::elements)),
-        }
-        Ok(Some(Reply::array(&parts)))
+        Ok(self.whole_reply(reply, |reply| {
+            let mut parts = reply.elements();
+            parts.next().zip(parts.next()?.elements().next())
+        }))
     }
 
     /// The whole command's reply. `None` if someone else was quicker.
@@ -124,17 +96,22 @@ impl<'a> Pop<'a> {
             None => vec![self.end.pop().as_bytes(), key],
         };
         let reply = context.gateway.run(slot_of(key), &Query::write(&args)).await?;
+        Ok(self.whole_reply(reply, |taken| Some((Reply::bulk(key), taken))))
+    }
+
+    /// `split` finds the key and what was taken in the reply of a command that stood in.
+    fn whole_reply(
+        &self,
+        reply: Reply,
+        split: impl Fn(Reply) -> Option<(Reply, Reply)>,
+    ) -> Option<Reply> {
         if reply.is_null() || reply.raw() == "*0\r\n" {
-            return Ok(None);
+            return None;
+        } else if reply.is_error() || self.options.is_some() {
+            return Some(reply);
         }
-        if reply.is_error() || self.options.is_some() {
-            return Ok(Some(reply));
-        }
-        let mut parts = vec![Reply::bulk(key)];
-        match self.end.is_of_list() {
-            true => parts.push(reply),
-            false => parts.extend(reply.elements()),
-        }
-        Ok(Some(Reply::array(&parts)))
+        let (key, taken) = split(reply)?;
+        let taken = if self.end.is_of_list() { vec![taken] } else { taken.elements().collect() };
+        Some(Reply::array(&[vec![key], taken].concat()))
     }
 }

@@ -1,0 +1,92 @@
+//! What the workers share for commands across slots.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::time::{Duration, Instant};
+
+use dashmap::DashMap;
+use prometheus::{IntCounter, IntCounterVec, IntGauge};
+use tokio::sync::Semaphore;
+
+use super::lines::Lines;
+use crate::cluster::{Account, Accounts};
+use crate::metrics::Metrics;
+
+/// The destinations that one process watches, each on a connection. Further commands do without.
+const MAX_WATCHES: usize = 32;
+/// The least time between two log lines about one command.
+const LOG_INTERVAL: Duration = Duration::from_secs(60);
+
+pub struct State {
+    pub(super) lines: Lines,
+    pub(super) watches: Arc<Semaphore>,
+    /// The memory that large work takes on each node, and that small work takes in the proxy.
+    pub(super) nodes: Accounts,
+    pub(super) small: Arc<Account>,
+    /// How often large work has given its memory back.
+    pub(super) vacated: AtomicU64,
+    pub emulations: LoggedCounter,
+    pub refusals: LoggedCounter,
+    pub copied_bytes: IntCounter,
+    pub waiters: IntGauge,
+    pub rescued_moves: IntCounter,
+    pub stranded_moves: IntCounter,
+}
+
+impl State {
+    pub fn new(metrics: &Metrics) -> Self {
+        let logged = |name, help| LoggedCounter {
+            counts: metrics.counters(name, help, &["command"]),
+            last_logged: DashMap::new(),
+        };
+        Self {
+            lines: Lines::default(),
+            watches: Arc::new(Semaphore::new(MAX_WATCHES)),
+            nodes: Accounts::default(),
+            small: Arc::default(),
+            vacated: AtomicU64::new(0),
+            emulations: logged(
+                "cross_slot_emulations_total",
+                "Commands with keys in several slots that ran in steps rather than atomically.",
+            ),
+            refusals: logged(
+                "cross_slot_refusals_total",
+                "Commands with keys in several slots that were refused with CROSSSLOT.",
+            ),
+            copied_bytes: metrics.counter(
+                "cross_slot_copied_bytes_total",
+                "Bytes of values that emulated commands copied from one slot to another.",
+            ),
+            waiters: metrics.gauge(
+                "cross_slot_waiters",
+                "Clients that are blocked in a command with keys in several slots.",
+            ),
+            rescued_moves: metrics.counter(
+                "cross_slot_rescued_moves_total",
+                "Moves between slots that were left halfway and that this proxy finished.",
+            ),
+            stranded_moves: metrics.counter(
+                "cross_slot_stranded_moves_total",
+                "Moved or popped values that no key would take. The log says where they are.",
+            ),
+        }
+    }
+}
+
+pub struct LoggedCounter {
+    counts: IntCounterVec,
+    last_logged: DashMap<String, Instant>,
+}
+
+impl LoggedCounter {
+    /// Returns whether a log line is due.
+    pub fn count(&self, command: &str) -> bool {
+        self.counts.with_label_values(&[command]).inc();
+        let is_due =
+            self.last_logged.get(command).is_none_or(|last| last.elapsed() >= LOG_INTERVAL);
+        if is_due {
+            self.last_logged.insert(command.into(), Instant::now());
+        }
+        is_due
+    }
+}
