@@ -1,16 +1,14 @@
 //! Whether a node has room for more connections, as far as all workers together know.
 
-use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::time::Instant;
 
+use super::dialer::FULL;
 use super::{DialError, info_field};
-use crate::config::Address;
 
-const FULL: &str = "ERR max number of clients";
 const FIRST_PAUSE: Duration = Duration::from_millis(25);
 const LONGEST_PAUSE: Duration = Duration::from_millis(500);
 /// How long waiters open no connection to a node that was short of room.
@@ -19,8 +17,6 @@ const CROWDED_FOR: Duration = Duration::from_secs(1);
 const UNREPORTED_CROWDED_FOR: Duration = Duration::from_secs(60);
 /// A node tells how full it is only on a connection, so this is how far waiters can overshoot.
 const WAITERS_DIALS: usize = 4;
-
-static ROOMS: Mutex<BTreeMap<String, Weak<Capacity>>> = Mutex::new(BTreeMap::new());
 
 pub(super) struct Capacity {
     state: Mutex<State>,
@@ -36,24 +32,13 @@ struct State {
     is_reported: bool,
 }
 
-/// Whether the text of a dial's error is that of a node at its `maxclients`.
-pub(super) fn says_full(error: &str) -> bool {
-    error.contains(FULL)
+impl Default for Capacity {
+    fn default() -> Self {
+        Self { state: Mutex::default(), dials: Semaphore::new(WAITERS_DIALS) }
+    }
 }
 
 impl Capacity {
-    pub fn of(address: &Address) -> Arc<Self> {
-        let mut rooms = ROOMS.lock().unwrap_or_else(PoisonError::into_inner);
-        rooms.retain(|_, room| room.strong_count() > 0);
-        let place = rooms.entry(address.to_string()).or_default();
-        place.upgrade().unwrap_or_else(|| {
-            let room =
-                Arc::new(Self { state: Mutex::default(), dials: Semaphore::new(WAITERS_DIALS) });
-            *place = Arc::downgrade(&room);
-            room
-        })
-    }
-
     /// A full node is dialled once after each pause. The other dials fail as that one did.
     pub fn admit_dial(&self) -> Result<(), DialError> {
         let (mut state, now) = (self.lock(), Instant::now());
@@ -68,7 +53,7 @@ impl Capacity {
 
     pub fn note_failure(&self, error: &DialError) {
         let (mut state, now) = (self.lock(), Instant::now());
-        if says_full(&error.to_string()) {
+        if error.is_full() {
             state.next_dial.get_or_insert((now + FIRST_PAUSE, FIRST_PAUSE));
             let time = if state.is_reported { CROWDED_FOR } else { UNREPORTED_CROWDED_FOR };
             (state.refused_at, state.crowded_until) = (Some(now), Some(now + time));

@@ -3,75 +3,65 @@
 use std::io;
 
 use bytes::{Buf, Bytes, BytesMut};
-use futures_util::FutureExt;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use futures_util::{FutureExt, StreamExt};
+use tokio::io::AsyncWriteExt;
+use tokio_util::codec::{Decoder, FramedRead};
 
 use crate::net::Stream;
 use crate::resp::{Reply, ReplyScanner, RespWrite, Scanned};
 
 const READ_SIZE: usize = 4096;
-/// After a read of this much, the thread's other tasks get a turn.
-const LONG_READ: usize = 256 << 10;
+/// A longer reply is read in turns with the thread's other tasks.
+const SMALL_REPLY: usize = 32 << 10;
 /// The most that is set aside on a server's word alone.
 const LARGEST_RESERVE: usize = 512 << 20;
 
 pub struct Connection {
     /// What CLIENT ID would answer.
     pub id: Option<i64>,
-    stream: Stream,
-    buffer: BytesMut,
-    scanner: ReplyScanner,
+    frames: FramedRead<Stream, ReplyDecoder>,
 }
 
 impl Connection {
     pub fn new(stream: Stream) -> Self {
-        Self { id: None, stream, buffer: BytesMut::new(), scanner: ReplyScanner::default() }
+        Self {
+            id: None,
+            frames: FramedRead::with_capacity(stream, ReplyDecoder::default(), READ_SIZE),
+        }
     }
 
     /// Writes encoded requests.
     pub async fn send(&mut self, requests: &[u8]) -> io::Result<()> {
-        self.stream.write_all(requests).await?;
-        self.stream.flush().await
+        self.frames.get_mut().write_all(requests).await?;
+        self.frames.get_mut().flush().await
     }
 
     /// Tells the server that no more requests will come. Replies on their way can still be read.
     pub async fn stop_sending(&mut self) -> io::Result<()> {
-        self.stream.shutdown().await
+        self.frames.get_mut().shutdown().await
     }
 
     /// The next reply or push. Cancelling it loses nothing.
     pub async fn receive(&mut self) -> io::Result<Reply> {
-        loop {
-            let needed = match self.scanner.scan(&self.buffer).map_err(io::Error::other)? {
-                Scanned::Reply(length) => return Ok(Reply::from_raw(self.take(length))),
-                Scanned::Partial(needed) => needed.saturating_sub(self.buffer.len()),
-            };
-            // With room to spare, so that the last small read does not double a large buffer.
-            if self.buffer.capacity() - self.buffer.len() < needed.clamp(READ_SIZE, LARGEST_RESERVE)
-            {
-                self.buffer.reserve(needed.min(LARGEST_RESERVE) + READ_SIZE);
-            }
-            match self.stream.read_buf(&mut self.buffer).await? {
-                0 => {
-                    let closed = "the server closed the connection";
-                    return Err(io::Error::new(io::ErrorKind::UnexpectedEof, closed));
-                }
-                LONG_READ.. => tokio::task::yield_now().await,
-                _ => {}
-            }
-        }
+        self.receive_when(|_| async {}).await
     }
 
-    /// Reads the start of the next reply, and returns its least length if that is over `small`.
-    pub(super) async fn length_over(&mut self, small: usize) -> io::Result<Option<usize>> {
+    /// A large reply is read only once `admit` has completed for its least length. What that
+    /// returns is kept until the end of the reply.
+    pub(super) async fn receive_when<F: Future>(
+        &mut self,
+        admit: impl Fn(usize) -> F,
+    ) -> io::Result<Reply> {
+        let mut admission = None;
         loop {
-            match self.scanner.scan(&self.buffer).map_err(io::Error::other)? {
-                Scanned::Partial(needed) if needed > small => return Ok(Some(needed)),
-                Scanned::Partial(_) => self.buffer.reserve(READ_SIZE),
-                Scanned::Reply(_) => return Ok(None),
-            }
-            if self.stream.read_buf(&mut self.buffer).await? == 0 {
-                return Ok(None);
+            let closed =
+                || io::Error::new(io::ErrorKind::UnexpectedEof, "the server closed the connection");
+            match self.frames.next().await.ok_or_else(closed)?? {
+                Decoded::Reply(reply) => return Ok(reply),
+                Decoded::Part { needed } if admission.is_none() => {
+                    admission = Some(admit(needed).await)
+                }
+                Decoded::Part { .. } => tokio::task::yield_now().await,
             }
         }
     }
@@ -101,25 +91,71 @@ impl Connection {
     /// Whether the server has neither spoken nor hung up, as far as is known without waiting.
     pub fn is_quiet(&mut self) -> bool {
         tokio::task::unconstrained(self.receive()).now_or_never().is_none()
-            && self.buffer.is_empty()
+            && self.frames.read_buffer().is_empty()
     }
 
     pub(super) fn into_stream(self) -> Stream {
-        self.stream
+        self.frames.into_inner()
+    }
+}
+
+enum Decoded {
+    Reply(Reply),
+    /// More of a large reply has arrived.
+    Part {
+        needed: usize,
+    },
+}
+
+#[derive(Default)]
+struct ReplyDecoder {
+    scanner: ReplyScanner,
+    /// How much of the next reply had arrived at the last [`Decoded::Part`].
+    reported: usize,
+}
+
+impl Decoder for ReplyDecoder {
+    type Item = Decoded;
+    type Error = io::Error;
+
+    fn decode(&mut self, buffer: &mut BytesMut) -> io::Result<Option<Decoded>> {
+        let needed = match self.scanner.scan(buffer).map_err(io::Error::other)? {
+            Scanned::Reply(length) => {
+                self.reported = 0;
+                return Ok(Some(Decoded::Reply(Reply::from_raw(take(buffer, length)))));
+            }
+            Scanned::Partial(needed) => needed,
+        };
+        if needed > SMALL_REPLY
+            && std::mem::replace(&mut self.reported, buffer.len()) < buffer.len()
+        {
+            return Ok(Some(Decoded::Part { needed }));
+        }
+        // With room to spare, so that the last small read does not double a large buffer.
+        let missing = needed.saturating_sub(buffer.len()).min(LARGEST_RESERVE);
+        if buffer.capacity() - buffer.len() < missing.max(READ_SIZE / 2) {
+            buffer.reserve(missing + READ_SIZE);
+        }
+        Ok(None)
     }
 
-    /// A small reply is copied so that it does not keep the buffer alive, and a large one takes
-    /// the buffer with it so that an idle connection does not.
-    fn take(&mut self, length: usize) -> Bytes {
-        if length <= READ_SIZE {
-            let reply = Bytes::copy_from_slice(&self.buffer[..length]);
-            self.buffer.advance(length);
-            return reply;
-        }
-        let reply = self.buffer.split_to(length).freeze();
-        if self.buffer.is_empty() {
-            self.buffer = BytesMut::new();
-        }
-        reply
+    /// Half a reply is no other error than none.
+    fn decode_eof(&mut self, buffer: &mut BytesMut) -> io::Result<Option<Decoded>> {
+        self.decode(buffer)
     }
+}
+
+/// A small reply is copied so that it does not keep the buffer alive, and a large one takes the
+/// buffer with it so that an idle connection does not.
+fn take(buffer: &mut BytesMut, length: usize) -> Bytes {
+    if length <= READ_SIZE {
+        let reply = Bytes::copy_from_slice(&buffer[..length]);
+        buffer.advance(length);
+        return reply;
+    }
+    let reply = buffer.split_to(length).freeze();
+    if buffer.is_empty() {
+        *buffer = BytesMut::new();
+    }
+    reply
 }

@@ -13,11 +13,13 @@ use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsConnector;
 
 use super::topology::own_id;
-use super::{Connection, NodeInfo};
+use super::{Connection, NodeInfo, is_denial};
 use crate::config::{Address, ClusterSettings, ConfigError};
 use crate::net::{Stream, keep_alive};
 use crate::resp::{Protocol, Reply};
 
+/// How a node at its `maxclients` begins its error.
+pub(super) const FULL: &str = "ERR max number of clients";
 /// After this long without an answer to a TLS handshake, the port is tried in plain text too.
 const SUSPICIOUS_HANDSHAKE: Duration = Duration::from_millis(500);
 
@@ -76,14 +78,14 @@ pub enum DialError {
 }
 
 impl DialError {
+    /// The node is at its `maxclients`.
+    pub(super) fn is_full(&self) -> bool {
+        matches!(self, Self::Refused { error, .. } if error.starts_with(FULL))
+    }
+
     pub(super) fn check(command: &'static str, reply: Reply) -> Result<Reply, Self> {
         reply.into_result().map_err(|error| Self::Refused { command, error: error.text() })
     }
-}
-
-/// Whether a reply to a well-formed command says that the node never runs it for this user.
-pub fn is_denial(reply: &Reply) -> bool {
-    reply.is_error_of("NOPERM") || reply.is_error_of("ERR")
 }
 
 /// `None` for a command that is denied or renamed away. Other errors, such as BUSY, will pass.
@@ -248,9 +250,4 @@ impl Connection {
         let reply = self.call(&[&b"AUTH"[..], &user.username, &user.password]).await?;
         reply.into_result().map(drop).map_err(DialError::UserCredentials)
     }
-}
-
-/// A field of the text that INFO or CLUSTER INFO returns.
-pub fn info_field<'a>(info: &'a str, name: &str) -> Option<&'a str> {
-    info.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':'))
 }

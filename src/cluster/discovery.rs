@@ -1,14 +1,17 @@
 //! What the whole process knows about the cluster.
 
-use std::collections::{HashSet, VecDeque};
+use std::collections::VecDeque;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, SystemTime};
 
 use arc_swap::ArcSwap;
+use dashmap::DashSet;
 use prometheus::{IntCounter, IntCounterVec, IntGauge, IntGaugeVec};
 use tokio::sync::{Notify, watch};
 
+use super::capacity::Capacity;
+use super::registry::Registry;
 use super::{Dialer, Topology};
 use crate::command::CommandTable;
 use crate::metrics::Metrics;
@@ -124,6 +127,8 @@ pub struct Discovery {
     dialer: ArcSwap<Dialer>,
     pub(super) view: watch::Sender<Arc<View>>,
     pub(super) demand: Demand,
+    /// By address.
+    pub(super) capacities: Registry<Capacity>,
     events: Mutex<VecDeque<(SystemTime, String)>>,
     pub metrics: Arc<Metrics>,
     pub(super) counters: Counters,
@@ -135,17 +140,20 @@ pub(super) struct Demand {
     pub soon: AtomicBool,
     pub urgent: AtomicBool,
     /// The ids of the nodes that may have changed. `None` stands for all.
-    doubts: Mutex<HashSet<Option<String>>>,
+    doubts: DashSet<Option<String>>,
     pub changed: Notify,
 }
 
 impl Demand {
-    pub fn take_doubts(&self) -> HashSet<Option<String>> {
-        std::mem::take(&mut self.doubts.lock().unwrap_or_else(PoisonError::into_inner))
+    pub fn take_doubts(&self, mut each: impl FnMut(Option<&str>)) {
+        self.doubts.retain(|id| {
+            each(id.as_deref());
+            false
+        });
     }
 
     fn doubt(&self, id: Option<String>) {
-        self.doubts.lock().unwrap_or_else(PoisonError::into_inner).insert(id);
+        self.doubts.insert(id);
         self.changed.notify_one();
     }
 }
@@ -213,6 +221,7 @@ impl Discovery {
             dialer: ArcSwap::from_pointee(dialer),
             view: watch::Sender::new(Arc::new(View { problem, ..View::default() })),
             demand: Demand::default(),
+            capacities: Registry::default(),
             events: Mutex::default(),
             counters: Counters::new(&metrics),
             metrics,

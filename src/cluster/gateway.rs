@@ -1,23 +1,63 @@
-//! The way into the cluster for all requests of one profile on one thread.
+//! A thread's ways into the cluster: one for all requests of each profile.
 
 use std::cell::{Cell, RefCell};
+use std::collections::HashMap;
+use std::io;
+use std::ops::Deref;
 use std::rc::Rc;
 use std::time::Duration;
 
 use tokio::time::{Instant, timeout};
 
-use super::lease::IdleConnection;
+use super::idle::IdleConnections;
+use super::node::Trouble;
+use super::routes::Routes;
 use super::{
-    Cluster, Connection, DialError, Effect, Failure, Link, LinkSet, Node, Outcome, Profile, Query,
-    Reason, Refusal, Retry, Target,
+    Connection, DialError, Effect, Failure, Link, LinkSet, Node, Outcome, Profile, Query, Refusal,
+    Target, after_loss,
 };
 use crate::keyspace::Slot;
 use crate::resp::{Protocol, Reply};
 
 /// How long the writes on a broken link wait for it to be ended on the node as well.
 const KILL_DEADLINE: Duration = Duration::from_secs(3);
-/// How long a link other than the main one stays open without use.
-const IDLE_LIFETIME: Duration = Duration::from_secs(30);
+
+/// The cluster as one thread sees it: its routing table, and the gateways that are in use.
+pub struct Cluster {
+    pub(super) routes: Routes,
+    pub(super) gateways: RefCell<HashMap<Profile, Rc<Gateway>>>,
+    /// Replaced since their credentials were refused. Their open links still need watching.
+    pub(super) revoked: RefCell<Vec<Rc<Gateway>>>,
+}
+
+impl Deref for Cluster {
+    type Target = Routes;
+
+    #[inline]
+    fn deref(&self) -> &Routes {
+        &self.routes
+    }
+}
+
+impl Cluster {
+    pub fn gateway(self: &Rc<Self>, profile: &Profile) -> Rc<Gateway> {
+        let mut gateways = self.gateways.borrow_mut();
+        if let Some(gateway) = gateways.get(profile).filter(|gateway| !gateway.is_revoked()) {
+            gateway.last_wanted.set(Instant::now());
+            return gateway.clone();
+        }
+        let gateway = Rc::new(Gateway::new(self.clone(), profile.clone()));
+        self.revoked.borrow_mut().extend(gateways.insert(profile.clone(), gateway.clone()));
+        gateway
+    }
+
+    /// How many gateways act as this cluster user.
+    pub fn gateways_of(&self, username: &[u8]) -> usize {
+        let is_its =
+            |profile: &&Profile| profile.user.as_ref().is_some_and(|it| it.username == username);
+        self.gateways.borrow().keys().filter(is_its).count()
+    }
+}
 
 pub struct Gateway {
     pub cluster: Rc<Cluster>,
@@ -26,20 +66,20 @@ pub struct Gateway {
     links: RefCell<Vec<Option<Rc<Link>>>>,
     /// Links to nodes that have left the topology, which may still owe replies.
     departing: RefCell<Vec<Rc<Link>>>,
-    pub(super) idle_connections: RefCell<Vec<IdleConnection>>,
+    pub(super) idle_connections: IdleConnections,
     pub(super) last_wanted: Cell<Instant>,
     is_revoked: Cell<bool>,
     tracking_refused: Cell<bool>,
 }
 
 impl Gateway {
-    pub(super) fn new(cluster: Rc<Cluster>, profile: Profile) -> Self {
+    fn new(cluster: Rc<Cluster>, profile: Profile) -> Self {
         Self {
             cluster,
             profile,
             links: RefCell::default(),
             departing: RefCell::default(),
-            idle_connections: RefCell::default(),
+            idle_connections: IdleConnections::default(),
             last_wanted: Cell::new(Instant::now()),
             is_revoked: Cell::new(false),
             tracking_refused: Cell::new(false),
@@ -56,44 +96,6 @@ impl Gateway {
         self.tracking_refused.get()
     }
 
-    /// Runs a query on the owner of a slot, following redirects and waiting out outages for up to
-    /// `cluster.hold`. Concurrent calls may overtake one another.
-    pub async fn run(self: &Rc<Self>, slot: Slot, query: &Query) -> Result<Reply, Failure> {
-        self.run_with(Retry::new(self, slot), query).await
-    }
-
-    /// Like [`Self::run`], with a [`Retry`] of the caller's own.
-    pub async fn run_with(
-        self: &Rc<Self>,
-        mut retry: Retry,
-        query: &Query,
-    ) -> Result<Reply, Failure> {
-        loop {
-            let target = retry.target().await?;
-            match retry.attempt(&target, query, false).await? {
-                Ok(reply) => return Ok(reply),
-                Err(refusal) => retry.absorb(refusal).await?,
-            }
-        }
-    }
-
-    /// Like [`Self::run`], but `None` if a migration has torn the query's keys apart, which may last.
-    pub async fn run_unless_torn(
-        self: &Rc<Self>,
-        slot: Slot,
-        query: &Query,
-    ) -> Result<Option<Reply>, Failure> {
-        let mut retry = Retry::new(self, slot);
-        loop {
-            let target = retry.target().await?;
-            match retry.attempt(&target, query, false).await? {
-                Ok(reply) => return Ok(Some(reply)),
-                Err(refusal) if refusal.reason == Reason::TryAgain => return Ok(None),
-                Err(refusal) => retry.absorb(refusal).await?,
-            }
-        }
-    }
-
     /// The reply, or why the query should be sent again. Fails for a write that may have run.
     pub fn judge(
         &self,
@@ -101,20 +103,10 @@ impl Gateway {
         query: &Query,
         outcome: Outcome,
     ) -> Result<Result<Reply, Refusal>, Failure> {
-        if matches!(outcome, Outcome::Lost) && query.effect == Effect::Write {
-            return Err(self.cluster.count(Failure::OutcomeUnknown));
+        if let Outcome::Lost = outcome {
+            after_loss(query.effect).map_err(|failure| self.cluster.count(failure))?;
         }
         Ok(outcome.or_refusal(node))
-    }
-
-    /// Like [`Self::run`], with the node's errors and the proxy's both as `Err`.
-    pub async fn try_run(self: &Rc<Self>, slot: Slot, query: &Query) -> Result<Reply, Reply> {
-        self.run(slot, query).await?.into_result()
-    }
-
-    /// Like [`Self::try_run`], for a query that any master can answer.
-    pub async fn try_run_anywhere(self: &Rc<Self>, query: &Query) -> Result<Reply, Reply> {
-        self.try_run(self.cluster.any_slot(), query).await
     }
 
     /// One attempt on one node. The query is queued before this returns.
@@ -235,6 +227,17 @@ impl Gateway {
         connection
     }
 
+    /// Holds a failed dial against the node, unless it was the user's credentials that failed.
+    pub(super) fn blame(&self, node: &Rc<Node>, error: DialError) -> Trouble {
+        let is_users = matches!(error, DialError::UserCredentials(_));
+        let trouble = Trouble::Dial(error.into());
+        match is_users {
+            true => self.is_revoked.set(true),
+            false => self.cluster.mark_down(node, &trouble),
+        }
+        trouble
+    }
+
     /// RESP2 has no pushes, so a link that tracks comes with a connection for its invalidations.
     async fn prepare(
         &self,
@@ -269,18 +272,12 @@ impl Gateway {
         let (cluster, tracking) = (self.cluster.clone(), self.profile.tracking);
         let connection = tokio::select! {
             biased;
-            () = link.closed.notified() => return,
+            () = link.closed.cancelled() => return,
             connection = Box::pin(self.prepare(&link.node, link.set == LinkSet::REPLICA)) => connection,
         };
         let (connection, companion) = match connection {
             Ok(connection) => connection,
-            Err(error) => {
-                match error {
-                    DialError::UserCredentials(_) => self.is_revoked.set(true),
-                    _ => cluster.mark_down(&link.node, &error.to_string()),
-                }
-                return link.close(&error.to_string());
-            }
+            Err(error) => return link.close(self.blame(&link.node, error)),
         };
         // An open link must not keep a gateway that no client uses any more.
         let gateway = Rc::downgrade(&self);
@@ -311,7 +308,7 @@ impl Gateway {
     }
 
     /// The other links that may carry the next write of a client that has one on `link`.
-    fn successors(&self, link: &Link) -> Vec<Rc<Link>> {
+    pub(super) fn successors(&self, link: &Link) -> Vec<Rc<Link>> {
         let has_limits = self.cluster.client_memory().is_some();
         let mut others = self.open_links();
         others.retain(|it| Rc::ptr_eq(&it.node, &link.node) && it.set != link.set);
@@ -322,7 +319,7 @@ impl Gateway {
 
     /// A write on a broken link must not run after its client's next one. Each new connection sees
     /// to that, so one is made before the client is told, or else no open link is left.
-    async fn fence_off(&self, link: &Link, why: &str) {
+    async fn fence_off(&self, link: &Link, why: &io::Error) {
         if self.successors(link).is_empty() {
             return;
         }
@@ -333,38 +330,25 @@ impl Gateway {
         }
     }
 
+    /// The place of a node that has left may go to another, so its links are kept elsewhere.
+    pub(super) fn set_aside_departed(&self) {
+        let (mut links, mut departing) = (self.links.borrow_mut(), self.departing.borrow_mut());
+        departing.extend(links.iter_mut().filter_map(|it| it.take_if(|it| it.node.has_left.get())));
+        departing.retain(|link| !link.is_closed());
+    }
+
     pub(super) fn open_links(&self) -> Vec<Rc<Link>> {
         let (links, departing) = (self.links.borrow(), self.departing.borrow());
         links.iter().flatten().chain(&*departing).filter(|it| !it.is_closed()).cloned().collect()
     }
-
-    /// Closes the links that are not worth waiting on. Returns whether any owes a reply.
-    pub(super) fn inspect_links(&self) -> bool {
-        let (mut links, mut departing) = (self.links.borrow_mut(), self.departing.borrow_mut());
-        // The place of a node that has left may go to another.
-        departing.extend(links.iter_mut().filter_map(|it| it.take_if(|it| it.node.has_left.get())));
-        departing.retain(|link| !link.is_closed());
-        drop((links, departing));
-        let (open, budget) = (self.open_links(), self.cluster.reply_budget());
-        for link in &open {
-            link.adjust_window(budget);
-            if let Some(why) = self.cluster.case_against(link) {
-                self.cluster.mark_down(&link.node, why);
-                self.successors(link).iter().chain([link]).for_each(|link| link.close(why));
-            } else if link.set != LinkSet::MAIN && link.idle_time() > IDLE_LIFETIME {
-                link.close("it is not in use");
-            }
-        }
-        open.iter().any(|link| !link.is_idle())
-    }
 }
 
 /// Returns why the connection ended.
-async fn pass_on_invalidations(mut connection: Connection, cluster: &Cluster) -> String {
+async fn pass_on_invalidations(mut connection: Connection, cluster: &Cluster) -> io::Error {
     loop {
         match connection.receive().await {
             Ok(push) => cluster.watches.on_push(&push),
-            Err(error) => return error.to_string(),
+            Err(error) => return error,
         }
     }
 }

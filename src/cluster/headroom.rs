@@ -1,13 +1,13 @@
 //! How much memory a node can spare for the proxy's own work, and who is using it.
 
-use std::collections::HashMap;
 use std::pin::pin;
 use std::rc::Rc;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use tokio::sync::Notify;
 
+use super::registry::Registry;
 use super::{Gateway, Node, Outcome, Query, info_field};
 
 /// One proxy uses one part in so many of what is free. The rest is for other proxies and for data.
@@ -101,18 +101,11 @@ impl Drop for Share {
 }
 
 /// An account for each node, while it is in use.
-#[derive(Default)]
-pub struct Accounts(Mutex<HashMap<String, Weak<Account>>>);
+pub type Accounts = Registry<Account>;
 
 impl Accounts {
     pub fn of(&self, node: &Node) -> Arc<Account> {
-        let mut accounts = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        accounts.get(&node.id).and_then(Weak::upgrade).unwrap_or_else(|| {
-            let account = Arc::default();
-            accounts.retain(|_, account| account.strong_count() > 0);
-            accounts.insert(node.id.clone(), Arc::downgrade(&account));
-            account
-        })
+        self.get(&node.id)
     }
 }
 

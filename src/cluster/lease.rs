@@ -1,6 +1,5 @@
 //! Connections lent to one request at a time, for commands that would stall or change a shared one.
 
-use std::collections::HashMap;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,28 +7,14 @@ use std::time::Duration;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::{Instant, timeout};
 
-use super::link::ASKING;
-use super::outcome::{Setback, Verdict};
 use super::{
-    Cluster, Connection, Failure, Gateway, Node, Outcome, Profile, Query, Refusal, Retry, Target,
+    Connection, Failure, Gateway, Node, Outcome, Profile, Query, Reason, Refusal, Retry, Target,
     Waited,
 };
-use crate::resp::Protocol;
+use crate::resp::{Protocol, Reply};
 
-const SMALL_REPLY: usize = 32 << 10;
-/// How long an unused connection is kept for the next lease.
-const IDLE_LIFETIME: Duration = Duration::from_secs(30);
-/// A gateway keeps this many for that long to each node, and the others only briefly.
-const FEW_IDLE: usize = 4;
-const SURPLUS_LIFETIME: Duration = Duration::from_secs(1);
 /// How long after a failed dial no other is made for a lease.
 const DIAL_PAUSE: Duration = Duration::from_millis(50);
-
-pub(super) struct IdleConnection {
-    node: Rc<Node>,
-    connection: Connection,
-    since: Instant,
-}
 
 /// Dropping a lease closes its connection, which undoes whatever state it was left in.
 pub struct Lease {
@@ -53,6 +38,22 @@ impl Drop for Loan {
 }
 
 impl Retry {
+    /// Like [`Gateway::run`] on a lease, which the caller then has to keep or release.
+    #[allow(dead_code)]
+    pub async fn run_leased(&mut self, query: &Query) -> Result<(Lease, Reply), Failure> {
+        loop {
+            let mut lease = self.lease().await?;
+            let outcome = lease.exchange_promptly(query).await;
+            match self.gateway.judge(&lease.node, query, outcome)? {
+                Ok(reply) => return Ok((lease, reply)),
+                Err(refusal) => {
+                    lease.end_after(&refusal);
+                    self.absorb(refusal).await?;
+                }
+            }
+        }
+    }
+
     /// Leases a connection to the node that should be tried next.
     pub async fn lease(&mut self) -> Result<Lease, Failure> {
         loop {
@@ -88,7 +89,7 @@ impl Gateway {
         node: &Rc<Node>,
     ) -> Result<Result<Lease, Refusal>, Failure> {
         let permit = self.wait_for_permit(&node.leases).await?;
-        Ok(self.lend(node, permit, self.take_idle(node)).await)
+        Ok(self.lend(node, permit, self.idle_connections.take(node)).await)
     }
 
     /// Like [`Self::lease`], for a command that waits for data and cannot do without.
@@ -111,7 +112,7 @@ impl Gateway {
         }
         let long_permit = node.long_leases.clone().try_acquire_owned().ok()?;
         let permit = node.leases.clone().try_acquire_owned().ok()?;
-        let idle = self.take_idle(node);
+        let idle = self.idle_connections.take(node);
         let _dial = if idle.is_none() { Some(node.capacity.admit_waiter()?) } else { None };
         let lease = self.lend(node, permit, idle).await.ok()?;
         if !node.capacity.is_reported() {
@@ -173,64 +174,6 @@ impl Gateway {
             node.unavailable(error)
         })
     }
-
-    fn take_idle(&self, node: &Rc<Node>) -> Option<Connection> {
-        let mut idle = self.idle_connections.borrow_mut();
-        loop {
-            let newest = idle.iter().rposition(|idle| Rc::ptr_eq(&idle.node, node))?;
-            let mut connection = idle.remove(newest).connection;
-            if connection.is_quiet() {
-                return Some(connection);
-            }
-        }
-    }
-
-    pub(super) fn close_stale_idle_connections(&self) {
-        let mut idle = self.idle_connections.borrow_mut();
-        let mut newer = HashMap::<_, usize>::new();
-        idle.iter().for_each(|idle| *newer.entry(idle.node.index).or_default() += 1);
-        idle.retain(|IdleConnection { node, since, .. }| {
-            let newer = *newer.entry(node.index).and_modify(|count| *count -= 1).or_default();
-            let lifetime = if newer < FEW_IDLE { IDLE_LIFETIME } else { SURPLUS_LIFETIME };
-            let is_in_the_way = node.capacity.is_full() || newer > 0 && node.capacity.is_crowded();
-            since.elapsed() < lifetime && !node.is_written_off() && !is_in_the_way
-        });
-    }
-}
-
-impl Connection {
-    /// A script's error arrives as a reply, however it is worded.
-    pub(super) async fn exchange(
-        &mut self,
-        cluster: &Cluster,
-        target: &Target,
-        query: &Query,
-        is_script: bool,
-    ) -> Outcome {
-        let exchange = async {
-            let asking = if target.asking { ASKING } else { b"" };
-            if let Err(error) = self.send(&[asking, &query.bytes].concat()).await {
-                return Ok(Outcome::Refused(target.node.unavailable(error)));
-            }
-            let mut verdict = Verdict::default();
-            for _ in 1..query.commands + u32::from(target.asking) {
-                verdict.note_earlier(self.receive().await?.raw());
-            }
-            let _turn = match self.length_over(SMALL_REPLY).await? {
-                Some(length) => cluster.turn_to_receive(length).await,
-                None => None,
-            };
-            let reply = self.receive().await?;
-            std::io::Result::Ok(match verdict.conclude(reply.raw()) {
-                Some(Setback::Refused(reason)) if !is_script => {
-                    Outcome::Refused(Refusal { node: target.node.clone(), reason })
-                }
-                Some(Setback::Aborted(error)) => Outcome::Replied(error),
-                _ => Outcome::Replied(reply),
-            })
-        };
-        exchange.await.unwrap_or(Outcome::Lost)
-    }
 }
 
 impl Lease {
@@ -257,10 +200,15 @@ impl Lease {
         timeout(limit, self.exchange(query)).await.unwrap_or(Outcome::Lost)
     }
 
+    /// A redirect leaves a connection clean, and a migration brings one with every attempt.
+    pub fn end_after(self, refusal: &Refusal) {
+        if !matches!(refusal.reason, Reason::Unavailable(_)) {
+            self.release();
+        }
+    }
+
     /// Returns the connection for reuse. It must owe no reply and watch no key.
     pub fn release(self) {
-        let idle =
-            IdleConnection { node: self.node, connection: self.connection, since: Instant::now() };
-        self.loan.gateway.idle_connections.borrow_mut().push(idle);
+        self.loan.gateway.idle_connections.put(self.node, self.connection);
     }
 }

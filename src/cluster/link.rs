@@ -14,21 +14,24 @@
 
 use std::cell::{Cell, RefCell};
 use std::collections::{HashSet, VecDeque};
+use std::io;
+use std::ops::ControlFlow;
 use std::rc::Rc;
-use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use bytes::Bytes;
-use tokio::sync::{Notify, oneshot};
+use tokio::sync::oneshot;
 use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
 
-use super::outcome::{Setback, Verdict};
+use super::exchange::{ASKING, Errors, Exception};
+use super::pipe::{Frames, serve_pipe};
+use super::routes::Routes;
 use super::window::Window;
-use super::{Cluster, Connection, LinkSet, Node, Outcome, Query, Refusal, Sending, Watches};
-use crate::net::{Inbox, LARGE, Piece, Reactor, TURN_BYTES, Wire};
-use crate::resp::{Reply, ReplyScanner, Scanned};
+use super::{Connection, LinkSet, Node, Outcome, Query, Refusal, Sending, Watches};
+use crate::net::{LARGE, Piece, Reactor, Wire};
+use crate::resp::Reply;
 
-pub(super) const ASKING: &[u8] = b"*1\r\n$6\r\nASKING\r\n";
 const UNASKED: &str = "it sent a reply that nobody asked for";
 const MAX_REMEMBERED_SCRIPTS: usize = 4096;
 
@@ -37,7 +40,8 @@ thread_local! {
     static HELD_BACK: Cell<u64> = const { Cell::new(0) };
 }
 
-/// Told what became of a request. It must not send on a link from within the call.
+/// Told what became of a request. What it sends on the same link from within the call is queued
+/// after the replies that have arrived.
 pub trait Receiver {
     fn receive(self: Rc<Self>, ticket: u64, delivery: Delivery<'_>);
 
@@ -63,6 +67,10 @@ struct Pending {
     earlier_replies: u32,
 }
 
+/// A request that came while replies were being delivered: its bytes, and how many replies it has
+/// before the last, for whom.
+type Postponed = (Bytes, u32, Rc<dyn Receiver>, u64);
+
 struct Queue {
     pending: VecDeque<Pending>,
     window: Window,
@@ -72,7 +80,7 @@ struct Queue {
     retained_large: VecDeque<Bytes>,
     /// Where the oldest pending request starts in the stream of all bytes sent.
     answered_bytes: u64,
-    verdict: Verdict,
+    errors: Errors,
 }
 
 /// The newest pending requests, which are not on the wire yet.
@@ -89,9 +97,10 @@ pub struct Link {
     pub(super) set: LinkSet,
     wire: Rc<Wire>,
     queue: RefCell<Queue>,
+    postponed: RefCell<Vec<Postponed>>,
     is_established: Cell<bool>,
     is_closed: Cell<bool>,
-    pub(super) closed: Notify,
+    pub(super) closed: CancellationToken,
     last_progress: Cell<u64>,
     sent_at_last_check: Cell<u64>,
 
@@ -118,7 +127,8 @@ impl Link {
             queue: RefCell::new(Queue::new(reply_budget)),
             is_established: Cell::new(false),
             is_closed: Cell::new(false),
-            closed: Notify::new(),
+            closed: CancellationToken::new(),
+            postponed: RefCell::default(),
 
             sent_at_last_check: Cell::new(0),
 
@@ -176,7 +186,9 @@ impl Link {
         receiver: Rc<dyn Receiver>,
         ticket: u64,
     ) {
-        let mut queue = self.queue.borrow_mut();
+        let Ok(mut queue) = self.queue.try_borrow_mut() else {
+            return self.postpone(request, earlier_replies, receiver, ticket);
+        };
         if queue.pending.len() < queue.window.size {
             self.wire.put(request);
         } else {
@@ -194,6 +206,11 @@ impl Link {
         };
         let sent_at = self.wire.reactor().now();
         queue.pending.push_back(Pending { receiver, ticket, sent_at, retained, earlier_replies });
+    }
+
+    #[cold]
+    fn postpone(&self, request: Piece<'_>, earlier: u32, receiver: Rc<dyn Receiver>, ticket: u64) {
+        self.postponed.borrow_mut().push((request.to_bytes(), earlier, receiver, ticket));
     }
 
     /// Whatever is held back when this returns is past the window, so a new request stays behind it.
@@ -226,10 +243,10 @@ impl Link {
         self.queue.borrow().held_back.requests.front().copied()
     }
 
-    /// Sends that request in spite of the window, unless `most` are in flight. Returns whether it did.
-    pub(super) fn release_oldest(&self, most: usize) -> bool {
+    /// Sends that request in spite of the window, unless one is in flight. Returns whether it did.
+    pub(super) fn release_oldest(&self) -> bool {
         let queue = &mut self.queue.borrow_mut();
-        (queue.in_flight() < most).then(|| self.release_one(queue)).is_some()
+        (queue.in_flight() == 0).then(|| self.release_one(queue)).is_some()
     }
 
     /// Whether the node has been sent a request that it has not answered.
@@ -238,7 +255,7 @@ impl Link {
     }
 
     pub(super) fn is_idle(&self) -> bool {
-        self.queue.borrow().pending.is_empty()
+        self.queue.try_borrow().is_ok_and(|queue| queue.pending.is_empty())
     }
 
     pub(super) fn idle_time(&self) -> Duration {
@@ -253,76 +270,46 @@ impl Link {
     }
 
     /// Passes replies on until the connection ends, and returns why it did.
-    pub(super) async fn serve(&self, connection: Connection, cluster: &Cluster) -> String {
+    pub(super) async fn serve(&self, connection: Connection, routes: &Routes) -> io::Error {
         self.client_id.set(connection.id);
-        self.wire.attach(connection.into_stream()).await;
         self.is_established.set(true);
-        let mut reader = Reader::default();
-        std::future::poll_fn(|cx| {
-            let ended = self.poll_replies(&mut reader, cluster, cx);
-            reader.inbox.release(self.wire.reactor());
-            ended.map(|ended| ended.unwrap_or_else(|error| error.to_string()))
+        serve_pipe(&self.wire, connection, |frames| {
+            let delivered = self.deliver_all(frames, routes);
+            for (request, earlier, receiver, ticket) in self.postponed.take() {
+                self.enqueue(Piece::of(&request), earlier, receiver, ticket);
+            }
+            delivered
         })
         .await
     }
 
-    fn poll_replies(
-        &self,
-        reader: &mut Reader,
-        cluster: &Cluster,
-        cx: &mut Context<'_>,
-    ) -> Poll<std::io::Result<String>> {
-        self.wire.resume();
-        let (mut allowance, watches) = (TURN_BYTES, &cluster.watches);
-        loop {
-            if allowance == 0 {
-                self.wire.reactor().wake_next_turn(cx.waker());
-                return Poll::Pending;
-            }
-            // After a failed write the replies that did arrive are still read, up to the error.
-            match ready!(reader.inbox.poll_fill(&self.wire, cx, reader.needed, TURN_BYTES))? {
-                0 => return Poll::Ready(Ok("it closed the connection".into())),
-                length => allowance = allowance.saturating_sub(length),
-            }
-            let now = self.wire.reactor().now();
-            self.last_progress.set(now);
-            let mut queue = self.queue.borrow_mut();
-            if let Some(oldest) = queue.pending.front() {
-                self.wire.reactor().pacer.note_round_trip(now - oldest.sent_at);
-            }
-            let (waiting, mut largest) = (queue.pending.len(), 0);
-            reader.needed = loop {
-                let length = match reader.scanner.scan(reader.inbox.unread()) {
-                    Ok(Scanned::Reply(length)) => length,
-                    Ok(Scanned::Partial(needed)) => break needed,
-                    Err(error) => return Poll::Ready(Ok(error.to_string())),
-                };
-                largest = largest.max(length);
-                let was_expected = if length < LARGE {
-                    let reply = Piece::Small(&reader.inbox.unread()[..length]);
-                    let was_expected = self.deliver(&mut queue, reply, now, watches);
-                    reader.inbox.consume(length);
-                    was_expected
-                } else {
-                    self.deliver(&mut queue, Piece::Large(&reader.inbox.take(length)), now, watches)
-                };
-                if !was_expected {
-                    return Poll::Ready(Ok(UNASKED.into()));
-                }
-            };
-            if queue.pending.len() < queue.held_back.requests.len() {
-                return Poll::Ready(Ok(UNASKED.into()));
-            }
-            let answered = waiting - queue.pending.len();
-            queue.window.note_replies(answered, largest.max(reader.needed), waiting);
-            queue.compact();
-            if cluster.gateways.sending.get() == Sending::Open {
-                self.release(&mut queue);
-            } else {
-                drop(queue);
-                cluster.regulate_links();
-            }
+    fn deliver_all(&self, frames: &mut Frames, routes: &Routes) -> io::Result<()> {
+        let (queue, now) = (&mut *self.queue.borrow_mut(), self.wire.reactor().now());
+        self.last_progress.set(now);
+        if let Some(oldest) = queue.pending.front() {
+            self.wire.reactor().pacer.note_round_trip(now - oldest.sent_at);
         }
+        let (waiting, mut largest, mut was_expected) = (queue.pending.len(), 0, true);
+        frames.for_each(|reply| {
+            largest = largest.max(reply.len());
+            if self.deliver(queue, reply, now, &routes.watches) {
+                return ControlFlow::Continue(());
+            }
+            was_expected = false;
+            ControlFlow::Break(())
+        })?;
+        if !was_expected || queue.pending.len() < queue.held_back.requests.len() {
+            return Err(io::Error::other(UNASKED));
+        }
+        let answered = waiting - queue.pending.len();
+        queue.window.note_replies(answered, largest.max(frames.needed), waiting);
+        if routes.sending() != Sending::Open {
+            queue.window.adjust(0);
+            routes.throttle.changed.notify_one();
+        }
+        self.release(queue);
+        queue.compact();
+        Ok(())
     }
 
     #[inline(always)]
@@ -334,19 +321,19 @@ impl Link {
         let Some(oldest) = queue.pending.front_mut() else { return false };
         if oldest.earlier_replies > 0 {
             oldest.earlier_replies -= 1;
-            queue.verdict.note_earlier(&reply);
+            queue.errors.note_earlier(&reply);
             return true;
         }
         let explained;
-        let outcome = match queue.verdict.conclude(&reply) {
+        let outcome = match queue.errors.conclude(&reply) {
             None => Outcome::Replied(reply),
-            Some(Setback::Refused(_)) if oldest.receiver.is_script(oldest.ticket) => {
+            Some(Exception::Refused(_)) if oldest.receiver.is_script(oldest.ticket) => {
                 Outcome::Replied(reply)
             }
-            Some(Setback::Refused(reason)) => {
+            Some(Exception::Refused(reason)) => {
                 Outcome::Refused(Refusal { node: self.node.clone(), reason })
             }
-            Some(Setback::Aborted(error)) => {
+            Some(Exception::Aborted(error)) => {
                 explained = error;
                 Outcome::Replied(Piece::of(explained.raw()))
             }
@@ -385,12 +372,12 @@ impl Link {
     }
 
     /// Ends the link. Requests that the socket never took in full are refused, the rest are lost.
-    pub(super) fn close(&self, why: &str) {
+    pub(super) fn close(&self, why: impl std::fmt::Display) {
         if self.is_closed.replace(true) {
             return;
         }
         self.abandon();
-        self.closed.notify_one();
+        self.closed.cancel();
         let (mut queue, refusal) = (self.queue.replace(Queue::new(0)), self.node.unavailable(why));
 
         while let Some(end) = queue.end_of_oldest() {
@@ -440,7 +427,7 @@ impl Queue {
             retained_start: 0,
             retained_large: VecDeque::new(),
             answered_bytes: 0,
-            verdict: Verdict::default(),
+            errors: Errors::default(),
         }
     }
 
@@ -469,13 +456,6 @@ impl Queue {
         self.pending.shrink_to(1024);
         self.held_back.requests.shrink_to(1024);
     }
-}
-
-#[derive(Default)]
-struct Reader {
-    inbox: Inbox,
-    scanner: ReplyScanner,
-    needed: usize,
 }
 
 /// Wakes an async caller, if there is one.

@@ -8,11 +8,11 @@ use futures_util::future::join_all;
 
 use super::topology::NodeLine;
 use super::{
-    Cluster, Effect, Failure, Gateway, Hold, Node, Outcome, Profile, Query, Reason, Refusal,
-    Suspicion, Target,
+    Cluster, Failure, Gateway, Hold, Node, Outcome, Profile, Query, Refusal, Suspicion, Target,
+    after_loss,
 };
 use crate::keyspace::{SLOT_COUNT, Slot};
-use crate::resp::Reply;
+use crate::resp::{Fault, Reply};
 
 /// The masters at one moment.
 pub struct Survey {
@@ -158,17 +158,6 @@ impl Cluster {
     }
 }
 
-impl Hold {
-    /// Waits after a refusal of a command that is meant for one node rather than for a slot.
-    pub async fn wait_for(&mut self, refusal: &Refusal) -> Result<(), Failure> {
-        let reason = match &refusal.reason {
-            Reason::Unavailable(reason) => reason,
-            _ => "the topology is changing",
-        };
-        self.wait_out(Some(&refusal.node), reason).await
-    }
-}
-
 impl Gateway {
     /// Runs a query once on each master, waiting for those that are being replaced.
     pub async fn on_masters(
@@ -207,7 +196,7 @@ impl Gateway {
         let (mut hold, mut was_lost) = (Hold::new(&self.cluster), false);
         loop {
             match self.attempt(&target, query, false, &mut suspicion).await? {
-                Outcome::Lost if query.effect == Effect::Read => was_lost = true,
+                Outcome::Lost if after_loss(query.effect).is_ok() => was_lost = true,
                 // It may still be busy with the read, and must not get that on the link again.
                 Outcome::Refused(refusal)
                     if was_lost && node.is_master() && !node.is_written_off() =>
@@ -224,9 +213,10 @@ impl Gateway {
         match self.ask(node, query, false).await {
             Outcome::Replied(reply) => reply.into_result(),
             Outcome::Lost => Err(self.cluster.count(Failure::OutcomeUnknown).into()),
-            Outcome::Refused(_) => {
-                Err(Reply::error(format!("ERR slotmux: node {} is unavailable", node.address)))
-            }
+            Outcome::Refused(_) => Err(Reply::own_error(
+                Fault::Unavailable,
+                format!("node {} is unavailable", node.address),
+            )),
         }
     }
 }

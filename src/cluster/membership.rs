@@ -6,15 +6,16 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::routes::NO_OWNER;
-use super::{Cluster, Node, NodeInfo, Topology, View};
+use super::node::Trouble;
+use super::routes::{NO_OWNER, Routes};
+use super::{Node, NodeInfo, Topology, View};
 use crate::keyspace::SLOT_COUNT;
 
 /// How long some reports may go on calling a master failed after others have stopped.
 const VERDICT_ECHO: Duration = Duration::from_secs(60);
 
-impl Cluster {
-    pub(super) fn adopt(self: &Rc<Self>, view: Arc<View>) {
+impl Routes {
+    pub(super) fn adopt(&self, view: Arc<View>) {
         let topology = view.topology.clone();
         let is_news = view.problem.is_none() || !Arc::ptr_eq(&topology, &self.view().topology);
         self.view.replace(view);
@@ -25,7 +26,7 @@ impl Cluster {
         self.announce_change();
     }
 
-    fn apply(self: &Rc<Self>, topology: &Topology) {
+    fn apply(&self, topology: &Topology) {
         let nodes: Vec<_> = topology.nodes.iter().map(|info| self.find_or_add(info)).collect();
         let mut owners = vec![NO_OWNER; SLOT_COUNT];
         for range in &topology.ranges {
@@ -41,7 +42,7 @@ impl Cluster {
             };
             node.reprieved.set(node.reprieved.get().filter(|since| !is_void(since)));
             if node.is_written_off() && !had_failed {
-                self.mark_down(node, "the cluster has declared it failed");
+                self.mark_down(node, &Trouble::Failed);
             }
         }
         let has_left = |node: &mut Rc<Node>| !nodes.iter().any(|other| Rc::ptr_eq(node, other));

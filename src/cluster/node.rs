@@ -9,15 +9,28 @@ use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::capacity::Capacity;
-use super::{
-    Connection, DialError, Dialer, Discovery, NodeInfo, Profile, Reason, Refusal, info_field,
-};
+use super::{Connection, DialError, Dialer, Discovery, NodeInfo, Profile, info_field};
 use crate::config::Address;
 use crate::metrics::Timing;
 
 /// How long a node gets to drop an abandoned link that the proxy may not kill.
 const ABANDONED_LINK_WAIT: Duration = Duration::from_secs(1);
 const ABANDONED_LINK_POLL: Duration = Duration::from_millis(20);
+
+/// Why a node is not used.
+#[derive(Clone, Debug, thiserror::Error)]
+pub(super) enum Trouble {
+    #[error("it was silent for longer than cluster.timeout")]
+    Silent,
+    #[error("it is silent, and other nodes can serve")]
+    Replaced,
+    #[error("the cluster has declared it failed")]
+    Failed,
+    #[error("the cluster has written it off")]
+    WrittenOff,
+    #[error(transparent)]
+    Dial(Rc<DialError>),
+}
 
 /// A node that changes its address becomes a new `Node`.
 pub struct Node {
@@ -32,7 +45,7 @@ pub struct Node {
     last_term: Rc<Cell<u32>>,
     pub(super) has_left: Cell<bool>,
     /// Since when and why it cannot be connected to.
-    pub(super) down: RefCell<Option<(Instant, Rc<str>)>>,
+    pub(super) down: RefCell<Option<(Instant, Trouble)>>,
     /// When it answered in spite of being declared failed, if it still owns slots.
     pub(super) reprieved: Cell<Option<Instant>>,
     /// The client ids of links that were closed with requests in flight.
@@ -85,7 +98,7 @@ impl Node {
             leases: Arc::new(Semaphore::new(max_leases)),
             long_leases: Arc::new(Semaphore::new(max_leases - max_leases / 8)),
             failed_lease: RefCell::default(),
-            capacity: Capacity::of(&info.address),
+            capacity: discovery.capacities.get(&info.address.to_string()),
             timing,
         }
     }
@@ -141,15 +154,6 @@ impl Node {
     /// Changes when the server restarts. Empty until it has been connected to, or if INFO is denied.
     pub fn run_id(&self) -> String {
         self.run_id.borrow().clone()
-    }
-
-    pub fn unavailable(self: &Rc<Self>, why: impl std::fmt::Display) -> Refusal {
-        let reason = Reason::Unavailable(format!("node {}: {why}", self.address).into());
-        Refusal { node: self.clone(), reason }
-    }
-
-    pub fn connection_lost(self: &Rc<Self>) -> Refusal {
-        self.unavailable("connection lost")
     }
 
     /// Opens a connection in the profile's protocol and as its user, within `cluster.timeout`.
@@ -237,4 +241,10 @@ impl Node {
         );
         Ok(())
     }
+}
+
+pub struct Target {
+    pub node: Rc<Node>,
+    /// Each request must be preceded by ASKING.
+    pub asking: bool,
 }

@@ -253,7 +253,7 @@ impl Refresher {
             } else if demand.soon.load(Relaxed) || discovery.view().problem.is_some() {
                 due = due.min(Instant::now() + relaxed);
             }
-            demand.take_doubts().iter().for_each(|id| self.learner.doubt(id.as_deref()));
+            demand.take_doubts(|id| self.learner.doubt(id));
             let dialer = discovery.dialer();
             tokio::select! {
                 biased;

@@ -1,114 +1,12 @@
-//! Decides what each redirect or outage leads to: another node, a wait, or giving up.
+//! Takes a request to its slot, doing what the [`RetryPolicy`] decides on the way.
 
-use std::cell::Cell;
 use std::rc::Rc;
-use std::time::Duration;
 
-use tokio::time::{Instant, timeout};
-
-use super::{Cluster, Failure, Gateway, Node, Query, Reason, Refusal, Suspicion};
+use super::policy::{Next, RetryPolicy};
+use super::{Failure, Gateway, Hold, Node, Query, Reason, Refusal, Suspicion, Target};
 use crate::config::Address;
 use crate::keyspace::Slot;
 use crate::resp::Reply;
-
-/// Refusals in a row that are followed without a pause: a MOVED, an ASK, and one to spare.
-const FREE_HOPS: u32 = 3;
-const LONGEST_PAUSE: Duration = Duration::from_millis(32);
-/// How long into an outage a promotion is watched for closely, however short `cluster.hold` is.
-const CLOSE_WATCH: Duration = Duration::from_secs(60);
-
-tokio::task_local! {
-    static WAITED: Cell<Duration>;
-}
-
-/// How much of `cluster.hold` the request that the current task works on has used up. All of its
-/// holds share that time, and the wait behind its client's earlier requests counts too.
-pub struct Waited;
-
-impl Waited {
-    /// Runs the work for a request that arrived `waited` ago.
-    pub fn scope<F: Future>(waited: Duration, work: F) -> impl Future<Output = F::Output> {
-        WAITED.scope(Cell::new(waited), work)
-    }
-
-    pub fn so_far() -> Duration {
-        WAITED.try_with(Cell::get).unwrap_or_default()
-    }
-
-    /// Counts a wait other than a [`Hold`].
-    pub fn add(wait: Duration) {
-        let _ = WAITED.try_with(|waited| waited.set(waited.get() + wait));
-    }
-
-    /// For a request that the cluster has accepted, and that may meet another outage much later.
-    pub fn reset() {
-        // Work that no client waits for has no such time.
-        let _ = WAITED.try_with(Cell::take);
-    }
-}
-
-/// The patience of a request that has not run: pauses that grow, for up to `cluster.hold`.
-pub struct Hold {
-    cluster: Rc<Cluster>,
-    since: Option<Instant>,
-    pause: Duration,
-}
-
-impl Hold {
-    pub fn new(cluster: &Rc<Cluster>) -> Self {
-        Self { cluster: cluster.clone(), since: None, pause: Duration::from_millis(1) }
-    }
-
-    /// Pauses before the next attempt, or fails if the time is up.
-    pub async fn pause(&mut self, reason: &str) -> Result<(), Failure> {
-        self.pause_since(Instant::now(), reason).await
-    }
-
-    /// Like [`Self::pause`], when `node` (or the lack of one) is in the way: the topology is
-    /// watched, and the time counts from the start of the outage, so that requests fail at once
-    /// when it has lasted for longer than `cluster.hold`.
-    pub async fn wait_out(&mut self, node: Option<&Node>, reason: &str) -> Result<(), Failure> {
-        let (discovery, began) = (&self.cluster.discovery, self.cluster.outages.start(node));
-        if began.elapsed() <= discovery.dialer().settings.hold.max(CLOSE_WATCH) {
-            discovery.refresh_urgently();
-        } else {
-            discovery.refresh_soon();
-        }
-        self.pause_since(began, reason).await
-    }
-
-    async fn pause_since(&mut self, began: Instant, reason: &str) -> Result<(), Failure> {
-        let discovery = &self.cluster.discovery;
-        let since = *self.since.get_or_insert_with(|| {
-            discovery.counters.holds.inc();
-            discovery.counters.held.inc();
-            Instant::now() - Waited::so_far()
-        });
-        let hold = discovery.dialer().settings.hold;
-        if since.min(began).elapsed() >= hold {
-            return Err(self.cluster.count(Failure::HoldExpired { hold, reason: reason.into() }));
-        }
-        // A change ends the pause early; its running out is just as good.
-        let _ = timeout(self.pause, self.cluster.changed()).await;
-        let _ = WAITED.try_with(|waited| waited.set(waited.get().max(since.elapsed())));
-        self.pause = (self.pause * 2).min(LONGEST_PAUSE);
-        Ok(())
-    }
-}
-
-impl Drop for Hold {
-    fn drop(&mut self) {
-        if self.since.is_some() {
-            self.cluster.discovery.counters.held.dec();
-        }
-    }
-}
-
-pub struct Target {
-    pub node: Rc<Node>,
-    /// Each request must be preceded by ASKING.
-    pub asking: bool,
-}
 
 /// Follows one slot through the cluster. Alternate [`Self::target`] and [`Self::absorb`] until a
 /// request is answered.
@@ -116,7 +14,7 @@ pub struct Retry {
     pub(super) gateway: Rc<Gateway>,
     slot: Slot,
     importer: Option<Rc<Node>>,
-    hops: u32,
+    policy: RetryPolicy,
     hold: Hold,
     /// The request may use keys that it does not name, so an importer would serve it wrongly.
     pub needs_whole_slot: bool,
@@ -130,7 +28,7 @@ impl Retry {
             gateway: gateway.clone(),
             slot,
             importer: None,
-            hops: 0,
+            policy: RetryPolicy::default(),
             hold,
             needs_whole_slot: false,
             suspicion: Suspicion::default(),
@@ -148,7 +46,7 @@ impl Retry {
             match self.importer.take().or_else(|| cluster.owner(self.slot)) {
                 Some(node) if self.gateway.can_reach(&node) => return Ok(Target { node, asking }),
                 Some(node) => {
-                    let why = node.down.borrow().as_ref().map(|(_, why)| why.clone());
+                    let why = node.down.borrow().as_ref().map(|(_, why)| why.to_string());
                     let reason = format!("node {}: {}", node.address, why.unwrap_or_default());
                     let waited = self.hold.wait_out(Some(&node), &reason).await;
                     waited.map_err(|failure| self.suspicion.explain(failure))?;
@@ -178,29 +76,28 @@ impl Retry {
     pub async fn absorb(&mut self, Refusal { node, reason }: Refusal) -> Result<(), Failure> {
         let cluster = self.gateway.cluster.clone();
         let count = |kind| cluster.discovery.counters.redirects.with_label_values(&[kind]).inc();
-        self.hops += 1;
-        match reason {
-            Reason::Moved(address) => {
+        let next = self.policy.after_refusal(&reason, self.needs_whole_slot);
+        match &next {
+            Next::Move { to, .. } => {
                 count("moved");
-                if let Some(owner) = self.identify(&address, &node).await? {
+                if let Some(owner) = self.identify(to, &node).await? {
                     cluster.follow_move(self.slot, &node, &owner);
                 }
             }
-            Reason::Ask(address) if !self.needs_whole_slot => {
+            Next::Ask { to, .. } => {
                 count("ask");
-                self.importer = self.identify(&address, &node).await?;
+                self.importer = self.identify(to, &node).await?;
                 cluster.note_migration(self.slot, self.importer.as_ref());
             }
-            Reason::Ask(_) | Reason::TryAgain => {
+            Next::AwaitMigration => {
                 count("tryagain");
                 cluster.note_migration(self.slot, None);
-                return self.hold.pause("its keys are in a slot that is still migrating").await;
+                self.hold.pause("its keys are in a slot that is still migrating").await?;
             }
-            // One dropped connection is no outage.
-            Reason::Unavailable(_) if self.hops == 1 => {}
-            Reason::Unavailable(reason) => return self.hold.wait_out(Some(&node), &reason).await,
+            Next::Reconnect => {}
+            Next::AwaitNode(why) => self.hold.wait_out(Some(&node), why).await?,
         }
-        if self.hops > FREE_HOPS && !self.hops.is_multiple_of(2) {
+        if let Next::Move { pause: true, .. } | Next::Ask { pause: true, .. } = next {
             self.hold.pause("the nodes disagree about who serves its slot").await?;
         }
         Ok(())
@@ -221,5 +118,55 @@ impl Retry {
                 .await?;
         }
         Ok(node)
+    }
+}
+
+impl Gateway {
+    /// Runs a query on the owner of a slot, following redirects and waiting out outages for up to
+    /// `cluster.hold`. Concurrent calls may overtake one another.
+    pub async fn run(self: &Rc<Self>, slot: Slot, query: &Query) -> Result<Reply, Failure> {
+        self.run_with(Retry::new(self, slot), query).await
+    }
+
+    /// Like [`Self::run`], with a [`Retry`] of the caller's own.
+    pub async fn run_with(
+        self: &Rc<Self>,
+        mut retry: Retry,
+        query: &Query,
+    ) -> Result<Reply, Failure> {
+        loop {
+            let target = retry.target().await?;
+            match retry.attempt(&target, query, false).await? {
+                Ok(reply) => return Ok(reply),
+                Err(refusal) => retry.absorb(refusal).await?,
+            }
+        }
+    }
+
+    /// Like [`Self::run`], but `None` if a migration has torn the query's keys apart, which may last.
+    pub async fn run_unless_torn(
+        self: &Rc<Self>,
+        slot: Slot,
+        query: &Query,
+    ) -> Result<Option<Reply>, Failure> {
+        let mut retry = Retry::new(self, slot);
+        loop {
+            let target = retry.target().await?;
+            match retry.attempt(&target, query, false).await? {
+                Ok(reply) => return Ok(Some(reply)),
+                Err(refusal) if refusal.reason == Reason::TryAgain => return Ok(None),
+                Err(refusal) => retry.absorb(refusal).await?,
+            }
+        }
+    }
+
+    /// Like [`Self::run`], with the node's errors and the proxy's both as `Err`.
+    pub async fn try_run(self: &Rc<Self>, slot: Slot, query: &Query) -> Result<Reply, Reply> {
+        self.run(slot, query).await?.into_result()
+    }
+
+    /// Like [`Self::try_run`], for a query that any master can answer.
+    pub async fn try_run_anywhere(self: &Rc<Self>, query: &Query) -> Result<Reply, Reply> {
+        self.try_run(self.cluster.any_slot(), query).await
     }
 }

@@ -6,13 +6,11 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::sync::Notify;
-use tokio::task::spawn_local;
+use tokio::sync::{Notify, SemaphorePermit, mpsc};
 use tokio::time::{Instant, timeout};
 
-use super::health::Outages;
-use super::pool::Gateways;
-use super::{Discovery, Failure, Node, View, Watches};
+use super::throttle::Throttle;
+use super::{Discovery, Failure, Node, Sending, View, Watches};
 use crate::config::Address;
 use crate::keyspace::{SLOT_COUNT, Slot};
 use crate::net::Reactor;
@@ -21,14 +19,20 @@ pub(super) const NO_OWNER: u16 = 0x7fff;
 /// Set beside the owner's index while a slot is known to be migrating.
 const MIGRATING: u16 = 0x8000;
 
-const INSPECTION_PERIOD: Duration = Duration::from_millis(100);
+/// An outage that nothing has run into for this long is taken to be over.
+const OUTAGE_MEMORY: Duration = Duration::from_secs(2);
+/// The bytes of replies that a node without limits is made to buffer, for all workers.
+const MOST_REPLY_BYTES: usize = 1 << 30;
+/// The limit that a node is taken to have when it has shown one that it does not report.
+const PRESUMED_LIMIT: usize = 4 << 20;
+const PRESUMPTION_LASTS: Duration = Duration::from_secs(600);
 /// A migration that causes no redirect for this long is taken to have been called off.
 const MIGRATION_MEMORY: Duration = Duration::from_secs(30);
 
 /// The importing node, if it is known, and the time of the last sign of the migration.
 type Migration = (Option<Rc<Node>>, Instant);
 
-pub struct Cluster {
+pub struct Routes {
     pub discovery: Arc<Discovery>,
     pub reactor: Rc<Reactor>,
     pub watches: Watches,
@@ -37,17 +41,23 @@ pub struct Cluster {
     pub(super) nodes: RefCell<Vec<Option<Rc<Node>>>>,
     migrations: RefCell<HashMap<Slot, Migration>>,
     pub(super) outages: Outages,
-    pub(super) gateways: Gateways,
+    /// Takes the nodes that have been marked down, to be probed.
+    pub(super) gone_down: mpsc::UnboundedSender<Rc<Node>>,
+    pub(super) throttle: Throttle,
+    /// Until when the nodes are taken to have [`PRESUMED_LIMIT`].
+    limited_until: Cell<Option<Instant>>,
     generation: Cell<u64>,
     pub(super) last_term: Rc<Cell<u32>>,
     changed: Notify,
 }
 
-impl Cluster {
-    /// Follows `discovery` on the current thread for as long as its runtime lives.
-    pub fn start(discovery: Arc<Discovery>, reactor: Rc<Reactor>) -> Rc<Self> {
-        let mut views = discovery.view.subscribe();
-        let cluster = Rc::new(Self {
+impl Routes {
+    pub(super) fn new(
+        discovery: Arc<Discovery>,
+        reactor: Rc<Reactor>,
+        gone_down: mpsc::UnboundedSender<Rc<Node>>,
+    ) -> Self {
+        Self {
             view: RefCell::new(discovery.view()),
             discovery,
             reactor,
@@ -56,26 +66,13 @@ impl Cluster {
             nodes: RefCell::default(),
             migrations: RefCell::default(),
             outages: Outages::default(),
-            gateways: Gateways::default(),
+            gone_down,
+            throttle: Throttle::new(),
+            limited_until: Cell::new(None),
             generation: Cell::new(0),
             last_term: Rc::default(),
             changed: Notify::new(),
-        });
-        cluster.adopt(cluster.view());
-        let follower = cluster.clone();
-        spawn_local(async move {
-            loop {
-                if let Ok(Ok(())) = timeout(INSPECTION_PERIOD, views.changed()).await {
-                    let view = views.borrow_and_update().clone();
-                    follower.adopt(view);
-                }
-                follower.expire_migrations();
-                follower.outages.expire();
-                follower.inspect_gateways();
-            }
-        });
-        spawn_local(super::replicas::keep_choosing(cluster.clone()));
-        cluster
+        }
     }
 
     pub fn view(&self) -> Arc<View> {
@@ -157,6 +154,54 @@ impl Cluster {
         self.owns_slots(node) || self.migrations.borrow().values().any(is_importing)
     }
 
+    /// The bytes of replies at which a node ends a connection, if it does.
+    pub fn client_memory(&self) -> Option<usize> {
+        let is_presumed = self.limited_until.get().is_some_and(|end| Instant::now() < end);
+        self.view().facts.client_memory.or(is_presumed.then_some(PRESUMED_LIMIT))
+    }
+
+    pub(super) fn presume_limit(&self) {
+        let is_news = self.client_memory().is_none();
+        self.limited_until.set(Some(Instant::now() + PRESUMPTION_LASTS));
+        if is_news {
+            self.announce_change();
+        }
+    }
+
+    /// The bytes of replies that one link may have its node buffer.
+    pub(super) fn reply_budget(&self) -> usize {
+        if self.sending() != Sending::Open {
+            return 0;
+        }
+        // `maxmemory-clients` is for all connections together, and a worker has two for reads.
+        let limits =
+            [self.client_memory().map(|it| it / 4), self.view().facts.max_memory.map(|it| it / 8)];
+        let of_node = limits.into_iter().flatten().fold(MOST_REPLY_BYTES, usize::min);
+        let share = of_node / self.discovery.view.receiver_count().max(1);
+        share.min(self.throttle.reply_room.get()).max(1)
+    }
+
+    /// Tells how many bytes of replies one link may have on their way, and how to ask for more.
+    pub fn set_reply_room(&self, bytes: usize, has_memory: impl Fn(usize) -> bool + 'static) {
+        self.throttle.reply_room.set(bytes);
+        *self.throttle.has_memory.borrow_mut() = Box::new(has_memory);
+    }
+
+    pub fn sending(&self) -> Sending {
+        self.throttle.sending.get()
+    }
+
+    pub fn set_sending(&self, sending: Sending) {
+        self.throttle.sending.set(sending);
+        self.throttle.changed.notify_one();
+    }
+
+    /// A reply never waits for so long that it could be taken for lost.
+    pub(super) async fn turn_to_receive(&self, bytes: usize) -> Option<SemaphorePermit<'_>> {
+        let patience = self.discovery.dialer().settings.timeout / 2;
+        timeout(patience, self.throttle.turn_to_receive(bytes)).await.ok()?
+    }
+
     /// Counts a failure on its way to a client.
     pub fn count(&self, failure: Failure) -> Failure {
         self.discovery.counters.failures.with_label_values(&[failure.label()]).inc();
@@ -229,5 +274,27 @@ impl Cluster {
             }
             is_live
         });
+    }
+}
+
+/// The first and last time that a node, by its index, or the lack of one held a request up.
+#[derive(Default)]
+pub(super) struct Outages(RefCell<HashMap<Option<usize>, (Instant, Instant)>>);
+
+impl Outages {
+    /// Notes that a request is held up, and returns since when requests have been.
+    pub fn start(&self, node: Option<&Node>) -> Instant {
+        let (mut outages, now) = (self.0.borrow_mut(), Instant::now());
+        let (first, last) = outages.entry(node.map(|node| node.index)).or_insert((now, now));
+        *last = now;
+        node.and_then(|node| Some(node.down.borrow().as_ref()?.0)).unwrap_or(*first)
+    }
+
+    pub fn end(&self, node: &Node) {
+        self.0.borrow_mut().remove(&Some(node.index));
+    }
+
+    pub fn expire(&self) {
+        self.0.borrow_mut().retain(|_, (_, last)| last.elapsed() < OUTAGE_MEMORY);
     }
 }

@@ -7,10 +7,10 @@
 use std::rc::Rc;
 use std::time::Duration;
 
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{sleep, timeout};
 
-use super::health::SILENT;
-use super::{Cluster, Connection, Effect, Failure, Gateway, Node, Outcome, Query, Target};
+use super::node::Trouble;
+use super::{Connection, Failure, Gateway, Node, Outcome, Query, Target, after_loss};
 
 const MOST_RETRIES: u32 = 2;
 /// After a read has ended a connection of its own. Making such a reply keeps a node busy, and a
@@ -18,9 +18,6 @@ const MOST_RETRIES: u32 = 2;
 const PAUSE: Duration = Duration::from_millis(50);
 /// A reply of this size can have taken a link over a limit, together with others like it.
 const TELLING_REPLY: usize = 32 << 10;
-/// The limit that a node is taken to have when it has shown one that it does not report.
-const PRESUMED_LIMIT: usize = 4 << 20;
-const PRESUMPTION_LASTS: Duration = Duration::from_secs(600);
 
 /// The node that has left a read unanswered, and how often it has done so again.
 #[derive(Default)]
@@ -34,8 +31,7 @@ impl Suspicion {
     /// A read that a node took, and went silent over, cannot be said not to have run.
     pub(super) fn explain(&self, failure: Failure) -> Failure {
         let is_silent = |(node, _): &(Rc<Node>, u32)| {
-            !node.is_written_off()
-                && node.down.borrow().as_ref().is_some_and(|(_, why)| &**why == SILENT)
+            !node.is_written_off() && matches!(*node.down.borrow(), Some((_, Trouble::Silent)))
         };
         match failure {
             Failure::HoldExpired { .. } if self.0.as_ref().is_some_and(is_silent) => {
@@ -58,7 +54,7 @@ impl Gateway {
         let node = &target.node;
         let Some((_, retries)) = suspicion.0.as_mut().filter(|(at, _)| Rc::ptr_eq(at, node)) else {
             let outcome = self.ask_as(target, query, is_script).await;
-            if matches!(outcome, Outcome::Lost) && query.effect == Effect::Read {
+            if matches!(outcome, Outcome::Lost) && after_loss(query.effect).is_ok() {
                 *suspicion = Suspicion::at(node);
             }
             return Ok(outcome);
@@ -99,10 +95,10 @@ impl Gateway {
                 None => match self.connect(node).await {
                     Ok(connection) => connection,
                     Err(error) => {
-                        if !self.is_revoked() {
-                            cluster.mark_down(node, &error.to_string());
-                        }
-                        return (Outcome::Refused(node.unavailable(error)), false);
+                        return (
+                            Outcome::Refused(node.unavailable(self.blame(node, error))),
+                            false,
+                        );
                     }
                 },
             };
@@ -124,28 +120,6 @@ impl Gateway {
             biased;
             result = attempt => result,
             () = cluster.written_off(node) => (Outcome::Refused(node.unavailable("it failed")), false),
-        }
-    }
-}
-
-impl Cluster {
-    /// The bytes of replies at which a node ends a connection, if it does.
-    pub fn client_memory(&self) -> Option<usize> {
-        let is_presumed = self.gateways.limited_until.get().is_some_and(|end| Instant::now() < end);
-        self.view().facts.client_memory.or(is_presumed.then_some(PRESUMED_LIMIT))
-    }
-
-    fn presume_limit(&self) {
-        let is_news = self.client_memory().is_none();
-        self.gateways.limited_until.set(Some(Instant::now() + PRESUMPTION_LASTS));
-        if is_news {
-            self.announce_change();
-        }
-    }
-
-    pub(super) fn close_suspects_connections(&self) {
-        for node in self.nodes.borrow().iter().flatten() {
-            drop(node.suspects.try_lock().map(|mut kept| kept.take()));
         }
     }
 }

@@ -1,55 +1,13 @@
 //! Bytes that have been read from a socket and not yet used.
 
 use std::io;
-use std::ops::Deref;
+
 use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
 use tokio::io::ReadBuf;
 
-use super::{Reactor, Wire};
-
-/// The size of the worker's read buffer. A frame at least this long is passed on by reference.
-pub const LARGE: usize = 128 * 1024;
-
-/// A frame on its way from one socket to another.
-#[derive(Clone, Copy)]
-pub enum Piece<'a> {
-    /// Cheaper to copy than to share.
-    Small(&'a [u8]),
-    Large(&'a Bytes),
-}
-
-impl<'a> Piece<'a> {
-    #[inline]
-    pub fn of(bytes: &'a Bytes) -> Self {
-        if bytes.len() < LARGE { Self::Small(bytes) } else { Self::Large(bytes) }
-    }
-
-    #[inline]
-    pub fn into_slice(self) -> &'a [u8] {
-        match self {
-            Self::Small(bytes) => bytes,
-            Self::Large(bytes) => bytes,
-        }
-    }
-
-    pub fn to_bytes(self) -> Bytes {
-        match self {
-            Self::Small(bytes) => Bytes::copy_from_slice(bytes),
-            Self::Large(bytes) => bytes.clone(),
-        }
-    }
-}
-
-impl Deref for Piece<'_> {
-    type Target = [u8];
-
-    #[inline]
-    fn deref(&self) -> &[u8] {
-        self.into_slice()
-    }
-}
+use super::{LARGE, Reactor, Wire};
 
 /// Reads into the worker's buffer when it can; only leftovers get memory of their own.
 #[derive(Default)]

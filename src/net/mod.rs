@@ -9,13 +9,15 @@ mod budget;
 mod inbox;
 mod outbox;
 mod pacer;
+mod piece;
 mod reactor;
 mod stream;
 mod wire;
 
 pub use aside::aside_if;
 pub use budget::{Budget, Pressure, Reservation};
-pub use inbox::{Inbox, LARGE, Piece};
+pub use inbox::Inbox;
+pub use piece::{LARGE, Piece};
 pub use reactor::{Reactor, TURN_BYTES};
 pub use stream::{Stream, keep_alive};
 pub use wire::Wire;

@@ -7,7 +7,6 @@ use std::time::{Duration, Instant};
 
 use tokio::sync::Notify;
 
-use super::Wire;
 use super::pacer::Pacer;
 
 /// Output buffers that grew past this are freed instead of being kept for reuse.
@@ -22,12 +21,18 @@ thread_local! {
     static PACED: RefCell<Weak<Reactor>> = const { RefCell::new(Weak::new()) };
 }
 
+/// A socket's output, which the reactor has written when its time has come.
+pub(super) trait Output {
+    fn end_turn(self: Rc<Self>);
+    fn end_lingering(&self);
+}
+
 pub struct Reactor {
     pub pacer: Pacer,
-    unflushed: RefCell<Vec<Rc<Wire>>>,
+    unflushed: RefCell<Vec<Rc<dyn Output>>>,
     /// Present while the flusher sleeps.
     flusher: Cell<Option<Waker>>,
-    lingering: RefCell<Vec<Rc<Wire>>>,
+    lingering: RefCell<Vec<Rc<dyn Output>>>,
     began_lingering: Notify,
     /// Tasks that have had their turn and have more to do.
     deferred: RefCell<Vec<Waker>>,
@@ -110,12 +115,12 @@ impl Reactor {
         now
     }
 
-    pub(super) fn flush_later(&self, wire: Rc<Wire>) {
+    pub(super) fn flush_later(&self, wire: Rc<dyn Output>) {
         self.unflushed.borrow_mut().push(wire);
         self.wake_flusher();
     }
 
-    pub(super) fn flush_soon(&self, wire: Rc<Wire>) {
+    pub(super) fn flush_soon(&self, wire: Rc<dyn Output>) {
         let mut lingering = self.lingering.borrow_mut();
         if lingering.is_empty() {
             self.began_lingering.notify_one();

@@ -10,6 +10,7 @@ use bytes::Bytes;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 use super::outbox::Outbox;
+use super::reactor::Output;
 use super::{Piece, Reactor, Stream};
 
 /// An open buffer is sealed at this size, so that a backlog is freed as it drains.
@@ -177,27 +178,6 @@ impl Wire {
         }
     }
 
-    pub(super) fn end_turn(self: Rc<Self>) {
-        if self.state.get() != State::Queued {
-            return;
-        }
-        if !self.expects_more.get() || self.unsent() >= LINGER_BELOW {
-            self.flush();
-            return;
-        }
-        self.state.set(State::Lingering);
-        if !self.has_deadline.replace(true) {
-            self.reactor.flush_soon(self.clone());
-        }
-    }
-
-    pub(super) fn end_lingering(&self) {
-        self.has_deadline.set(false);
-        if self.state.get() == State::Lingering {
-            self.flush();
-        }
-    }
-
     /// Writes now. Returns false if something is left; the owner is woken when it can go on.
     pub fn flush(&self) -> bool {
         let (mut stream, mut outbox) = (self.stream.borrow_mut(), self.outbox.borrow_mut());
@@ -246,6 +226,29 @@ impl Wire {
             let _ = Pin::new(&mut stream).poll_shutdown(&mut Context::from_waker(Waker::noop()));
         }
         self.owner.replace(Waker::noop().clone()).wake();
+    }
+}
+
+impl Output for Wire {
+    fn end_turn(self: Rc<Self>) {
+        if self.state.get() != State::Queued {
+            return;
+        }
+        if !self.expects_more.get() || self.unsent() >= LINGER_BELOW {
+            self.flush();
+            return;
+        }
+        self.state.set(State::Lingering);
+        if !self.has_deadline.replace(true) {
+            self.reactor.flush_soon(self.clone());
+        }
+    }
+
+    fn end_lingering(&self) {
+        self.has_deadline.set(false);
+        if self.state.get() == State::Lingering {
+            self.flush();
+        }
     }
 }
 

@@ -12,7 +12,7 @@ mod tests;
 
 pub use parser::{Limits, Parsed, ProtocolError, RequestParser};
 pub(crate) use reply::ABORTED;
-pub use reply::Reply;
+pub use reply::{Fault, Reply};
 pub(crate) use request::{Request, RequestBuf, Span};
 pub(crate) use scanner::split_aggregate;
 pub use scanner::{ReplyScanner, Scanned, split_frame};

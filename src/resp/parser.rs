@@ -237,3 +237,14 @@ fn oversized(length: usize, limits: &Limits) -> ProtocolError {
         ProtocolError::InvalidLength
     }
 }
+
+impl RequestBuf {
+    /// Finds the arguments of an encoded request again.
+    pub fn decode(raw: Bytes) -> Option<Self> {
+        let mut parser = RequestParser::default();
+        match parser.parse(&raw, &Limits::NONE) {
+            Ok(Parsed::Request(length)) => Some(parser.request_buf(raw.slice(..length))),
+            _ => None,
+        }
+    }
+}

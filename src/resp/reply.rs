@@ -9,30 +9,55 @@ use super::{Protocol, RespWrite, parse_integer, split_aggregate, split_frame};
 /// What comes before the cause, in the reply to an EXEC that runs nothing.
 pub const ABORTED: &str = "EXECABORT Transaction discarded because of: ";
 
+/// Who failed, when the proxy answers with an error of its own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fault {
+    /// The proxy does not run the request as things are. It changed nothing.
+    Refused,
+    /// The cluster could not serve it in time. It is safe to send again.
+    Unavailable,
+    /// A connection ended. It may have run, so it is not safe to send again.
+    Lost,
+}
+
 /// One reply, as it goes on the wire. Clones and elements share its memory.
 #[derive(Clone, PartialEq, Eq)]
-pub struct Reply(Bytes);
+pub struct Reply(Bytes, Option<Fault>);
 
 impl Reply {
     pub const OK: Self = Self::fixed(b"+OK\r\n");
 
     pub const fn fixed(encoded: &'static [u8]) -> Self {
-        Self(Bytes::from_static(encoded))
+        Self(Bytes::from_static(encoded), None)
     }
 
     pub fn from_raw(encoded: impl Into<Bytes>) -> Self {
-        Self(encoded.into())
+        Self(encoded.into(), None)
     }
 
     pub fn build(write: impl FnOnce(&mut Vec<u8>)) -> Self {
         let mut encoded = Vec::new();
         write(&mut encoded);
-        Self(encoded.into())
+        Self::from_raw(encoded)
     }
 
     /// `text` starts with the error's code, such as `ERR`.
     pub fn error(text: impl AsRef<[u8]>) -> Self {
         Self::build(|out| out.put_line(b'-', text.as_ref()))
+    }
+
+    /// An error of the proxy's own.
+    pub fn own_error(fault: Fault, text: impl fmt::Display) -> Self {
+        Self(Self::error(format!("ERR slotmux: {text}")).0, Some(fault))
+    }
+
+    pub fn refusal(text: impl fmt::Display) -> Self {
+        Self::own_error(Fault::Refused, text)
+    }
+
+    /// `None` for whatever a node said, however it is worded.
+    pub fn fault(&self) -> Option<Fault> {
+        self.1
     }
 
     pub fn syntax_error() -> Self {
@@ -157,6 +182,6 @@ impl Iterator for Elements {
 
     fn next(&mut self) -> Option<Reply> {
         let length = split_frame(&self.0)?.0.len();
-        Some(Reply(self.0.split_to(length)))
+        Some(Reply::from_raw(self.0.split_to(length)))
     }
 }

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use bytes::Bytes;
 
-use super::{Limits, Parsed, RequestParser, RespWrite};
+use super::RespWrite;
 
 /// Where an argument lies within its request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -120,15 +120,6 @@ impl RequestBuf {
         });
         let spans = spans.collect();
         Self { raw: raw.into(), spans }
-    }
-
-    /// Finds the arguments of an encoded request again.
-    pub fn decode(raw: Bytes) -> Option<Self> {
-        let mut parser = RequestParser::default();
-        match parser.parse(&raw, &Limits::NONE) {
-            Ok(Parsed::Request(length)) => Some(parser.request_buf(raw.slice(..length))),
-            _ => None,
-        }
     }
 
     pub(super) fn from_parts(raw: Bytes, spans: Vec<Span>) -> Self {

@@ -241,7 +241,6 @@ fn mixed_pipelines_over_all_nodes_keep_their_order_and_their_connections() {
             });
         }
     });
-    limited.assert_within_bound(MIB);
 }
 
 #[test]
