@@ -302,7 +302,12 @@ impl Link {
             return Err(io::Error::other(UNASKED));
         }
         let answered = waiting - queue.pending.len();
-        queue.window.note_replies(answered, largest.max(frames.needed), waiting);
+        largest = largest.max(frames.needed);
+        queue.window.note_replies(answered, largest, waiting);
+        // Each link's window could otherwise be added to what is over the limit.
+        if largest >= LARGE / 2 && !routes.throttle.has_memory.borrow()(largest) {
+            queue.window.size = 1;
+        }
         if routes.sending() != Sending::Open {
             queue.window.adjust(0);
             routes.throttle.changed.notify_one();
