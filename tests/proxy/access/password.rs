@@ -1,6 +1,8 @@
 //! `clients.password`, and what a client may do before it has authenticated.
 
 use std::fs;
+use std::io::Write;
+use std::os::unix::fs::OpenOptionsExt;
 
 use crate::support::*;
 
@@ -92,6 +94,29 @@ fn a_rotated_password_file_keeps_clients_connected() {
     assert!(proxy.client().call("AUTH first").error().starts_with("WRONGPASS"));
     proxy.client().ok("AUTH second");
     early.ok("SET a 1");
+}
+
+#[test]
+fn a_password_file_that_is_slow_to_read_holds_up_nobody_else() {
+    let (cluster, file) = (Cluster::start(), tempfile::NamedTempFile::new().unwrap());
+    fs::write(&file, "secret").unwrap();
+    let proxy = Proxy::launcher(&cluster).env("SLOTMUX_CLIENTS_PASSWORD_FILE", file.path()).start();
+    let (mut early, mut late) = (proxy.client(), proxy.client());
+    early.ok("AUTH secret");
+    fs::remove_file(&file).unwrap();
+    assert!(std::process::Command::new("mkfifo").arg(file.path()).status().unwrap().success());
+
+    late.send("AUTH secret");
+    // This succeeds once the proxy has opened the pipe, which it then reads until we close it.
+    let open = || fs::File::options().write(true).custom_flags(libc::O_NONBLOCK).open(&file);
+    let mut pipe = None;
+    eventually("the proxy reads the file", || {
+        pipe = open().ok();
+        pipe.is_some()
+    });
+    assert_eq!(early.call("PING"), "PONG");
+    pipe.unwrap().write_all(b"secret").unwrap();
+    assert_eq!(late.reply(), "OK");
 }
 
 #[test]
