@@ -1,6 +1,5 @@
 //! Why the proxy gives up on a request.
 
-use std::rc::Rc;
 use std::time::Duration;
 
 use crate::resp::{Fault, Reply};

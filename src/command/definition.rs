@@ -1,6 +1,6 @@
 //! One command: what a server says about it, and what its row in the table adds.
 
-use super::columns::{AcrossSlots, Frame, Kind, Local, Reach, Take, TimeoutAt, Wide};
+use super::columns::{AcrossSlots, Flags, Frame, Kind, Local, Reach, Take, TimeoutAt, Wide};
 use super::keys::{self, KeyLayout, KeyPosition};
 use super::special::{self, Column};
 use crate::resp::{Reply, Request};
@@ -24,47 +24,6 @@ pub struct Command {
     pub takes: Option<Take>,
     /// The arguments from this one on may hold a password.
     secret_from: usize,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Flags {
-    /// Changes nothing, so it may be sent twice.
-    pub read_only: bool,
-    /// Its reply depends on the value of its key and on its arguments alone.
-    pub pure_read: bool,
-    /// Allowed before authentication.
-    pub no_auth: bool,
-    /// Not allowed inside MULTI.
-    pub no_multi: bool,
-    /// Not allowed inside a script.
-    pub no_script: bool,
-    /// Left out of MONITOR.
-    pub admin: bool,
-    /// Its second argument names a subcommand.
-    pub container: bool,
-    pub subcommand: bool,
-    /// A node knows of its first key only, so it does not notice when another has migrated.
-    pub hides_keys: bool,
-    /// A module provides it.
-    pub module: bool,
-    /// It can hand data to a blocked client.
-    pub wakes: bool,
-    /// It is about sharded channels.
-    pub sharded: bool,
-    /// EVAL_RO or EVALSHA_RO.
-    pub read_only_script: bool,
-    /// For a missing key it answers with nothing but nulls, zeros and empty values.
-    pub blank_if_missing: bool,
-    /// Its reply shows for each key whether that is missing.
-    pub shows_each_key: bool,
-    /// Its reply has the names of other keys, and no values.
-    pub names_in_reply: bool,
-    /// Its arguments are keys and values, which a server counts only when it runs the command.
-    pub pairs: bool,
-    /// As a write, it usually answers with stored values rather than with a status or a count.
-    pub returns_data: bool,
-    /// A subcommand of CLIENT.
-    pub about_client: bool,
 }
 
 impl Command {
@@ -117,16 +76,7 @@ impl Command {
             Column::HiddenKeys(specs) => {
                 (self.keys, flags.hides_keys) = (KeyLayout::Specs(specs()), true)
             }
-            Column::PureRead(is_pure) => flags.pure_read = is_pure,
-            Column::Wakes => flags.wakes = true,
-            Column::NoAuth => flags.no_auth = true,
-            Column::Unmonitored => flags.admin = true,
-            Column::Sharded => flags.sharded = true,
-            Column::ReadOnlyScript => flags.read_only_script = true,
-            Column::BlankIfMissing => flags.blank_if_missing = true,
-            Column::ShowsEachKey => flags.shows_each_key = true,
-            Column::NamesInReply => flags.names_in_reply = true,
-            Column::Pairs => flags.pairs = true,
+            Column::Flag(set) => set(flags),
         }
     }
 

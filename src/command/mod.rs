@@ -14,7 +14,7 @@ mod table;
 
 pub use call::Call;
 pub use columns::*;
-pub use definition::{Command, Flags};
+pub use definition::Command;
 pub use deny::DenyList;
 pub use keys::{
     Begin, Extent, KeyAccess, KeyLayout, KeyPosition, KeySpec, sort_options, stream_options,

@@ -4,12 +4,12 @@
 //! its subcommands that have none. A command without a row goes to the owner of its keys.
 
 use super::columns::{
-    AcrossSlots, Admin, End, Frame, Kind, Latency, Listing, Local, Log, Merge, PubSub, Script,
-    Scripting, Take, TimeoutAt, Wide,
+    AcrossSlots, Admin, End, Flags, Frame, Kind, Latency, Listing, Local, Log, Merge, PubSub,
+    Script, Scripting, Take, TimeoutAt, Wide,
 };
 use super::keys::{KeyAccess, KeyLayout, KeySpec};
 
-/// Most of these set the field of [`super::Command`] or [`super::Flags`] that has their name.
+/// Most of these set the field of [`super::Command`] that has their name.
 #[derive(Clone, Copy)]
 pub enum Column {
     Is(Kind),
@@ -24,16 +24,8 @@ pub enum Column {
     Keys(fn() -> KeyLayout),
     /// The same for a command that declares only its first key, at least in some versions.
     HiddenKeys(fn() -> Vec<KeySpec>),
-    PureRead(bool),
-    Wakes,
-    NoAuth,
-    Unmonitored,
-    Sharded,
-    ReadOnlyScript,
-    BlankIfMissing,
-    ShowsEachKey,
-    NamesInReply,
-    Pairs,
+    /// Sets a flag.
+    Flag(fn(&mut Flags)),
 }
 
 use Column::*;
@@ -41,6 +33,13 @@ use End::{Left, Max, Min, Right};
 use KeyAccess::{Read, Update};
 use TimeoutAt::{Block, FirstInSeconds, LastInMilliseconds, LastInSeconds};
 
+const WAKES: Column = Flag(|it| it.wakes = true);
+const NO_AUTH: Column = Flag(|it| it.no_auth = true);
+const UNMONITORED: Column = Flag(|it| it.admin = true);
+const SHARDED: Column = Flag(|it| it.sharded = true);
+const READ_ONLY: Column = Flag(|it| it.read_only_script = true);
+const BLANK_IF_MISSING: Column = Flag(|it| it.blank_if_missing = true);
+const IMPURE: Column = Flag(|it| it.pure_read = false);
 const GATHER: Column = Across(AcrossSlots::Gather);
 const STREAMS: Column = Across(AcrossSlots::Streams);
 const ANY_MASTER: Column = Is(Kind::AnyMaster);
@@ -84,13 +83,13 @@ const ROWS: &[(&str, &[Column])] = &[
     // The client's own connection, and this proxy.
     ("ping",                &[Own(Local::Ping, -1, CONNECTION)]),
     ("echo",                &[Own(Local::Echo, 2, CONNECTION)]),
-    ("quit",                &[Own(Local::Quit, -1, CONNECTION), NoAuth]),
-    ("reset",               &[Own(Local::Reset, 1, CONNECTION), NoAuth]),
+    ("quit",                &[Own(Local::Quit, -1, CONNECTION), NO_AUTH]),
+    ("reset",               &[Own(Local::Reset, 1, CONNECTION), NO_AUTH]),
     ("select",              &[Own(Local::Select, 2, CONNECTION)]),
-    ("hello",               &[Own(Local::Hello, -1, CONNECTION), NoAuth, SecretFrom(2)]),
-    ("auth",                &[Own(Local::Auth, -2, CONNECTION), NoAuth, SecretFrom(1)]),
+    ("hello",               &[Own(Local::Hello, -1, CONNECTION), NO_AUTH, SecretFrom(2)]),
+    ("auth",                &[Own(Local::Auth, -2, CONNECTION), NO_AUTH, SecretFrom(1)]),
     ("acl|whoami",          &[Own(Local::WhoAmI, 2, "")]),
-    ("role",                &[Own(Local::Role, 1, ADMIN), Unmonitored]),
+    ("role",                &[Own(Local::Role, 1, ADMIN), UNMONITORED]),
     ("time",                &[Own(Local::Time, 1, "")]),
     ("info",                &[Own(Local::Info, -1, "@dangerous")]),
     ("client|id",           &[Own(Local::ClientId, 2, CONNECTION)]),
@@ -98,8 +97,8 @@ const ROWS: &[(&str, &[Column])] = &[
     ("client|setname",      &[Own(Local::ClientSetName, 3, CONNECTION)]),
     ("client|setinfo",      &[Own(Local::ClientSetInfo, 4, CONNECTION)]),
     ("client|info",         &[Own(Local::ClientInfo, 2, CONNECTION)]),
-    ("client|list",         &[Own(Local::ClientList, -2, CLIENT_ADMIN), Unmonitored]),
-    ("client|kill",         &[Own(Local::ClientKill, -3, CLIENT_ADMIN), Unmonitored]),
+    ("client|list",         &[Own(Local::ClientList, -2, CLIENT_ADMIN), UNMONITORED]),
+    ("client|kill",         &[Own(Local::ClientKill, -3, CLIENT_ADMIN), UNMONITORED]),
     ("client|unblock",      &[Own(Local::ClientUnblock, -3, CLIENT_ADMIN)]),
     ("client|reply",        &[Own(Local::ClientReply, 3, CONNECTION)]),
     ("client|no-evict",     &[Own(Local::ClientNoEvict, 3, CLIENT_ADMIN)]),
@@ -115,10 +114,10 @@ const ROWS: &[(&str, &[Column])] = &[
     ("watch",               &[local(Local::Watch)]),
     ("wait",                &[Own(Local::Wait, 3, CONNECTION), Timeout(LastInMilliseconds)]),
     ("waitaof",             &[local(Local::WaitAof), Timeout(LastInMilliseconds)]),
-    ("monitor",             &[Own(Local::Monitor, 1, ADMIN), Unmonitored]),
-    ("slowlog|get",         &[Own(Local::SlowLog(Log::Get), -2, ADMIN), Unmonitored]),
-    ("slowlog|len",         &[Own(Local::SlowLog(Log::Len), 2, ADMIN), Unmonitored]),
-    ("slowlog|reset",       &[Own(Local::SlowLog(Log::Reset), 2, ADMIN), Unmonitored]),
+    ("monitor",             &[Own(Local::Monitor, 1, ADMIN), UNMONITORED]),
+    ("slowlog|get",         &[Own(Local::SlowLog(Log::Get), -2, ADMIN), UNMONITORED]),
+    ("slowlog|len",         &[Own(Local::SlowLog(Log::Len), 2, ADMIN), UNMONITORED]),
+    ("slowlog|reset",       &[Own(Local::SlowLog(Log::Reset), 2, ADMIN), UNMONITORED]),
     ("commandlog|get",      &[local(Local::CommandLog(Log::Get))]),
     ("commandlog|len",      &[local(Local::CommandLog(Log::Len))]),
     ("commandlog|reset",    &[local(Local::CommandLog(Log::Reset))]),
@@ -132,19 +131,19 @@ const ROWS: &[(&str, &[Column])] = &[
     ("ssubscribe",           &[subscription(PubSub::ShardSubscribe, -2)]),
     ("sunsubscribe",         &[subscription(PubSub::ShardUnsubscribe, -1)]),
     ("publish",              &[Is(Kind::Publish)]),
-    ("spublish",             &[Is(Kind::Publish), Sharded]),
+    ("spublish",             &[Is(Kind::Publish), SHARDED]),
     ("pubsub|channels",      &[wide(Wide::PubSubQuery(Listing::Channels))]),
-    ("pubsub|shardchannels", &[wide(Wide::PubSubQuery(Listing::Channels)), Sharded]),
+    ("pubsub|shardchannels", &[wide(Wide::PubSubQuery(Listing::Channels)), SHARDED]),
     ("pubsub|numsub",        &[wide(Wide::PubSubQuery(Listing::Subscribers))]),
-    ("pubsub|shardnumsub",   &[wide(Wide::PubSubQuery(Listing::Subscribers)), Sharded]),
+    ("pubsub|shardnumsub",   &[wide(Wide::PubSubQuery(Listing::Subscribers)), SHARDED]),
     ("pubsub|numpat",        &[wide(Wide::PubSubQuery(Listing::Patterns))]),
     ("pubsub",               &[refused("its replies cannot be merged")]),
 
     // Scripts and functions.
     ("eval",                           &[Is(Kind::Script(Script::Eval))]),
-    ("eval_ro",                        &[Is(Kind::Script(Script::Eval)), ReadOnlyScript]),
+    ("eval_ro",                        &[Is(Kind::Script(Script::Eval)), READ_ONLY]),
     ("evalsha",                        &[Is(Kind::Script(Script::EvalSha))]),
-    ("evalsha_ro",                     &[Is(Kind::Script(Script::EvalSha)), ReadOnlyScript]),
+    ("evalsha_ro",                     &[Is(Kind::Script(Script::EvalSha)), READ_ONLY]),
     ("fcall fcall_ro",                 &[Is(Kind::Script(Script::Function))]),
     ("script|load",                    &[scripting(Scripting::LoadScript)]),
     ("script|exists",                  &[scripting(Scripting::ScriptExists)]),
@@ -167,54 +166,54 @@ const ROWS: &[(&str, &[Column])] = &[
     ("blmpop",     &[Takes(Take::MultiPop([Left, Right])), Timeout(FirstInSeconds)]),
     ("zmpop",      &[Takes(Take::MultiPop([Min, Max]))]),
     ("bzmpop",     &[Takes(Take::MultiPop([Min, Max])), Timeout(FirstInSeconds)]),
-    ("lmove",      &[Takes(Take::Element(None)), Wakes]),
-    ("blmove",     &[Takes(Take::Element(None)), Wakes, Timeout(LastInSeconds)]),
-    ("rpoplpush",  &[Takes(Take::Element(Some([Right, Left]))), Wakes]),
-    ("brpoplpush", &[Takes(Take::Element(Some([Right, Left]))), Wakes, Timeout(LastInSeconds)]),
-    ("smove",      &[Takes(Take::Member), Wakes]),
-    ("rename",     &[Takes(Take::Key { replaces: true }), Wakes]),
-    ("renamenx",   &[Takes(Take::Key { replaces: false }), Wakes]),
+    ("lmove",      &[Takes(Take::Element(None)), WAKES]),
+    ("blmove",     &[Takes(Take::Element(None)), WAKES, Timeout(LastInSeconds)]),
+    ("rpoplpush",  &[Takes(Take::Element(Some([Right, Left]))), WAKES]),
+    ("brpoplpush", &[Takes(Take::Element(Some([Right, Left]))), WAKES, Timeout(LastInSeconds)]),
+    ("smove",      &[Takes(Take::Member), WAKES]),
+    ("rename",     &[Takes(Take::Key { replaces: true }), WAKES]),
+    ("renamenx",   &[Takes(Take::Key { replaces: false }), WAKES]),
     ("xread",      &[Is(Kind::StreamRead), STREAMS, Timeout(Block), Keys(|| KeyLayout::Streams(Read))]),
     ("xreadgroup", &[Is(Kind::StreamRead), STREAMS, Timeout(Block), Keys(|| KeyLayout::Streams(Update))]),
 
     // Other commands with several keys.
-    ("mget",       &[fan_out(Merge::Elements, 1, Frame::Bare), BlankIfMissing, ShowsEachKey]),
+    ("mget",       &[fan_out(Merge::Elements, 1, Frame::Bare), BLANK_IF_MISSING, Flag(|it| it.shows_each_key = true)]),
     ("mset",       &[fan_out(Merge::AllOk, 2, Frame::Bare)]),
     ("msetex",     &[fan_out(Merge::AllOk, 2, Frame::Counted)]),
-    ("msetnx",     &[Pairs]),
+    ("msetnx",     &[Flag(|it| it.pairs = true)]),
     ("del unlink", &[fan_out(Merge::Sum, 1, Frame::Bare)]),
-    ("exists",     &[fan_out(Merge::Sum, 1, Frame::Bare), BlankIfMissing]),
-    ("touch",      &[fan_out(Merge::Sum, 1, Frame::Bare), PureRead(false)]),
-    ("move",       &[Is(Kind::BetweenDatabases), Wakes]),
-    ("copy",       &[Is(Kind::BetweenDatabases), GATHER, Wakes]),
-    ("sort",       &[GATHER, Keys(|| KeyLayout::Sort), Wakes]),
-    ("sort_ro",    &[Keys(|| KeyLayout::Sort), PureRead(false)]),
-    ("pfcount",    &[GATHER, PureRead(false)]),
-    ("georadius georadiusbymember", &[GATHER, Keys(|| KeyLayout::Radius), Wakes]),
-    ("zinterstore zunionstore zdiffstore zrangestore geosearchstore", &[GATHER, Wakes]),
+    ("exists",     &[fan_out(Merge::Sum, 1, Frame::Bare), BLANK_IF_MISSING]),
+    ("touch",      &[fan_out(Merge::Sum, 1, Frame::Bare), IMPURE]),
+    ("move",       &[Is(Kind::BetweenDatabases), WAKES]),
+    ("copy",       &[Is(Kind::BetweenDatabases), GATHER, WAKES]),
+    ("sort",       &[GATHER, Keys(|| KeyLayout::Sort), WAKES]),
+    ("sort_ro",    &[Keys(|| KeyLayout::Sort), IMPURE]),
+    ("pfcount",    &[GATHER, IMPURE]),
+    ("georadius georadiusbymember", &[GATHER, Keys(|| KeyLayout::Radius), WAKES]),
+    ("zinterstore zunionstore zdiffstore zrangestore geosearchstore", &[GATHER, WAKES]),
     ("sinter sunion sdiff sintercard sinterstore sunionstore sdiffstore zinter zunion zdiff \
       zintercard bitop pfmerge lcs", &[GATHER]),
 
     // Commands with one key.
-    ("lpush rpush zadd zincrby xadd geoadd restore", &[Wakes]),
+    ("lpush rpush zadd zincrby xadd geoadd restore", &[WAKES]),
     ("get getrange substr strlen getbit bitcount hget hmget hlen hexists hstrlen lindex llen \
       lrange scard sismember smismember xlen xrange xrevrange zcard zcount zlexcount zscore \
       zmscore zrank zrevrank zrange zrevrange zrangebyscore zrevrangebyscore zrangebylex \
-      zrevrangebylex geodist geopos geosearch", &[BlankIfMissing]),
+      zrevrangebylex geodist geopos geosearch", &[BLANK_IF_MISSING]),
     // Their order varies between servers, but means nothing by itself.
-    ("hgetall smembers", &[BlankIfMissing, PureRead(true)]),
+    ("hgetall smembers", &[BLANK_IF_MISSING, Flag(|it| it.pure_read = true)]),
     // These answer from what is stored beside the value.
-    ("expiretime pexpiretime memory|usage", &[PureRead(false)]),
+    ("expiretime pexpiretime memory|usage", &[IMPURE]),
     // Not every server tips these as nondeterministic.
-    ("httl hpttl hexpiretime hpexpiretime vrandmember", &[PureRead(false)]),
+    ("httl hpttl hexpiretime hpexpiretime vrandmember", &[IMPURE]),
     // Consumer groups change without the key being reported as changed.
-    ("xinfo|groups xinfo|stream", &[PureRead(false)]),
+    ("xinfo|groups xinfo|stream", &[IMPURE]),
 
     // The well-known modules.
     ("json.mget", &[fan_out(Merge::Elements, 1, Frame::LastShared), HiddenKeys(|| vec![KeySpec::range(Read, 1, -2)])]),
     ("json.mset", &[fan_out(Merge::AllOk, 3, Frame::Bare)]),
     ("ts.madd",   &[fan_out(Merge::Elements, 3, Frame::Bare)]),
-    ("ts.info",   &[NamesInReply]),
+    ("ts.info",   &[Flag(|it| it.names_in_reply = true)]),
     ("ts.createrule ts.deleterule", &[HiddenKeys(|| vec![KeySpec::range(Update, 1, 1)])]),
     ("cms.merge tdigest.merge", &[GATHER, HiddenKeys(|| vec![KeySpec::range(Update, 1, 0), KeySpec::counted(Read, 2)])]),
 

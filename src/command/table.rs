@@ -1,17 +1,17 @@
 //! The table of known commands.
 
+use ahash::AHashMap;
+
 use super::keys::KeyLayout;
 use super::{Admin, Command, DenyList, Flags, Kind, Wide, special};
 use crate::resp::{Reply, Request};
 
-/// Open addressing at a low load, so that a look-up is one probe.
-const BUCKETS: usize = 4096;
 const SHORTCUTS: usize = 1024;
 
 /// Looks commands up by name, in any case. A command keeps its index when it is redefined.
 #[derive(Clone)]
 pub struct CommandTable {
-    buckets: Box<[Option<&'static Command>; BUCKETS]>,
+    by_name: AHashMap<&'static [u8], &'static Command>,
     /// Short names that are all letters, packed into a word. The shorter of two keeps their place.
     shortcuts: Box<[(u64, Option<&'static Command>); SHORTCUTS]>,
     commands: Vec<&'static Command>,
@@ -37,11 +37,11 @@ impl Default for CommandTable {
 
 impl CommandTable {
     /// The most commands that a table holds.
-    pub const CAPACITY: usize = BUCKETS / 2;
+    pub const CAPACITY: usize = 2048;
 
     fn empty() -> Self {
         Self {
-            buckets: Box::new([None; BUCKETS]),
+            by_name: AHashMap::new(),
             shortcuts: Box::new([(0, None); SHORTCUTS]),
             commands: Vec::new(),
             former: Vec::new(),
@@ -57,24 +57,19 @@ impl CommandTable {
     /// A table for look-ups that finds none of the denied commands.
     pub fn without(&self, denied: DenyList<'_>) -> Self {
         let mut table = Self::empty();
-        let is_current = |command: &Command| self.named(&command.name).is_some();
-        self.commands
-            .iter()
-            .filter(|it| is_current(it) && !denied.covers(it))
-            .for_each(|it| table.enter(it));
+        self.by_name.values().filter(|it| !denied.covers(it)).for_each(|it| table.enter(it));
         table
     }
 
     /// Makes look-ups miss all but the local commands, until they are learned again.
     pub fn forget(&mut self) {
-        let Self { buckets, shortcuts, .. } = Self::empty();
-        (self.buckets, self.shortcuts) = (buckets, shortcuts);
-        for local in
-            special::own_names().flat_map(|name| [name, name.split('|').next().unwrap_or(name)])
-        {
-            let command = self.commands.iter().find(|command| command.name == local).copied();
-            command.inspect(|command| self.enter(command));
-        }
+        let is_own = |it: &Command| {
+            special::own_names()
+                .any(|own| own == it.name || own.split('|').next() == Some(&it.name))
+        };
+        self.shortcuts.fill((0, None));
+        let known = std::mem::take(&mut self.by_name).into_values();
+        known.filter(|it| is_own(it)).for_each(|it| self.enter(it));
     }
 
     /// Adds the commands of a `COMMAND` reply, and redefines those that it describes otherwise.
@@ -136,11 +131,9 @@ impl CommandTable {
     }
 
     fn find_by_name(&self, request: Request<'_>) -> Option<&'static Command> {
-        let command = self.probe(request.arg(0))?;
+        let command = self.get(&[request.arg(0)])?;
         match request.get(1) {
-            Some(subcommand) if command.flags.container => {
-                self.find_subcommand(command, subcommand)
-            }
+            Some(member) if command.flags.container => self.get(&[request.arg(0), b"|", member]),
             // A subcommand's full name is not a way to call it.
             _ if command.flags.subcommand => None,
             _ => Some(command),
@@ -149,37 +142,21 @@ impl CommandTable {
 
     /// A command by its full name, such as `get` or `client|list`.
     pub fn named(&self, name: &str) -> Option<&'static Command> {
-        self.probe(name.as_bytes())
+        self.get(&[name.as_bytes()])
     }
 
     pub fn all(&self) -> &[&'static Command] {
         &self.commands
     }
 
-    fn find_subcommand(&self, family: &Command, subcommand: &[u8]) -> Option<&'static Command> {
-        let subcommand = subcommand.get(..MAX_NAME).unwrap_or(subcommand);
-        self.probe(&[family.name.as_bytes(), b"|", subcommand].concat())
-    }
-
-    #[inline]
-    fn probe(&self, name: &[u8]) -> Option<&'static Command> {
-        self.buckets[self.bucket_of(name)]
-    }
-
-    /// The bucket that holds `name`, or the free one where it belongs.
-    #[inline]
-    fn bucket_of(&self, name: &[u8]) -> usize {
-        let fold = |hash: usize, byte: &u8| hash.wrapping_mul(37) ^ usize::from(byte | 0x20);
-        let mut bucket = name.iter().take(MAX_NAME).fold(0, fold) % BUCKETS;
-        while let Some(command) = self.buckets[bucket] {
-            let known = command.name.as_bytes();
-            let same = |(known, given): (&u8, &u8)| *known == given.to_ascii_lowercase();
-            if known.len() == name.len() && known.iter().zip(name).all(same) {
-                break;
-            }
-            bucket = (bucket + 1) % BUCKETS;
+    fn get(&self, pieces: &[&[u8]]) -> Option<&'static Command> {
+        let (mut name, mut length) = ([0; MAX_NAME], 0);
+        for piece in pieces {
+            name.get_mut(length..length + piece.len())?.copy_from_slice(piece);
+            length += piece.len();
         }
-        bucket
+        name[..length].make_ascii_lowercase();
+        self.by_name.get(&name[..length]).copied()
     }
 
     fn define(&mut self, mut command: Command) {
@@ -206,12 +183,13 @@ impl CommandTable {
     }
 
     fn enter(&mut self, command: &'static Command) {
-        let bucket = self.bucket_of(command.name.as_bytes());
-        self.buckets[bucket] = Some(command);
+        self.by_name.insert(command.name.as_bytes(), command);
         let is_plain =
             !command.flags.container && command.name.bytes().all(|it| it.is_ascii_lowercase());
         if let Some((word, place)) = pack(command.name.as_bytes()).filter(|_| is_plain)
-            && self.shortcuts[place].1.is_none_or(|it| it.name.len() >= command.name.len())
+            && self.shortcuts[place]
+                .1
+                .is_none_or(|it| (it.name.len(), &it.name) >= (command.name.len(), &command.name))
         {
             self.shortcuts[place] = (word, Some(command));
         }

@@ -44,9 +44,7 @@ impl Split {
     /// One part for each slot. Fails if the command is no fan-out, or its last key lacks a value.
     pub fn by_slot(command: &Command, request: Request<'_>) -> Result<Self, Reply> {
         let mut split = Self::by_key(command, request)?;
-        split
-            .keys
-            .sort_unstable_by_key(|(slot, number)| u64::from(*slot) << 32 | u64::from(*number));
+        split.keys.sort_unstable_by_key(|it| u64::from(it.0) << 32 | u64::from(it.1));
         split.by_key = false;
         Ok(split)
     }
@@ -66,15 +64,9 @@ impl Split {
         };
         let shared = request.arg_count().checked_sub(first + count * stride);
         let shape = Shape { first, stride, shared: shared.ok_or_else(|| command.arity_error())? };
-        let keys =
-            (0..count).map(|number| (slot_of(request.arg(first + number * stride)), number as u32));
-        Ok(Self {
-            merge,
-            shape,
-            is_write: !command.flags.read_only,
-            keys: keys.collect(),
-            by_key: true,
-        })
+        let key = |number| (slot_of(request.arg(first + number * stride)), number as u32);
+        let (keys, is_write) = ((0..count).map(key).collect(), !command.flags.read_only);
+        Ok(Self { merge, shape, is_write, keys, by_key: true })
     }
 
     /// The places of all keys among the request's arguments.
@@ -85,6 +77,10 @@ impl Split {
     pub fn parts(&self) -> impl Iterator<Item = Part<'_>> + Clone {
         let parts = self.keys.chunk_by(|left, right| !self.by_key && left.0 == right.0);
         parts.map(|keys| Part { keys, shape: &self.shape })
+    }
+
+    pub fn merged(&self, replies: &[Reply]) -> Reply {
+        Reply::build(|out| self.merge(replies.iter().map(|reply| &reply.raw()[..]), out))
     }
 
     /// Merges the encoded replies to the parts, given in the parts' order. An error wins.
@@ -199,7 +195,7 @@ pub async fn run(context: &Context, call: &Call) -> Reply {
     let parts = stream::iter(split.parts())
         .map(async |part| run_part(context, call, part).await.unwrap_or_else(Reply::from));
     let replies: Vec<_> = parts.buffered(CONCURRENT_PARTS).collect().await;
-    aside_if_large(call, move || merged(&split, &replies)).await
+    aside_if_large(call, move || split.merged(&replies)).await
 }
 
 /// Does work that grows with a call's size on another thread, if the call is large.
@@ -208,10 +204,6 @@ pub async fn aside_if_large<T: Send + 'static>(
     work: impl FnOnce() -> T + Send + 'static,
 ) -> T {
     crate::net::aside_if(call.view().arg_count() > MANY_ARGUMENTS, work).await
-}
-
-fn merged(split: &Split, replies: &[Reply]) -> Reply {
-    Reply::build(|out| split.merge(replies.iter().map(|reply| &reply.raw()[..]), out))
 }
 
 /// TRYAGAIN would last for the whole migration if one of the keys is missing, so it is not waited
@@ -245,5 +237,5 @@ async fn run_by_key(context: &Context, call: &Call) -> Reply {
     let parts = stream::iter(split.parts()).map(async |part| {
         context.gateway.run(part.slot(), &part.to_query(call)).await.unwrap_or_else(Reply::from)
     });
-    merged(&split, &parts.buffered(at_once).collect::<Vec<_>>().await)
+    split.merged(&parts.buffered(at_once).collect::<Vec<_>>().await)
 }

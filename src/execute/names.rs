@@ -131,10 +131,14 @@ pub fn to_original(command: &Command, reply: &[u8]) -> Option<Reply> {
     match (reply.first()?, command.across_slots) {
         (b'-', _) => original_error(command, reply),
         (b'*' | b'%', _) if command.flags.names_in_reply => {
-            Some(Reply::build(|out| put_with_original_names(out, &Reply::from_raw(reply.to_vec()))))
+            with_original_names(reply, usize::MAX, &|_, _| true)
         }
-        (b'*', AcrossSlots::FirstOf) => original_pop(reply),
-        (b'*' | b'%', AcrossSlots::Streams) => original_streams(reply),
+        (b'*', AcrossSlots::FirstOf) => with_original_names(reply, 1, &|_, index| index == 0),
+        (b'%', AcrossSlots::Streams) => with_original_names(reply, 1, &|_, index| index % 2 == 0),
+        // RESP2 has an array of pairs in place of a map.
+        (b'*', AcrossSlots::Streams) => {
+            with_original_names(reply, 2, &|left, index| left == 0 && index == 0)
+        }
         _ => None,
     }
 }
@@ -181,53 +185,29 @@ fn stored_prefix_length(text: &[u8]) -> Option<usize> {
     Some(RESERVED.len() + first.len() + 1 + second_length)
 }
 
-/// For a reply that has the names of other keys at any depth, and no values.
-fn put_with_original_names(out: &mut Vec<u8>, reply: &Reply) {
-    match (
-        split_aggregate(reply.raw()),
-        reply.as_bytes().filter(|it| is_reserved(it)).and_then(parse_stored),
-    ) {
-        (Some(elements), _) => {
-            out.put_raw(&reply.raw()[..reply.raw().len() - elements.len()]);
-            reply.elements().for_each(|element| put_with_original_names(out, &element));
+/// Looks `depth` levels into an aggregate. `is_name` is given the levels that are left below an
+/// element, and its index.
+fn with_original_names(
+    reply: &[u8],
+    depth: usize,
+    is_name: &dyn Fn(usize, usize) -> bool,
+) -> Option<Reply> {
+    let (mut rest, left) = (split_aggregate(reply)?, depth.checked_sub(1)?);
+    let mut out = reply[..reply.len() - rest.len()].to_vec();
+    for index in 0.. {
+        let Some((frame, later)) = split_frame(rest) else { break };
+        let stored =
+            (frame.starts_with(b"$") && is_name(left, index)).then(|| split_bulk(frame)).flatten();
+        match (
+            stored.and_then(|(name, _)| parse_stored(name)),
+            with_original_names(frame, left, is_name),
+        ) {
+            (Some((_, name)), _) => out.put_bulk(name),
+            (None, inner) => out.put_raw(inner.as_ref().map_or(frame, |it| it.raw())),
         }
-        (None, Some((_, name))) => out.put_bulk(name),
-        (None, None) => out.put_raw(reply.raw()),
-    }
-}
-
-/// The key is the first element.
-fn original_pop(reply: &[u8]) -> Option<Reply> {
-    let elements = split_aggregate(reply)?;
-    let mut out = Vec::with_capacity(reply.len());
-    out.put_raw(&reply[..reply.len() - elements.len()]);
-    let rest = put_original_name(&mut out, elements)?;
-    out.put_raw(rest);
-    Some(Reply::from_raw(out))
-}
-
-/// A map from stream to entries, which in RESP2 is an array of pairs.
-fn original_streams(reply: &[u8]) -> Option<Reply> {
-    let mut rest = split_aggregate(reply)?;
-    let mut out = Vec::with_capacity(reply.len());
-    out.put_raw(&reply[..reply.len() - rest.len()]);
-    while !rest.is_empty() {
-        if reply.starts_with(b"*") {
-            rest = rest.strip_prefix(b"*2\r\n")?;
-            out.put_array(2);
-        }
-        let (entries, later) = split_frame(put_original_name(&mut out, rest)?)?;
-        out.put_raw(entries);
         rest = later;
     }
     Some(Reply::from_raw(out))
-}
-
-/// Writes the name that the first of `frames` stands for, and returns the others.
-fn put_original_name<'a>(out: &mut Vec<u8>, frames: &'a [u8]) -> Option<&'a [u8]> {
-    let (stored, rest) = split_bulk(frames)?;
-    out.put_bulk(parse_stored(stored)?.1);
-    Some(rest)
 }
 
 /// The content of the bulk string that `frames` start with, and the other frames.

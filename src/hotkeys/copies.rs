@@ -51,14 +51,8 @@ struct Version {
 
 impl Copies {
     pub fn new(entry: Entry) -> Rc<Self> {
-        Rc::new(Self {
-            entry,
-            version: RefCell::default(),
-            copies: RefCell::default(),
-            is_refreshing: Cell::new(false),
-            turn: Cell::new(0),
-            wary_reads: Cell::new(0),
-        })
+        let (version, copies, is_refreshing, turn, wary_reads) = Default::default();
+        Rc::new(Self { entry, version, copies, is_refreshing, turn, wary_reads })
     }
 
     pub fn read(

@@ -71,13 +71,8 @@ pub struct KeyCopy {
 
 impl KeyCopy {
     pub fn new(name: Vec<u8>, node: Rc<Node>) -> Rc<Self> {
-        Rc::new(Self {
-            name,
-            node,
-            is_present: false.into(),
-            is_being_placed: false.into(),
-            share: None.into(),
-        })
+        let (is_present, is_being_placed, share) = Default::default();
+        Rc::new(Self { name, node, is_present, is_being_placed, share })
     }
 
     /// Creates or renews it. The name stands for the value, so replacing it changes nothing.

@@ -121,13 +121,8 @@ impl HotSet {
             HotKeyMode::Cache => Method::Cache(Cache::new(entry)),
             _ => Method::Copies(Copies::new(entry)),
         };
-        Member {
-            method,
-            is_listed,
-            kept_until: Instant::now(),
-            fresh_reads: 0,
-            reads_per_second: 0.0,
-        }
+        let kept_until = Instant::now();
+        Member { method, is_listed, kept_until, fresh_reads: 0, reads_per_second: 0.0 }
     }
 
     /// Keeps an eighth of the cache free for hotter keys, at the cost of this worker's coldest.

@@ -8,6 +8,7 @@ mod across_slots;
 mod applications;
 mod blocking;
 mod chaos;
+mod command_names;
 mod databases;
 mod faults;
 mod hot_keys;

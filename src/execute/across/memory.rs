@@ -123,15 +123,8 @@ impl MemoryPermit {
     }
 
     fn empty(services: &Arc<Services>) -> Self {
-        Self {
-            services: services.clone(),
-            locks: Vec::new(),
-            shares: Vec::new(),
-            reservation: None,
-            charged: 0,
-            home: None,
-            is_tight: false,
-        }
+        let (locks, shares, reservation, charged, home, is_tight) = Default::default();
+        Self { services: services.clone(), locks, shares, reservation, charged, home, is_tight }
     }
 
     async fn take_nodes(

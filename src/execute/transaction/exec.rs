@@ -7,6 +7,7 @@ use super::plan::{Part, Phase};
 use super::results::Results;
 use super::step::{Route, Step};
 use super::watch::Watch;
+use crate::cluster::Query;
 use crate::command::Call;
 use crate::config::CrossSlot;
 use crate::execute::{Context, across, scripts};
@@ -78,7 +79,7 @@ async fn run_parts(
     }
     let run = async |part: &Part| {
         let retry = scripts::retry(context, part.slot, part.needs_whole_slot).await?;
-        context.gateway.run_with(retry, &part.to_query()).await
+        context.gateway.run_with(retry, &Query::transaction(part.queries())).await
     };
     let parts: Vec<_> = parts.collect();
     if let [part] = parts[..] {

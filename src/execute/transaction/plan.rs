@@ -24,6 +24,7 @@ pub struct Phase {
 }
 
 /// One real transaction.
+#[derive(Default)]
 pub struct Part {
     pub slot: Slot,
     pub can_wake: bool,
@@ -43,10 +44,6 @@ pub struct Place {
 }
 
 impl Part {
-    pub fn to_query(&self) -> Query {
-        Query::transaction(self.queries())
-    }
-
     pub fn queries(&self) -> impl Iterator<Item = Query> {
         self.commands.iter().map(|(_, query)| query).chain(&self.guards).cloned()
     }
@@ -97,12 +94,11 @@ fn phase(context: &Context, first: usize, steps: &[Step], watched: Option<Slot>)
                 add(*slot, 0, unit_of(*slot, call));
             }
             Route::FanOut(split, call) => {
-                for (share, keys) in split.parts().enumerate() {
-                    add(keys.slot(), share, keys.to_query(call));
-                }
                 split
                     .parts()
-                    .for_each(|keys| parts.of(keys.slot()).guards.extend(keys.guard(call)));
+                    .enumerate()
+                    .for_each(|(share, it)| add(it.slot(), share, it.to_query(call)));
+                split.parts().for_each(|it| parts.of(it.slot()).guards.extend(it.guard(call)));
             }
             Route::Publish(slot, call) if only_slot == Some(*slot) && !has_messages_in_tail => {
                 add(*slot, 0, Query::from(call));
@@ -148,13 +144,7 @@ impl Parts {
     fn of(&mut self, slot: Slot) -> &mut Part {
         let place = *self.places.entry(slot).or_insert(self.list.len());
         if place == self.list.len() {
-            self.list.push(Part {
-                slot,
-                can_wake: false,
-                needs_whole_slot: false,
-                commands: Vec::new(),
-                guards: Vec::new(),
-            });
+            self.list.push(Part { slot, ..Part::default() });
         }
         &mut self.list[place]
     }

@@ -41,13 +41,8 @@ impl<'a> Results<'a> {
             };
             starts.push(count);
         }
-        Self {
-            steps,
-            fates: vec![Fate::DidNotRun(SKIPPED); count],
-            starts,
-            failure: None,
-            large: None,
-        }
+        let fates = vec![Fate::DidNotRun(SKIPPED); count];
+        Self { steps, fates, starts, failure: None, large: None }
     }
 
     /// Nothing is started after a failure: it may depend on what did not run.
@@ -123,30 +118,23 @@ impl<'a> Results<'a> {
 }
 
 fn merged(step: &Step, fates: &[Fate]) -> Reply {
-    let replies = || {
-        fates.iter().filter_map(|fate| match fate {
-            Fate::Ran(reply) => Some(reply),
-            _ => None,
-        })
-    };
-    if fates.iter().any(|fate| matches!(fate, Fate::Unknown)) {
-        return Failure::OutcomeUnknown.into();
+    let (mut replies, mut error) = (Vec::new(), None);
+    for fate in fates {
+        match fate {
+            Fate::Ran(reply) => replies.push(reply.clone()),
+            Fate::DidNotRun(cause) => error = error.or(Some(cause)),
+            Fate::Unknown => return Failure::OutcomeUnknown.into(),
+        }
     }
-    let error = fates.iter().find_map(|fate| match fate {
-        Fate::DidNotRun(error) => Some(error),
-        _ => None,
-    });
     match (error, &step.route) {
-        (Some(_), _) if replies().next().is_some() && !step.original.command.flags.read_only => {
+        (Some(_), _) if !replies.is_empty() && !step.original.command.flags.read_only => {
             Reply::error(
                 "ERR slotmux: the command ran for only some of its keys, because a part of its \
                  transaction failed",
             )
         }
         (Some(error), _) => error.clone(),
-        (None, Route::FanOut(split, _)) => {
-            Reply::build(|out| split.merge(replies().map(|reply| &reply.raw()[..]), out))
-        }
-        (None, _) => replies().next().cloned().unwrap_or(SKIPPED),
+        (None, Route::FanOut(split, _)) => split.merged(&replies),
+        (None, _) => replies.pop().unwrap_or(SKIPPED),
     }
 }

@@ -111,14 +111,8 @@ impl Move {
     }
 
     pub fn resume(context: &Context, journal: Journal, id: String, intent: Intent) -> Self {
-        Self {
-            context: context.clone(),
-            id,
-            journal,
-            intent,
-            memory: None.into(),
-            excess_size: None.into(),
-        }
+        let (context, memory, excess_size) = (context.clone(), None.into(), None.into());
+        Self { context, id, journal, intent, memory, excess_size }
     }
 
     pub async fn permit(&self) -> Result<(), Reply> {

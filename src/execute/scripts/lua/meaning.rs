@@ -56,6 +56,7 @@ pub(super) enum Meaning<'a> {
 }
 
 /// A script or a library.
+#[derive(Default)]
 pub struct Code<'a> {
     pub(super) syntax: Syntax<'a>,
     pub(super) meanings: Vec<Meaning<'a>>,
@@ -78,18 +79,9 @@ pub struct Code<'a> {
 impl<'a> Code<'a> {
     pub fn read(text: &'a [u8], most_tokens: usize) -> Result<Self, Unread> {
         let syntax = syntax::parse(text, most_tokens)?;
-        let everything = (0..syntax.nodes.len()).collect();
-        let mut code = Self {
-            meanings: vec![Meaning::Unknown; syntax.nodes.len()],
-            syntax,
-            entry: 0,
-            scope: Vec::new(),
-            parameters: HashMap::new(),
-            changed: Vec::new(),
-            escaped: HashSet::new(),
-            has_hidden_calls: false,
-            catches_errors: false,
-        };
+        let (everything, meanings) =
+            (0..syntax.nodes.len()).map(|id| (id, Meaning::Unknown)).unzip();
+        let mut code = Self { syntax, meanings, ..Self::default() };
         code.interpret(0, everything);
         Ok(code)
     }

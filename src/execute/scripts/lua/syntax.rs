@@ -92,20 +92,8 @@ pub struct Syntax<'a> {
 }
 
 pub fn parse(code: &[u8], most_tokens: usize) -> Result<Syntax<'_>, Unread> {
-    let mut parser = Parser {
-        tokens_left: most_tokens + 2,
-        tokens: Tokens::new(code),
-        token: Token::End,
-        at: 0,
-        out: Syntax::default(),
-        visible: HashMap::new(),
-        declared: Vec::new(),
-        depth: 0,
-        branch: 0,
-        function: 0,
-        point: 0,
-        exits: 0,
-    };
+    let mut parser =
+        Parser { tokens: Tokens::new(code), tokens_left: most_tokens + 2, ..Parser::default() };
     parser.out.branches.push(Branch { parent: 0, condition: None });
     parser.out.successors.resize(2, Vec::new());
     parser.advance();
@@ -116,6 +104,7 @@ pub fn parse(code: &[u8], most_tokens: usize) -> Result<Syntax<'_>, Unread> {
     }
 }
 
+#[derive(Default)]
 struct Parser<'a> {
     tokens: Tokens<'a>,
     tokens_left: usize,
@@ -179,10 +168,7 @@ impl<'a> Parser<'a> {
             self.add(Node::Other(values));
             (self.exits, self.point) = (self.exits + 1, 0);
         } else if !self.take("break") {
-            let mut targets = vec![self.suffixed()?];
-            while self.take(",") {
-                targets.push(self.suffixed()?);
-            }
+            let targets = self.list(Self::suffixed)?;
             if self.take("=") {
                 let values = self.expressions()?;
                 self.assign(&targets, values, first);
@@ -228,7 +214,7 @@ impl<'a> Parser<'a> {
     fn repetition(&mut self) -> Option<()> {
         let keyword = self.advance();
         if keyword == Token::Sign("for") {
-            let names = self.names()?;
+            let names = self.list(Self::name)?;
             (self.take("=") || self.take("in")).then_some(())?;
             let sources = self.expressions()?;
             self.add(Node::Other(sources.clone()));
@@ -265,7 +251,7 @@ impl<'a> Parser<'a> {
             variables.push(self.declare(name, Some(value)));
             self.function()?;
         } else {
-            let names = self.names()?;
+            let names = self.list(Self::name)?;
             let mut values =
                 if self.take("=") { self.expressions()? } else { Vec::new() }.into_iter();
             variables.extend(names.into_iter().map(|name| self.declare(name, values.next())));
@@ -329,11 +315,16 @@ impl<'a> Parser<'a> {
     }
 
     fn expressions(&mut self) -> Option<Vec<Id>> {
-        let mut values = vec![self.expression(0)?];
+        self.list(|parser| parser.expression(0))
+    }
+
+    /// One or more items, with commas between them.
+    fn list<T>(&mut self, item: impl Fn(&mut Self) -> Option<T>) -> Option<Vec<T>> {
+        let mut items = vec![item(self)?];
         while self.take(",") {
-            values.push(self.expression(0)?);
+            items.push(item(self)?);
         }
-        (values.len() <= LONGEST_LIST).then_some(values)
+        (items.len() <= LONGEST_LIST).then_some(items)
     }
 
     /// Reads on while operators bind more tightly than `limit`.
@@ -444,17 +435,9 @@ impl<'a> Parser<'a> {
             arguments.extend(self.expressions()?);
             self.expect(")")?;
         }
-        let (branch, function, before, after) =
-            (self.branch, self.function, self.point, self.step());
-        Some(self.add(Node::Call(Call {
-            callee,
-            arguments,
-            first,
-            branch,
-            function,
-            before,
-            after,
-        })))
+        let (branch, function, before) = (self.branch, self.function, self.point);
+        let call = Call { callee, arguments, first, branch, function, before, after: self.step() };
+        Some(self.add(Node::Call(call)))
     }
 
     fn field(&mut self, table: Id) -> Option<Id> {
@@ -514,14 +497,6 @@ impl<'a> Parser<'a> {
     fn add(&mut self, node: Node<'a>) -> Id {
         self.out.nodes.push(node);
         self.out.nodes.len() - 1
-    }
-
-    fn names(&mut self) -> Option<Vec<&'a str>> {
-        let mut names = vec![self.name()?];
-        while self.take(",") {
-            names.push(self.name()?);
-        }
-        Some(names)
     }
 
     fn name(&mut self) -> Option<&'a str> {

@@ -2,7 +2,7 @@
 
 use memchr::memmem;
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub enum Token<'a> {
     Name(&'a str),
     /// A keyword or an operator.
@@ -10,6 +10,7 @@ pub enum Token<'a> {
     Text(Vec<u8>),
     /// `None` unless it is written as a small whole number.
     Number(Option<u32>),
+    #[default]
     End,
     Invalid,
 }
@@ -19,7 +20,7 @@ const KEYWORDS: [&str; 21] = [
     "nil", "not", "or", "repeat", "return", "then", "true", "until", "while",
 ];
 
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub struct Tokens<'a> {
     code: &'a [u8],
     at: usize,
