@@ -8,7 +8,7 @@ use std::collections::{HashSet, VecDeque};
 use bytes::Bytes;
 
 use super::replies::{Label, Ticket};
-use crate::cluster::{Failure, Reason};
+use crate::cluster::{Effect, Failure, Reason, after_loss};
 use crate::command::{Call, Kind};
 use crate::keyspace::Slot;
 use crate::resp::Reply;
@@ -68,6 +68,12 @@ impl Step {
         !self.call.command.flags.read_only
     }
 
+    /// Why it is not sent again, if its connection has ended.
+    fn loss(&self) -> Option<Failure> {
+        let effect = if self.is_write() { Effect::Write } else { Effect::Read };
+        after_loss(effect).err().filter(|_| matches!(self.fate, Fate::Lost(_)))
+    }
+
     fn may_have_written(&self) -> bool {
         self.is_write() && matches!(self.fate, Fate::Ran(_) | Fate::Lost(_))
     }
@@ -75,7 +81,7 @@ impl Step {
     /// Whether it is to be sent again.
     fn is_due(&self) -> bool {
         !matches!(self.fate, Fate::Ran(_) | Fate::Rejected(_) | Fate::Failed(_))
-            && !self.may_have_written()
+            && self.loss().is_none()
     }
 
     /// Requests with the same only key are accepted or refused alike, so they can travel together.
@@ -178,12 +184,13 @@ impl Recovery {
             self.resends += 1;
             return Some(Action::Resend(Resend { queue, length: length.max(1) }));
         }
+        let loss = queue[0].loss();
         let Step { ticket, call, fate, began, .. } = queue.pop_front()?;
         self.ready.extend((!queue.is_empty()).then_some(queue));
         let result = match fate {
             Fate::Ran(reply) | Fate::Rejected(reply) => Ok(reply),
             Fate::Failed(failure) => Err(failure),
-            _ => Err(Failure::OutcomeUnknown),
+            _ => Err(loss.expect("any other step is due")),
         };
         Some(Action::Answer(Answer { ticket, call, result, began }))
     }

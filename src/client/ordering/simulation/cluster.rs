@@ -53,6 +53,9 @@ pub struct Cluster {
     /// The parts that have run, in the order in which they did.
     pub log: Vec<usize>,
     pub has_migrated: bool,
+    /// How often each slot has begun to move, and how many outages and broken links there were.
+    moves: [u8; SLOTS],
+    faults: u8,
 }
 
 impl Cluster {
@@ -64,7 +67,14 @@ impl Cluster {
             links: Vec::new(),
             log: Vec::new(),
             has_migrated: false,
+            moves: [0; SLOTS],
+            faults: 0,
         }
+    }
+
+    /// Whether nothing has happened but that slots moved, each at most once.
+    pub fn has_only_been_resharded(&self) -> bool {
+        self.faults == 0 && self.moves.iter().all(|moves| *moves <= 1)
     }
 
     pub fn send(&mut self, node: usize, set: crate::cluster::LinkSet, request: Request) {
@@ -112,8 +122,11 @@ impl Cluster {
 
     /// Something happens to a slot, a node or a link. Returns what a broken link reports.
     pub fn disturb(&mut self, rng: &mut Rng) -> Vec<(usize, Request, Outcome)> {
-        let (slot, node) = (&mut self.slots[rng.usize(..SLOTS)], rng.usize(..NODES));
-        match (rng.u8(..8), slot.importer) {
+        let (index, node, event) = (rng.usize(..SLOTS), rng.usize(..NODES), rng.u8(..8));
+        let slot = &mut self.slots[index];
+        self.moves[index] += u8::from(event <= 3 && slot.importer.is_none());
+        self.faults += u8::from(matches!(event, 4 | 7));
+        match (event, slot.importer) {
             (0..3, None) if node != slot.owner => {
                 (slot.importer, slot.migrated, self.has_migrated) = (Some(node), rng.u8(..4), true);
             }

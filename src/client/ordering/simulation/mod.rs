@@ -11,7 +11,11 @@ const HISTORIES: u64 = 100_000;
 
 fn check(history: &History) -> Result<(), Promise> {
     promises::replies(&history.output.borrow(), history.requests)?;
-    promises::effects(&history.parts, &history.cluster.log, history.cluster.has_migrated)
+    promises::effects(&history.parts, &history.cluster.log, history.cluster.has_migrated)?;
+    if history.cluster.has_only_been_resharded() {
+        promises::no_errors(&history.parts)?;
+    }
+    Ok(())
 }
 
 #[test]
@@ -41,7 +45,7 @@ fn promises_hold_in_every_history() {
 fn planted_bugs_are_caught() {
     for (bug, promise) in [
         (Bug::RepliesInOrderOfArrival, Promise::Replies),
-        (Bug::NothingIsFragile, Promise::Order),
+        (Bug::NothingIsFragile, Promise::NoLeaks),
         (Bug::RoutesNeverChange, Promise::Order),
         (Bug::KeysAreHidden, Promise::Order),
         (Bug::SendsBehindRefusal, Promise::Order),

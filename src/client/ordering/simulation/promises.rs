@@ -1,4 +1,4 @@
-//! Checks promises 1 to 3 on a finished history.
+//! Checks promises 1 to 4 on a finished history.
 
 use super::cluster::Keys;
 
@@ -27,6 +27,8 @@ pub enum Promise {
     Replies,
     Order,
     AtMostOnce,
+    /// Resharding costs no error.
+    NoLeaks,
 }
 
 /// Each request has one reply, which carries its number, in order.
@@ -34,6 +36,12 @@ pub fn replies(output: &[u8], requests: u8) -> Result<(), Promise> {
     let lines = output.split_inclusive(|byte| *byte == b'\n');
     let numbers = lines.map(|line| line.iter().copied().find(u8::is_ascii_digit));
     numbers.eq((0..requests).map(|it| Some(b'0' + it))).then_some(()).ok_or(Promise::Replies)
+}
+
+/// For a history without faults. The model gives up at random, as if `cluster.hold` had passed.
+pub fn no_errors(parts: &[Option<Part>]) -> Result<(), Promise> {
+    let has_failed = |it: &Part| matches!(it.answer, Some(Answer::Unknown | Answer::WouldReorder));
+    if parts.iter().flatten().any(has_failed) { Err(Promise::NoLeaks) } else { Ok(()) }
 }
 
 /// `log` has the parts in the order in which the nodes ran them. A migration splits a slot, so
