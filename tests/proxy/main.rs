@@ -12,6 +12,7 @@ mod command_names;
 mod databases;
 mod faults;
 mod hot_keys;
+mod imports;
 mod layers;
 mod life_cycle;
 mod migrating;
