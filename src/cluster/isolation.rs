@@ -27,6 +27,10 @@ impl LinkSet {
         (Self::OVERFLOW.0 + 1..Self::COUNT).map(Self)
     }
 
+    pub(super) fn is_for_light_clients(self) -> bool {
+        matches!(self, Self::MAIN | Self::READS)
+    }
+
     pub(super) fn carries_writes(self, has_limits: bool) -> bool {
         !(matches!(self, Self::REPLICA | Self::READS) || has_limits && self == Self::HEAVY)
     }
@@ -102,7 +106,7 @@ impl LinkChoice {
                     None => {}
                 }
             }
-        } else if is_heavy && matches!(self.reads, LinkSet::MAIN | LinkSet::READS) {
+        } else if is_heavy && self.reads.is_for_light_clients() {
             return None;
         }
         match risk {

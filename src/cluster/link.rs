@@ -7,7 +7,7 @@
 //!                      Receiver ◄── next reply is for the oldest pending request
 //! ```
 //!
-//! Requests past the [`Window`] are retained, and go on the wire as replies come in.
+//! Requests past the [`Window`] are held back, and go on the wire as replies come in.
 //!
 //! A link is never repaired. When it ends, every pending request learns whether it was written,
 //! and the next request opens a new link, so a late reply cannot reach the wrong client.
@@ -33,20 +33,29 @@ use crate::net::{LARGE, Piece, Reactor, Wire};
 use crate::resp::Reply;
 
 const UNASKED: &str = "it sent a reply that nobody asked for";
+const HEAVY_REPLY: usize = 64 << 10;
 const MAX_REMEMBERED_SCRIPTS: usize = 4096;
+
+/// How many held-back requests can pass those of a client that has had a large reply.
+const MOST_PASSING: usize = 256;
 
 thread_local! {
     /// Numbers the requests that are held back on any of the thread's links.
     static HELD_BACK: Cell<u64> = const { Cell::new(0) };
 }
 
-/// Told what became of a request. What it sends on the same link from within the call is queued
-/// after the replies that have arrived.
+/// Told what became of a request. What it sends on the same link from within the call is held back
+/// until the replies that have arrived are delivered.
 pub trait Receiver {
     fn receive(self: Rc<Self>, ticket: u64, delivery: Delivery<'_>);
 
     /// Whether the request can word its own error like a refusal, which then arrives as a reply.
     fn is_script(&self, ticket: u64) -> bool;
+
+    /// Whether its requests need to keep their order only among themselves.
+    fn may_be_passed(&self) -> bool {
+        false
+    }
 }
 
 pub struct Delivery<'a> {
@@ -57,24 +66,33 @@ pub struct Delivery<'a> {
     pub node: &'a Rc<Node>,
 }
 
-struct Pending {
+/// Who waits for a reply.
+struct Requester {
     receiver: Rc<dyn Receiver>,
     ticket: u64,
-    sent_at: u64,
+    since: u64,
+}
+
+struct Pending {
+    requester: Requester,
     /// The length of the request in `retained`; zero if it is in `retained_large`.
     retained: u32,
     /// Replies to pass over before the one that is wanted.
     earlier_replies: u32,
 }
 
-/// A request that came while replies were being delivered: its bytes, and how many replies it has
-/// before the last, for whom.
-type Postponed = (Bytes, u32, Rc<dyn Receiver>, u64);
+/// A request that is not on the wire yet.
+struct HeldBack {
+    requester: Requester,
+    request: Bytes,
+    earlier_replies: u32,
+    /// Lower on older requests, across the thread's links.
+    number: u64,
+}
 
 struct Queue {
     pending: VecDeque<Pending>,
     window: Window,
-    held_back: HeldBack,
     retained: Vec<u8>,
     retained_start: usize,
     retained_large: VecDeque<Bytes>,
@@ -83,27 +101,18 @@ struct Queue {
     errors: Errors,
 }
 
-/// The newest pending requests, which are not on the wire yet.
-#[derive(Default)]
-struct HeldBack {
-    /// Their numbers.
-    requests: VecDeque<u64>,
-    small_bytes: usize,
-    large_requests: usize,
-}
-
 pub struct Link {
     pub node: Rc<Node>,
     pub(super) set: LinkSet,
     wire: Rc<Wire>,
     queue: RefCell<Queue>,
-    postponed: RefCell<Vec<Postponed>>,
+    /// Between turns, it is empty unless the window is full.
+    held_back: RefCell<VecDeque<HeldBack>>,
     is_established: Cell<bool>,
     is_closed: Cell<bool>,
     pub(super) closed: CancellationToken,
     last_progress: Cell<u64>,
     sent_at_last_check: Cell<u64>,
-
     /// Since when the node has been both silent and without slots.
     pub(super) needless_since: Cell<Option<Instant>>,
     /// The node's name for the connection.
@@ -128,10 +137,8 @@ impl Link {
             is_established: Cell::new(false),
             is_closed: Cell::new(false),
             closed: CancellationToken::new(),
-            postponed: RefCell::default(),
-
+            held_back: RefCell::default(),
             sent_at_last_check: Cell::new(0),
-
             needless_since: Cell::new(None),
             client_id: Cell::new(None),
             scripts: RefCell::default(),
@@ -161,11 +168,9 @@ impl Link {
         is_script: bool,
     ) -> impl Future<Output = Outcome> + use<> {
         let (sender, outcome) = oneshot::channel();
-        if asking {
-            self.send(Piece::Small(ASKING), Rc::new(Caller::default()), 0);
-        }
+        let request = if asking { &[ASKING, &query.bytes].concat().into() } else { &query.bytes };
         let caller = Rc::new(Caller { sender: Cell::new(Some(sender)), is_script });
-        self.enqueue(Piece::of(&query.bytes), query.commands - 1, caller, 0);
+        self.enqueue(Piece::of(request), query.commands - 1 + u32::from(asking), caller, 0);
         async { outcome.await.unwrap_or(Outcome::Lost) }
     }
 
@@ -186,14 +191,24 @@ impl Link {
         receiver: Rc<dyn Receiver>,
         ticket: u64,
     ) {
-        let Ok(mut queue) = self.queue.try_borrow_mut() else {
-            return self.postpone(request, earlier_replies, receiver, ticket);
-        };
-        if queue.pending.len() < queue.window.size {
-            self.wire.put(request);
-        } else {
-            queue.held_back.add(request);
+        let requester = Requester { receiver, ticket, since: self.wire.reactor().now() };
+        match self.queue.try_borrow_mut() {
+            Ok(mut queue) if queue.pending.len() < queue.window.size => {
+                self.write(&mut queue, request, earlier_replies, requester);
+            }
+            _ => self.hold_back(request, earlier_replies, requester),
         }
+    }
+
+    #[inline(always)]
+    fn write(
+        &self,
+        queue: &mut Queue,
+        request: Piece<'_>,
+        earlier_replies: u32,
+        requester: Requester,
+    ) {
+        self.wire.put(request);
         let retained = match request {
             Piece::Small(bytes) => {
                 queue.retained.extend_from_slice(bytes);
@@ -204,58 +219,75 @@ impl Link {
                 0
             }
         };
-        let sent_at = self.wire.reactor().now();
-        queue.pending.push_back(Pending { receiver, ticket, sent_at, retained, earlier_replies });
+        queue.pending.push_back(Pending { requester, retained, earlier_replies });
     }
 
     #[cold]
-    fn postpone(&self, request: Piece<'_>, earlier: u32, receiver: Rc<dyn Receiver>, ticket: u64) {
-        self.postponed.borrow_mut().push((request.to_bytes(), earlier, receiver, ticket));
+    fn hold_back(&self, request: Piece<'_>, earlier_replies: u32, requester: Requester) {
+        let (request, number) = (request.to_bytes(), HELD_BACK.replace(HELD_BACK.get() + 1));
+        self.held_back.borrow_mut().push_back(HeldBack {
+            requester,
+            request,
+            earlier_replies,
+            number,
+        });
     }
 
-    /// Whatever is held back when this returns is past the window, so a new request stays behind it.
-    #[inline]
-    fn release(&self, queue: &mut Queue) {
-        while !queue.held_back.requests.is_empty() && queue.in_flight() < queue.window.size {
-            self.release_one(queue);
+    /// Sends what is held back until `most` requests are in flight.
+    fn release(&self, queue: &mut Queue, most: usize) {
+        while queue.pending.len() < most
+            && let Some(held) = self.held_back.borrow_mut().pop_front()
+        {
+            if queue.pending.is_empty() {
+                self.last_progress.set(self.wire.reactor().now());
+            }
+            self.write(queue, Piece::of(&held.request), held.earlier_replies, held.requester);
         }
     }
 
-    fn release_one(&self, queue: &mut Queue) {
-        let (next, held) = (queue.in_flight(), &mut queue.held_back);
-        match queue.pending[next].retained as usize {
-            0 => {
-                let index = queue.retained_large.len() - held.large_requests;
-                self.wire.put(Piece::Large(&queue.retained_large[index]));
-                held.large_requests -= 1;
-            }
-            length => {
-                let start = queue.retained.len() - held.small_bytes;
-                self.wire.put(Piece::Small(&queue.retained[start..start + length]));
-                held.small_bytes -= length;
-            }
-        }
-        held.requests.pop_front();
+    /// A client is not known to be heavy until its first large reply, when the rest of its burst is
+    /// already here. So are those that have asked for the same.
+    #[cold]
+    fn let_light_clients_pass(&self, queue: &Queue) {
+        let Some((oldest, request)) = queue.oldest() else { return };
+        let name = |requester: &Requester| Rc::as_ptr(&requester.receiver).addr();
+        let is_alike =
+            |held: &&HeldBack| held.request == request && held.requester.receiver.may_be_passed();
+        let mut heavy = HashSet::from([name(&oldest.requester)]);
+        heavy.extend(
+            (self.held_back.borrow().iter().take(MOST_PASSING))
+                .filter(is_alike)
+                .map(|held| name(&held.requester)),
+        );
+        self.reorder_held_back(|held| heavy.contains(&name(&held.requester)));
     }
 
-    /// The number of the request that has been held back for longest. Lower ones are older.
+    /// The order of one client's requests must be kept.
+    #[cold]
+    fn reorder_held_back<K: Ord>(&self, key: impl FnMut(&HeldBack) -> K) {
+        let mut held_back = self.held_back.borrow_mut();
+        let length = held_back.len().min(MOST_PASSING);
+        held_back.make_contiguous()[..length].sort_by_cached_key(key);
+    }
+
+    /// Puts the request that has been held back for longest in front, and returns its number.
     pub(super) fn oldest_held_back(&self) -> Option<u64> {
-        self.queue.borrow().held_back.requests.front().copied()
+        self.reorder_held_back(|held| held.number);
+        Some(self.held_back.borrow().front()?.number)
     }
 
     /// Sends that request in spite of the window, unless one is in flight. Returns whether it did.
-    pub(super) fn release_oldest(&self) -> bool {
-        let queue = &mut self.queue.borrow_mut();
-        (queue.in_flight() == 0).then(|| self.release_one(queue)).is_some()
+    pub(super) fn release_next(&self) -> bool {
+        (!self.awaits_reply()).then(|| self.release(&mut self.queue.borrow_mut(), 1)).is_some()
     }
 
     /// Whether the node has been sent a request that it has not answered.
     pub(super) fn awaits_reply(&self) -> bool {
-        self.queue.borrow().in_flight() > 0
+        !self.queue.try_borrow().is_ok_and(|queue| queue.pending.is_empty())
     }
 
     pub(super) fn is_idle(&self) -> bool {
-        self.queue.try_borrow().is_ok_and(|queue| queue.pending.is_empty())
+        !self.awaits_reply() && self.held_back.borrow().is_empty()
     }
 
     pub(super) fn idle_time(&self) -> Duration {
@@ -264,21 +296,23 @@ impl Link {
     }
 
     pub(super) fn adjust_window(&self, reply_budget: usize) {
-        let mut queue = self.queue.borrow_mut();
+        let queue = &mut *self.queue.borrow_mut();
         queue.window.adjust(reply_budget);
-        self.release(&mut queue);
+        self.release(queue, queue.window.size);
     }
 
     /// Passes replies on until the connection ends, and returns why it did.
     pub(super) async fn serve(&self, connection: Connection, routes: &Routes) -> io::Error {
         self.client_id.set(connection.id);
         self.is_established.set(true);
+        let mut arriving = None;
         serve_pipe(&self.wire, connection, |frames| {
-            let delivered = self.deliver_all(frames, routes);
-            for (request, earlier, receiver, ticket) in self.postponed.take() {
-                self.enqueue(Piece::of(&request), earlier, receiver, ticket);
+            drop(arriving.take());
+            self.deliver_all(frames, routes)?;
+            if frames.needed >= HEAVY_REPLY {
+                arriving = routes.throttle.count_arriving(frames.needed);
             }
-            delivered
+            Ok(())
         })
         .await
     }
@@ -287,32 +321,38 @@ impl Link {
         let (queue, now) = (&mut *self.queue.borrow_mut(), self.wire.reactor().now());
         self.last_progress.set(now);
         if let Some(oldest) = queue.pending.front() {
-            self.wire.reactor().pacer.note_round_trip(now - oldest.sent_at);
+            self.wire.reactor().pacer.note_round_trip(now - oldest.requester.since);
         }
-        let (waiting, mut largest, mut was_expected) = (queue.pending.len(), 0, true);
+        let (in_flight, mut largest, mut was_expected) = (queue.pending.len(), 0, true);
+        let waiting = in_flight + self.held_back.borrow().len();
         frames.for_each(|reply| {
-            largest = largest.max(reply.len());
+            if reply.len() > largest {
+                largest = reply.len();
+                if largest >= HEAVY_REPLY && self.set.is_for_light_clients() {
+                    self.let_light_clients_pass(queue);
+                }
+            }
             if self.deliver(queue, reply, now, &routes.watches) {
                 return ControlFlow::Continue(());
             }
             was_expected = false;
             ControlFlow::Break(())
         })?;
-        if !was_expected || queue.pending.len() < queue.held_back.requests.len() {
+        if !was_expected {
             return Err(io::Error::other(UNASKED));
         }
-        let answered = waiting - queue.pending.len();
+        let answered = in_flight - queue.pending.len();
         largest = largest.max(frames.needed);
         queue.window.note_replies(answered, largest, waiting);
         // Each link's window could otherwise be added to what is over the limit.
-        if largest >= LARGE / 2 && !routes.throttle.has_memory.borrow()(largest) {
+        if largest >= HEAVY_REPLY && !routes.throttle.has_memory(largest) {
             queue.window.size = 1;
         }
         if routes.sending() != Sending::Open {
             queue.window.adjust(0);
             routes.throttle.changed.notify_one();
         }
-        self.release(queue);
+        self.release(queue, queue.window.size);
         queue.compact();
         Ok(())
     }
@@ -332,7 +372,9 @@ impl Link {
         let explained;
         let outcome = match queue.errors.conclude(&reply) {
             None => Outcome::Replied(reply),
-            Some(Exception::Refused(_)) if oldest.receiver.is_script(oldest.ticket) => {
+            Some(Exception::Refused(_))
+                if oldest.requester.receiver.is_script(oldest.requester.ticket) =>
+            {
                 Outcome::Replied(reply)
             }
             Some(Exception::Refused(reason)) => {
@@ -360,18 +402,28 @@ impl Link {
             Piece::Large(&large)
         };
         queue.answered_bytes += request.len() as u64;
-        let micros = now - pending.sent_at;
+        self.finish(pending.requester, request, outcome, now);
+    }
+
+    #[inline(always)]
+    fn finish(
+        &self,
+        requester: Requester,
+        request: Piece<'_>,
+        outcome: Outcome<Piece<'_>>,
+        now: u64,
+    ) {
+        let Requester { receiver, ticket, since } = requester;
         let succeeded = matches!(&outcome, Outcome::Replied(reply) if !reply.starts_with(b"-"));
-        self.node.timing.record(micros, !succeeded);
-        pending
-            .receiver
-            .receive(pending.ticket, Delivery { outcome, request, micros, node: &self.node });
+        self.node.timing.record(now - since, !succeeded);
+        receiver
+            .receive(ticket, Delivery { outcome, request, micros: now - since, node: &self.node });
     }
 
     /// Closes the socket, and has the next connection to the node end this one there.
     pub(super) fn abandon(&self) {
         self.wire.close();
-        if !self.is_idle() {
+        if self.awaits_reply() {
             self.node.abandoned.borrow_mut().extend(self.client_id.take());
         }
     }
@@ -391,6 +443,10 @@ impl Link {
                 if was_written { Outcome::Lost } else { Outcome::Refused(refusal.clone()) };
             self.finish_oldest(&mut queue, outcome, self.wire.reactor().now());
         }
+        for held in self.held_back.take() {
+            let (request, outcome) = (Piece::of(&held.request), Outcome::Refused(refusal.clone()));
+            self.finish(held.requester, request, outcome, self.wire.reactor().now());
+        }
     }
 
     /// For how long the node has owed a reply without a sign of life; `None` if it owes none.
@@ -400,25 +456,16 @@ impl Link {
         let (sent, sent_before) = (self.wire.sent(), self.sent_at_last_check.get());
         self.sent_at_last_check.set(sent);
         let Some(end) = queue.end_of_oldest() else {
-            queue.shrink();
+            queue.retained.shrink_to(LARGE);
+            queue.pending.shrink_to(1024);
+            self.held_back.borrow_mut().shrink_to(0);
             return None;
         };
-        if sent > sent_before && sent < end || queue.window.size == 0 && queue.in_flight() == 0 {
+        if sent > sent_before && sent < end {
             self.last_progress.set(now);
         }
-        let since = queue.pending.front()?.sent_at.max(self.last_progress.get());
+        let since = queue.pending.front()?.requester.since.max(self.last_progress.get());
         Some(Duration::from_micros(now - since))
-    }
-}
-
-impl HeldBack {
-    #[cold]
-    fn add(&mut self, request: Piece<'_>) {
-        self.requests.push_back(HELD_BACK.replace(HELD_BACK.get() + 1));
-        match request {
-            Piece::Small(bytes) => self.small_bytes += bytes.len(),
-            Piece::Large(_) => self.large_requests += 1,
-        }
     }
 }
 
@@ -427,7 +474,6 @@ impl Queue {
         Self {
             pending: VecDeque::new(),
             window: Window::new(reply_budget),
-            held_back: HeldBack::default(),
             retained: Vec::new(),
             retained_start: 0,
             retained_large: VecDeque::new(),
@@ -436,16 +482,17 @@ impl Queue {
         }
     }
 
-    fn in_flight(&self) -> usize {
-        self.pending.len() - self.held_back.requests.len()
+    /// With its request.
+    fn oldest(&self) -> Option<(&Pending, &[u8])> {
+        let oldest = self.pending.front()?;
+        match oldest.retained as usize {
+            0 => Some((oldest, self.retained_large.front()?)),
+            length => Some((oldest, &self.retained[self.retained_start..][..length])),
+        }
     }
 
     fn end_of_oldest(&self) -> Option<u64> {
-        let length = match self.pending.front()?.retained {
-            0 => self.retained_large.front()?.len(),
-            length => length as usize,
-        };
-        Some(self.answered_bytes + length as u64)
+        Some(self.answered_bytes + self.oldest()?.1.len() as u64)
     }
 
     #[inline]
@@ -455,16 +502,9 @@ impl Queue {
             self.retained_start = 0;
         }
     }
-
-    fn shrink(&mut self) {
-        self.retained.shrink_to(LARGE);
-        self.pending.shrink_to(1024);
-        self.held_back.requests.shrink_to(1024);
-    }
 }
 
-/// Wakes an async caller, if there is one.
-#[derive(Default)]
+/// Wakes an async caller.
 struct Caller {
     sender: Cell<Option<oneshot::Sender<Outcome>>>,
     is_script: bool,

@@ -13,7 +13,7 @@ use super::throttle::Throttle;
 use super::{Discovery, Failure, Node, Sending, View, Watches};
 use crate::config::Address;
 use crate::keyspace::{SLOT_COUNT, Slot};
-use crate::net::Reactor;
+use crate::net::{Budget, Reactor};
 
 pub(super) const NO_OWNER: u16 = 0x7fff;
 /// Set beside the owner's index while a slot is known to be migrating.
@@ -178,13 +178,12 @@ impl Routes {
             [self.client_memory().map(|it| it / 4), self.view().facts.max_memory.map(|it| it / 8)];
         let of_node = limits.into_iter().flatten().fold(MOST_REPLY_BYTES, usize::min);
         let share = of_node / self.discovery.view.receiver_count().max(1);
-        share.min(self.throttle.reply_room.get()).max(1)
+        share.min(self.throttle.reply_room()).max(1)
     }
 
-    /// Tells how many bytes of replies one link may have on their way, and how to ask for more.
-    pub fn set_reply_room(&self, bytes: usize, has_memory: impl Fn(usize) -> bool + 'static) {
-        self.throttle.reply_room.set(bytes);
-        *self.throttle.has_memory.borrow_mut() = Box::new(has_memory);
+    /// Has replies keep to the proxy's memory limit.
+    pub fn keep_to(&self, budget: &Arc<Budget>) {
+        self.throttle.budget.get_or_init(|| budget.clone());
     }
 
     pub fn sending(&self) -> Sending {

@@ -1,10 +1,13 @@
 //! Slows a thread's requests down to what the proxy has memory for.
 
-use std::cell::{Cell, RefCell};
+use std::cell::{Cell, OnceCell};
+use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::sync::{Notify, Semaphore, SemaphorePermit};
 use tokio::time::{Instant, sleep};
+
+use crate::net::{Budget, Charge, Pressure};
 
 /// How many large replies are read at once on connections other than links.
 const INTAKE_SHARES: usize = 8;
@@ -23,16 +26,12 @@ pub enum Sending {
     Paused,
 }
 
-/// Whether the proxy has memory for so many more bytes.
-type MemoryCheck = Box<dyn Fn(usize) -> bool>;
-
 pub(super) struct Throttle {
     pub sending: Cell<Sending>,
     /// The links' windows need another look.
     pub changed: Notify,
-    /// The bytes of replies that one link may have on their way.
-    pub reply_room: Cell<usize>,
-    pub has_memory: RefCell<MemoryCheck>,
+    /// Only threads that serve clients have one.
+    pub budget: OnceCell<Arc<Budget>>,
     intake: Semaphore,
 }
 
@@ -41,20 +40,33 @@ impl Throttle {
         Self {
             sending: Cell::default(),
             changed: Notify::new(),
-            reply_room: Cell::new(usize::MAX),
-            has_memory: RefCell::new(Box::new(|_| true)),
+            budget: OnceCell::new(),
             intake: Semaphore::new(INTAKE_SHARES),
         }
+    }
+
+    /// The bytes of replies that one link may have on their way.
+    pub fn reply_room(&self) -> usize {
+        self.budget.get().map_or(usize::MAX, |budget| budget.limit() / 16)
+    }
+
+    pub fn has_memory(&self, bytes: usize) -> bool {
+        self.budget.get().is_none_or(|it| it.pressure_with(bytes as i64 / 2) == Pressure::None)
+    }
+
+    /// Counts a reply that has arrived in part. One huge value must not hold up everyone else.
+    pub fn count_arriving(&self, bytes: usize) -> Option<Charge> {
+        Some(self.budget.get()?.hold(bytes.min(self.reply_room())))
     }
 
     /// Leases have no window, and one push can answer them all. So their large replies stay on the
     /// node until it is their turn.
     pub async fn turn_to_receive(&self, bytes: usize) -> Option<SemaphorePermit<'_>> {
-        let shares = bytes.div_ceil((self.reply_room.get() / INTAKE_SHARES).max(1));
+        let shares = bytes.div_ceil((self.reply_room() / INTAKE_SHARES).max(1));
         let turn = self.intake.acquire_many(shares.min(INTAKE_SHARES) as u32).await;
         let began = Instant::now();
         while self.sending.get() == Sending::Paused
-            || !self.has_memory.borrow()(bytes) && began.elapsed() < LONGEST_INTAKE_WAIT
+            || !self.has_memory(bytes) && began.elapsed() < LONGEST_INTAKE_WAIT
         {
             sleep(POLL_PERIOD).await;
         }

@@ -63,8 +63,7 @@ impl Cluster {
             let waiting = links.iter().filter_map(|link| Some((link.oldest_held_back()?, link)));
             waiting.min_by_key(|(number, _)| *number).map(|(_, link)| link)
         };
-        while self.sending() == Sending::InOrder && oldest().is_some_and(|it| it.release_oldest()) {
-        }
+        while self.sending() == Sending::InOrder && oldest().is_some_and(|it| it.release_next()) {}
     }
 
     fn inspect(&self) {

@@ -35,11 +35,14 @@ pub struct Budget {
     side_lanes: [Mutex<()>; 32],
 }
 
-/// Counts until it is dropped.
-pub struct Reservation {
+/// Memory that counts until this is dropped.
+pub struct Charge {
     budget: Arc<Budget>,
     bytes: usize,
 }
+
+/// A [`Charge`] that has waited for its turn.
+pub struct Reservation(Charge);
 
 impl Budget {
     pub fn new(settings: LiveSettings, metrics: &Metrics) -> Arc<Self> {
@@ -97,8 +100,13 @@ impl Budget {
             tokio::time::sleep(POLL_PERIOD).await;
         }
         self.reservations.fetch_add(1, Relaxed);
+        Reservation(self.hold(bytes))
+    }
+
+    /// For memory that cannot wait.
+    pub fn hold(self: &Arc<Self>, bytes: usize) -> Charge {
         self.charge(bytes as i64);
-        Reservation { budget: self.clone(), bytes }
+        Charge { budget: self.clone(), bytes }
     }
 
     /// Lets one at a time pass the limit, whose memory is freed only when it has finished.
@@ -119,13 +127,18 @@ impl Budget {
 impl Reservation {
     /// Corrects an estimate, without waiting.
     pub fn resize(&mut self, bytes: usize) {
-        self.budget.charge(bytes as i64 - std::mem::replace(&mut self.bytes, bytes) as i64);
+        self.0 = self.0.budget.hold(bytes);
     }
 }
 
 impl Drop for Reservation {
     fn drop(&mut self) {
-        self.resize(0);
-        self.budget.reservations.fetch_sub(1, Relaxed);
+        self.0.budget.reservations.fetch_sub(1, Relaxed);
+    }
+}
+
+impl Drop for Charge {
+    fn drop(&mut self) {
+        self.budget.charge(-(self.bytes as i64));
     }
 }

@@ -15,7 +15,7 @@ mod stream;
 mod wire;
 
 pub use aside::aside_if;
-pub use budget::{Budget, Pressure, Reservation};
+pub use budget::{Budget, Charge, Pressure, Reservation};
 pub use inbox::Inbox;
 pub use piece::{LARGE, Piece};
 pub use reactor::{Reactor, TURN_BYTES};

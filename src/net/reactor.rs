@@ -9,7 +9,7 @@ use tokio::sync::Notify;
 
 use super::pacer::Pacer;
 
-/// Output buffers that grew past this are freed instead of being kept for reuse.
+/// Output buffers that grew past this are never kept for reuse.
 const MAX_SPARE_CAPACITY: usize = 512 * 1024;
 /// The most that one socket reads or writes before the others get their turn.
 pub const TURN_BYTES: usize = 512 * 1024;
@@ -41,6 +41,7 @@ pub struct Reactor {
     now: Cell<Option<u64>>,
     pub(super) read_buffer: Cell<Vec<u8>>,
     spare_buffers: RefCell<Vec<Vec<u8>>>,
+    largest_spare: Cell<usize>,
 }
 
 impl Reactor {
@@ -57,6 +58,7 @@ impl Reactor {
             now: Cell::new(None),
             read_buffer: Cell::default(),
             spare_buffers: RefCell::default(),
+            largest_spare: Cell::new(MAX_SPARE_CAPACITY),
         });
         // The runtime's fairness budget would cut a flush of many sockets into pieces.
         tokio::task::spawn_local(tokio::task::unconstrained(reactor.clone().flush_each_turn()));
@@ -98,6 +100,11 @@ impl Reactor {
         self.began_deferring.notify_one();
     }
 
+    /// Spare buffers do not count against the memory limit, so a thousand of them must fit in it.
+    pub fn fit_spares_to(&self, memory_limit: usize) {
+        self.largest_spare.set((memory_limit / 1024).min(MAX_SPARE_CAPACITY));
+    }
+
     /// Frees the buffers that a burst left behind.
     pub fn release_spares(&self) {
         self.spare_buffers.take();
@@ -133,7 +140,7 @@ impl Reactor {
     }
 
     pub(super) fn take_back(&self, mut buffer: Vec<u8>) {
-        if (1..=MAX_SPARE_CAPACITY).contains(&buffer.capacity()) {
+        if (1..=self.largest_spare.get()).contains(&buffer.capacity()) {
             buffer.clear();
             self.spare_buffers.borrow_mut().push(buffer);
         }

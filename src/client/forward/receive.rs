@@ -22,6 +22,10 @@ impl Receiver for Client {
         command.is_some_and(|command| matches!(command.kind, Kind::Script(_)))
     }
 
+    fn may_be_passed(&self) -> bool {
+        true
+    }
+
     fn receive(self: Rc<Self>, ticket: Ticket, delivery: Delivery<'_>) {
         let (socket, request) = (&self.socket, &*delivery.request);
         let label = socket.pipeline(|it| it.label(ticket));

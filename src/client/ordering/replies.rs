@@ -16,6 +16,11 @@ use crate::execute::fan_out::Split;
 use crate::keyspace::Slot;
 use crate::net::{LARGE, Piece};
 
+/// A longer reply that comes early gets memory of its own, which is freed as soon as it is out.
+const LONGEST_STASHED: usize = 4 << 10;
+/// The room that an empty stash keeps. It does not count against the memory limit.
+const SPARE_STASH: usize = 32 << 10;
+
 /// Names a request's place. Tickets only grow.
 pub type Ticket = u64;
 
@@ -67,12 +72,12 @@ impl Place {
     #[inline(always)]
     fn hold(frame: Piece<'_>, stash: &mut Vec<u8>) -> Self {
         match frame {
-            Piece::Large(bytes) => Self::Large(Box::new(bytes.clone())),
-            Piece::Small(bytes) => {
+            Piece::Small(bytes) if bytes.len() <= LONGEST_STASHED => {
                 let start = stash.len();
                 stash.extend_from_slice(bytes);
                 Self::Stashed(start..start + bytes.len())
             }
+            _ => Self::Large(Box::new(frame.to_bytes())),
         }
     }
 }
@@ -238,6 +243,7 @@ impl ReplyOrder {
         }
         if self.held_bytes == 0 {
             self.stash.clear();
+            self.stash.shrink_to(SPARE_STASH);
         } else if self.stash.len() > LARGE + 2 * self.held_bytes {
             self.compact();
         }

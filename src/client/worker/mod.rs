@@ -72,20 +72,19 @@ impl Worker {
         });
         let (executor, listener) = (&worker.executor, Rc::downgrade(&worker));
         executor.cluster.reactor.pace_thread();
+        executor.cluster.keep_to(worker.budget());
         executor.on_new_snapshot(move |new| listener.upgrade().iter().for_each(|it| it.adopt(new)));
         worker
     }
 
     fn adopt(&self, snapshot: &Snapshot) {
         let settings = &snapshot.settings;
-        let budget = self.executor.services.budget.clone();
-        allocator::adapt_to(&budget);
-        let has_memory = move |bytes| budget.pressure_with(bytes as i64 / 2) == Pressure::None;
-        self.executor.cluster.set_reply_room(settings.clients.memory_limit / 16, has_memory);
+        allocator::adapt_to(self.budget());
         self.nodes_have_limits.set(self.executor.cluster.client_memory().is_some());
         self.detours_reads
             .set(self.executor.spreads_hot_keys || settings.cluster.read_from != ReadFrom::Master);
         self.executor.cluster.reactor.pacer.set_limit(settings.batch_interval);
+        self.executor.cluster.reactor.fit_spares_to(settings.clients.memory_limit);
         self.slowlog.renew(&settings.clients);
         let denied = DenyList(&settings.clients.deny);
         if snapshot.view.is_ready && !denied.0.is_empty() {

@@ -10,24 +10,19 @@ const LIMIT: usize = 32 * MIB;
 struct Limited {
     proxy: Proxy,
     idle: usize,
-    limit: usize,
 }
 
 impl Limited {
     fn start(cluster: &Cluster) -> Self {
-        Self::to(cluster, LIMIT)
-    }
-
-    fn to(cluster: &Cluster, limit: usize) -> Self {
-        let config = format!("clients: {{memory_limit: {}mb}}", limit / MIB);
+        let config = format!("clients: {{memory_limit: {}mb}}", LIMIT / MIB);
         let proxy = Proxy::launcher(cluster).config(&config).workers(2).start();
-        Self { idle: proxy.memory("RssAnon") as usize, limit, proxy }
+        Self { idle: proxy.memory("RssAnon") as usize, proxy }
     }
 
     #[track_caller]
     fn assert_within_bound(&self, largest_value: usize) {
         let peak = (self.proxy.memory("VmHWM") - self.proxy.memory("RssFile")) as usize - self.idle;
-        assert!(peak <= 2 * self.limit + largest_value, "the proxy took {} MiB", peak / MIB);
+        assert!(peak <= 2 * LIMIT + largest_value, "the proxy took {} MiB", peak / MIB);
     }
 }
 
@@ -211,7 +206,7 @@ fn one_large_entry_for_many_blocked_readers() {
 #[test]
 fn mixed_pipelines_over_all_nodes_keep_their_order_and_their_connections() {
     let cluster = Cluster::start();
-    let limited = Limited::to(&cluster, 16 * MIB);
+    let limited = Limited::start(&cluster);
     thread::scope(|scope| {
         for (mut client, seed) in clients(&limited.proxy, 40).into_iter().zip(0..) {
             scope.spawn(move || {
@@ -241,6 +236,7 @@ fn mixed_pipelines_over_all_nodes_keep_their_order_and_their_connections() {
             });
         }
     });
+    limited.assert_within_bound(700_000);
 }
 
 #[test]

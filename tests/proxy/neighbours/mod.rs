@@ -31,6 +31,11 @@ fn clients(proxy: &Proxy, count: usize) -> Vec<Client> {
 /// Has the proxy find all that `send` sends in one turn.
 fn at_once(proxy: &Proxy, send: impl FnOnce()) {
     proxy.signal(libc::SIGSTOP);
+    let is_stopped = |task: std::fs::DirEntry| {
+        std::fs::read_to_string(task.path().join("stat")).map_or(true, |it| it.contains(") T "))
+    };
+    let tasks = || std::fs::read_dir(format!("/proc/{}/task", proxy.pid())).unwrap().flatten();
+    eventually("the proxy has stopped", || tasks().all(is_stopped));
     send();
     proxy.signal(libc::SIGCONT);
 }

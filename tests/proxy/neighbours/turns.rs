@@ -47,3 +47,46 @@ fn a_long_script_is_read_while_others_are_served() {
     (0..30).for_each(|_| drop(bystander.ok("INCR a")));
     assert!(author.reply().text().parse::<u32>().unwrap() >= 10);
 }
+
+#[test]
+fn a_small_request_passes_a_burst_of_large_replies() {
+    let cluster = Cluster::start();
+    store(&cluster, 1, MIB);
+    for (count, depth) in [(1, 30), (30, 1)] {
+        let proxy = Proxy::with_config(&cluster, "clients: {memory_limit: 64mb}");
+        let (mut flooders, mut bystander) = (clients(&proxy, count), clients(&proxy, 1).remove(0));
+        let mut monitor = cluster.client_for("a");
+        monitor.ok("MONITOR");
+        at_once(&proxy, || {
+            flooders.iter_mut().for_each(|it| _ = it.send_all(vec!["GET {a}0"; depth]));
+            bystander.send("INCR {a}count");
+        });
+        let commands = std::iter::repeat_with(|| monitor.reply().text());
+        let ahead = commands.take_while(|it| !it.contains("INCR")).filter(|it| it.contains("{a}0"));
+        assert!(ahead.count() < 10);
+        assert!(!bystander.reply().is_error());
+        for flooder in &mut flooders {
+            assert!(flooder.replies(depth).iter().all(|reply| reply.bytes().len() == MIB));
+        }
+    }
+}
+
+#[test]
+fn clients_that_are_passed_keep_their_own_order() {
+    let cluster = Cluster::start();
+    store(&cluster, 1, MIB);
+    let proxy = Proxy::with_config(&cluster, "clients: {memory_limit: 64mb}");
+    let mut clients = clients(&proxy, 20);
+    at_once(&proxy, || {
+        for (number, client) in clients.iter_mut().enumerate() {
+            let count = format!("INCR {{a}}count{number}");
+            let read = if number % 3 == 0 { "STRLEN {a}0" } else { "GET {a}0" };
+            client.send_all([&*count, read, &count, &count].repeat(4));
+        }
+    });
+    for client in &mut clients {
+        let replies = client.replies(16);
+        let counts = replies.chunks(4).flat_map(|it| [&it[0], &it[2], &it[3]]);
+        assert!(counts.map(Value::integer).eq(1..=12));
+    }
+}
