@@ -39,7 +39,6 @@ impl Drop for Loan {
 
 impl Retry {
     /// Like [`Gateway::run`] on a lease, which the caller then has to keep or release.
-    #[allow(dead_code)]
     pub async fn run_leased(&mut self, query: &Query) -> Result<(Lease, Reply), Failure> {
         loop {
             let mut lease = self.lease().await?;

@@ -185,6 +185,11 @@ impl Gateway {
         }
     }
 
+    /// Like [`Self::on_masters`], with the first error of any master as `Err`.
+    pub async fn try_on_masters(self: &Rc<Self>, query: &Query) -> Result<Vec<Reply>, Reply> {
+        self.on_masters(query).await?.into_iter().map(|(_, reply)| reply.into_result()).collect()
+    }
+
     /// Like [`Self::ask`], but a read whose connection ends is sent to the node again.
     pub async fn ask_until_answered(
         self: &Rc<Self>,

@@ -5,7 +5,7 @@ use crate::command::{Call, Command, Kind, Wide};
 use crate::config::HotKeyMode;
 use crate::keyspace::glob_matches;
 use crate::net::LARGE;
-use crate::resp::Reply;
+use crate::resp::{Fault, Reply};
 
 pub const EVENTS: &str = "notify-keyspace-events";
 pub const NO_ROUTE: &str = "it has no keys to route it by";
@@ -33,7 +33,7 @@ pub fn check_module(context: &Context, command: &Command) -> Result<(), Reply> {
         }
         _ => return Ok(()),
     };
-    Err(refusal(command, reason))
+    Err(unsupported(command, reason))
 }
 
 /// Refuses a command that is not served, or that the settings do not allow.
@@ -47,7 +47,7 @@ pub fn check_supported(context: &Context, call: &Call) -> Result<(), Reply> {
         Kind::Wide(Wide::AdminEveryNode(_) | Wide::AdminAnyMaster) => ADMIN,
         _ => return Ok(()),
     };
-    Err(refusal(call.command, reason))
+    Err(unsupported(call.command, reason))
 }
 
 pub fn only_sets_events(config_set: &Call) -> bool {
@@ -62,16 +62,23 @@ pub fn check_length(context: &Context, arg: &[u8]) -> Result<(), Reply> {
     if arg.len() < LARGE || arg.len() <= context.facts().limits.argument_bytes {
         return Ok(());
     }
-    Err(Reply::error(
-        "ERR slotmux: in its stored form, a name or a script is longer than the nodes' \
+    Err(Reply::refusal(
+        "in its stored form, a name or a script is longer than the nodes' \
          proto-max-bulk-len",
     ))
 }
 
 pub fn reserved_name_error() -> Reply {
-    Reply::error("ERR slotmux: key names that contain '__slotmux:' are reserved")
+    Reply::refusal("key names that contain '__slotmux:' are reserved")
 }
 
-pub fn refusal(command: &Command, reason: &str) -> Reply {
+pub fn unsupported(command: &Command, reason: &str) -> Reply {
     Reply::error(format!("ERR slotmux does not support '{}': {reason}", command.name))
+        .with_fault(Some(Fault::Refused))
+}
+
+/// The proxy's own Lua can refuse a request too, and only text comes back from a node.
+pub fn from_own_lua(reply: Reply) -> Reply {
+    let fault = reply.is_error_of("ERR slotmux").then_some(Fault::Refused);
+    reply.with_fault(fault)
 }

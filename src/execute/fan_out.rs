@@ -3,10 +3,10 @@
 use futures_util::{StreamExt, stream};
 
 use super::Context;
-use crate::cluster::{Failure, Query};
+use crate::cluster::Query;
 use crate::command::{AcrossSlots, Call, Command, Frame, Merge};
 use crate::keyspace::{Slot, slot_of};
-use crate::resp::{Reply, Request, RequestBuf, RespWrite, split_aggregate, split_frame};
+use crate::resp::{Fault, Reply, Request, RequestBuf, RespWrite, split_aggregate, split_frame};
 
 /// The parts of one command that are in flight at a time, when it runs through [`run`].
 const CONCURRENT_PARTS: usize = 256;
@@ -80,7 +80,11 @@ impl Split {
     }
 
     pub fn merged(&self, replies: &[Reply]) -> Reply {
-        Reply::build(|out| self.merge(replies.iter().map(|reply| &reply.raw()[..]), out))
+        let merged = Reply::build(|out| self.merge(replies.iter().map(|it| &it.raw()[..]), out));
+        match replies.iter().find(|reply| reply.is_error()) {
+            Some(error) if error.raw() == merged.raw() => error.clone(),
+            error => merged.with_fault(error.and_then(Reply::fault).and(Some(Fault::Unfinished))),
+        }
     }
 
     /// Merges the encoded replies to the parts, given in the parts' order. An error wins.
@@ -186,16 +190,13 @@ fn partial(error: &[u8]) -> Vec<u8> {
     }
 }
 
-pub async fn run(context: &Context, call: &Call) -> Reply {
+pub async fn run(context: &Context, call: &Call) -> Result<Reply, Reply> {
     let (command, request) = (call.command, call.request.clone());
-    let split = match aside_if_large(call, move || Split::by_slot(command, request.view())).await {
-        Ok(split) => split,
-        Err(error) => return error,
-    };
+    let split = aside_if_large(call, move || Split::by_slot(command, request.view())).await?;
     let parts = stream::iter(split.parts())
-        .map(async |part| run_part(context, call, part).await.unwrap_or_else(Reply::from));
+        .map(async |part| run_part(context, call, part).await.unwrap_or_else(|error| error));
     let replies: Vec<_> = parts.buffered(CONCURRENT_PARTS).collect().await;
-    aside_if_large(call, move || split.merged(&replies)).await
+    aside_if_large(call, move || split.merged(&replies)).await.into_result()
 }
 
 /// Does work that grows with a call's size on another thread, if the call is large.
@@ -208,7 +209,7 @@ pub async fn aside_if_large<T: Send + 'static>(
 
 /// TRYAGAIN would last for the whole migration if one of the keys is missing, so it is not waited
 /// out: the keys go one by one instead.
-async fn run_part(context: &Context, whole: &Call, part: Part<'_>) -> Result<Reply, Failure> {
+async fn run_part(context: &Context, whole: &Call, part: Part<'_>) -> Result<Reply, Reply> {
     let query = part.to_query(whole);
     let run = async |query: &Query| context.gateway.run_unless_torn(part.slot(), query).await;
     let reply = match part.guard(whole) {
@@ -221,21 +222,31 @@ async fn run_part(context: &Context, whole: &Call, part: Part<'_>) -> Result<Rep
     if let Some(reply) = reply {
         return Ok(reply);
     }
-    Ok(match RequestBuf::decode(query.bytes) {
-        Some(request) => run_by_key(context, &Call::new(whole.command, request)).await,
-        None => whole.command.arity_error(),
-    })
-}
-
-async fn run_by_key(context: &Context, call: &Call) -> Reply {
-    let split = match Split::by_key(call.command, call.view()) {
-        Ok(split) => split,
-        Err(error) => return error,
-    };
+    let request = RequestBuf::decode(query.bytes).ok_or_else(|| whole.command.arity_error())?;
+    let call = &Call::new(whole.command, request);
+    let split = Split::by_key(call.command, call.view())?;
     // A key may be given twice, and then MSET's last value must win.
     let at_once = if split.shape.stride > 1 { 1 } else { CONCURRENT_PARTS };
     let parts = stream::iter(split.parts()).map(async |part| {
         context.gateway.run(part.slot(), &part.to_query(call)).await.unwrap_or_else(Reply::from)
     });
-    split.merged(&parts.buffered(at_once).collect::<Vec<_>>().await)
+    Ok(split.merged(&parts.buffered(at_once).collect::<Vec<_>>().await))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::cluster::{Failure, builtin_commands};
+
+    #[test]
+    fn a_merged_failure_says_whether_anything_ran() {
+        let mut table = crate::command::CommandTable::default();
+        table.learn(&builtin_commands::reply());
+        let unlink = table.named("unlink").unwrap();
+        let split = Split::by_slot(unlink, RequestBuf::new(&["UNLINK", "a", "b"]).view()).unwrap();
+        let fault = |first| split.merged(&[first, Failure::StillBusy.into()]).fault();
+        assert_eq!(fault(Failure::StillBusy.into()), Some(Fault::Unavailable));
+        assert_eq!(fault(Reply::integer(1)), Some(Fault::Unfinished));
+        assert_eq!(fault(Reply::error("OOM")), None);
+    }
 }

@@ -5,15 +5,13 @@
 //! through [`amend`]. It has no earlier request of the same client in flight, sends no later one,
 //! and never cancels the future: a client that leaves is signalled by an [`Interrupt`].
 
-pub mod across;
+mod across;
 pub mod blocking;
-
 mod checks;
 mod context;
 pub mod fan_out;
 mod hooks;
 mod interrupt;
-
 pub mod names;
 pub mod pubsub;
 pub mod rights;
@@ -23,9 +21,6 @@ pub mod transaction;
 pub mod wait;
 pub mod wide;
 
-pub use crate::net::{Budget, Pressure, Reservation};
-pub use checks::{refusal, reserved_name_error};
-pub use context::{Caller, Context, Executor, Services, slot_for};
 use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -39,6 +34,9 @@ use crate::net::LARGE;
 use crate::resp::Reply;
 use checks::{NO_ROUTE, check_length, check_module, check_supported};
 
+pub use crate::net::{Budget, Pressure, Reservation};
+pub use checks::{reserved_name_error, unsupported};
+pub use context::{Caller, Context, Executor, Services, slot_for};
 pub use hooks::{Finished, Ran};
 pub use interrupt::{Cause, Interrupt};
 pub use snapshot::Snapshot;
@@ -66,8 +64,8 @@ pub fn prepare(context: &Context, call: Call) -> Result<Call, Reply> {
     }?;
     let length = call.request.raw().len();
     if length >= LARGE && length > context.facts().limits.request_bytes {
-        return Err(Reply::error(
-            "ERR slotmux: in its stored form, the request is longer than the nodes' \
+        return Err(Reply::refusal(
+            "in its stored form, the request is longer than the nodes' \
              client-query-buffer-limit",
         ));
     }
@@ -79,25 +77,25 @@ pub fn prepare(context: &Context, call: Call) -> Result<Call, Reply> {
 /// not wait for data, as inside MULTI.
 pub async fn run(context: &Context, call: &Call, interrupt: Option<&Interrupt>) -> Reply {
     let command = call.command;
-    match (command.kind, interrupt) {
-        (Kind::Refused(_) | Kind::Unlisted | Kind::Local(_), ..) => refusal(command, NO_ROUTE),
+    let result = match (command.kind, interrupt) {
+        (Kind::Refused(_) | Kind::Unlisted | Kind::Local(_), ..) => {
+            Err(unsupported(command, NO_ROUTE))
+        }
         (Kind::Wide(Wide::Scripting(it)), ..) => scripts::administer(context, it, call).await,
-        (Kind::Wide(Wide::PubSubQuery(it)), ..) => pubsub::query(context, it, call).await,
+        (Kind::Wide(Wide::PubSubQuery(it)), ..) => Ok(pubsub::query(context, it, call).await),
         (Kind::Wide(wide), ..) if wide != Wide::Module => wide::run(context, wide, call).await,
         _ if call.fans_out() => fan_out::run(context, call).await,
         _ if call.spans_slots() => across::run(context, call, interrupt).await,
         (Kind::Publish, ..) if command.flags.sharded => {
-            pubsub::spublish(context, call).await.unwrap_or_else(Reply::from)
+            pubsub::spublish(context, call).await.map_err(Reply::from)
         }
         (Kind::Script(_), ..) => scripts::run(context, call).await,
         (.., Some(interrupt)) if command.blocks(call.view()) => {
             blocking::run(context, call, interrupt).await
         }
-        _ => {
-            let reply = context.gateway.run(slot_for(context, call), &Query::from(call)).await;
-            reply.unwrap_or_else(Reply::from)
-        }
-    }
+        _ => context.gateway.try_run(slot_for(context, call), &Query::from(call)).await,
+    };
+    result.unwrap_or_else(|error| error)
 }
 
 /// What the client should get instead of the cluster's reply, if that differs. `command` is the
@@ -108,4 +106,13 @@ pub fn amend(caller: &Caller, command: &Command, request: &[u8], reply: &[u8]) -
         Kind::Script(_) => scripts::amend(caller, request, reply),
         _ => names::to_original(command, reply),
     }
+}
+
+/// The client's reply to its `command`, from the one to the prepared call.
+pub fn amended(caller: &Caller, command: &Command, prepared: &Call, reply: Reply) -> Reply {
+    let Some(new) = amend(caller, command, prepared.request.raw(), reply.raw()) else {
+        return reply;
+    };
+    let fault = reply.fault().or(new.fault());
+    new.with_fault(fault)
 }

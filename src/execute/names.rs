@@ -50,7 +50,8 @@ fn move_as_rename(context: &Context, call: &Call) -> Result<Call, Reply> {
         return Err(Reply::error("ERR source and destination objects are the same"));
     }
     let rename = context.commands().named("renamenx");
-    let rename = rename.ok_or_else(|| super::refusal(call.command, "the servers lack RENAMENX"))?;
+    let rename =
+        rename.ok_or_else(|| super::unsupported(call.command, "the servers lack RENAMENX"))?;
     let (names, key) = (context.names(), request.arg(1));
     let (from, to) = (names.stored(context.db, key), names.stored(target, key));
     Ok(Call::new(rename, RequestBuf::new(&[&b"RENAMENX"[..], &from, &to])))
@@ -149,8 +150,8 @@ fn original_error(command: &Command, error: &[u8]) -> Option<Reply> {
         return Some(Reply::integer(0));
     }
     if command.keys == KeyLayout::Sort && memmem::find(error, b"denied in Cluster mode").is_some() {
-        return Some(Reply::error(
-            "ERR slotmux: this server version allows no BY or GET pattern for SORT in a cluster, \
+        return Some(Reply::refusal(
+            "this server version allows no BY or GET pattern for SORT in a cluster, \
              even within keyspace.pins; Redis 8 and Valkey 9 do",
         ));
     }

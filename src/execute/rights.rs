@@ -33,16 +33,19 @@ pub async fn approve(context: &Context, call: &Call) -> Result<(), Reply> {
         forms.push(prepared.view().args().map(Into::into).collect());
     }
     for args in forms {
-        match check(context, &args).await {
-            // Only the proxy has this command, so no rule can name it.
-            Err(error)
-                if call.command.kind == Kind::Local(Local::ClientSetInfo)
-                    && error.is_error_of(&format!("{UNCHECKED}ERR Command '")) => {}
-            result => result
-                .map_err(|error| names::to_original(call.command, error.raw()).unwrap_or(error))?,
+        let answer = ask(context, &user.username, &args).await?;
+        // Only the proxy has this command, so no rule can name it.
+        if call.command.kind != Kind::Local(Local::ClientSetInfo)
+            || !answer.is_error_of("ERR Command '")
+        {
+            denial_in(&answer).map_err(|error| with_own_names(call, error))?;
         }
     }
     Ok(())
+}
+
+fn with_own_names(call: &Call, error: Reply) -> Reply {
+    names::to_original(call.command, error.raw()).unwrap_or(error)
 }
 
 /// For a client that acts as the proxy's own user, which need not have the right to ACL DRYRUN.
@@ -60,8 +63,7 @@ async fn approve_for_proxy(context: &Context, call: &Call) -> Result<(), Reply> 
         let username = context.settings().cluster.username.clone().unwrap_or("default".into());
         let answer = gateway.run(slot, &dry_run(username.as_bytes(), &args)).await?;
         if !answer.is_error() {
-            return denial_in(&answer)
-                .map_err(|error| names::to_original(call.command, error.raw()).unwrap_or(error));
+            return denial_in(&answer).map_err(|error| with_own_names(call, error));
         }
         lacks_dry_run.set(!answer.is_error_of("BUSY"));
     }
@@ -135,22 +137,22 @@ key pattern such as ~__slotmux:1:*",
     }
 }
 
-const UNCHECKED: &str = "NOPERM slotmux cannot check the user's rights: ";
-
 /// Like [`approve`], for a command on stored names, which are what the cluster's patterns see.
 pub async fn check(context: &Context, command: &[impl AsRef<[u8]>]) -> Result<(), Reply> {
     let Some(user) = &context.gateway.profile.user else { return Ok(()) };
+    denial_in(&ask(context, &user.username, command).await?)
+}
+
+async fn ask(context: &Context, user: &[u8], command: &[impl AsRef<[u8]>]) -> Result<Reply, Reply> {
     command.iter().try_for_each(|arg| check_length(context, arg.as_ref()))?;
-    let question = dry_run(&user.username, command);
-    let answer = context.own_gateway().run(context.cluster().any_slot(), &question).await?;
-    denial_in(&answer)
+    Ok(context.own_gateway().run(context.cluster().any_slot(), &dry_run(user, command)).await?)
 }
 
 fn denial_in(answer: &Reply) -> Result<(), Reply> {
     let text = answer.text();
     Err(Reply::error(match answer {
         _ if *answer == Reply::OK => return Ok(()),
-        _ if answer.is_error() => format!("{UNCHECKED}{text}"),
+        _ if answer.is_error() => format!("NOPERM slotmux cannot check the user's rights: {text}"),
         _ => format!("NOPERM {}", text.replacen("This user", "this user", 1)),
     }))
 }

@@ -262,8 +262,8 @@ impl<'a> Question<'a> {
         let scratch = [Query::write(&[b"INCR", &key[..]]), Query::write(&[b"DEL", &key[..]])];
         Ok(match lease.exchange_promptly(&Query::transaction(scratch)).await {
             Outcome::Replied(reply) if reply.is_error() => {
-                return Err(Reply::error(format!(
-                    "ERR slotmux: node {} refused the scratch write that the wait needs; it may \
+                return Err(Reply::refusal(format!(
+                    "node {} refused the scratch write that the wait needs; it may \
                      be out of memory or short of replicas",
                     master.address
                 )));

@@ -78,7 +78,7 @@ impl Cache {
                 let fetch = self.clone().fetch(replies.clone(), gateway.clone(), request.clone());
                 // A task of its own, so that it does not depend on the client that came first.
                 let reply = spawn_local(fetch).map(|reply| {
-                    reply.unwrap_or_else(|_| Reply::error("ERR slotmux: the read was abandoned"))
+                    reply.unwrap_or_else(|_| Reply::refusal("the read was abandoned"))
                 });
                 let reply = reply.boxed_local().shared();
                 answers.insert(request, Answer::Fetching(reply.clone(), doubts));

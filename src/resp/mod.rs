@@ -11,8 +11,8 @@ mod write;
 mod tests;
 
 pub use parser::{Limits, Parsed, ProtocolError, RequestParser};
-pub(crate) use reply::ABORTED;
-pub use reply::{Fault, Reply};
+pub use reply::Reply;
+pub(crate) use reply::{ABORTED, Fault};
 pub(crate) use request::{Request, RequestBuf, Span};
 pub(crate) use scanner::split_aggregate;
 pub use scanner::{ReplyScanner, Scanned, split_frame};

@@ -18,6 +18,8 @@ pub enum Fault {
     Unavailable,
     /// A connection ended. It may have run, so it is not safe to send again.
     Lost,
+    /// A request of several steps stopped on the way. Some of them may have run.
+    Unfinished,
 }
 
 /// One reply, as it goes on the wire. Clones and elements share its memory.
@@ -53,6 +55,15 @@ impl Reply {
 
     pub fn refusal(text: impl fmt::Display) -> Self {
         Self::own_error(Fault::Refused, text)
+    }
+
+    pub fn unfinished(text: impl fmt::Display) -> Self {
+        Self::own_error(Fault::Unfinished, text)
+    }
+
+    /// For an error of the proxy's own that has other words than [`Self::own_error`] gives it.
+    pub fn with_fault(self, fault: Option<Fault>) -> Self {
+        Self(self.0, fault)
     }
 
     /// `None` for whatever a node said, however it is worded.

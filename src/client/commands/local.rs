@@ -8,7 +8,7 @@ use crate::client::registry::Registry;
 use crate::client::socket::Peer;
 use crate::client::state::{Client, client_name};
 use crate::command::{Call, Command, Local, Log, Wide};
-use crate::execute::{Context, Interrupt, refusal, wait, wide};
+use crate::execute::{Context, Interrupt, unsupported, wait, wide};
 use crate::resp::{Reply, Request, RequestBuf, RespWrite};
 
 /// Runs any local command but those of transactions.
@@ -79,7 +79,7 @@ pub async fn run(
         Local::SlowLog(it) => socket.worker.shared.slowlog.answer(it, request)?,
         Local::Subscription(kind) => Box::pin(client.subscriber.change_now(kind, call)).await,
         Local::Multi | Local::Exec | Local::Discard | Local::Watch | Local::Unwatch => {
-            refusal(call.command, "it belongs to a transaction")
+            unsupported(call.command, "it belongs to a transaction")
         }
     })
 }
@@ -109,10 +109,13 @@ async fn command_log(
     }
     let is_large = request.is(last, "large-request") || request.is(last, "large-reply");
     if is_large && subcommand != Log::Len {
-        return Err(refusal(call.command, "the nodes log large commands; connect to one directly"));
+        return Err(unsupported(
+            call.command,
+            "the nodes log large commands; connect to one directly",
+        ));
     }
     // The masters sum their lengths, or name the valid types.
-    wide::run(context, Wide::Sum, call).await.into_result()
+    wide::run(context, Wide::Sum, call).await
 }
 
 /// The fields of INFO that are about the proxy rather than about the masters.

@@ -102,7 +102,7 @@ impl Operation {
         self.client.before_sending(context, &call);
         let reply = execute::run(context, &call, interrupt).await;
         self.after_running(&call);
-        Ok(execute::amend(context, command, call.request.raw(), reply.raw()).unwrap_or(reply))
+        Ok(execute::amended(context, command, &call, reply))
     }
 }
 

@@ -21,7 +21,7 @@ const LEAST_TIME: Duration = Duration::from_millis(250);
 /// The least speed at which a value is expected to be dumped, sent and loaded.
 const BYTES_PER_MILLISECOND: usize = 10_000;
 
-pub const DESTINATION_CHANGED: &str = "ERR slotmux: the command did not run: it was held up \
+pub const DESTINATION_CHANGED: &str = "the command did not run: it was held up \
     between slots, and its destination was written meanwhile; send it again to overwrite that";
 
 /// How long a command may take before it counts as held up.
@@ -66,10 +66,8 @@ impl DestinationWatch {
     /// `None` if the user may not watch, or the key's master cannot lend a connection at once.
     pub async fn set(context: &Context, gateway: &Rc<Gateway>, key: &[u8]) -> Option<Self> {
         let place = Arc::clone(&context.services().across.watches).try_acquire_owned().ok()?;
-        let node = context
-            .cluster()
-            .owner(slot_of(key))
-            .filter(|node| !node.is_down() && node.has_free_lease())?;
+        let owner = context.cluster().owner(slot_of(key));
+        let node = owner.filter(|node| !node.is_down() && node.has_free_lease())?;
         let lease = async {
             let mut lease = gateway.lease(&node).await.ok()?.ok()?;
             if !succeeds(&mut lease, &[b"WATCH", key]).await? {
@@ -87,15 +85,11 @@ impl DestinationWatch {
     pub async fn commit(mut self, steps: &LargeQuery) -> Commit {
         let mut steps = steps.clone();
         steps.push(&[b"EXEC"]);
-        let Some(outcome) = steps.exchange(&self.gateway, &mut self.lease).await else {
-            return Commit::Refused;
-        };
-        let commit = match outcome {
-            Outcome::Lost => return Commit::Lost,
-            Outcome::Refused(_) => return Commit::Refused,
-            Outcome::Replied(reply) if reply.is_error() => return Commit::Refused,
-            Outcome::Replied(reply) if reply.is_null() => Commit::Changed,
-            Outcome::Replied(reply) => Commit::Ran(reply),
+        let commit = match steps.exchange(&self.gateway, &mut self.lease).await {
+            Some(Outcome::Replied(reply)) if reply.is_null() => Commit::Changed,
+            Some(Outcome::Replied(reply)) if !reply.is_error() => Commit::Ran(reply),
+            Some(Outcome::Lost) => return Commit::Lost,
+            _ => return Commit::Refused,
         };
         steps.release(self.lease);
         commit
@@ -104,8 +98,6 @@ impl DestinationWatch {
 
 /// `None` if the connection is of no more use.
 async fn succeeds(lease: &mut Lease, command: &[&[u8]]) -> Option<bool> {
-    match lease.exchange(&Query::read(command)).await {
-        Outcome::Replied(reply) => Some(!reply.is_error()),
-        Outcome::Refused(_) | Outcome::Lost => None,
-    }
+    let reply = lease.exchange(&Query::read(command)).await.or_refusal(&lease.node).ok()?;
+    Some(!reply.is_error())
 }

@@ -12,7 +12,7 @@ use crate::execute::Context;
 use crate::keyspace::slot_of;
 use crate::resp::Reply;
 
-const DUMP_WITH_EXPIRY: &str = "#!lua flags=no-writes\n\
+const DUMP_WITH_EXPIRY: &[u8] = b"#!lua flags=no-writes\n\
     return {redis.call('DUMP', KEYS[1]), redis.call('PEXPIRETIME', KEYS[1])}";
 
 /// A key that looks small enough to copy is measured exactly, as a sample may mislead.
@@ -59,23 +59,22 @@ pub struct Dump {
 }
 
 impl Dump {
-    /// The key's value alone, whose size is given if it is large. `None` if the key is missing.
-    pub async fn value_of(
+    /// `None` if the key is missing. Its size is given if it is large. The value and the expiry
+    /// are those of one moment.
+    pub async fn fetch(
         gateway: &Rc<Gateway>,
         key: &[u8],
         large: Option<usize>,
+        with_expiry: bool,
     ) -> Result<Option<Self>, Reply> {
-        Ok(Self::from_replies(std::iter::once(dump(gateway, key, &[b"DUMP", key], large).await?)))
-    }
-
-    /// The key's value and expiry, as they were at one moment.
-    pub async fn copy_of(
-        gateway: &Rc<Gateway>,
-        key: &[u8],
-        large: Option<usize>,
-    ) -> Result<Option<Self>, Reply> {
-        let command = [b"EVAL", DUMP_WITH_EXPIRY.as_bytes(), b"1", key];
-        Ok(Self::from_replies(dump(gateway, key, &command, large).await?.elements()))
+        let command: &[&[u8]] =
+            if with_expiry { &[b"EVAL", DUMP_WITH_EXPIRY, b"1", key] } else { &[b"DUMP", key] };
+        let query = LargeQuery::of(Effect::Read, command);
+        let reply = match query.run(gateway, slot_of(key), large).await {
+            Err(Failure::EndsConnection) => return Err(too_large_to_dump()),
+            reply => reply?.into_result()?,
+        };
+        Ok(Self::from_replies(reply.elements().chain((!with_expiry).then_some(reply))))
     }
 
     /// From the reply to DUMP and, if it follows, that to PEXPIRETIME.
@@ -86,20 +85,12 @@ impl Dump {
     }
 }
 
-pub const DUMP_TOO_LARGE: &str = "ERR slotmux: the command did not run: a node closed the \
-    connection each time that it dumped a value to copy between slots; raise its \
-    client-output-buffer-limit or maxmemory-clients, or give the keys one hash tag or a pin";
-
-async fn dump(
-    gateway: &Rc<Gateway>,
-    key: &[u8],
-    command: &[&[u8]],
-    large: Option<usize>,
-) -> Result<Reply, Reply> {
-    match LargeQuery::of(Effect::Read, command).run(gateway, slot_of(key), large).await {
-        Err(Failure::EndsConnection) => Err(Reply::error(DUMP_TOO_LARGE)),
-        reply => reply?.into_result(),
-    }
+pub fn too_large_to_dump() -> Reply {
+    Reply::refusal(
+        "the command did not run: a node closed the connection each time that it dumped a value \
+         to copy between slots; raise its client-output-buffer-limit or maxmemory-clients, or \
+         give the keys one hash tag or a pin",
+    )
 }
 
 /// The server's estimate of a key's size, which is quick where a DUMP may not be. `None` if the
@@ -113,59 +104,51 @@ pub async fn size_of_key(context: &Context, key: &[u8]) -> Result<Option<Size>, 
         return Ok(number(usage).map(Size::plain));
     }
     // Managed services remove or deny MEMORY.
-    let limit = copy_limit(context).1.to_string();
+    let limit = Limit::on_copies(context).bytes.to_string();
     let script = [b"EVAL", MEASURE.as_bytes(), b"1", key, limit.as_bytes(), ELEMENT_OVERHEAD];
     let mut sizes =
         gateway.try_run(slot, &Query::read(&script)).await?.elements().map_while(number);
     Ok(sizes.next().map(|bytes| Size { bytes, memory: sizes.next().unwrap_or(bytes) }))
 }
 
-/// The most bytes that one command may copy, and the setting that says so.
-pub fn copy_limit(context: &Context) -> (&'static str, usize) {
-    let gather_limit = context.settings().keyspace.gather_limit;
-    // A node closes the connection on a longer argument.
-    match context.facts().limits.argument_bytes {
-        longest if longest < gather_limit => ("the cluster's proto-max-bulk-len", longest),
-        _ => ("keyspace.gather_limit", gather_limit),
+/// A bound on the bytes that one command takes from slot to slot.
+pub struct Limit<'a> {
+    context: &'a Context,
+    setting: &'static str,
+    pub bytes: usize,
+}
+
+impl<'a> Limit<'a> {
+    pub fn on_copies(context: &'a Context) -> Self {
+        let gather_limit = context.settings().keyspace.gather_limit;
+        // A node closes the connection on a longer argument.
+        let (setting, bytes) = match context.facts().limits.argument_bytes {
+            longest if longest < gather_limit => ("the cluster's proto-max-bulk-len", longest),
+            _ => ("keyspace.gather_limit", gather_limit),
+        };
+        Self { context, setting, bytes }
     }
-}
 
-/// Fails if a command on these stored keys may not copy so many bytes.
-pub fn check_size<'a>(
-    context: &Context,
-    keys: impl IntoIterator<Item = &'a [u8]>,
-    bytes: usize,
-) -> Result<(), Reply> {
-    check(context, keys, bytes, copy_limit(context))
-}
-
-/// The most bytes of values that a node takes in one command or transaction.
-pub fn request_limit(context: &Context) -> usize {
-    context.facts().limits.request_bytes.saturating_sub(ENVELOPE)
-}
-
-/// Fails if a node would hang up on being sent so many bytes.
-pub fn check_request<'a>(
-    context: &Context,
-    keys: impl IntoIterator<Item = &'a [u8]>,
-    bytes: usize,
-) -> Result<(), Reply> {
-    let setting = "what the cluster's client-query-buffer-limit allows";
-    check(context, keys, bytes, (setting, request_limit(context)))
-}
-
-fn check<'a>(
-    context: &Context,
-    keys: impl IntoIterator<Item = &'a [u8]>,
-    bytes: usize,
-    (setting, limit): (&str, usize),
-) -> Result<(), Reply> {
-    if bytes <= limit {
-        return Ok(());
+    /// A node hangs up on a command or a transaction with more.
+    pub fn on_requests(context: &'a Context) -> Self {
+        let bytes = context.facts().limits.request_bytes.saturating_sub(ENVELOPE);
+        Self { context, setting: "what the cluster's client-query-buffer-limit allows", bytes }
     }
-    Err(Reply::error(format!(
-        "ERR slotmux: the command would copy {bytes} bytes between slots, and {setting} is \
-         {limit}; raise it, or {}",
-        remedy(context, &Vec::from_iter(keys))
-    )))
+
+    /// For a command on these stored keys.
+    pub fn check<'k>(
+        &self,
+        keys: impl IntoIterator<Item = &'k [u8]>,
+        bytes: usize,
+    ) -> Result<(), Reply> {
+        let Self { context, setting, bytes: limit } = *self;
+        if bytes <= limit {
+            return Ok(());
+        }
+        Err(Reply::refusal(format!(
+            "the command would copy {bytes} bytes between slots, and {setting} is {limit}; raise \
+             it, or {}",
+            remedy(context, &Vec::from_iter(keys))
+        )))
+    }
 }

@@ -13,7 +13,7 @@ use super::waiting::{Stock, Waiter};
 use super::{moves, pops};
 use crate::cluster::{Lease, Query, Retry, Target, is_denial};
 use crate::command::{AcrossSlots, Call, End, stream_options};
-use crate::execute::blocking::{Timeout, end_refused_lease, put_back};
+use crate::execute::blocking::{Timeout, put_back};
 use crate::execute::{Cause, Context, Interrupt};
 use crate::keyspace::Slot;
 use crate::resp::Reply;
@@ -78,7 +78,8 @@ pub async fn run(
         None => call.clone(),
     };
     let form = Form::parse(context, call)?;
-    let waiter = Waiter::new(context, form.wants(call), patience);
+    let number = context.services().across.lines.next_number();
+    let waiter = Waiter::new(context, form.wants(call), patience, number);
     if let Form::Read(read) = &form {
         waiter.patiently(read.check_group()).await??;
     }
@@ -93,7 +94,7 @@ pub async fn run(
             _ => Ok(None),
         },
     });
-    let reply = reply.await?.unwrap_or_else(|| Timeout::reply(context.protocol()));
+    let reply = reply.await?.unwrap_or_else(|| Reply::null_array(context.protocol()));
     if interrupt.and_then(Interrupt::cause) == Some(Cause::ClientLeft) {
         put_back(context, call, &reply).await;
     }
@@ -115,7 +116,9 @@ impl<'a> SharedWait<'a> {
     /// Also returns its place in the lines, to be dropped once the command is on its way.
     pub async fn serve(&self, target: Target) -> Result<(Served, Box<Waiter<'a>>), Reply> {
         let wants = self.form.wants(self.call);
-        let waiter = Box::new(Waiter::in_one_slot(self.context, wants, self.patience, self.number));
+        let waiter = Box::new(
+            Waiter::new(self.context, wants, Some(self.patience), self.number).in_one_slot(),
+        );
         if let Some(lease) = self.lease(&waiter, Some(target)).await? {
             return Ok((Served::Lease(lease), waiter));
         }
@@ -139,11 +142,8 @@ impl<'a> SharedWait<'a> {
             let target = owner.map(|node| Target { node, asking: false });
             Ok(self.lease(&waiter, target).await?.map(Served::Lease))
         }));
-        let served = served.await?;
-        Ok((
-            served.unwrap_or_else(|| Served::Reply(Timeout::reply(self.context.protocol()))),
-            waiter,
-        ))
+        let timed_out = || Served::Reply(Reply::null_array(self.context.protocol()));
+        Ok((served.await?.unwrap_or_else(timed_out), waiter))
     }
 
     async fn lease(
@@ -152,9 +152,8 @@ impl<'a> SharedWait<'a> {
         target: Option<Target>,
     ) -> Result<Option<Lease>, Reply> {
         let Some(target) = target.filter(|_| waiter.may_block_on_node()) else { return Ok(None) };
-        waiter
-            .patiently(waiter.without_stalling_others(self.context.gateway.spare_lease(&target)))
-            .await
+        let lease = self.context.gateway.spare_lease(&target);
+        waiter.patiently(waiter.without_stalling_others(lease)).await
     }
 
     /// Pops or moves with one command, if it is this waiter's turn.
@@ -197,20 +196,9 @@ impl<'a> SharedWait<'a> {
     /// For a user who may run only the form that blocks.
     async fn run_briefly(&self) -> Result<Reply, Reply> {
         let query = self.patience.0.briefest_query(self.call);
-        let mut retry = Retry::new(&self.context.gateway, self.slot);
-        loop {
-            let mut lease = retry.lease().await?;
-            let outcome = lease.exchange_promptly(&query).await;
-            match self.context.gateway.judge(&lease.node, &query, outcome)? {
-                Ok(reply) => {
-                    lease.release();
-                    return Ok(reply);
-                }
-                Err(refusal) => {
-                    end_refused_lease(lease, &refusal);
-                    retry.absorb(refusal).await?;
-                }
-            }
-        }
+        let (lease, reply) =
+            Retry::new(&self.context.gateway, self.slot).run_leased(&query).await?;
+        lease.release();
+        Ok(reply)
     }
 }

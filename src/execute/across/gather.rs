@@ -14,11 +14,11 @@ use tokio::task::coop::consume_budget;
 use tokio::time::Instant;
 
 use super::destination::{Commit, DESTINATION_CHANGED, DestinationWatch, TimeLimit};
-use super::dump::{Dump, Size, check_request, check_size, size_of_key};
+use super::dump::{Dump, Limit, Size, size_of_key};
 use super::large_query::LargeQuery;
 use super::memory::{Denial, MemoryPermit, Need, small_size, wait_until_settled};
 use super::scratch::{concurrently, scratch_key};
-use crate::cluster::{Failure, Query};
+use crate::cluster::{Query, after_loss};
 use crate::command::{Call, KeyAccess, Kind};
 use crate::execute::fan_out::aside_if_large;
 use crate::execute::{Context, rights};
@@ -27,7 +27,7 @@ use crate::resp::{ABORTED, Reply};
 
 /// How many masters a read tries as its home, if the first ones are too full.
 const HOMES: usize = 3;
-/// The large dumps of one command that are in flight at a time, where the nodes have permit.
+/// The large dumps of one command that are in flight at a time, where the nodes have room.
 const CONCURRENT_DUMPS: usize = 4;
 
 /// A key that the command reads, and that exists.
@@ -84,8 +84,7 @@ fn sort_keys(call: &Call) -> (Option<usize>, Vec<(usize, Slot)>) {
 
 impl<'a> Gather<'a> {
     async fn measure(context: &'a Context, call: &Call) -> Result<Self, Reply> {
-        let (request, key_positions) = (call.request.clone(), call.key_positions.clone());
-        let call = Arc::new(Call { command: call.command, request, key_positions });
+        let call = Arc::new(call.clone());
         let (began, shared) = (Instant::now(), call.clone());
         let (destination, keys) = aside_if_large(&call, move || sort_keys(&shared)).await;
         let (mut operands, mut slots) = (Vec::new(), BTreeMap::<_, Size>::new());
@@ -130,7 +129,7 @@ impl<'a> Gather<'a> {
 
     async fn run_in(&self, home: Slot) -> Result<Reply, Denial> {
         let (context, call, size) = (self.context, &self.call, self.size_outside(Some(home)));
-        check_size(context, call.keys(), size.bytes)?;
+        Limit::on_copies(context).check(call.keys(), size.bytes)?;
         let small = small_size(context);
         let is_large = size.memory > small;
         if is_large {
@@ -163,21 +162,27 @@ impl<'a> Gather<'a> {
 
         let shared = call.clone();
         let (steps, preparations) = aside_if_large(call, move || plan(&shared, home, values)).await;
-        check_request(context, call.keys(), steps.size())?;
+        Limit::on_requests(context).check(call.keys(), steps.size())?;
         let large = (is_large || steps.size() > small).then_some(expected.max(bytes));
-        let home = Home { slot: home, watch, time_limit, large };
-        let mut replies = home.run(context, steps).await?.elements();
+        let replies = match watch {
+            Some(watch) => commit(context, watch, &steps, time_limit).await?,
+            None => None,
+        };
+        let mut replies = match replies {
+            Some(replies) => replies.elements(),
+            None => run_unwatched(context, home, steps, large).await?.elements(),
+        };
         for reply in replies.by_ref().take(preparations) {
             if reply.is_error() {
-                return Err(Denial::Other(Reply::error(format!(
-                    "ERR slotmux: the command did not run: one node could not load an operand that \
+                return Err(Denial::Other(Reply::refusal(format!(
+                    "the command did not run: one node could not load an operand that \
                      another had dumped, as happens while their versions differ: {}",
                     reply.text()
                 ))));
             }
             consume_budget().await;
         }
-        let too_short = || Reply::error("ERR slotmux: a node's reply to EXEC was too short");
+        let too_short = || Reply::unfinished("a node's reply to EXEC was too short");
         Ok(replies.next().ok_or_else(too_short)?)
     }
 
@@ -194,10 +199,7 @@ impl<'a> Gather<'a> {
         let (context, call, small) = (self.context, &self.call, small_size(self.context));
         let dump = async |Operand { index, size, .. }| {
             let (key, large) = (call.view().arg(index), Some(size.bytes).filter(|it| *it > small));
-            let value = match takes_whole_key(call) {
-                true => Dump::copy_of(&context.gateway, key, large).await?,
-                false => Dump::value_of(&context.gateway, key, large).await?,
-            };
+            let value = Dump::fetch(&context.gateway, key, large, takes_whole_key(call)).await?;
             Ok::<_, Reply>(value.map(|value| (index, value)))
         };
         let (large, small): (Vec<_>, Vec<_>) =
@@ -209,7 +211,7 @@ impl<'a> Gather<'a> {
         while let Some(dump) = dumps.try_next().await? {
             // The sizes were estimates, and the keys may have grown since.
             bytes += dump.as_ref().map_or(0, |(_, value)| value.payload.len());
-            check_size(context, call.keys(), bytes)?;
+            Limit::on_copies(context).check(call.keys(), bytes)?;
             values.extend(dump);
             consume_budget().await;
         }
@@ -246,7 +248,7 @@ fn plan(call: &Call, home: Slot, values: Vec<(usize, Dump)>) -> (LargeQuery, usi
         steps.push_with(&[b"RESTORE", name, expiry.as_bytes()], &payload, &[b"REPLACE", b"ABSTTL"]);
         unlink.push(name);
     }
-    let preparations = steps.commands() as usize;
+    let preparations = steps.commands as usize;
     steps.push(&args);
     if preparations > 0 {
         steps.push(&unlink);
@@ -254,39 +256,39 @@ fn plan(call: &Call, home: Slot, values: Vec<(usize, Dump)>) -> (LargeQuery, usi
     (steps, preparations)
 }
 
-/// Where the command runs, and what keeps it from overwriting a later write there.
-struct Home {
-    slot: Slot,
-    watch: Option<DestinationWatch>,
+/// The replies of the steps, as EXEC gives them. `None` if they may run without the watch instead.
+async fn commit(
+    context: &Context,
+    watch: DestinationWatch,
+    steps: &LargeQuery,
     time_limit: TimeLimit,
-    /// What the node holds for the command, if that is much.
-    large: Option<usize>,
+) -> Result<Option<Reply>, Reply> {
+    match watch.commit(steps).await {
+        Commit::Ran(replies) => return Ok(Some(replies)),
+        Commit::Lost => after_loss(steps.effect).map_err(|it| context.cluster().count(it))?,
+        Commit::Changed if time_limit.is_spent() => {
+            return Err(Reply::refusal(DESTINATION_CHANGED));
+        }
+        Commit::Changed | Commit::Refused => {}
+    }
+    Ok(None)
 }
 
-impl Home {
-    /// The replies of the steps, as EXEC gives them.
-    async fn run(self, context: &Context, mut steps: LargeQuery) -> Result<Reply, Reply> {
-        if let Some(watch) = self.watch {
-            match watch.commit(&steps).await {
-                Commit::Ran(replies) => return Ok(replies),
-                Commit::Lost => {
-                    return Err(context.cluster().count(Failure::OutcomeUnknown).into());
-                }
-                Commit::Changed if self.time_limit.is_spent() => {
-                    return Err(Reply::error(DESTINATION_CHANGED));
-                }
-                Commit::Changed | Commit::Refused => {}
-            }
-        }
-        if steps.commands() == 1 {
-            return Ok(Reply::array(&[steps.run(&context.gateway, self.slot, self.large).await?]));
-        }
-        // A node that denies MULTI runs the commands behind it one by one.
-        rights::check(context, &[b"MULTI"]).await?;
-        steps.push(&[b"EXEC"]);
-        let reply = steps.after_multi().run(&context.gateway, self.slot, self.large).await?;
-        // The client has sent no transaction, so it gets the bare cause.
-        let bare = |error: Reply| error.text().strip_prefix(ABORTED).map_or(error, Reply::error);
-        reply.into_result().map_err(bare)
+/// `large` is what the node holds for the command, if that is much.
+async fn run_unwatched(
+    context: &Context,
+    home: Slot,
+    mut steps: LargeQuery,
+    large: Option<usize>,
+) -> Result<Reply, Reply> {
+    if steps.commands == 1 {
+        return Ok(Reply::array(&[steps.run(&context.gateway, home, large).await?]));
     }
+    // A node that denies MULTI runs the commands behind it one by one.
+    rights::check(context, &[b"MULTI"]).await?;
+    steps.push(&[b"EXEC"]);
+    let reply = steps.after_multi().run(&context.gateway, home, large).await?;
+    // The client has sent no transaction, so it gets the bare cause.
+    let bare = |error: Reply| error.text().strip_prefix(ABORTED).map_or(error, Reply::error);
+    reply.into_result().map_err(bare)
 }

@@ -10,7 +10,7 @@ use bytes::Bytes;
 use tokio::task::yield_now;
 use tokio::time::{Instant, timeout};
 
-use crate::cluster::{Effect, Failure, Gateway, Lease, Outcome, Query, Retry, Target};
+use crate::cluster::{Effect, Failure, Gateway, Lease, Outcome, Query, Retry, Target, after_loss};
 use crate::keyspace::Slot;
 use crate::net::LARGE;
 use crate::resp::{Reply, RespWrite};
@@ -28,7 +28,7 @@ const LEASE_PATIENCE: Duration = Duration::from_secs(1);
 pub struct LargeQuery {
     pieces: Vec<Bytes>,
     tail: Vec<u8>,
-    commands: u32,
+    pub commands: u32,
     pub effect: Effect,
 }
 
@@ -55,7 +55,7 @@ impl LargeQuery {
         if value.len() < LARGE {
             self.tail.put_bulk(value);
         } else {
-            self.tail.put_raw(format!("${}\r\n", value.len()).as_bytes());
+            self.tail.put_header(b'$', value.len());
             self.pieces.extend([std::mem::take(&mut self.tail).into(), value.clone()]);
             self.tail.put_raw(b"\r\n");
         }
@@ -68,10 +68,6 @@ impl LargeQuery {
         if self.tail.len() >= LARGE {
             self.pieces.push(std::mem::take(&mut self.tail).into());
         }
-    }
-
-    pub fn commands(&self) -> u32 {
-        self.commands
     }
 
     pub fn size(&self) -> usize {
@@ -116,10 +112,11 @@ impl LargeQuery {
                     return Ok(reply);
                 }
                 Some(Outcome::Refused(refusal)) => refusal,
-                Some(Outcome::Lost) if self.effect == Effect::Write => {
-                    return Err(cluster.count(Failure::OutcomeUnknown));
-                }
-                Some(Outcome::Lost) | None => {
+                // Without an outcome it was not sent in full, and so did not run.
+                ended => {
+                    if ended.is_some() {
+                        after_loss(self.effect).map_err(|failure| cluster.count(failure))?;
+                    }
                     endings += u32::from(!node.is_written_off());
                     node.connection_lost()
                 }

@@ -1,9 +1,10 @@
 //! The order in which the waiters of all workers arrived.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use dashmap::DashMap;
 use tokio::sync::Notify;
 
 /// Waiters that want the same thing of the same key stand in one line.
@@ -27,14 +28,8 @@ pub enum Collection {
 
 /// A waiter's number, which is its place in every line that it joins, and the way to wake it.
 pub struct Turn {
-    number: u64,
+    pub number: u64,
     pub bell: Arc<Notify>,
-}
-
-impl Turn {
-    pub fn new(number: u64) -> Self {
-        Self { number, bell: Arc::default() }
-    }
 }
 
 #[derive(Default)]
@@ -47,7 +42,7 @@ struct Line {
 #[derive(Default)]
 pub struct Lines {
     arrivals: AtomicU64,
-    lines: Mutex<HashMap<Want, Line>>,
+    lines: DashMap<Want, Line>,
 }
 
 impl Lines {
@@ -56,35 +51,34 @@ impl Lines {
     }
 
     pub fn count(&self) -> usize {
-        self.lock().len()
+        self.lines.len()
     }
 
     pub fn is_stalled(&self, want: &Want) -> bool {
-        self.lock().get(want).is_some_and(|line| line.is_stalled)
+        self.lines.get(want).is_some_and(|line| line.is_stalled)
     }
 
     /// Does nothing unless the waiter is the first.
     pub fn set_stalled(&self, turn: &Turn, want: &Want, is_stalled: bool) {
-        let is_first = |line: &&mut Line| line.bells.keys().next() == Some(&turn.number);
-        if let Some(line) = self.lock().get_mut(want).filter(is_first) {
+        if let Some(mut line) = self.lines.get_mut(want)
+            && line.bells.keys().next() == Some(&turn.number)
+        {
             line.is_stalled = is_stalled;
         }
     }
 
     pub fn join(&self, turn: &Turn, want: &Want) {
-        self.lock().entry(want.clone()).or_default().bells.insert(turn.number, turn.bell.clone());
+        self.lines.entry(want.clone()).or_default().bells.insert(turn.number, turn.bell.clone());
     }
 
     /// Wakes the next waiter if that one is now first.
     pub fn leave(&self, turn: &Turn, want: &Want) {
-        let mut lines = self.lock();
-        let Some(line) = lines.get_mut(want) else { return };
-        line.bells.remove(&turn.number);
-        match line.bells.first_key_value() {
-            Some((next, bell)) if *next > turn.number => bell.notify_one(),
-            Some(_) => {}
-            None => drop(lines.remove(want)),
-        }
+        self.lines.remove_if_mut(want, |_, line| {
+            line.bells.remove(&turn.number);
+            let first = line.bells.first_key_value();
+            first.filter(|(next, _)| **next > turn.number).inspect(|(_, bell)| bell.notify_one());
+            first.is_none()
+        });
     }
 
     /// Whether one of `count` things is left when each waiter ahead has had one.
@@ -92,10 +86,6 @@ impl Lines {
         let is_short = |line: &Line| {
             line.bells.len() < count || line.bells.range(..turn.number).nth(count - 1).is_none()
         };
-        count > 0 && self.lock().get(want).is_none_or(is_short)
-    }
-
-    fn lock(&self) -> MutexGuard<'_, HashMap<Want, Line>> {
-        self.lines.lock().unwrap_or_else(PoisonError::into_inner)
+        count > 0 && self.lines.get(want).as_deref().is_none_or(is_short)
     }
 }

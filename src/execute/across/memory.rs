@@ -82,7 +82,7 @@ pub fn small_size(context: &Context) -> usize {
     context.cluster().client_memory().map_or(SMALL, |limit| SMALL.min(limit / 4))
 }
 
-/// Waits out a migration of the slot, which large work must not do while it holds permit.
+/// Waits out a migration of the slot, which large work must not do while it holds memory.
 pub async fn wait_until_settled(context: &Context, slot: Slot) -> Result<(), Reply> {
     // Neither side of a migration serves two missing keys.
     let [one, other] = ["one", "other"].map(|name| scratch_key(slot, name));

@@ -35,13 +35,15 @@ use crate::config::CrossSlot;
 use crate::resp::Reply;
 
 /// Emulates or refuses a prepared call that spans slots. Without `interrupt` it does not wait.
-pub async fn run(context: &Context, call: &Call, interrupt: Option<&Interrupt>) -> Reply {
-    if let Some(refusal) = refusal_of(context, call) {
-        return refusal;
-    }
+pub async fn run(
+    context: &Context,
+    call: &Call,
+    interrupt: Option<&Interrupt>,
+) -> Result<Reply, Reply> {
+    check(context, call)?;
     note_emulation(context, &call.command.name, &Vec::from_iter(call.keys().take(MANY_ARGUMENTS)));
     // Boxed, so that the future of every other command stays small.
-    let (Ok(reply) | Err(reply)) = match call.command.across_slots {
+    match call.command.across_slots {
         AcrossSlots::Move if interrupt.is_none() || !call.command.blocks(call.view()) => {
             Box::pin(moves::run(context, call)).await
         }
@@ -49,25 +51,22 @@ pub async fn run(context: &Context, call: &Call, interrupt: Option<&Interrupt>) 
             Box::pin(forms::run(context, call, interrupt)).await
         }
         _ => Box::pin(gather::run(context, call)).await,
-    };
-    reply
+    }
 }
 
-/// Whether [`run`] would refuse the call whatever the keys hold, and with which error.
-pub fn refusal_of(context: &Context, call: &Call) -> Option<Reply> {
+/// Fails if [`run`] would refuse the call whatever the keys hold.
+pub fn check(context: &Context, call: &Call) -> Result<(), Reply> {
     let (command, request) = (call.command, call.view());
     // The server finds a missing value only when it runs the command.
     if command.flags.pairs && request.arg_count().is_multiple_of(2) {
-        return Some(call.command.arity_error());
+        return Err(command.arity_error());
     }
     // The keys that a pattern forms are beside the sorted key, and no gather can know them.
     let forms_keys = |pattern: &usize| request.arg(*pattern).contains(&b'*');
-    let is_served = match call.command.across_slots {
-        _ if command.keys == KeyLayout::Sort
-            && sort_options(request).patterns.iter().any(forms_keys) =>
-        {
-            false
-        }
+    let has_patterns =
+        command.keys == KeyLayout::Sort && sort_options(request).patterns.iter().any(forms_keys);
+    let is_served = match command.across_slots {
+        _ if has_patterns => false,
         AcrossSlots::Streams => true,
         AcrossSlots::Gather | AcrossSlots::Move | AcrossSlots::FirstOf => {
             context.settings().keyspace.cross_slot == CrossSlot::Emulate
@@ -75,5 +74,7 @@ pub fn refusal_of(context: &Context, call: &Call) -> Option<Reply> {
         // What could be split among its keys has been.
         AcrossSlots::FanOut { .. } | AcrossSlots::Refuse => false,
     };
-    (!is_served).then(|| refuse(context, &command.name, &call.keys().collect::<Vec<_>>()))
+    is_served
+        .then_some(())
+        .ok_or_else(|| refuse(context, &command.name, &Vec::from_iter(call.keys())))
 }

@@ -4,7 +4,7 @@ use super::advice::suggest_pin;
 use crate::config::CrossSlot;
 use crate::execute::Context;
 use crate::keyspace::{parse_stored, quoted, slot_of};
-use crate::resp::Reply;
+use crate::resp::{Fault, Reply};
 
 /// The CROSSSLOT error for `command` on these stored keys, with the pin that would help. Counted.
 pub fn refuse(context: &Context, command: &str, keys: &[&[u8]]) -> Reply {
@@ -22,6 +22,7 @@ pub fn refuse(context: &Context, command: &str, keys: &[&[u8]]) -> Reply {
         "CROSSSLOT Keys in request don't hash to the same slot. slotmux runs '{command}' only \
          within one slot{because}: {remedy}"
     ))
+    .with_fault(Some(Fault::Refused))
 }
 
 /// Counts and now and then logs a refusal that is worded elsewhere.

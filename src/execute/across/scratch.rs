@@ -34,12 +34,12 @@ pub fn unique_id() -> String {
 /// Runs `command key args` as the proxy's own user. It may be sent twice.
 pub async fn ask_as_proxy(
     context: &Context,
-    command: &[&str],
+    command: &str,
     key: &[u8],
     args: &[&[u8]],
 ) -> Result<Reply, Reply> {
-    let words = command.iter().map(|word| word.as_bytes()).chain([key]).chain(args.iter().copied());
-    context.own_gateway().try_run(slot_of(key), &Query::repeatable(&Vec::from_iter(words))).await
+    let query = Query::repeatable(&[&[command.as_bytes(), key], args].concat());
+    context.own_gateway().try_run(slot_of(key), &query).await
 }
 
 /// The results of `requests`, in order.

@@ -8,11 +8,11 @@ use futures_util::{StreamExt, TryStreamExt};
 use super::lines::{Collection, Want};
 use super::scratch::concurrently;
 use super::waiting::{Stock, Waiter};
-use crate::cluster::{Effect, Failure, Query};
+use crate::cluster::{Effect, Query};
 use crate::command::{Call, stream_options};
 use crate::execute::Context;
 use crate::keyspace::{Slot, slot_of};
-use crate::resp::{Protocol, Reply, RequestBuf, RespWrite};
+use crate::resp::{Fault, Protocol, Reply, RequestBuf, RespWrite};
 
 /// A consumer's history after this id is empty. The highest id of all is the server's own for `>`.
 const END_OF_HISTORY: &[u8] = b"18446744073709551615-18446744073709551614";
@@ -65,14 +65,8 @@ impl<'a> Read<'a> {
             key: request.arg(key),
             id: request.arg(key + keys.len()),
         });
-        Self {
-            context,
-            effect: Query::from(call).effect,
-            head,
-            group,
-            claim,
-            sources: sources.collect(),
-        }
+        let (effect, sources) = (Query::from(call).effect, sources.collect());
+        Self { context, effect, head, group, claim, sources }
     }
 
     pub fn wants(&self) -> Vec<Want> {
@@ -138,14 +132,13 @@ impl<'a> Read<'a> {
         let found: Vec<_> = found.collect();
         let mut errors = yields.iter().filter_map(|(_, it)| it.as_ref().err());
         // A node that was lost may have handed out entries, and the consumer must learn that.
-        let unknown = Reply::from(Failure::OutcomeUnknown);
-        if errors.clone().any(|error| *error == unknown) {
-            return Err(unknown);
+        if let Some(lost) = errors.clone().find(|error| error.fault() == Some(Fault::Lost)) {
+            return Err(lost.clone());
         }
         match errors.next() {
             // Entries that a group has handed out must reach the consumer. The error can wait.
             Some(error) if self.effect == Effect::Read || found.is_empty() => {
-                if !error.is_error_of("ERR slotmux: ") {
+                if error.fault().is_none() {
                     self.check().await?;
                 }
                 Err(error.clone())

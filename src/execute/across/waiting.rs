@@ -66,48 +66,33 @@ pub struct Waiter<'a> {
 }
 
 impl<'a> Waiter<'a> {
+    /// `number` is its place in every line.
     pub fn new(
         context: &'a Context,
         wants: Vec<Want>,
         patience: Option<(Timeout, &'a Interrupt)>,
-    ) -> Self {
-        Self::numbered(context, wants, patience, context.services().across.lines.next_number())
-    }
-
-    /// Stands in line from the start, so that no later waiter gets to the node before it.
-    pub fn in_one_slot(
-        context: &'a Context,
-        wants: Vec<Want>,
-        patience: (Timeout, &'a Interrupt),
         number: u64,
     ) -> Self {
-        let mut waiter = Self::numbered(context, wants, Some(patience), number);
-        waiter.spans_slots = false;
-        waiter.join_lines();
-        waiter
-    }
-
-    fn numbered(
-        context: &'a Context,
-        wants: Vec<Want>,
-        patience: Option<(Timeout, &'a Interrupt)>,
-        number: u64,
-    ) -> Self {
-        let turn = Turn::new(number);
-        let alarm = Rc::new(Alarm(turn.bell.clone()));
-        let (has_waited, is_eager, is_in_line, saw_wrong_type) = Default::default();
+        let turn = Turn { number, bell: Arc::default() };
         Self {
             context,
             wants,
             patience,
+            alarm: Rc::new(Alarm(turn.bell.clone())),
             turn,
-            alarm,
-            has_waited,
-            is_eager,
-            is_in_line,
-            saw_wrong_type,
+            has_waited: Cell::new(false),
+            is_eager: Cell::new(false),
+            is_in_line: Cell::new(false),
+            saw_wrong_type: Cell::new(false),
             spans_slots: true,
         }
+    }
+
+    /// Stands in line from the start, so that no later waiter gets to the node before it.
+    pub fn in_one_slot(mut self) -> Self {
+        self.spans_slots = false;
+        self.join_lines();
+        self
     }
 
     /// Repeats `attempt` whenever it might succeed, until it does. An attempt must begin with
@@ -277,7 +262,7 @@ impl<'a> Waiter<'a> {
         };
         match cause {
             Cause::Error => Interrupt::UNBLOCKED,
-            Cause::Timeout | Cause::ClientLeft => Timeout::reply(self.context.protocol()),
+            Cause::Timeout | Cause::ClientLeft => Reply::null_array(self.context.protocol()),
         }
     }
 

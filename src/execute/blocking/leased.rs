@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use tokio::time::{sleep, timeout};
 
-use crate::cluster::{Lease, Node, Outcome, Query, Reason, Refusal};
+use crate::cluster::{Lease, Node, Outcome, Query};
 use crate::execute::Context;
 use crate::resp::Reply;
 
@@ -14,7 +14,7 @@ use crate::resp::Reply;
 const UNBLOCK_PERIOD: Duration = Duration::from_millis(20);
 
 /// How a wait on a node ended.
-pub struct Waited {
+pub struct WaitEnd {
     pub outcome: Outcome,
     /// The node was told to answer as if the time had run out.
     pub was_cut_short: bool,
@@ -30,7 +30,7 @@ pub async fn wait_until(
     query: &Query,
     enough: impl Future<Output = ()>,
     over: impl Future<Output = ()>,
-) -> Waited {
+) -> WaitEnd {
     let (node, id) = (lease.node.clone(), lease.connection.id);
     let (patience, was_cut_short) = (context.settings().cluster.timeout, Cell::new(false));
     // Returns whether the node is still listening, but cannot be told to stop.
@@ -53,22 +53,13 @@ pub async fn wait_until(
         None => timeout(patience, hang_up(&mut lease)).await.unwrap_or(Outcome::Lost),
     };
     // The connection is not reused, as a late CLIENT UNBLOCK would hit its next user.
-    if was_cut_short.get() {
-        return Waited { outcome, was_cut_short: true };
-    }
     match &outcome {
+        _ if was_cut_short.get() => {}
         Outcome::Replied(_) => lease.release(),
-        Outcome::Refused(refusal) => end_refused_lease(lease, refusal),
+        Outcome::Refused(refusal) => lease.end_after(refusal),
         Outcome::Lost => {}
     }
-    Waited { outcome, was_cut_short: false }
-}
-
-/// A redirect leaves a connection clean, and a migration brings one with every attempt.
-pub fn end_refused_lease(lease: Lease, refusal: &Refusal) {
-    if !matches!(refusal.reason, Reason::Unavailable(_)) {
-        lease.release();
-    }
+    WaitEnd { outcome, was_cut_short: was_cut_short.get() }
 }
 
 /// Ends the wait by closing one direction, so that a reply that is on its way still arrives.
@@ -94,11 +85,8 @@ async fn keep_unblocking(context: &Context, node: &Rc<Node>, id: Option<i64>) {
         if let Outcome::Replied(reply) = context.own_gateway().ask(node, &unblock, false).await
             && reply.is_error()
         {
-            return tracing::warn!(
-                "node {} refused CLIENT UNBLOCK: {}",
-                node.address,
-                reply.text()
-            );
+            let address = &node.address;
+            return tracing::warn!("node {address} refused CLIENT UNBLOCK: {}", reply.text());
         }
         sleep(UNBLOCK_PERIOD).await;
     }

@@ -6,49 +6,41 @@
 
 mod leased;
 mod put_back;
-
 mod timeout;
 
 use std::mem::replace;
 use std::rc::Rc;
 
-use futures_util::future::OptionFuture;
 use tokio::time::sleep;
 
 use super::across::{NO_LAST_ID, Served, SharedWait, resolve_last_ids};
 use super::{Cause, Context, Interrupt};
-use crate::cluster::{Failure, Lease, Node, Outcome, Query, Refusal, Retry, Target};
+use crate::cluster::{
+    Failure, Lease, Node, Outcome, Query, Refusal, Retry, Target, Waited, after_loss,
+};
 use crate::command::Call;
 use crate::keyspace::Slot;
 use crate::resp::Reply;
 
-pub(super) use leased::{end_refused_lease, wait_until};
+pub(super) use leased::wait_until;
 pub use put_back::put_back;
-
 pub use timeout::Timeout;
 pub(super) use timeout::{GRACE, ROUTE_CHECK_PERIOD};
 
 /// Runs a prepared call that may block and whose keys are in one slot.
-pub async fn run(context: &Context, call: &Call, interrupt: &Interrupt) -> Reply {
+pub async fn run(context: &Context, call: &Call, interrupt: &Interrupt) -> Result<Reply, Reply> {
     // A bad timeout is left to the server, which knows which of several errors to report.
-    let timeout = Timeout::start(call);
-    let (is_module, timeout) = (matches!(timeout, Ok(None)), timeout.ok().flatten());
-    let resolved = match timeout {
-        Some(timeout) => timeout.unless_held(context, resolve_last_ids(context, call)).await,
-        None => Ok(call.clone()),
+    let (timeout, call, way) = match Timeout::start(call) {
+        Err(_) => (Timeout::NEVER, call.clone(), Some(Way::Rejected)),
+        Ok(None) => (Timeout::NEVER, call.clone(), Some(Way::Leased)),
+        Ok(Some(it)) => match it.unless_held(context, resolve_last_ids(context, call)).await {
+            Ok(call) => (it, call, None),
+            Err(error) if error == NO_LAST_ID => (it, call.clone(), Some(Way::LeasedOnce)),
+            Err(error) => return Err(error),
+        },
     };
-    let (call, can_resend) = match resolved {
-        Ok(call) => (call, true),
-        Err(error) if error == NO_LAST_ID => (call.clone(), false),
-        Err(error) => return error,
-    };
-    let way = match timeout {
-        _ if is_module || !can_resend => Way::Leased,
-        Some(timeout) => {
-            SharedWait::new(context, &call, (timeout, interrupt)).map_or(Way::Rejected, Way::Shared)
-        }
-        None => Way::Rejected,
-    };
+    let shared = || SharedWait::new(context, &call, (timeout, interrupt)).map(Way::Shared);
+    let way = way.or_else(shared).unwrap_or(Way::Rejected);
     let slot = super::slot_for(context, &call);
     let retry = Retry::new(&context.gateway, slot);
     let mut waiter = Waiter {
@@ -59,7 +51,6 @@ pub async fn run(context: &Context, call: &Call, interrupt: &Interrupt) -> Reply
         interrupt,
         retry,
         way,
-        can_resend,
         has_looked: false,
         lost: None,
     };
@@ -70,13 +61,13 @@ pub async fn run(context: &Context, call: &Call, interrupt: &Interrupt) -> Reply
         Ok(None) if interrupt.cause().is_none() && !waiter.has_looked => {
             Timeout::did_not_run(context)
         }
-        Ok(None) => Timeout::reply(context.protocol()),
+        Ok(None) => Reply::null_array(context.protocol()),
         Err(failure) => failure.into(),
     };
     if interrupt.cause() == Some(Cause::ClientLeft) {
         put_back(context, &call, &reply).await;
     }
-    reply
+    Ok(reply)
 }
 
 /// How a command comes by its connection.
@@ -85,6 +76,8 @@ enum Way<'a> {
     Shared(SharedWait<'a>),
     /// Only a node can do its waiting.
     Leased,
+    /// The same for an XREAD whose `$` only the node can look up, so that it cannot be sent again.
+    LeasedOnce,
     /// The node will answer with an error at once.
     Rejected,
 }
@@ -93,14 +86,12 @@ struct Waiter<'a> {
     context: &'a Context,
     call: &'a Call,
     slot: Slot,
-    timeout: Option<Timeout>,
+    timeout: Timeout,
     interrupt: &'a Interrupt,
     retry: Retry,
     way: Way<'a>,
     /// A node has accepted the command, so its keys had nothing.
     has_looked: bool,
-    /// False for an XREAD whose `$` only the node can look up.
-    can_resend: bool,
     /// The node, with its run id, whose connection ended while it may have been popping.
     lost: Option<(Rc<Node>, String)>,
 }
@@ -112,14 +103,12 @@ impl Waiter<'_> {
         loop {
             let interrupt = self.interrupt;
             // Whether a lost pop has run must be settled, however long that takes.
-            let timeout = self.timeout.filter(|_| self.lost.is_none());
-            let held_out =
-                async || OptionFuture::from(timeout.as_ref().map(Timeout::runs_out_in_hold)).await;
+            let timeout = if self.lost.is_none() { self.timeout } else { Timeout::NEVER };
             let target = tokio::select! {
                 biased;
                 _ = interrupt.raised() => return Ok(None),
                 target = self.next_target(refusal.take()) => target?,
-                Some(()) = held_out() => return Ok(None),
+                () = timeout.runs_out_in_hold() => return Ok(None),
             };
             let mut place = None;
             let lease = match &self.way {
@@ -134,16 +123,15 @@ impl Waiter<'_> {
                     biased;
                     _ = interrupt.raised() => return Ok(None),
                     lease = self.lease(&target) => lease?,
-                    Some(()) = OptionFuture::from(timeout.as_ref().map(|it| it.overdue_by(GRACE))) => return Ok(None),
+                    () = timeout.overdue_by(GRACE) => return Ok(None),
                 },
             };
             let Ok(lease) = lease.map_err(|refused| refusal = Some(refused)) else { continue };
-            if replace(&mut was_sent, true) && !self.can_resend {
+            if replace(&mut was_sent, true) && matches!(self.way, Way::LeasedOnce) {
                 return Ok(Some(NO_LAST_ID));
             }
             let (node, run_id, asking) = (lease.node.clone(), lease.node.run_id(), lease.asking);
-            let query =
-                self.timeout.map_or_else(|| self.call.into(), |it| it.remaining_query(self.call));
+            let query = self.timeout.remaining_query(self.call);
             let (context, timeout) = (self.context, self.timeout);
             // First polled once the command is written, so the next in line cannot overtake it.
             let enough = async {
@@ -155,7 +143,7 @@ impl Waiter<'_> {
             refusal = Some(match waited.outcome {
                 Outcome::Replied(reply) if waited.was_cut_short && reply.is_null() => {
                     self.has_looked = true;
-                    if self.timeout.is_some_and(|timeout| timeout.has_run_out()) {
+                    if self.timeout.has_run_out() {
                         return Ok(None);
                     }
                     continue;
@@ -166,8 +154,7 @@ impl Waiter<'_> {
                 },
                 Outcome::Refused(refusal) => refusal,
                 Outcome::Lost => {
-                    self.lost =
-                        (!self.call.command.flags.read_only).then(|| (node.clone(), run_id));
+                    self.lost = after_loss(query.effect).is_err().then(|| (node.clone(), run_id));
                     node.connection_lost()
                 }
             });
@@ -176,7 +163,7 @@ impl Waiter<'_> {
 
     async fn lease(&self, target: &Target) -> Result<Result<Lease, Refusal>, Failure> {
         let gateway = &self.context.gateway;
-        if matches!(self.way, Way::Leased) {
+        if matches!(self.way, Way::Leased | Way::LeasedOnce) {
             return gateway.long_lease(target).await;
         }
         let mut lease = gateway.lease(&target.node).await?;
@@ -233,7 +220,7 @@ impl Waiter<'_> {
             sleep(ROUTE_CHECK_PERIOD).await;
             // The node has accepted the command, so the next outage gets `cluster.hold` in full.
             self.retry = Retry::new(&self.context.gateway, slot);
-            crate::cluster::Waited::reset();
+            Waited::reset();
             self.has_looked = true;
             while !has_moved() && !is_in_the_way() {
                 sleep(ROUTE_CHECK_PERIOD).await;
@@ -263,10 +250,9 @@ impl Waiter<'_> {
 }
 
 /// Completes when the client is owed an answer, or has left.
-async fn is_over(interrupt: &Interrupt, timeout: Option<Timeout>) {
-    let overdue = OptionFuture::from(timeout.as_ref().map(|it| it.overdue_by(GRACE)));
+async fn is_over(interrupt: &Interrupt, timeout: Timeout) {
     tokio::select! {
         _ = interrupt.raised() => {}
-        Some(()) = overdue => {}
+        () = timeout.overdue_by(GRACE) => {}
     }
 }

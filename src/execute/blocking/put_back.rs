@@ -2,8 +2,8 @@
 
 use crate::cluster::{Query, Waited};
 use crate::command::{Call, End};
-use crate::execute::across::STRANDED_SECONDS;
-use crate::execute::{Context, across};
+use crate::execute::Context;
+use crate::execute::across::{STRANDED_SECONDS, stranded_key};
 use crate::keyspace::{quoted, slot_of};
 use crate::resp::Reply;
 
@@ -32,14 +32,12 @@ pub async fn put_back(context: &Context, call: &Call, reply: &Reply) {
     let what = format!("what {} took from {}", call.command.name, quoted(&key));
     // A move's element is safe in its destination.
     if args[1] == MOVE_BACK.as_bytes() {
-        return tracing::warn!(
-            "{what} for a client that had left was not moved back: {}",
-            error.text()
-        );
+        let error = error.text();
+        return tracing::warn!("{what} for a client that had left was not moved back: {error}");
     }
     // The key's own slot may be what is wrong, so any will do.
     let slot = context.cluster().any_slot();
-    let stranded = across::stranded_key(context, slot);
+    let stranded = stranded_key(context, slot);
     args[1] = format!("{ADD_BACK} redis.call('EXPIRE', KEYS[1], {STRANDED_SECONDS})").into();
     args[3] = stranded.clone();
     let fate = match gateway.try_run(slot, &Query::write(&args)).await {
@@ -58,21 +56,9 @@ fn undoing(call: &Call, reply: &Reply) -> Option<Vec<Vec<u8>>> {
     }
     if let Some([from, to]) = call.moved_ends().filter(|_| !call.spans_slots()) {
         let (request, search) = (call.view(), if to == End::Left { "1" } else { "-1" });
-        let start = [
-            b"EVAL",
-            MOVE_BACK.as_bytes(),
-            b"2",
-            request.arg(1),
-            request.arg(2),
-            reply.as_bytes()?,
-        ];
-        return Some(
-            start
-                .into_iter()
-                .chain([search, from.push()].map(str::as_bytes))
-                .map(Vec::from)
-                .collect(),
-        );
+        let start = [b"EVAL", MOVE_BACK.as_bytes(), b"2", request.arg(1), request.arg(2)];
+        let rest = [reply.as_bytes()?, search.as_bytes(), from.push().as_bytes()];
+        return Some(start.into_iter().chain(rest).map(Vec::from).collect());
     }
     let (push, mut taken) = (call.popped_end()?.push(), strings_of(reply).into_iter());
     let start = ["EVAL".into(), ADD_BACK.into(), "1".into(), taken.next()?, push.into()];

@@ -7,7 +7,7 @@ use tokio::time::{Instant, sleep, sleep_until};
 use crate::cluster::{Failure, Query, Waited};
 use crate::command::Call;
 use crate::execute::Context;
-use crate::resp::{Protocol, Reply};
+use crate::resp::Reply;
 
 /// How often a waiting command looks whether the routing table still leads to its node.
 pub const ROUTE_CHECK_PERIOD: Duration = Duration::from_millis(250);
@@ -23,12 +23,15 @@ pub struct Timeout {
     /// `None` is never.
     pub deadline: Option<Instant>,
     /// Its place among the request's arguments.
-    pub index: usize,
+    index: usize,
     /// Otherwise in milliseconds.
     is_in_seconds: bool,
 }
 
 impl Timeout {
+    /// For a call whose timeout the proxy cannot read, and so leaves to the node.
+    pub const NEVER: Self = Self { deadline: None, index: 0, is_in_seconds: false };
+
     /// The call's timeout, counted from its arrival, or the server's error. `None` if the call does
     /// not wait, or is a module's, whose arguments are unknown.
     pub fn start(call: &Call) -> Result<Option<Self>, Reply> {
@@ -39,11 +42,6 @@ impl Timeout {
         let deadline = Instant::now()
             .checked_add(Duration::from_millis(millis).saturating_sub(Waited::so_far()));
         Ok(Some(Self { deadline: deadline.filter(|_| millis > 0), index, is_in_seconds }))
-    }
-
-    /// What a pop, a move or a stream read answers when its time is up.
-    pub fn reply(protocol: Protocol) -> Reply {
-        Reply::null_array(protocol)
     }
 
     pub fn has_run_out(&self) -> bool {

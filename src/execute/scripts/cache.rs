@@ -18,8 +18,8 @@ use crate::resp::Reply;
 pub async fn load(context: &Context, call: &Call) -> Result<Reply, Reply> {
     let (text, needs_prelude) = (call.view().arg(2), !context.has_plain_names());
     if needs_prelude && text.len() > LONGEST_SCRIPT {
-        return Err(Reply::error(format!(
-            "ERR slotmux: a script of over {LONGEST_SCRIPT} bytes cannot be loaded in a numbered \
+        return Err(Reply::refusal(format!(
+            "a script of over {LONGEST_SCRIPT} bytes cannot be loaded in a numbered \
              database or one with keyspace.pins; send it with EVAL"
         )));
     }
@@ -53,10 +53,8 @@ pub async fn exists(context: &Context, call: &Call) -> Result<Reply, Reply> {
         digests.iter().map(|it| it.is_some_and(|digest| store.get(digest).is_some())).collect();
     if !context.has_plain_names() {
         for (found, digest) in found.iter_mut().zip(digests).filter(|(found, _)| !**found) {
-            *found = match digest {
-                Some(digest) => in_cluster::fetch(context, digest).await.is_some(),
-                None => false,
-            };
+            let Some(digest) = digest else { continue };
+            *found = in_cluster::fetch(context, digest).await.is_some();
         }
     } else {
         // Without its body, a script is sure to run only if every master has it.
@@ -70,10 +68,7 @@ pub async fn exists(context: &Context, call: &Call) -> Result<Reply, Reply> {
 }
 
 pub async fn flush(context: &Context, call: &Call) -> Result<Reply, Reply> {
-    let query = Query::repeating(call);
-    for (_, reply) in context.gateway.on_masters(&query).await? {
-        reply.into_result()?;
-    }
+    context.gateway.try_on_masters(&Query::repeating(call)).await?;
     in_cluster::flush(context).await;
     Ok(Reply::OK)
 }
@@ -94,8 +89,7 @@ pub async fn fetch_from_nodes(context: &Context, wanted: Digest) -> Option<()> {
     context.commands().named("script|show")?;
     let query = Query::read(&[b"SCRIPT", &b"SHOW"[..], &hex(&wanted)]);
     let reply = ask_masters(&context.own_gateway(), &query).await.ok()?.swap_remove(0);
-    let script = reading::read(context, reply.to_bytes()?).await;
-    context.services().scripts.add_evaluated(&script, context.settings().clients.memory_limit);
+    reading::keep(context, &reading::read(context, reply.to_bytes()?).await);
     Some(())
 }
 

@@ -70,8 +70,8 @@ async fn change_masters(caller: &Caller, call: &Call) -> Result<Reply, Reply> {
         _ => {}
     }
     let partial = |why: &str| {
-        Reply::error(format!(
-            "ERR slotmux: the change did not reach every master; FUNCTION LOAD REPLACE or \
+        Reply::unfinished(format!(
+            "the change did not reach every master; FUNCTION LOAD REPLACE or \
              FUNCTION FLUSH makes them agree again: {why}"
         ))
     };

@@ -59,10 +59,11 @@ pub async fn fetch(context: &Context, wanted: Digest) -> Option<Arc<Script>> {
         let text = get(context, origin, &hex(&wanted)).await?.to_bytes()?;
         Some(reading::read(context, text).await).filter(|script| script.digest == wanted)
     };
-    let (store, limit) = (&context.services().scripts, context.settings().clients.memory_limit);
     match tokio::join!(body(Origin::Loaded), body(Origin::Evaluated)) {
-        (loaded @ Some(_), _) => loaded.inspect(|script| store.add_loaded(script)),
-        (None, evaluated) => evaluated.inspect(|script| store.add_evaluated(script, limit)),
+        (loaded @ Some(_), _) => {
+            loaded.inspect(|script| context.services().scripts.add_loaded(script))
+        }
+        (None, evaluated) => evaluated.inspect(|script| reading::keep(context, script)),
     }
 }
 
@@ -103,8 +104,7 @@ async fn set(caller: &Caller, origin: Origin, field: &[u8], value: &[u8]) {
 
 /// Does not wait for a master that is known to be down.
 async fn attempt(caller: &Caller, query: Query) -> Option<Reply> {
-    let cluster = caller.cluster();
-    cluster.owner(SLOT).filter(|owner| !owner.is_down())?;
+    caller.cluster().owner(SLOT).filter(|owner| !owner.is_down())?;
     let gateway = caller.plain_gateway();
     let reply = tokio::time::timeout(STRAGGLER_WAIT, gateway.try_run(SLOT, &query)).await;
     reply.ok()?.ok()

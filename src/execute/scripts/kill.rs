@@ -31,7 +31,7 @@ pub async fn stats(context: &Context, call: &Call) -> Result<Reply, Reply> {
 }
 
 fn unreachable() -> Reply {
-    Reply::error("ERR slotmux: no node of the cluster can be reached")
+    Reply::refusal("no node of the cluster can be reached")
 }
 
 /// The replies up to the first that `settles` the matter. Replicas run read-only scripts, so they

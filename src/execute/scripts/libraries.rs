@@ -78,21 +78,15 @@ impl Libraries {
         let (functions, is_complete, lifetime) = match list.await {
             Some(Ok(libraries)) => (functions_of(&libraries, &old), true, FRESH_FOR),
             Some(Err(error)) if is_denied(&error) => {
-                tracing::warn!(
-                    "functions run unchecked, as their code cannot be read: {}",
-                    error.text()
-                );
+                let error = error.text();
+                tracing::warn!("functions run unchecked, as their code cannot be read: {error}");
                 (HashMap::new(), false, DENIED_FOR)
             }
             _ => (old, false, FRESH_FOR),
         };
         let expires_at = Instant::now() + lifetime;
-        self.listing.store(Some(Arc::new(Listing {
-            functions,
-            is_complete,
-            asked_at,
-            expires_at,
-        })));
+        let listing = Listing { functions, is_complete, asked_at, expires_at };
+        self.listing.store(Some(Arc::new(listing)));
     }
 }
 
@@ -114,14 +108,9 @@ fn functions_of(libraries: &Reply, old: &Functions) -> Functions {
             let name = name.text().to_ascii_lowercase().into_bytes();
             let known =
                 old.get(&name).filter(|it| *is_same.get_or_insert_with(|| it.library == code));
-            let new = || {
-                Arc::new(Function {
-                    name: name.clone(),
-                    library: code.clone(),
-                    analysis: None.into(),
-                })
-            };
-            functions.insert(name.clone(), known.cloned().unwrap_or_else(new));
+            let new =
+                || Function { name: name.clone(), library: code.clone(), analysis: None.into() };
+            functions.insert(name.clone(), known.cloned().unwrap_or_else(|| new().into()));
         }
     }
     functions

@@ -34,8 +34,9 @@ use self::digest::{hex, parse_digest};
 use self::reading::is_outdated;
 use self::store::{LONG_SCRIPT, Script};
 use self::wrapping::{EVAL, EVALSHA, FCALL, FIRST_KEY, marked_digest};
+use super::checks::from_own_lua;
 use super::names::{stored_args, without_stored_prefixes};
-use super::{Caller, Context, refusal};
+use super::{Caller, Context, unsupported};
 use crate::command::{Call, Command, Kind, Scripting, Wide};
 use crate::keyspace::is_reserved;
 use crate::resp::{Reply, Request, RequestBuf};
@@ -60,7 +61,7 @@ pub fn prepare(context: &Context, call: Call) -> Result<Call, Reply> {
     let script = match parse_digest(request.arg(1)) {
         _ if call.command.kind == EVAL => {
             let script = reading::read_now(context, request.arg(1));
-            store.add_evaluated(&script, context.settings().clients.memory_limit);
+            reading::keep(context, &script);
             script
         }
         Some(digest) => match store.get(digest) {
@@ -106,7 +107,7 @@ fn check_function(context: &Context, call: &Call) -> Result<(), Reply> {
     let has_plain_keys =
         context.db == 0 && !call.key_positions.is_empty() && call.keys().all(is_plain);
     if !context.has_plain_names() && !has_plain_keys {
-        return Err(refusal(
+        return Err(unsupported(
             call.command,
             "a function cannot be given the names that a numbered database or keyspace.pins \
              store keys under; use EVAL, or declare only unpinned keys of database 0",
@@ -148,10 +149,8 @@ pub async fn look_up(context: &Context, call: &Call) -> Option<Arc<Script>> {
     let read = async |index| {
         reading::read(context, call.request.raw().slice_ref(call.view().arg(index))).await
     };
-    let keep =
-        |script: &Arc<Script>| store.add_evaluated(script, context.settings().clients.memory_limit);
     match call.command.kind {
-        EVAL => return Some(read(1).await).inspect(keep),
+        EVAL => return Some(read(1).await).inspect(|script| reading::keep(context, script)),
         EVALSHA => {
             let digest = parse_digest(name)?;
             if let Some(script) = store.get(digest) {
@@ -173,7 +172,7 @@ pub async fn look_up(context: &Context, call: &Call) -> Option<Arc<Script>> {
             let script = read(2).await;
             // The rest of a transaction is prepared before its SCRIPT LOAD has run.
             if script.analysis.load().needs_prelude {
-                keep(&script);
+                reading::keep(context, &script);
             }
             return Some(script);
         }
@@ -189,7 +188,10 @@ pub async fn spread_functions(caller: Caller) {
 /// `None` if the reply needs no change, which must be quick to find out.
 #[inline]
 pub fn amend(caller: &Caller, request: &[u8], reply: &[u8]) -> Option<Reply> {
-    reply.starts_with(b"-").then(|| amend_error(&caller.context(), request, reply))?
+    reply
+        .starts_with(b"-")
+        .then(|| amend_error(&caller.context(), request, reply))?
+        .map(from_own_lua)
 }
 
 #[cold]
@@ -223,8 +225,12 @@ fn amend_error(context: &Context, request: &[u8], error: &[u8]) -> Option<Reply>
 }
 
 /// The subcommands of SCRIPT and FUNCTION.
-pub async fn administer(context: &Context, subcommand: Scripting, call: &Call) -> Reply {
-    let result = match subcommand {
+pub async fn administer(
+    context: &Context,
+    subcommand: Scripting,
+    call: &Call,
+) -> Result<Reply, Reply> {
+    match subcommand {
         Scripting::LoadScript => cache::load(context, call).await,
         Scripting::ScriptExists => cache::exists(context, call).await,
         Scripting::FlushScripts => cache::flush(context, call).await,
@@ -235,6 +241,5 @@ pub async fn administer(context: &Context, subcommand: Scripting, call: &Call) -
         Scripting::LoadLibrary | Scripting::RestoreLibraries | Scripting::RemoveLibraries => {
             functions::change(context, call).await
         }
-    };
-    result.unwrap_or_else(|error| error)
+    }
 }

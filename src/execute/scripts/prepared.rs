@@ -51,16 +51,13 @@ pub struct Body {
 impl Body {
     pub fn of(context: &Context, request: Request<'_>) -> Option<Self> {
         let script = script_of(context, request)?;
-        Some(Self {
-            wrapped_by: marked_digest(request).map(|_| script.analysis.load_full()),
-            script,
-        })
+        let wrapped_by = marked_digest(request).map(|_| script.analysis.load_full());
+        Some(Self { script, wrapped_by })
     }
 
     pub fn digest(&self) -> Digest {
-        self.wrapped_by
-            .as_ref()
-            .map_or(self.script.digest, |it| it.wrapped_digest(&self.script.text))
+        let script = &self.script;
+        self.wrapped_by.as_ref().map_or(script.digest, |it| it.wrapped_digest(&script.text))
     }
 
     pub fn text(&self) -> Cow<'_, [u8]> {
@@ -100,11 +97,8 @@ pub fn without_prelude(context: &Context, call: &Call) -> Option<Call> {
 /// deny it.
 pub fn send_body_ahead(context: &Context, call: &Call, link: &Link) -> bool {
     let digest = (call.command.kind == EVALSHA).then(|| parse_digest(call.view().arg(1))).flatten();
-    let Some((mut digest, body)) =
-        digest.and_then(|it| Some((it, Body::of(context, call.view())?)))
-    else {
-        return false;
-    };
+    let Some(mut digest) = digest else { return false };
+    let Some(body) = Body::of(context, call.view()) else { return false };
     let flushes = context.services().scripts.flushes();
     digest.iter_mut().zip(flushes.to_le_bytes()).for_each(|(byte, salt)| *byte ^= salt);
     let is_new = link.meets_script(digest);

@@ -77,16 +77,21 @@ pub async fn read(context: &Context, text: Bytes) -> Arc<Script> {
     Reader::new(context).run(text.len(), move |reader| reader.script(&text)).await
 }
 
+/// Adds a script that no SCRIPT LOAD has promised to the store.
+pub fn keep(context: &Context, script: &Arc<Script>) {
+    context.services().scripts.add_evaluated(script, context.settings().clients.memory_limit);
+}
+
 /// The same for a text that is short, or has been read.
 pub fn read_now(context: &Context, text: &[u8]) -> Arc<Script> {
     context.services().scripts.find(text).unwrap_or_else(|| Reader::new(context).script(text))
 }
 
 pub async fn read_function(context: &Context, function: Arc<Function>) {
-    Reader::new(context)
-        .run(function.library.len(), move |reader| {
-            let analysis = reader.analyse(&function.library, Some(&function.name));
-            function.analysis.store(Some(analysis.into()));
-        })
-        .await;
+    let length = function.library.len();
+    let read = move |reader: &Reader| {
+        let analysis = reader.analyse(&function.library, Some(&function.name));
+        function.analysis.store(Some(analysis.into()));
+    };
+    Reader::new(context).run(length, read).await;
 }

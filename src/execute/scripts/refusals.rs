@@ -4,8 +4,7 @@ use memchr::memmem;
 
 use super::check::{Check, Objection, literal_start};
 use super::prepared::{analysis_of, without_prelude};
-use super::wrapping;
-use super::wrapping::FCALL;
+use super::wrapping::{FCALL, is_guard};
 use crate::command::Call;
 use crate::execute::{Context, across};
 use crate::resp::{Reply, Request};
@@ -31,7 +30,7 @@ impl Objection {
     pub fn refuse(&self, context: &Context, call: &Call) -> Reply {
         let keys: Vec<_> = call.keys().map(|key| context.names().stored(context.db, key)).collect();
         let keys: Vec<_> = keys.iter().map(|key| &key[..]).collect();
-        Reply::error(format!("{START}{}", self.report(context, call, &keys)))
+        Reply::refusal(self.report(context, call, &keys))
     }
 
     /// `keys` are the stored names of the declared keys.
@@ -80,7 +79,7 @@ pub fn explain(context: &Context, request: Request<'_>, error: &[u8]) -> Option<
             (_, Some(name)) => Objection::Outside(name.into()),
             _ => (own == RESERVED.as_bytes()).then_some(Objection::Reserved)?,
         };
-        let keys: Vec<_> = call.keys().filter(|key| !wrapping::is_guard(key)).collect();
+        let keys: Vec<_> = call.keys().filter(|key| !is_guard(key)).collect();
         format!("{START}{}", objection.report(context, &call, &keys))
     } else {
         let text = str::from_utf8(&text[1..]).ok().filter(|text| text.starts_with("ERR "))?;

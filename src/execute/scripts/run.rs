@@ -49,8 +49,7 @@ fn forbids_bodies(reply: &[u8]) -> bool {
 pub async fn verify(context: &Context, target: &Target, call: &Call, reply: Reply) -> Finding {
     let (kind, text, name) = (call.command.kind, &reply.raw()[..], call.view().arg(1));
     let ask_as_proxy = async |args: &[&[u8]]| {
-        let gateway = context.plain_gateway();
-        gateway.try_ask(&target.node, &Query::read(args)).await
+        context.plain_gateway().try_ask(&target.node, &Query::read(args)).await
     };
     let is_missing = if let Some(reason) = Reason::in_reply(text) {
         if reply.is_error_of("READONLY") || reply.is_error_of("MASTERDOWN") {
@@ -104,12 +103,12 @@ fn lists_function(libraries: &Reply, name: &[u8]) -> bool {
 }
 
 /// Runs a prepared call of one slot, supplying what the node lacks.
-pub async fn run(context: &Context, call: &Call) -> Reply {
+pub async fn run(context: &Context, call: &Call) -> Result<Reply, Reply> {
     let (store, request) = (&context.services().scripts, call.view());
     let send = async |request: RequestBuf| {
         let command = context.commands().find(request.view());
         let sent = Call::new(command.unwrap_or(call.command), request);
-        send(context, call, &sent).await.unwrap_or_else(|failure| Ok(failure.into()))
+        send(context, call, &sent).await
     };
     if call.command.kind == EVALSHA {
         in_cluster::heed_flush(context).await;
@@ -119,8 +118,8 @@ pub async fn run(context: &Context, call: &Call) -> Reply {
     let with_body = (call.command.kind == EVALSHA).then(|| Body::of(context, request)).flatten();
     let with_body = with_body.map(|body| body.as_eval(call));
     store.resends.inc_by(u64::from(with_body.is_some()));
-    let missing = match send(with_body.unwrap_or_else(|| call.request.clone())).await {
-        Ok(reply) => return reply,
+    let missing = match send(with_body.unwrap_or_else(|| call.request.clone())).await? {
+        Ok(reply) => return Ok(reply),
         Err(missing) => missing,
     };
     let again = if call.command.kind == FCALL {
@@ -137,9 +136,7 @@ pub async fn run(context: &Context, call: &Call) -> Reply {
     } else {
         None
     };
-    let Some(again) = again else { return missing };
-    let (Ok(reply) | Err(reply)) = send(again).await;
-    reply
+    send(again.ok_or(missing)?).await?
 }
 
 /// The way to a slot. If all of it is needed, this waits for a migration that is known of.

@@ -2,12 +2,13 @@
 
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant, SystemTime};
 
 use arc_swap::{ArcSwap, ArcSwapOption};
 use bytes::Bytes;
 use dashmap::DashMap;
+use parking_lot::Mutex;
 use prometheus::{IntCounter, IntGauge};
 
 use super::analysis::Analysis;
@@ -36,6 +37,7 @@ pub fn now() -> u64 {
     SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as u64
 }
 
+#[derive(Default)]
 pub struct Script {
     pub digest: Digest,
     pub text: Bytes,
@@ -48,16 +50,8 @@ pub struct Script {
 
 impl Script {
     pub fn new(text: &[u8], analysis: Analysis) -> Arc<Self> {
-        let (was_used, sent_at, was_shared) = Default::default();
-        let analysis = ArcSwap::from_pointee(analysis);
-        Arc::new(Self {
-            digest: digest(text),
-            text: Bytes::copy_from_slice(text),
-            analysis,
-            was_used,
-            sent_at,
-            was_shared,
-        })
+        let (text, analysis) = (Bytes::copy_from_slice(text), ArcSwap::from_pointee(analysis));
+        Arc::new(Self { digest: digest(&text), text, analysis, ..Self::default() })
     }
 
     /// True only once.
@@ -92,7 +86,7 @@ impl Cache {
         if script.text.len() > LONGEST_SCRIPT || self.scripts.contains_key(&script.digest) {
             return;
         }
-        let mut clock = self.clock();
+        let mut clock = self.clock.lock();
         clock.bytes += script.text.len() + ENTRY_SIZE;
         while clock.bytes > budget
             && let Some(oldest) = clock.digests.pop_front()
@@ -114,14 +108,10 @@ impl Cache {
     }
 
     fn keep_sent_after(&self, time: u64) {
-        let mut clock = self.clock();
+        let mut clock = self.clock.lock();
         self.scripts.retain(|_, script| script.sent_at.load(Relaxed) > time);
         clock.digests = self.scripts.iter().map(|it| it.digest).collect();
         clock.bytes = self.scripts.iter().map(|it| it.text.len() + ENTRY_SIZE).sum();
-    }
-
-    fn clock(&self) -> MutexGuard<'_, Clock> {
-        self.clock.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -218,7 +208,7 @@ impl Store {
 
     /// For a script that turned out not to compile.
     pub(super) fn forget_evaluated(&self, digest: Digest) {
-        let mut clock = self.evaluated.clock();
+        let mut clock = self.evaluated.clock.lock();
         clock.bytes -= self.evaluated.remove(&digest);
         drop(clock);
         self.show_size();
@@ -267,8 +257,8 @@ impl Store {
     }
 
     fn show_size(&self) {
-        let loaded = self.loaded.clock().bytes;
-        self.size.set((loaded + self.evaluated.clock().bytes) as i64);
+        let loaded = self.loaded.clock.lock().bytes;
+        self.size.set((loaded + self.evaluated.clock.lock().bytes) as i64);
     }
 }
 
@@ -282,13 +272,13 @@ mod tests {
         for number in 0..100 {
             cache.insert(&Script::new(&[number; 1024], Analysis::default()), 32 << 10);
             assert!(cache.get(&key(0)).is_some());
-            assert!(cache.clock().bytes <= 32 << 10);
+            assert!(cache.clock.lock().bytes <= 32 << 10);
             if number % 10 == 5 {
-                cache.clock().bytes -= cache.remove(&key(number));
+                cache.clock.lock().bytes -= cache.remove(&key(number));
             }
         }
         assert!(cache.get(&key(1)).is_none() && cache.get(&key(99)).is_some());
-        let clock = cache.clock();
+        let clock = cache.clock.lock();
         assert_eq!(clock.bytes, (cache.scripts.len() << 10) + clock.digests.len() * ENTRY_SIZE);
     }
 }

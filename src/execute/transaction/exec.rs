@@ -2,8 +2,7 @@
 
 use futures_util::{StreamExt, stream};
 
-use super::plan;
-use super::plan::{Part, Phase};
+use super::plan::{self, Part, Phase};
 use super::results::Results;
 use super::step::{Route, Step};
 use super::watch::Watch;
@@ -32,8 +31,8 @@ pub trait Host {
 
 pub async fn run(host: &impl Host, steps: &[Step], watch: &mut Watch) -> Reply {
     let context = host.context();
-    scripts::fetch_bodies(&context, steps.iter().filter_map(Step::prepared)).await;
     let calls = steps.iter().filter_map(Step::prepared);
+    scripts::fetch_bodies(&context, calls.clone()).await;
     if let Err(denial) = scripts::approve_digests(&context, calls).await {
         return Reply::aborted(denial.text());
     }
@@ -119,14 +118,14 @@ fn check_atomicity(
     let barriers = || steps.iter().filter(|step| matches!(step.route, Route::Barrier { .. }));
     let on_keys = |step: &&Step| matches!(step.route, Route::Barrier { touches_keys: true });
     let parts = || phases.iter().flat_map(|phase| &phase.parts);
-    if parts().count() + barriers().filter(on_keys).count() <= 1 && !watch.spans_slots() {
+    if parts().count() + barriers().filter(on_keys).count() <= 1 && !watch.spans_slots {
         return Ok(());
     }
     let settings = context.settings();
     let stored_keys = barriers()
         .flat_map(|step| step.original.keys().map(|key| context.names().stored(step.db, key)));
     let stored_keys: Vec<_> = stored_keys.collect();
-    let mut keys: Vec<&[u8]> = watch.keys().iter().map(Vec::as_slice).collect();
+    let mut keys: Vec<&[u8]> = watch.keys.iter().map(Vec::as_slice).collect();
     keys.extend(steps.iter().filter_map(Step::prepared).flat_map(Call::keys));
     keys.extend(stored_keys.iter().map(|key| &key[..]));
     if watch.slot().is_none() && settings.keyspace.cross_slot == CrossSlot::Emulate {

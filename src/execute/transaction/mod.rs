@@ -41,7 +41,7 @@ impl Transaction {
     }
 
     pub fn is_watching(&self) -> bool {
-        !self.watch.keys().is_empty()
+        !self.watch.keys.is_empty()
     }
 
     /// The database that the queued commands leave selected, if they change it.
@@ -55,7 +55,7 @@ impl Transaction {
 
     /// The memory that it holds.
     pub fn bytes(&self) -> usize {
-        self.watch.bytes() + self.queue.as_ref().map_or(0, |queue| queue.bytes)
+        self.watch.bytes + self.queue.as_ref().map_or(0, |queue| queue.bytes)
     }
 
     pub fn multi(&mut self, context: &Context) -> Reply {
@@ -154,8 +154,8 @@ impl Transaction {
             _ => (nodes, "the nodes' client-query-buffer-limit"),
         };
         if self.bytes() + size > limit {
-            return Err(Reply::error(format!(
-                "ERR slotmux: the transaction is larger than {setting} ({limit} bytes)"
+            return Err(Reply::refusal(format!(
+                "the transaction is larger than {setting} ({limit} bytes)"
             )));
         }
         Ok(())

@@ -60,8 +60,8 @@ impl<'a> Results<'a> {
             Ok(error) => {
                 let cause = error.text();
                 self.failure.get_or_insert(error);
-                Fate::DidNotRun(Reply::error(format!(
-                    "ERR slotmux: the command did not run, because the node of slot {} refused \
+                Fate::DidNotRun(Reply::refusal(format!(
+                    "the command did not run, because the node of slot {} refused \
                      its part of the transaction: {cause}",
                     part.slot
                 )))
@@ -104,9 +104,7 @@ impl<'a> Results<'a> {
         let replies = self.steps.iter().zip(self.starts.windows(2)).map(|(step, range)| {
             let reply = merged(step, &self.fates[range[0]..range[1]]);
             let Some(prepared) = step.prepared() else { return reply };
-            let context = context.in_database(step.db);
-            execute::amend(&context, step.original.command, prepared.request.raw(), reply.raw())
-                .unwrap_or(reply)
+            execute::amended(&context.in_database(step.db), step.original.command, prepared, reply)
         });
         let replies: Vec<_> = replies.collect();
         let is_whole = |large: &Reply| {
@@ -128,8 +126,8 @@ fn merged(step: &Step, fates: &[Fate]) -> Reply {
     }
     match (error, &step.route) {
         (Some(_), _) if !replies.is_empty() && !step.original.command.flags.read_only => {
-            Reply::error(
-                "ERR slotmux: the command ran for only some of its keys, because a part of its \
+            Reply::unfinished(
+                "the command ran for only some of its keys, because a part of its \
                  transaction failed",
             )
         }

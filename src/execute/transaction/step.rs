@@ -100,9 +100,7 @@ impl Step {
 
     /// The database that a valid SELECT names.
     pub fn selects(&self, context: &Context) -> Option<u32> {
-        if self.original.command.kind != Kind::Local(Local::Select) {
-            return None;
-        }
+        (self.original.command.kind == Kind::Local(Local::Select)).then_some(())?;
         execute::names::database_numbered(context, self.original.view().integer(1)?).ok()
     }
 
@@ -123,10 +121,7 @@ impl Route {
                 }
             }
             (_, Some(slot)) if !call.spans_slots() => Self::Slot(slot, call),
-            _ => match across::refusal_of(context, &call) {
-                Some(refusal) => return Err(refusal),
-                None => Self::Barrier { touches_keys: true },
-            },
+            _ => across::check(context, &call).map(|()| Self::Barrier { touches_keys: true })?,
         })
     }
 }
@@ -134,5 +129,5 @@ impl Route {
 /// Whether an error is one that a standalone server would not give. The rest of the transaction
 /// may depend on the command, so it must not run without it.
 pub fn is_refusal(error: &Reply) -> bool {
-    error.is_error_of("ERR slotmux") || error.is_error_of("CROSSSLOT")
+    error.fault().is_some() || error.is_error_of("CROSSSLOT")
 }

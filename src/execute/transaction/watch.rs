@@ -6,9 +6,8 @@ use futures_util::future::join_all;
 use tokio::task::spawn_local;
 
 use super::plan::Part;
-use crate::cluster::{Effect, Failure, Lease, Outcome, Profile, Query, Refusal, Retry};
+use crate::cluster::{Failure, Lease, Outcome, Profile, Query, Refusal, Retry};
 use crate::command::{Call, Kind};
-use crate::execute::blocking::end_refused_lease;
 use crate::execute::{Context, scripts};
 use crate::keyspace::{Slot, slot_of};
 use crate::resp::Reply;
@@ -19,9 +18,9 @@ pub const ENTRY_OVERHEAD: usize = 128;
 #[derive(Default)]
 pub struct Watch {
     /// By their stored names.
-    keys: BTreeSet<Vec<u8>>,
-    bytes: usize,
-    spans_slots: bool,
+    pub keys: BTreeSet<Vec<u8>>,
+    pub bytes: usize,
+    pub spans_slots: bool,
     /// Missing although there are keys, if the proxy cannot tell whether they have changed.
     watching: Option<Box<WatchLease>>,
 }
@@ -45,20 +44,8 @@ impl WatchLease {
 }
 
 impl Watch {
-    pub fn keys(&self) -> &BTreeSet<Vec<u8>> {
-        &self.keys
-    }
-
-    pub fn bytes(&self) -> usize {
-        self.bytes
-    }
-
     pub fn slot(&self) -> Option<Slot> {
         self.keys.first().map(|key| slot_of(key))
-    }
-
-    pub fn spans_slots(&self) -> bool {
-        self.spans_slots
     }
 
     /// Runs a prepared WATCH.
@@ -80,7 +67,14 @@ impl Watch {
         }
         let query = Query::repeating(call);
         if earlier_slot.is_none() {
-            return self.begin(context, slot, &query).await.unwrap_or_else(Reply::from);
+            let (lease, reply) = match Retry::new(&context.gateway, slot).run_leased(&query).await {
+                Ok(answered) => answered,
+                Err(failure) => return failure.into(),
+            };
+            let (term, profile) = (lease.node.term(), context.gateway.profile.clone());
+            self.watching =
+                (!reply.is_error()).then(|| Box::new(WatchLease { lease, term, profile }));
+            return reply;
         }
         let Some(mut watching) = self.watching.take() else { return Reply::OK };
         match watching.lease.exchange_promptly(&query).await {
@@ -90,30 +84,6 @@ impl Watch {
             Outcome::Lost => {}
         }
         Reply::OK
-    }
-
-    async fn begin(
-        &mut self,
-        context: &Context,
-        slot: Slot,
-        query: &Query,
-    ) -> Result<Reply, Failure> {
-        let mut retry = Retry::new(&context.gateway, slot);
-        loop {
-            let mut lease = retry.lease().await?;
-            let term = lease.node.term();
-            let refusal = match lease.exchange_promptly(query).await.or_refusal(&lease.node) {
-                Ok(reply) => {
-                    let watching =
-                        WatchLease { lease, term, profile: context.gateway.profile.clone() };
-                    self.watching = (!reply.is_error()).then(|| Box::new(watching));
-                    return Ok(reply);
-                }
-                Err(refusal) => refusal,
-            };
-            end_refused_lease(lease, &refusal);
-            retry.absorb(refusal).await?;
-        }
     }
 
     /// Runs the part, which is made of `calls`, if the keys have not changed. Otherwise, or if that
@@ -146,12 +116,11 @@ impl Watch {
                 Ok(reply)
             }
             Outcome::Refused(refusal) => {
-                end_refused_lease(lease, &refusal);
+                lease.end_after(&refusal);
                 learn_from(context, part.slot, refusal).await;
                 aborted()
             }
-            Outcome::Lost if query.effect == Effect::Read => aborted(),
-            Outcome::Lost => Err(context.cluster().count(Failure::OutcomeUnknown)),
+            lost => context.gateway.judge(&lease.node, &query, lost)?.or_else(|_| aborted()),
         }
     }
 

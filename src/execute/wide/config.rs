@@ -8,7 +8,7 @@ use futures_util::future::join_all;
 use tokio::task::spawn_local;
 use tokio::time::sleep;
 
-use super::nodes::{Progress, on_replicas};
+use super::nodes::Progress;
 use crate::cluster::{Node, Query};
 use crate::command::{Admin, Call};
 use crate::execute::Context;
@@ -29,17 +29,12 @@ pub async fn set(context: &Context, call: &Call) -> Result<Reply, Reply> {
     nodes.retain(|node| !node.is_master() || masters.iter().any(|it| Rc::ptr_eq(it, node)));
     let earlier = join_all(nodes.iter().map(|node| own.try_ask(node, &question))).await;
 
-    let query = Query::repeating(call);
-    let mut progress = Progress::default();
-    progress.extend(context.gateway.on_masters(&query).await.map_err(|_| {
-        Reply::error(
-            "ERR slotmux: CONFIG SET may have run on only some nodes, because a master became \
+    let mut progress = Progress::of(context, &Query::repeating(call)).await.map_err(|_| {
+        Reply::unfinished(
+            "CONFIG SET may have run on only some nodes, because a master became \
              unavailable; send it again",
         )
-    })?);
-    if progress.refusal.is_none() {
-        on_replicas(context, &query, &mut progress).await;
-    }
+    })?;
     if progress.refusal.is_some() {
         for (node, earlier) in nodes.iter().zip(earlier) {
             if progress.done.iter().any(|(done, _)| Rc::ptr_eq(done, node))

@@ -10,8 +10,9 @@ use bytes::Bytes;
 use futures_util::future::{join, join_all};
 
 use super::walk::{Page, Walk, all_slots, read_from};
-use crate::cluster::{Gateway, Node, Query, Survey, info_field};
-use crate::keyspace::{Names, Slot, slot_of};
+use crate::cluster::{Node, Query, Survey, info_field};
+use crate::execute::Context;
+use crate::keyspace::{Slot, slot_of};
 use crate::resp::Reply;
 
 /// Up to this many stored keys are counted exactly, which takes remembering a hash of each: a scan
@@ -51,10 +52,14 @@ pub struct KeyStats {
 }
 
 impl KeyStats {
-    pub async fn of(gateway: Rc<Gateway>, master: &Rc<Node>) -> Option<Self> {
+    pub async fn of_all(context: &Context, survey: &Survey) -> Vec<Option<Self>> {
+        join_all(survey.masters.iter().map(|master| Self::of(context, master))).await
+    }
+
+    pub async fn of(context: &Context, master: &Rc<Node>) -> Option<Self> {
         let queries = [&["INFO", "server", "persistence", "stats", "keyspace"][..], &["DBSIZE"]];
         let [info, size] =
-            queries.map(async |args| read_from(gateway.clone(), master, &Query::read(args)).await);
+            queries.map(async |args| read_from(context, master, &Query::read(args)).await);
         let (info, size) = join(info, size).await;
         let mut stats =
             Self { info: info.ok()?.into_result().ok()?.text().into(), ..Self::default() };
@@ -108,37 +113,37 @@ impl MasterCount {
 /// By the id of the master.
 pub type MasterCounts = HashMap<String, MasterCount>;
 
+pub fn databases_in(counts: &MasterCounts) -> HashSet<u32> {
+    counts.values().flat_map(|it| it.databases.keys()).flatten().copied().collect()
+}
+
 /// A database's keys on one master: how many, and the first ones.
 type Found = BTreeMap<Option<u32>, (u64, Vec<Bytes>)>;
 
 /// Takes over those of `earlier` that still hold.
 pub async fn count(
-    gateway: &Rc<Gateway>,
-    names: &Names,
+    context: &Context,
     earlier: &MasterCounts,
     probes: usize,
 ) -> Result<MasterCounts, Reply> {
-    let survey = gateway.cluster.survey().await?;
-    let stats =
-        join_all(survey.masters.iter().map(|master| KeyStats::of(gateway.clone(), master))).await;
+    let survey = context.cluster().survey().await?;
+    let stats = KeyStats::of_all(context, &survey).await;
     let mut counts = MasterCounts::new();
     for (master, stats) in survey.masters.iter().zip(stats) {
         let stats = stats.unwrap_or_default();
         let known = earlier.get(&master.id).filter(|it| it.holds_for(&stats, probes));
-        let count = known.filter(|_| !survey.is_migrating).cloned();
-        counts.insert(
-            master.id.clone(),
-            count.unwrap_or(MasterCount { stats, probes: usize::MAX, ..MasterCount::default() }),
-        );
+        let known = known.filter(|_| !survey.is_migrating).cloned();
+        let empty = MasterCount { stats, probes: usize::MAX, ..MasterCount::default() };
+        counts.insert(master.id.clone(), known.unwrap_or(empty));
     }
     let mut slots = all_slots();
     let is_known = Vec::from_iter(survey.masters.iter().map(|it| counts[&it.id].is_reusable));
     slots.retain(|slot| !survey.holders(*slot).iter().any(|index| is_known[*index]));
     let is_migrating = survey.is_migrating;
-    let (found, was_repeated) = find(gateway, names, survey, slots, probes).await?;
+    let (found, was_repeated) = find(context, survey, slots, probes).await?;
     let is_calm = !is_migrating && !was_repeated;
     for (id, found) in found {
-        add(gateway, counts.entry(id).or_default(), found, is_calm, probes).await;
+        add(context, counts.entry(id).or_default(), found, is_calm, probes).await;
     }
     counts.values_mut().for_each(|count| count.is_reusable = is_calm);
     Ok(counts)
@@ -146,8 +151,7 @@ pub async fn count(
 
 /// Also says whether any slot had to be read twice.
 async fn find(
-    gateway: &Rc<Gateway>,
-    names: &Names,
+    context: &Context,
     survey: Survey,
     slots: Vec<Slot>,
     kept: usize,
@@ -161,7 +165,7 @@ async fn find(
         *was_repeated |= page.is_repeat;
         let found = found.entry(page.master.id.clone()).or_default();
         for key in page.keys {
-            let db = names.original(&key).map(|(db, _)| db);
+            let db = context.names().original(&key).map(|(db, _)| db);
             let hash = hasher.hash_one(&key);
             let set = &mut seen[hash as usize % 256];
             let is_new = match *total < EXACT_KEYS {
@@ -176,7 +180,7 @@ async fn find(
         }
         Ok(())
     };
-    Walk::new(gateway.clone(), survey, None).over(slots, &note).await?;
+    Walk::new(context, survey, None).over(slots, &note).await?;
     let (found, was_repeated, ..) = state.take();
     Ok((found, was_repeated))
 }
@@ -184,7 +188,7 @@ async fn find(
 /// The master knows how many of its keys expire. So the keys of its largest database need not be
 /// asked, as long as that figure is about the keys that were found.
 async fn add(
-    gateway: &Rc<Gateway>,
+    context: &Context,
     count: &mut MasterCount,
     found: Found,
     is_calm: bool,
@@ -202,7 +206,7 @@ async fn add(
             (0.0, 0.0)
         } else {
             is_complete &= first.len() as u64 == keys;
-            expiry_of(gateway, &first).await.unwrap_or((share.min(1.0), stats.ttl))
+            expiry_of(context, &first).await.unwrap_or((share.min(1.0), stats.ttl))
         };
         let expires = (keys as f64 * share).round() as u64;
         let figures = count.databases.entry(db).or_default();
@@ -217,20 +221,17 @@ async fn add(
 }
 
 /// The share of the keys that expire, and their mean time to live. `None` if none could be asked.
-pub async fn expiry_of(gateway: &Rc<Gateway>, keys: &[Bytes]) -> Option<(f64, f64)> {
-    let found = Vec::from_iter(expiry_times(gateway, keys).await?.into_iter().flatten());
+pub async fn expiry_of(context: &Context, keys: &[Bytes]) -> Option<(f64, f64)> {
+    let found = Vec::from_iter(expiry_times(context, keys).await?.into_iter().flatten());
     let (expiring, ttl) =
         (found.iter().flatten().count() as f64, found.iter().flatten().sum::<f64>());
     (!found.is_empty()).then(|| (expiring / found.len() as f64, ttl / expiring.max(1.0)))
 }
 
 /// For each key that exists, its time to live, if it has one.
-pub async fn expiry_times(
-    gateway: &Rc<Gateway>,
-    keys: &[Bytes],
-) -> Option<Vec<Option<Option<f64>>>> {
+pub async fn expiry_times(context: &Context, keys: &[Bytes]) -> Option<Vec<Option<Option<f64>>>> {
     let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_millis() as i64;
-    let mut times = Vec::new();
+    let (gateway, mut times) = (context.plain_gateway(), Vec::new());
     for keys in keys.chunks(1000) {
         let questions = keys.iter().map(async |key| {
             let query = Query::read(&[&b"PEXPIRETIME"[..], key]);

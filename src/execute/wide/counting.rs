@@ -4,19 +4,18 @@
 //! also serves everyone who asked before it began. Only a plain INFO, which libraries and agents
 //! send all the time, takes an older one, and only when counting has used up its allowance.
 
-use std::rc::Rc;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use tokio::sync::watch;
+use parking_lot::Mutex;
 use tokio::task::spawn_local;
 use tokio::time::{Instant, timeout_at};
+use tokio_util::sync::CancellationToken;
 
-use super::count::{EXACT_KEYS, KeyStats, MasterCounts, count};
+use super::count::{EXACT_KEYS, KeyStats, MasterCounts, count, databases_in};
 use super::first_keys::FirstKeys;
-use crate::cluster::Gateway;
-use crate::keyspace::Names;
+use crate::execute::Context;
 use crate::resp::Reply;
 
 /// This many keys cost too little to count for any allowance.
@@ -61,17 +60,13 @@ struct State {
     /// For each [`Occasion`], until when its allowance is spent.
     spent_until: [Option<Instant>; 3],
     last_began: Option<Instant>,
-    /// When plain INFO last asked for a count, and a channel that closes at its end.
-    running: Option<(Instant, watch::Receiver<()>)>,
+    /// When plain INFO last asked for a count, and a token that is cancelled at its end.
+    running: Option<(Instant, CancellationToken)>,
 }
 
 impl KeyCounts {
-    fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     pub fn latest(&self) -> Option<Arc<KeyCount>> {
-        self.state().latest.clone()
+        self.state.lock().latest.clone()
     }
 
     pub fn note_selected(&self, db: u32) {
@@ -83,24 +78,19 @@ impl KeyCounts {
 
     /// A count that includes every write before this call. `probes` is how many keys of each master
     /// and database may be asked for their expiry.
-    pub async fn current(
-        &self,
-        gateway: &Rc<Gateway>,
-        names: &Names,
-        probes: usize,
-    ) -> Result<Arc<KeyCount>, Reply> {
+    pub async fn current(&self, context: &Context, probes: usize) -> Result<Arc<KeyCount>, Reply> {
         let asked = Instant::now();
         let _turn = self.turn.lock().await;
         let (latest, none) = (self.latest(), MasterCounts::new());
         if let Some(latest) = latest.clone().filter(|it| it.began > asked && it.probes >= probes) {
             return Ok(latest);
         }
-        let began = *self.state().last_began.insert(Instant::now());
+        let began = *self.state.lock().last_began.insert(Instant::now());
         self.first_keys.count_begins();
         let masters =
-            count(gateway, names, latest.as_ref().map_or(&none, |it| &it.masters), probes).await?;
+            count(context, latest.as_ref().map_or(&none, |it| &it.masters), probes).await?;
         let count = Arc::new(KeyCount { masters, began, probes });
-        self.state().latest = Some(count.clone());
+        self.state.lock().latest = Some(count.clone());
         self.first_keys.count_ends(&count.masters, began);
         Ok(count)
     }
@@ -109,8 +99,7 @@ impl KeyCounts {
     /// and their stats of now.
     pub async fn affordable(
         self: &Arc<Self>,
-        gateway: &Rc<Gateway>,
-        names: &Names,
+        context: &Context,
         masters: &[(String, KeyStats)],
     ) -> Option<(Arc<KeyCount>, bool)> {
         let (latest, now) = (self.latest(), Instant::now());
@@ -125,18 +114,17 @@ impl KeyCounts {
         if is_current {
             return Some((latest?, true));
         }
-        let found =
-            latest.iter().flat_map(|it| it.masters.values()).flat_map(|it| it.databases.keys());
-        let found = found.flatten().fold(0, |bits, db| bits | 1 << (db % u64::BITS));
+        let found = latest.iter().flat_map(|it| databases_in(&it.masters));
+        let found = found.fold(0, |bits, db| bits | 1 << (db % u64::BITS));
         let occasion = match is_resized {
             false => Occasion::Written,
             true if self.selected.load(Relaxed) & !found == 0 => Occasion::Resized,
             true => Occasion::MaybeFilled,
         };
         let running = {
-            let mut state = self.state();
+            let mut state = self.state.lock();
             let spent_until = state.spent_until[occasion as usize].unwrap_or(now).max(now);
-            let mut running = state.running.clone().filter(|(_, end)| end.has_changed().is_ok());
+            let mut running = state.running.clone().filter(|(_, end)| !end.is_cancelled());
             let is_needed = is_resized && changed <= EXACT_KEYS && self.first_keys.is_incomplete();
             let is_free = changed <= FEW_KEYS || is_needed;
             // One that has yet to begin serves this caller too. A very long one gathers no queue.
@@ -148,7 +136,7 @@ impl KeyCounts {
                 if !is_free {
                     state.spent_until[occasion as usize] = Some(spent_until + cost);
                 }
-                running = Some((now, self.clone().start(gateway.clone(), names.clone())));
+                running = Some((now, self.clone().start(context.clone())));
                 state.running.clone_from(&running);
             } else if latest.is_some() && !is_waiting {
                 running = None;
@@ -156,9 +144,9 @@ impl KeyCounts {
             running
         };
         match running {
-            Some((_, mut end)) if changed <= EXACT_KEYS => drop(end.changed().await),
-            Some((began, mut end)) if latest.is_none() => {
-                drop(timeout_at(began + PATIENCE, end.changed()).await);
+            Some((_, end)) if changed <= EXACT_KEYS => end.cancelled().await,
+            Some((began, end)) if latest.is_none() => {
+                drop(timeout_at(began + PATIENCE, end.cancelled()).await);
             }
             _ => {}
         }
@@ -166,10 +154,11 @@ impl KeyCounts {
     }
 
     /// In a task of its own, as it may outlast the patience of whoever wanted it.
-    fn start(self: Arc<Self>, gateway: Rc<Gateway>, names: Names) -> watch::Receiver<()> {
-        let (end, ended) = watch::channel(());
+    fn start(self: Arc<Self>, context: Context) -> CancellationToken {
+        let ended = CancellationToken::new();
+        let end = ended.clone().drop_guard();
         spawn_local(async move {
-            if let Err(error) = self.current(&gateway, &names, PROBES).await {
+            if let Err(error) = self.current(&context, PROBES).await {
                 tracing::warn!("INFO could not count the keys of each database: {}", error.text());
             }
             drop(end);

@@ -2,16 +2,15 @@
 //! list them without counting again.
 
 use std::collections::{HashMap, HashSet};
-use std::rc::Rc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use bytes::Bytes;
+use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::count::{MasterCounts, expiry_times};
-use crate::cluster::Gateway;
+use super::count::{MasterCounts, databases_in, expiry_times};
+use crate::execute::Context;
 use crate::keyspace::slot_of;
 
 /// Of all databases together. One that gets more has to be counted.
@@ -52,10 +51,6 @@ impl Default for FirstKeys {
 }
 
 impl FirstKeys {
-    fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     #[inline]
     pub fn may_note(&self, db: u32) -> bool {
         self.is_noted.get(db as usize).is_none_or(|flag| flag.load(Relaxed))
@@ -71,7 +66,7 @@ impl FirstKeys {
 
     #[cold]
     fn insert(&self, db: u32, key: Option<&[u8]>) {
-        let mut state = self.state();
+        let mut state = self.state.lock();
         match key {
             _ if !state.notes(db) => {}
             Some(key) if key.len() <= LONGEST_KEY && state.keys.len() < MOST_KEYS => {
@@ -89,16 +84,15 @@ impl FirstKeys {
     }
 
     pub(super) fn count_begins(&self) {
-        let state = &mut *self.state();
+        let state = &mut *self.state.lock();
         state.listed.get_or_insert_default();
         state.untracked_earlier.extend(state.untracked.drain());
         self.publish(state);
     }
 
     pub(super) fn count_ends(&self, counts: &MasterCounts, began: Instant) {
-        let state = &mut *self.state();
-        let found = counts.values().flat_map(|it| it.databases.keys()).flatten();
-        let listed: HashSet<u32> = found.copied().collect();
+        let state = &mut *self.state.lock();
+        let listed = databases_in(counts);
         // One that has just become empty may have been written to behind the scan.
         state.untracked.extend(state.listed.take().into_iter().flatten());
         state.untracked.retain(|db| !listed.contains(db));
@@ -110,24 +104,23 @@ impl FirstKeys {
 
     /// Whether only a count can tell which databases this proxy's clients have filled.
     pub(super) fn is_incomplete(&self) -> bool {
-        let state = self.state();
+        let state = self.state.lock();
         !state.untracked.is_empty() || !state.untracked_earlier.is_empty()
     }
 
     /// Adds the noted keys that exist to the counts of an earlier count.
-    pub async fn add_to(&self, gateway: &Rc<Gateway>, counts: &mut MasterCounts) {
+    pub async fn add_to(&self, context: &Context, counts: &mut MasterCounts) {
         let asked = Instant::now();
-        let listed = counts.values().flat_map(|it| it.databases.keys()).flatten();
-        let listed: HashSet<u32> = listed.copied().collect();
+        let listed = databases_in(counts);
         let (keys, databases): (Vec<_>, Vec<_>) = {
-            let state = self.state();
+            let state = self.state.lock();
             let noted = state.keys.iter().map(|(key, (db, _))| (key.clone(), *db));
             noted.filter(|(_, db)| !listed.contains(db)).unzip()
         };
-        let Some(times) = expiry_times(gateway, &keys).await else {
+        let Some(times) = expiry_times(context, &keys).await else {
             return databases.into_iter().for_each(|db| self.note(db, None));
         };
-        let mut state = self.state();
+        let mut state = self.state.lock();
         for ((key, db), time) in keys.into_iter().zip(databases).zip(times) {
             let Some(ttl) = time else {
                 if state.keys.get(&key).is_some_and(|(_, noted)| *noted + IN_FLIGHT < asked) {
@@ -135,7 +128,7 @@ impl FirstKeys {
                 }
                 continue;
             };
-            let owner = gateway.cluster.owner(slot_of(&key)).map(|it| it.id.clone());
+            let owner = context.cluster().owner(slot_of(&key)).map(|it| it.id.clone());
             let count = counts.entry(owner.unwrap_or_default()).or_default();
             let figures = count.databases.entry(Some(db)).or_default();
             (figures.keys, count.stats.keys) = (figures.keys + 1, count.stats.keys + 1);

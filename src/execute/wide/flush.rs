@@ -29,8 +29,8 @@ pub async fn flush(context: &Context, wide: Wide, request: Request<'_>) -> Resul
     match result {
         Ok(()) => Ok(Reply::OK),
         // Its usual text, that the command did not run, would be untrue.
-        Err(error) if Failure::did_not_run_in_time(&error) => Err(Reply::error(
-            "ERR slotmux: the flush may have left some keys, because a master was unavailable or \
+        Err(error) if Failure::did_not_run_in_time(&error) => Err(Reply::unfinished(
+            "the flush may have left some keys, because a master was unavailable or \
              slots kept moving for cluster.hold; send it again",
         )),
         Err(error) => Err(error),
@@ -44,8 +44,7 @@ async fn flush_masters(context: &Context, mut before: Survey, query: &Query) -> 
     loop {
         // In a slot that is migrating all along, one pass empties the source and the next the rest.
         for _ in 0..1 + usize::from(before.is_migrating) {
-            let replies = context.gateway.on_masters(query).await?;
-            replies.into_iter().try_for_each(|(_, reply)| reply.into_result().map(drop))?;
+            context.gateway.try_on_masters(query).await?;
         }
         let after = context.cluster().survey().await?;
         slots.retain(|slot| !before.still_holds(&after, *slot));
@@ -60,17 +59,16 @@ async fn flush_masters(context: &Context, mut before: Survey, query: &Query) -> 
 /// Databases share the nodes' one, so their keys have to be found and deleted by name.
 async fn empty_database(context: &Context, survey: Survey) -> Result<(), Reply> {
     let unlink = context.commands().named("unlink");
-    let unlink =
-        unlink.ok_or_else(|| Reply::error("ERR slotmux: FLUSHDB needs the UNLINK command"))?;
+    let unlink = unlink.ok_or_else(|| Reply::refusal("FLUSHDB needs the UNLINK command"))?;
     let delete = async |Page { mut keys, .. }: Page| {
         keys.retain(|key| context.visible_name(key, None).is_some());
         if !keys.is_empty() {
             keys.insert(0, Bytes::from_static(b"UNLINK"));
             let call = Call::new(unlink, RequestBuf::new(&keys));
-            fan_out::run(context, &call).await.into_result()?;
+            fan_out::run(context, &call).await?;
         }
         Ok(())
     };
     let pattern = context.names().scan_pattern(context.db, None);
-    Walk::new(context.plain_gateway(), survey, pattern).over(all_slots(), &delete).await
+    Walk::new(context, survey, pattern).over(all_slots(), &delete).await
 }

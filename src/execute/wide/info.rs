@@ -60,7 +60,7 @@ pub async fn info(
         texts.push(context.plain_gateway().try_run_anywhere(&query).await?.text());
     }
     if let Some(master) = silent.first().filter(|_| insists || is_named("keyspace")) {
-        return Err(Reply::error(format!("ERR slotmux: node {} is unavailable", master.address)));
+        return Err(Reply::refusal(format!("node {} is unavailable", master.address)));
     }
 
     let is_whole = silent.is_empty() && !masters.is_empty();
@@ -103,10 +103,7 @@ async fn report(
     if master.is_written_off() && !insists {
         return None;
     }
-    let answers = join(
-        read_from(context.plain_gateway(), master, query),
-        KeyStats::of(context.plain_gateway(), master),
-    );
+    let answers = join(read_from(context, master, query), KeyStats::of(context, master));
     let (text, stats) =
         if insists { answers.await } else { timeout(PATIENCE, answers).await.ok()? };
     Some((text.ok()?.into_result().ok()?.text(), stats?))

@@ -42,11 +42,19 @@ pub async fn keys(context: &Context, pattern: &[u8]) -> Result<Reply, Reply> {
             found.borrow_mut().extend(keys);
             Ok(())
         };
-        Walk::new(context.plain_gateway(), after, stored_pattern).over(moving, &keep).await?;
+        Walk::new(context, after, stored_pattern).over(moving, &keep).await?;
     }
-    let keys =
-        Vec::from_iter(found.iter().filter_map(|key| context.visible_name(key, Some(pattern))));
-    Ok(Reply::build(|out| out.put_strings(&keys)))
+    Ok(Reply::build(|out| out.put_strings(&visible_names(context, &found, Some(pattern)))))
+}
+
+/// The names by which the client knows those of the stored keys that it can see.
+pub fn visible_names<'a>(
+    context: &Context,
+    keys: impl IntoIterator<Item = &'a Bytes>,
+    pattern: Option<&[u8]>,
+) -> Vec<Bytes> {
+    let visible = |key: &Bytes| Some(key.slice_ref(context.visible_name(key, pattern)?));
+    keys.into_iter().filter_map(visible).collect()
 }
 
 /// A migration that was called off can leave keys on a master where no command finds them.
@@ -75,37 +83,31 @@ pub async fn existing(
 
 pub async fn random_key(context: &Context) -> Result<Reply, Reply> {
     let survey = context.cluster().survey().await?;
-    let sizes =
-        join_all(survey.masters.iter().map(|master| KeyStats::of(context.plain_gateway(), master)))
-            .await;
+    let sizes = KeyStats::of_all(context, &survey).await;
     let sizes = sizes.into_iter().map(|stats| stats.map_or(0, |it| it.keys).max(1));
     let mut masters = Vec::from_iter(survey.masters.iter().zip(sizes));
     // Sorting by exponential delays gives a random order that favours masters by their size.
     masters.sort_by_cached_key(|(_, size)| (-fastrand::f64().ln() / *size as f64).to_bits());
-    let choose = |mut keys: Vec<Bytes>| {
-        keys.retain(|key| context.visible_name(key, None).is_some());
-        fastrand::choice(keys)
-    };
-    let name = |key: &[u8]| Reply::bulk(context.visible_name(key, None).unwrap_or_default());
+    let choose =
+        |keys: Vec<_>| fastrand::choice(visible_names(context, &keys, None)).map(Reply::bulk);
     for (master, _) in masters {
         let mut keys = draw(context, master, RANDOM_DRAWS).await?;
         keys.retain(|key| is_held_by(&survey, master, key));
-        if let Some(key) = choose(keys) {
-            return Ok(name(&key));
+        if let Some(name) = choose(keys) {
+            return Ok(name);
         }
     }
     // The answer ends the walk as an error would.
-    let stop = async |page: Page| choose(page.keys).map_or(Ok(()), |key| Err(name(&key)));
+    let stop = async |page: Page| choose(page.keys).map_or(Ok(()), Err);
     let pattern = context.names().scan_pattern(context.db, None);
-    let ending = Walk::new(context.plain_gateway(), survey, pattern).over(all_slots(), &stop).await;
+    let ending = Walk::new(context, survey, pattern).over(all_slots(), &stop).await;
     ending.err().unwrap_or(Reply::null(context.protocol())).into_result()
 }
 
 /// Random stored keys; none from a master that is empty or out of reach.
 pub async fn draw(context: &Context, master: &Rc<Node>, count: usize) -> Result<Vec<Bytes>, Reply> {
     let query = Query::read(&["RANDOMKEY"]);
-    let replies =
-        join_all((0..count).map(|_| read_from(context.plain_gateway(), master, &query))).await;
+    let replies = join_all((0..count).map(|_| read_from(context, master, &query))).await;
     let keys = replies.into_iter().flatten().filter(|reply| !reply.is_null());
     keys.map(|reply| Ok(reply.into_result()?.to_bytes().unwrap_or_default())).collect()
 }

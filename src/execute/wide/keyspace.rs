@@ -71,19 +71,12 @@ pub async fn size(context: &Context) -> Result<Reply, Reply> {
     } else {
         None
     };
-    let size = match size {
-        Some(size) => size,
-        None => {
-            let count = context
-                .services()
-                .key_counts
-                .current(&context.plain_gateway(), context.names(), 0)
-                .await?;
-            let figures = count.masters.values().flat_map(|it| it.databases.get(&Some(context.db)));
-            figures.map(|figures| figures.keys).sum()
-        }
-    };
-    Ok(Reply::integer(size as i64))
+    if let Some(size) = size {
+        return Ok(Reply::integer(size as i64));
+    }
+    let count = context.services().key_counts.current(context, 0).await?;
+    let figures = count.masters.values().flat_map(|it| it.databases.get(&Some(context.db)));
+    Ok(Reply::integer(figures.map(|figures| figures.keys as i64).sum()))
 }
 
 /// `None` if the database is too small for a sample to tell.
@@ -129,15 +122,15 @@ pub async fn section(
         }
     }
     let masters = Vec::from_iter(masters.iter().map(|(it, stats)| (it.id.clone(), stats.clone())));
-    let (key_counts, gateway) = (&context.services().key_counts, &context.plain_gateway());
+    let key_counts = &context.services().key_counts;
     let count = match is_named {
-        true => Some((key_counts.current(gateway, context.names(), PROBES).await?, true)),
-        false => key_counts.affordable(gateway, context.names(), &masters).await,
+        true => Some((key_counts.current(context, PROBES).await?, true)),
+        false => key_counts.affordable(context, &masters).await,
     };
     let Some((count, is_current)) = count else { return Ok(None) };
     let mut counts = count.masters.clone();
     if !is_current {
-        key_counts.first_keys.add_to(gateway, &mut counts).await;
+        key_counts.first_keys.add_to(context, &mut counts).await;
     }
     for (id, stats) in &masters {
         if let Some(count) = counts.get_mut(id) {
@@ -173,7 +166,7 @@ async fn alone(context: &Context, master: &Rc<Node>, stats: &KeyStats) -> (Maste
     let own = own_keys(context, master).await;
     let is_exact = own.is_some() && !stats.has_hidden_keys;
     let own = own.unwrap_or_default();
-    let expiring = expiry_of(&context.plain_gateway(), &own).await.map_or(1.0, |(share, _)| share);
+    let expiring = expiry_of(context, &own).await.map_or(1.0, |(share, _)| share);
     let keys = stats.keys.saturating_sub(own.len() as u64);
     let expires = stats.expires.saturating_sub((own.len() as f64 * expiring).round() as u64);
     let figures = Figures { keys, expires: expires.min(keys), ttl: stats.ttl };

@@ -18,30 +18,22 @@ pub async fn answer(context: &Context, report: Latency, call: &Call) -> Result<R
         context.gateway.try_run_anywhere(&question).await?;
         return Ok(histograms(context, request));
     }
-    let replies = context.gateway.on_masters(&Query::repeating(call)).await?;
+    let query = Query::repeating(call);
     if report == Latency::Text {
+        let replies = context.gateway.on_masters(&query).await?;
         return reports(context, replies.into_iter().map(|(_, reply)| reply).collect());
     }
-    let replies = replies.into_iter().map(|(_, reply)| reply.into_result());
-    let replies = replies.collect::<Result<Vec<_>, _>>()?;
+    let replies = context.gateway.try_on_masters(&query).await?;
     let rows = replies.iter().flat_map(Reply::elements);
     Ok(if report == Latency::Latest { latest(rows) } else { history(rows) })
 }
 
 /// The names of the events that any master has samples of.
 pub async fn events(context: &Context) -> Result<BTreeSet<String>, Reply> {
-    let replies = context.plain_gateway().on_masters(&Query::read(&["LATENCY", "LATEST"])).await?;
-    let mut names = BTreeSet::new();
-    for (_, reply) in replies {
-        names.extend(
-            reply
-                .into_result()?
-                .elements()
-                .flat_map(|row| row.elements().next())
-                .map(|it| it.text()),
-        );
-    }
-    Ok(names)
+    let query = Query::read(&["LATENCY", "LATEST"]);
+    let replies = context.plain_gateway().try_on_masters(&query).await?;
+    let rows = replies.iter().flat_map(Reply::elements);
+    Ok(rows.filter_map(|row| Some(row.elements().next()?.text())).collect())
 }
 
 fn integers(values: impl Iterator<Item = Reply>) -> Vec<i64> {

@@ -27,15 +27,15 @@ use crate::command::{Call, Wide};
 use crate::resp::Reply;
 
 /// Takes any kind but those that [`super::run`] serves in another way.
-pub async fn run(context: &Context, wide: Wide, call: &Call) -> Reply {
+pub async fn run(context: &Context, wide: Wide, call: &Call) -> Result<Reply, Reply> {
     let request = call.view();
-    let on_masters = async || nodes::on_masters(context, &call.into()).await;
+    let on_masters = async || context.gateway.try_on_masters(&call.into()).await;
     let on_any_master = async || context.gateway.try_run_anywhere(&Query::repeating(call)).await;
     let merged = async |merge: fn(i64, i64) -> i64| {
         let integers = on_masters().await?.into_iter().filter_map(|reply| reply.as_integer());
         Ok(Reply::integer(integers.reduce(merge).unwrap_or(0)))
     };
-    let result = match wide {
+    match wide {
         Wide::Scan => scan::scan(context, request).await,
         Wide::Keys => keys::keys(context, request.arg(1)).await,
         Wide::RandomKey => keys::random_key(context).await,
@@ -50,6 +50,5 @@ pub async fn run(context: &Context, wide: Wide, call: &Call) -> Reply {
         Wide::Minimum => merged(i64::min).await,
         Wide::Sum => merged(i64::saturating_add).await,
         _ => on_masters().await.map(|mut replies| replies.pop().unwrap_or(Reply::OK)),
-    };
-    result.unwrap_or_else(|error| error)
+    }
 }

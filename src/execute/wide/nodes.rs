@@ -5,7 +5,7 @@ use std::rc::Rc;
 use futures_util::future::join_all;
 
 use super::latency;
-use crate::cluster::{Node, Outcome, Query};
+use crate::cluster::{Failure, Node, Outcome, Query};
 use crate::command::{Admin, Call};
 use crate::execute::Context;
 use crate::resp::{Protocol, Reply, RespWrite};
@@ -14,13 +14,9 @@ pub async fn on_every_node(context: &Context, call: &Call, changes: Admin) -> Re
     let (request, query) = (call.view(), &Query::from(call));
     let events =
         if changes == Admin::LatencyEvents { latency::events(context).await.ok() } else { None };
-    let mut progress = Progress::default();
-    progress.extend(context.gateway.on_masters(query).await?);
-    if progress.refusal.is_none() {
-        on_replicas(context, query, &mut progress).await;
-        if changes == Admin::Statistics {
-            context.services().discovery.metrics.reset_statistics();
-        }
+    let progress = Progress::of(context, query).await?;
+    if changes == Admin::Statistics && progress.passed_masters {
+        context.services().discovery.metrics.reset_statistics();
     }
     if changes == Admin::Modules {
         context.cluster().discovery.relearn_commands();
@@ -33,39 +29,41 @@ pub async fn on_every_node(context: &Context, call: &Call, changes: Admin) -> Re
     Ok(Reply::integer(events.len() as i64))
 }
 
-pub async fn on_masters(context: &Context, query: &Query) -> Result<Vec<Reply>, Reply> {
-    let replies = context.gateway.on_masters(query).await?;
-    replies.into_iter().map(|(_, reply)| reply.into_result()).collect()
-}
-
-pub async fn on_replicas(context: &Context, query: &Query, progress: &mut Progress) {
-    let mut replicas = context.cluster().nodes();
-    replicas.retain(|node| !node.is_master());
-    let outcomes = join_all(replicas.iter().map(|it| context.gateway.ask(it, query, false))).await;
-    for (replica, outcome) in replicas.into_iter().zip(outcomes) {
-        match outcome {
-            Outcome::Replied(reply) => progress.extend([(replica, reply)]),
-            _ => progress.unreached.push(replica),
-        }
-    }
-}
-
 /// How far a command for every node has got.
 #[derive(Default)]
 pub struct Progress {
     pub done: Vec<(Rc<Node>, Reply)>,
     pub refusal: Option<(Rc<Node>, Reply)>,
     pub unreached: Vec<Rc<Node>>,
+    passed_masters: bool,
 }
 
 impl Progress {
-    pub fn extend(&mut self, replies: impl IntoIterator<Item = (Rc<Node>, Reply)>) {
-        for (node, reply) in replies {
-            if reply.is_error() {
-                self.refusal = Some((node, reply));
-            } else {
-                self.done.push((node, reply));
+    /// Runs a query on the masters and, unless one refuses it, on the replicas.
+    pub async fn of(context: &Context, query: &Query) -> Result<Self, Failure> {
+        let (gateway, mut progress) = (&context.gateway, Self::default());
+        gateway
+            .on_masters(query)
+            .await?
+            .into_iter()
+            .for_each(|(it, reply)| progress.note(it, reply));
+        progress.passed_masters = progress.refusal.is_none();
+        let mut replicas = context.cluster().nodes();
+        replicas.retain(|node| !node.is_master() && progress.passed_masters);
+        let outcomes = join_all(replicas.iter().map(|it| gateway.ask(it, query, false))).await;
+        for (replica, outcome) in replicas.into_iter().zip(outcomes) {
+            match outcome {
+                Outcome::Replied(reply) => progress.note(replica, reply),
+                _ => progress.unreached.push(replica),
             }
+        }
+        Ok(progress)
+    }
+
+    fn note(&mut self, node: Rc<Node>, reply: Reply) {
+        match reply.is_error() {
+            true => self.refusal = Some((node, reply)),
+            false => self.done.push((node, reply)),
         }
     }
 
@@ -76,13 +74,13 @@ impl Progress {
         let lasts = matches!(changes, Admin::Settings | Admin::Modules);
         match (self.refusal, self.done.into_iter().next()) {
             (Some((_, error)), None) => Err(error),
-            (Some((node, error)), Some(_)) => Err(Reply::error(format!(
-                "ERR slotmux: '{name}' ran on only some nodes; {} refused it: {}",
+            (Some((node, error)), Some(_)) => Err(Reply::unfinished(format!(
+                "'{name}' ran on only some nodes; {} refused it: {}",
                 node.address,
                 error.text()
             ))),
-            (None, _) if lasts && !self.unreached.is_empty() => Err(Reply::error(format!(
-                "ERR slotmux: '{name}' ran on every node but the replica {}, which cannot be \
+            (None, _) if lasts && !self.unreached.is_empty() => Err(Reply::unfinished(format!(
+                "'{name}' ran on every node but the replica {}, which cannot be \
                  reached; send it again when that is back, or has been removed from the cluster",
                 Vec::from_iter(self.unreached.iter().map(|it| it.address.to_string()))
                     .join(" and ")
@@ -93,7 +91,7 @@ impl Progress {
 }
 
 pub async fn memory_stats(context: &Context, call: &Call) -> Result<Reply, Reply> {
-    let maps = on_masters(context, &Query::repeating(call)).await?;
+    let maps = context.gateway.try_on_masters(&Query::repeating(call)).await?;
     Ok(Reply::build(|out| merge(&maps, context.protocol(), out)))
 }
 

@@ -21,12 +21,11 @@ use std::rc::Rc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use bytes::Bytes;
-use futures_util::future::join_all;
 
 use super::count::KeyStats;
 use super::counting::FEW_KEYS;
-use super::keys::existing;
-use super::walk::{Page, Walk, read_from, split_page};
+use super::keys::{existing, visible_names};
+use super::walk::{Page, Walk, read_from, scan_query, split_page};
 use crate::cluster::{Hold, Node, Query, Survey};
 use crate::execute::Context;
 use crate::execute::checks::check_length;
@@ -99,11 +98,7 @@ impl<'a> Options<'a> {
     }
 
     fn query(&self, node_cursor: u64) -> Query {
-        let cursor = node_cursor.to_string();
-        let mut args = vec![b"SCAN", cursor.as_bytes()];
-        args.extend(self.stored_pattern.iter().flat_map(|pattern| [&b"MATCH"[..], pattern]));
-        args.extend(&self.others);
-        Query::read(&args)
+        scan_query(node_cursor, self.stored_pattern.as_deref(), &self.others)
     }
 }
 
@@ -148,10 +143,7 @@ async fn by_masters(
         }
         let position = Position::decode(cursor, masters.len());
         let page = match masters.get(position.shard) {
-            Some(master) => Some(
-                read_from(context.plain_gateway(), master, &options.query(position.node_cursor))
-                    .await,
-            ),
+            Some(it) => Some(read_from(context, it, &options.query(position.node_cursor)).await),
             None => None,
         };
         let fits = cursor == 0 || position.encode(&masters, version) == Some(cursor);
@@ -166,21 +158,16 @@ async fn by_masters(
                 continue;
             }
         };
-        keys.extend(
-            found
-                .iter()
-                .filter_map(|key| Some(key.slice_ref(context.visible_name(key, options.pattern)?))),
-        );
+        keys.extend(visible_names(context, &found, options.pattern));
         let next = Position { shard: position.shard + usize::from(node_cursor == 0), node_cursor };
         if next.shard == masters.len() {
             let last = survey(context).await?;
-            return Ok(
-                (last.version == version && !last.is_migrating).then(|| page_reply(0, &keys))
-            );
+            let is_complete = last.version == version && !last.is_migrating;
+            return Ok(is_complete.then(|| page_reply(0, &keys)));
         }
         cursor = next
             .encode(&masters, version)
-            .ok_or_else(|| Reply::error("ERR slotmux: a node's cursor is too large"))?;
+            .ok_or_else(|| Reply::refusal("a node's cursor is too large"))?;
         if node_cursor != 0 || keys.len() >= options.count {
             return Ok(Some(page_reply(cursor, &keys)));
         }
@@ -202,11 +189,9 @@ async fn by_slots(
         Ok(())
     };
     let survey = survey(context).await?;
-    let stats =
-        join_all(survey.masters.iter().map(|master| KeyStats::of(context.plain_gateway(), master)))
-            .await;
+    let stats = KeyStats::of_all(context, &survey).await;
     let total: Option<u64> = stats.iter().map(|stats| Some(stats.as_ref()?.keys)).sum();
-    let mut walk = Walk::new(context.plain_gateway(), survey, options.stored_pattern.clone());
+    let mut walk = Walk::new(context, survey, options.stored_pattern.clone());
     // Asking for each slot would cost far more than the keys.
     if total.is_some_and(|total| total <= FEW_KEYS) {
         walk.over((next as Slot..SLOT_COUNT as Slot).collect(), &keep).await?;
@@ -219,11 +204,9 @@ async fn by_slots(
         walk.over((next as Slot..end as Slot).collect(), &keep).await?;
         (next, width) = (end, (width * 4).min(SLOT_COUNT));
     }
-    let stored = found.take();
-    let keys =
-        stored.iter().filter_map(|key| Some(key.slice_ref(context.visible_name(key, None)?)));
+    let keys = visible_names(context, &found.take(), None);
     let cursor = if next == SLOT_COUNT { 0 } else { BY_SLOTS + next as u64 };
-    Ok(page_reply(cursor, &Vec::from_iter(keys)))
+    Ok(page_reply(cursor, &keys))
 }
 
 fn page_reply(cursor: u64, keys: &[Bytes]) -> Reply {

@@ -10,7 +10,8 @@ use std::rc::Rc;
 use bytes::Bytes;
 use futures_util::future::{join_all, try_join_all};
 
-use crate::cluster::{Gateway, Hold, Node, Query, Refusal, Survey, is_denial};
+use crate::cluster::{Hold, Node, Query, Refusal, Survey, is_denial};
+use crate::execute::Context;
 use crate::keyspace::{SLOT_COUNT, Slot, slot_of};
 use crate::resp::Reply;
 
@@ -44,8 +45,8 @@ enum Stop {
     Failed(Reply),
 }
 
-pub struct Walk {
-    gateway: Rc<Gateway>,
+pub struct Walk<'a> {
+    context: &'a Context,
     /// The latest.
     survey: Survey,
     pattern: Option<Vec<u8>>,
@@ -58,11 +59,11 @@ pub fn all_slots() -> Vec<Slot> {
     (0..SLOT_COUNT as Slot).collect()
 }
 
-impl Walk {
+impl<'a> Walk<'a> {
     /// `pattern` is for stored names.
-    pub fn new(gateway: Rc<Gateway>, survey: Survey, pattern: Option<Vec<u8>>) -> Self {
+    pub fn new(context: &'a Context, survey: Survey, pattern: Option<Vec<u8>>) -> Self {
         let (cannot_list, examined) = Default::default();
-        Self { gateway, survey, pattern, cannot_list, examined, is_repeating: false }
+        Self { context, survey, pattern, cannot_list, examined, is_repeating: false }
     }
 
     /// About how many keys the masters have gone through.
@@ -84,7 +85,7 @@ impl Walk {
         self.is_repeating = true;
         while !left.is_empty() {
             let mut slots = left.split_off(left.len().saturating_sub(self.stride(FEW_SLOTS)));
-            let mut hold = Hold::new(&self.gateway.cluster);
+            let mut hold = Hold::new(self.context.cluster());
             loop {
                 let obstacle;
                 (slots, obstacle) = self.pass(slots, visit).await?;
@@ -94,7 +95,7 @@ impl Walk {
                     None => hold.pause("slots keep moving").await?,
                 }
                 // What moved during the pause must not spoil the next pass.
-                self.survey = self.gateway.cluster.survey().await?;
+                self.survey = self.context.cluster().survey().await?;
             }
         }
         Ok(())
@@ -130,7 +131,7 @@ impl Walk {
                 obstacle = Some(refusal);
             }
         }
-        let after = self.gateway.cluster.survey().await?;
+        let after = self.context.cluster().survey().await?;
         slots.retain(|it| is_unread[usize::from(*it)] || !self.survey.still_holds(&after, *it));
         self.survey = after;
         Ok((slots, obstacle))
@@ -173,10 +174,8 @@ impl Walk {
         let (mut is_wanted, mut cursor) = (vec![false; SLOT_COUNT], 0);
         slots.iter().for_each(|slot| is_wanted[usize::from(*slot)] = true);
         loop {
-            let position = cursor.to_string();
-            let mut args = vec![b"SCAN", position.as_bytes(), b"COUNT", PAGE_KEYS];
-            args.extend(self.pattern.iter().flat_map(|pattern| [&b"MATCH"[..], pattern]));
-            let page = self.ask(master, Query::read(&args)).await?;
+            let query = scan_query(cursor, self.pattern.as_deref(), &[b"COUNT", PAGE_KEYS]);
+            let page = self.ask(master, query).await?;
             let (next, mut keys) = split_page(page).map_err(Stop::Failed)?;
             keys.retain(|key| is_wanted[usize::from(slot_of(key))]);
             // A pattern hides how many keys the node looked at.
@@ -213,7 +212,7 @@ impl Walk {
     }
 
     async fn ask(&self, master: &Rc<Node>, query: Query) -> Result<Reply, Stop> {
-        let reply = read_from(self.gateway.clone(), master, &query).await.map_err(Stop::Refused)?;
+        let reply = read_from(self.context, master, &query).await.map_err(Stop::Refused)?;
         let stop =
             |error| if is_denial(&error) { Stop::Denied(error) } else { Stop::Failed(error) };
         reply.into_result().map_err(stop)
@@ -235,21 +234,28 @@ pub fn listing(slot: Slot, limit: usize) -> Query {
     Query::read(&["CLUSTER", "GETKEYSINSLOT", &slot.to_string(), &limit.to_string()])
 }
 
+pub fn scan_query(cursor: u64, pattern: Option<&[u8]>, options: &[&[u8]]) -> Query {
+    let cursor = cursor.to_string();
+    let mut args = vec![b"SCAN", cursor.as_bytes()];
+    args.extend(pattern.into_iter().flat_map(|pattern| [&b"MATCH"[..], pattern]));
+    Query::read(&[&args, options].concat())
+}
+
 /// A node's reply to SCAN, as its next cursor and its keys.
 pub fn split_page(page: Reply) -> Result<(u64, Vec<Bytes>), Reply> {
     let mut parts = page.into_result()?.elements();
     let cursor = parts.next().and_then(|cursor| cursor.text().parse().ok());
     let (cursor, keys) = cursor
         .zip(parts.next())
-        .ok_or_else(|| Reply::error("ERR slotmux: a node gave an unexpected reply to SCAN"))?;
+        .ok_or_else(|| Reply::refusal("a node gave an unexpected reply to SCAN"))?;
     Ok((cursor, keys.elements().filter_map(|key| key.to_bytes()).collect()))
 }
 
 /// One attempt to read from a node. `Err` is an obstacle that may pass.
 pub async fn read_from(
-    gateway: Rc<Gateway>,
+    context: &Context,
     node: &Rc<Node>,
     query: &Query,
 ) -> Result<Reply, Refusal> {
-    gateway.ask(node, query, false).await.or_refusal(node)
+    context.plain_gateway().ask(node, query, false).await.or_refusal(node)
 }

@@ -30,7 +30,7 @@ const DESCRIBE: &str = concat!(
 impl Fingerprint {
     /// The destination's type alone.
     pub async fn of_type(context: &Context, intent: &Intent) -> Result<Self, Reply> {
-        Ok(Self(ask_as_proxy(context, &["TYPE"], &intent.destination, &[]).await?.text()))
+        Ok(Self(ask_as_proxy(context, "TYPE", &intent.destination, &[]).await?.text()))
     }
 
     /// Adds what matters to this kind of move.
@@ -43,7 +43,7 @@ impl Fingerprint {
             }
             (Action::Member(member), Some("set")) => {
                 // The proxy's user need not have this right.
-                let reply = ask_as_proxy(context, &["SISMEMBER"], key, &[member]).await;
+                let reply = ask_as_proxy(context, "SISMEMBER", key, &[member]).await;
                 let is_member = reply.is_ok_and(|reply| reply.as_integer() == Some(1));
                 Ok(if is_member { Self("set member".into()) } else { self })
             }

@@ -44,10 +44,8 @@ pub enum Action {
 
 impl Intent {
     pub fn of(call: &Call) -> Result<Self, Reply> {
-        call.command
-            .takes
-            .and_then(|take| Self::parse(take, call.view(), 0))
-            .ok_or_else(Reply::syntax_error)
+        let intent = call.command.takes.and_then(|take| Self::parse(take, call.view(), 0));
+        intent.ok_or_else(Reply::syntax_error)
     }
 
     /// `None` for another version, which is left to the proxies that know it.

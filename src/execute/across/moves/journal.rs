@@ -27,12 +27,8 @@ impl Journal {
         let involved = intent.keys().map(|key| owner_of(slot_of(key)));
         let merit = |journal: &Self| {
             let is_near = involved.contains(&owner_of(journal.0));
-            (
-                journal.is_reachable(cluster),
-                !cluster.is_migrating(journal.0),
-                is_near,
-                fastrand::u8(..),
-            )
+            let is_settled = !cluster.is_migrating(journal.0);
+            (journal.is_reachable(cluster), is_settled, is_near, fastrand::u8(..))
         };
         Self::all().max_by_key(merit).unwrap_or(Self(0))
     }
@@ -70,6 +66,6 @@ impl Journal {
     }
 
     async fn call(self, context: &Context, command: &str, args: &[&[u8]]) -> Result<Reply, Reply> {
-        ask_as_proxy(context, &[command], &own_key(self.0, "moves", b""), args).await
+        ask_as_proxy(context, command, &own_key(self.0, "moves", b""), args).await
     }
 }

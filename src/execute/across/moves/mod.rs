@@ -37,7 +37,7 @@ use tokio::task::spawn_local;
 use tokio::time::{Instant, timeout};
 
 use super::destination::{DESTINATION_CHANGED, TimeLimit};
-use super::dump::{Dump, Size, check_request, check_size, size_of_key};
+use super::dump::{Dump, Limit, Size, size_of_key};
 use super::scratch::ask_as_proxy;
 use crate::command::Call;
 use crate::execute::Context;
@@ -45,7 +45,7 @@ use crate::execute::blocking::Timeout;
 use crate::resp::Reply;
 use intent::{Action, Fingerprint, Intent};
 use mover::Mover;
-use steps::{ATTEMPTS, Move, reserve_memory};
+use steps::{ATTEMPTS, Move, check_size, reserve_memory};
 
 pub use rescue::{cancel_moves, finish_abandoned_moves};
 
@@ -82,14 +82,11 @@ pub async fn run(context: &Context, call: &Call) -> Result<Reply, Reply> {
         let fingerprint = keys.destination.in_detail(context, intent).await?;
         if *first_seen.get_or_insert(fingerprint.clone()) != fingerprint && intent.action.replaces()
         {
-            return Err(Reply::error(DESTINATION_CHANGED));
+            return Err(Reply::refusal(DESTINATION_CHANGED));
         }
         let time_limit = TimeLimit::start(round_trip, size.bytes);
-        let steps = Move::begin(
-            context,
-            Intent { fingerprint: Some(fingerprint), ..intent.clone() },
-            (permit, capacity),
-        );
+        let recorded = Intent { fingerprint: Some(fingerprint), ..intent.clone() };
+        let steps = Move::begin(context, recorded, (permit, capacity));
         let mover = Mover { context, steps: &steps, time_limit, may_start_over: number == 0 };
         let (reply, ending) = mover.carry_out().await?;
         let excess = steps.excess_size.get();
@@ -106,21 +103,20 @@ pub async fn run(context: &Context, call: &Call) -> Result<Reply, Reply> {
         match excess {
             // It grows each time, up to the limits.
             Some(bytes) => {
-                check_size(context, intent.keys(), bytes)?;
-                check_request(context, intent.keys(), bytes)?;
+                check_size(context, intent, bytes)?;
                 found = bytes.max(capacity);
             }
             None => number += 1,
         }
     }
-    Err(Reply::error("ERR slotmux: the command did not run: the cluster is too slow for a move"))
+    Err(Reply::refusal("the command did not run: the cluster is too slow for a move"))
 }
 
 /// Finds out before anything is taken whether the source's node would hang up on the dump.
 async fn try_dump(context: &Context, intent: &Intent, size: Size) -> Result<(), Reply> {
     let limit = context.cluster().client_memory();
     if intent.action.takes_whole_key() && limit.is_some_and(|limit| size.bytes > limit / 2) {
-        Dump::value_of(&context.own_gateway(), &intent.source, Some(size.bytes)).await?;
+        Dump::fetch(&context.own_gateway(), &intent.source, Some(size.bytes), false).await?;
     }
     Ok(())
 }
@@ -135,7 +131,7 @@ struct Keys {
 
 impl Keys {
     async fn inspect(context: &Context, intent: &Intent) -> Result<Self, Reply> {
-        let source_type = ask_as_proxy(context, &["TYPE"], &intent.source, &[]);
+        let source_type = ask_as_proxy(context, "TYPE", &intent.source, &[]);
         let size = async {
             match &intent.action {
                 Action::Key { .. } => size_of_key(context, &intent.source).await,
@@ -167,7 +163,9 @@ impl Keys {
             (Action::Key { replaces: false }, _) if destination.is_some() => {
                 Some(Reply::integer(0))
             }
-            (Action::Key { .. }, _) => check_size(context, intent.keys(), self.size.bytes).err(),
+            (Action::Key { .. }, _) => {
+                Limit::on_copies(context).check(intent.keys(), self.size.bytes).err()
+            }
         }
     }
 }

@@ -10,9 +10,10 @@ use crate::execute::across::destination::{
     Commit, DESTINATION_CHANGED, DestinationWatch, TimeLimit,
 };
 use crate::execute::across::dump::Dump;
+use crate::execute::checks::from_own_lua;
 use crate::resp::Reply;
 
-const OVERTAKEN: &str = "ERR slotmux: a flush or another proxy ended the move between slots while \
+const OVERTAKEN: &str = "a flush or another proxy ended the move between slots while \
                          it was held up; its outcome is unknown";
 
 /// The client's reply, without which the move should start over, and what is left to clear up.
@@ -72,14 +73,14 @@ impl Mover<'_> {
         token: &[u8],
         value: &Result<Dump, Reply>,
     ) -> Result<Conclusion, Reply> {
-        let (steps, overtaken) = (self.steps, Reply::error(OVERTAKEN));
+        let (steps, overtaken) = (self.steps, Reply::unfinished(OVERTAKEN));
         let delivery = steps.delivery(token, value);
         let mut may_arrive = false;
         if let Some(watch) = watch {
             match watch.commit(&delivery).await {
                 Commit::Ran(replies) => return self.heed(replies.elements().next()).await,
                 Commit::Changed if self.time_limit.is_spent() => {
-                    let error = Reply::error(DESTINATION_CHANGED);
+                    let error = Reply::refusal(DESTINATION_CHANGED);
                     return self.withdraw(steps.intent.action.replaces().then_some(error)).await;
                 }
                 Commit::Lost => may_arrive = true,
@@ -108,7 +109,7 @@ impl Mover<'_> {
         match reply.and_then(|reply| reply.elements().next()) {
             Some(answer) => self.conclude(answer).await,
             // The token is void, or the node stopped the script.
-            None => self.recover(Reply::error(OVERTAKEN)).await,
+            None => self.recover(Reply::unfinished(OVERTAKEN)).await,
         }
     }
 
@@ -130,7 +131,7 @@ impl Mover<'_> {
             false => PutBack::Return,
         };
         let fate = self.steps.put_back(manner).await.map_err(unfinished)?;
-        Ok((fate.error().or((!was_late).then_some(answer)), Ending::Refused))
+        Ok((fate.error().or((!was_late).then(|| from_own_lua(answer))), Ending::Refused))
     }
 
     /// Calls off a move of which no delivery can arrive, unless a rescuer has taken it over.
@@ -139,7 +140,7 @@ impl Mover<'_> {
             Fate::Staged => match reply {
                 Some(error) if Failure::did_not_run_in_time(&error) => Err(unfinished(HELD)),
                 _ => {
-                    let (outcome, ending) = self.recover(Reply::error(OVERTAKEN)).await?;
+                    let (outcome, ending) = self.recover(Reply::unfinished(OVERTAKEN)).await?;
                     Ok((outcome.or(reply), ending))
                 }
             },
@@ -151,8 +152,8 @@ impl Mover<'_> {
 const HELD: Reply = Reply::fixed(b"-the cluster could not serve its destination in time\r\n");
 
 fn unfinished(cause: impl Into<Reply>) -> Reply {
-    Reply::error(format!(
-        "ERR slotmux: the move between slots was interrupted and its outcome is unknown; a proxy \
+    Reply::unfinished(format!(
+        "the move between slots was interrupted and its outcome is unknown; a proxy \
          will finish or undo it once the cluster allows. The cause: {}",
         cause.into().text()
     ))

@@ -14,11 +14,9 @@ use super::intent::{Action, Fingerprint, Intent};
 use super::journal::Journal;
 use crate::cluster::{Effect, Failure, Gateway, Query, Waited};
 use crate::execute::Context;
-use crate::execute::across::dump::{
-    DUMP_TOO_LARGE, Dump, Size, check_request, check_size, copy_limit, request_limit, size_of_key,
-};
+use crate::execute::across::dump::{Dump, Limit, Size, size_of_key, too_large_to_dump};
 use crate::execute::across::large_query::LargeQuery;
-use crate::execute::across::memory::{MemoryPermit, Need, small_size, wait_until_settled};
+use crate::execute::across::memory::{Denial, MemoryPermit, Need, small_size, wait_until_settled};
 use crate::execute::across::scratch::{STRANDED_SECONDS, ask_as_proxy, scratch_key, unique_id};
 use crate::keyspace::{quoted, slot_of};
 use crate::resp::Reply;
@@ -160,7 +158,7 @@ impl Move {
         let Intent { source, action, .. } = &self.intent;
         let [permit, staged, origin] = self.notes_at_source();
         let capacity = self.memory.borrow().as_ref().map_or(0, |(_, capacity)| *capacity);
-        let limit = capacity.min(copy_limit(&self.context).1).min(request_limit(&self.context));
+        let limit = limits(&self.context).iter().fold(capacity, |least, it| least.min(it.bytes));
         let (limit, body) = (limit.to_string(), include_str!("take.lua").as_bytes());
         let args: [&[u8]; 8] =
             [b"EVAL", body, b"4", &permit, source, &staged, &origin, limit.as_bytes()];
@@ -190,10 +188,8 @@ impl Move {
     }
 
     fn large(&self) -> Option<usize> {
-        self.memory
-            .borrow()
-            .as_ref()
-            .and_then(|(permit, capacity)| permit.is_large().then_some(*capacity))
+        let memory = self.memory.borrow();
+        memory.as_ref().and_then(|(permit, capacity)| permit.is_large().then_some(*capacity))
     }
 
     fn load(&self, value: Dump) -> Dump {
@@ -211,12 +207,12 @@ impl Move {
             let Some(size) = size_of_key(context, &staged).await? else { return Ok(None) };
             match reserve_memory(context, &self.intent, size).await {
                 Ok(memory) => self.memory.replace(Some(memory)),
-                Err(error) if error.is_error_of("OOM") => return Ok(Some(Err(error))),
-                Err(error) => return Err(error),
+                Err(Denial::Full(error)) => return Ok(Some(Err(error))),
+                Err(Denial::Other(error)) => return Err(error),
             };
         }
-        match Dump::copy_of(&context.own_gateway(), &staged, self.large()).await {
-            Err(error) if error.is_error_of(DUMP_TOO_LARGE) => Ok(Some(Err(error))),
+        match Dump::fetch(&context.own_gateway(), &staged, self.large(), true).await {
+            Err(error) if error == too_large_to_dump() => Ok(Some(Err(error))),
             value => Ok(value?.map(|value| Ok(self.load(value)))),
         }
     }
@@ -291,7 +287,7 @@ impl Move {
                 }
                 // The note of its origin outlasts a staged value that expired or was evicted.
                 let origin = self.at_source("origin");
-                let is_noted = ask_as_proxy(&self.context, &["EXISTS"], &origin, &[]).await?;
+                let is_noted = ask_as_proxy(&self.context, "EXISTS", &origin, &[]).await?;
                 if is_noted.as_integer() == Some(1) {
                     self.put_back(PutBack::Late).await?;
                 }
@@ -303,7 +299,7 @@ impl Move {
                 return Ok(Some(answer));
             }
         }
-        Err(Reply::error("ERR slotmux: the ticket of the move kept lapsing"))
+        Err(Reply::unfinished("the ticket of the move kept lapsing"))
     }
 
     /// Leaves nothing of the move in the source's slot. A refused value must have been put back.
@@ -333,16 +329,14 @@ impl Move {
         let args = [&[lifetime.as_bytes(), manner], &undoing.command()[..]].concat();
         let query = script(include_str!("put_back.lua"), &keys, &args);
         let fate = self.context.own_gateway().try_run(slot_of(source), &query).await?.text();
+        let key = quoted(&stranded);
         let (what, whereabouts) = match fate.as_str() {
             "back" => return Ok(Fate::Back),
             "staged" => return Ok(Fate::Staged),
             "lost" => ("lost: its node evicted it, or failed over", String::new()),
             _ => (
                 "stranded: it could land in neither key without undoing a later write",
-                format!(
-                    "; it is kept for a week under the key {} on the cluster",
-                    quoted(&stranded)
-                ),
+                format!("; it is kept for a week under the key {key} on the cluster"),
             ),
         };
         if fate != "stranded before" {
@@ -352,8 +346,8 @@ impl Move {
                 "the value of a move from {source} to {destination} is {what}{whereabouts}"
             );
         }
-        Ok(Fate::Astray(Reply::error(format!(
-            "ERR slotmux: the value of the move between slots is {what}; see the proxies' logs"
+        Ok(Fate::Astray(Reply::unfinished(format!(
+            "the value of the move between slots is {what}; see the proxies' logs"
         ))))
     }
 
@@ -370,14 +364,12 @@ impl Move {
     }
 
     async fn call(&self, command: &str, key: &[u8], args: &[&[u8]]) -> Result<(), Reply> {
-        ask_as_proxy(&self.context, &[command], key, args).await.map(drop)
+        ask_as_proxy(&self.context, command, key, args).await.map(drop)
     }
 
     fn deliverable<'a>(&self, value: &'a Result<Dump, Reply>) -> Result<&'a Dump, Reply> {
         let value = value.as_ref().map_err(Reply::clone)?;
-        check_size(&self.context, self.intent.keys(), value.payload.len())?;
-        check_request(&self.context, self.intent.keys(), value.payload.len())?;
-        Ok(value)
+        check_size(&self.context, &self.intent, value.payload.len()).map(|()| value)
     }
 
     fn notes_at_source(&self) -> [Vec<u8>; 3] {
@@ -402,6 +394,14 @@ fn script(body: &str, keys: &[&[u8]], args: &[&[u8]]) -> Query {
     Query::repeatable(&[&[b"EVAL", body.as_bytes(), count.as_bytes()], keys, args].concat())
 }
 
+fn limits(context: &Context) -> [Limit<'_>; 2] {
+    [Limit::on_copies(context), Limit::on_requests(context)]
+}
+
+pub fn check_size(context: &Context, intent: &Intent, bytes: usize) -> Result<(), Reply> {
+    limits(context).iter().try_for_each(|limit| limit.check(intent.keys(), bytes))
+}
+
 /// What a dump may add to a value.
 const FRAMING: usize = 1024;
 
@@ -413,7 +413,7 @@ pub async fn reserve_memory(
     context: &Context,
     intent: &Intent,
     size: Size,
-) -> Result<(MemoryPermit, usize), Reply> {
+) -> Result<(MemoryPermit, usize), Denial> {
     let ([source, destination], Size { bytes, memory }) = (intent.keys().map(slot_of), size);
     if memory > small_size(context) {
         wait_until_settled(context, source).await?;

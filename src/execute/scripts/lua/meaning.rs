@@ -3,8 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use super::syntax;
-use super::syntax::{Call, Id, Node, Point, Syntax, Unread};
+use super::syntax::{self, Call, Id, Node, Point, Syntax, Unread};
 
 /// What is beyond these limits counts as unknown, which keeps the work linear.
 const MOST_PARTS: usize = 16;
@@ -242,10 +241,12 @@ impl<'a> Code<'a> {
             },
             _ => {
                 let (callee, arguments) = self.target(call);
-                let is_followed = |number| matches!(callee, Meaning::Function(it) if self.parameter(*it, number) != Meaning::Unknown);
-                lost.extend(
-                    arguments.iter().zip(0..).filter(|it| !is_followed(it.1)).map(|it| it.0),
-                );
+                let is_followed = |number| match callee {
+                    Meaning::Function(it) => self.parameter(*it, number) != Meaning::Unknown,
+                    _ => false,
+                };
+                let numbered = arguments.iter().zip(0..);
+                lost.extend(numbered.filter(|(_, number)| !is_followed(*number)).map(|it| it.0));
                 Meaning::Unknown
             }
         }

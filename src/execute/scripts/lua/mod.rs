@@ -6,7 +6,6 @@
 
 mod conditions;
 mod meaning;
-
 mod sites;
 pub mod skim;
 mod syntax;
