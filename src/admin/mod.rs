@@ -92,10 +92,8 @@ impl Admin {
 
     fn metrics(&self) -> Response {
         let discovery = &self.services.discovery;
-        self.gauges.show(
-            &self.cluster_status(),
-            discovery.view().is_ready && !self.draining.is_cancelled(),
-        );
+        let is_ready = discovery.view().is_ready && !self.draining.is_cancelled();
+        self.gauges.show(&self.cluster_status(), is_ready);
         match discovery.metrics.render() {
             Ok(metrics) => page(METRICS, metrics),
             Err(error) => text(StatusCode::INTERNAL_SERVER_ERROR, &error.to_string()),

@@ -9,21 +9,16 @@ use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::{StreamExt, stream};
-
-use tokio::time::timeout;
-
 use super::denials;
 use super::migrate::{block_on, own_gateway};
-use crate::cluster::{DialError, Dialer, Discovery, NodeInfo, Refresher, View};
+use crate::cluster::{Dialer, Discovery, NodeInfo, Refresher, View};
 use crate::command::DenyList;
 use crate::config::{Flags, ListenAddress, ReadFrom, Settings};
 use crate::migrate;
-use crate::resp::Protocol;
+use crate::resp::Reply;
 use crate::server::{Descriptors, Fallible, OneLine, are_anonymous, is_this_host};
 
 const NODE_DEADLINE: Duration = Duration::from_secs(5);
-const NODES_AT_ONCE: usize = 32;
 
 pub fn run(flags: &Flags) -> Fallible<ExitCode> {
     let mut report = Report::default();
@@ -88,13 +83,15 @@ async fn reach_cluster(settings: &Settings, report: &mut Report) -> Option<Arc<D
 
 /// A node that serves no slot can be missing without harm to clients, so it earns only a warning.
 async fn every_node(dialer: &Dialer, view: &View, report: &mut Report) {
-    let answers = stream::iter(&view.topology.nodes).map(|node| async move {
-        (node, async { timeout(NODE_DEADLINE, version_of(dialer, node)).await? }.await)
-    });
-    let mut answers = answers.buffered(NODES_AT_ONCE);
+    let version = async |_, greeting: Reply| {
+        let field = |name| greeting.field(name).map(|value| value.text()).unwrap_or_default();
+        Ok(format!("{} {}", field("server"), field("version")))
+    };
+    let nodes = &view.topology.nodes;
+    let answers = dialer.visit(nodes, NODE_DEADLINE, version).await;
     let owners: Vec<_> = view.topology.owners().map(|owner| &owner.id).collect();
     let mut versions = BTreeMap::<String, usize>::new();
-    while let Some((NodeInfo { id, address, master_id, .. }, answer)) = answers.next().await {
+    for (NodeInfo { id, address, master_id, .. }, answer) in nodes.iter().zip(answers) {
         let role = if master_id.is_some() { "replica" } else { "master" };
         let problem = |error| format!("cannot use the {role} at {address}: {error}");
         match answer {
@@ -115,20 +112,9 @@ async fn every_node(dialer: &Dialer, view: &View, report: &mut Report) {
     }
 }
 
-async fn version_of(dialer: &Dialer, node: &NodeInfo) -> Result<String, DialError> {
-    let (_, greeting) = dialer.dial_member(node, Protocol::Resp2).await?;
-    let field = |name| greeting.field(name).map(|value| value.text()).unwrap_or_default();
-    Ok(format!("{} {}", field("server"), field("version")))
-}
-
 async fn denied_commands(dialer: &Dialer, view: &View, report: &Report) {
-    let ask = async |master: &NodeInfo| {
-        let (mut connection, _) = dialer.dial_member(master, Protocol::Resp2).await?;
-        denials::denied_commands(&mut connection, &view.commands).await
-    };
-    let answers = stream::iter(view.topology.owners())
-        .map(|master| async { timeout(NODE_DEADLINE, ask(master)).await? });
-    let answers: Vec<_> = answers.buffered(NODES_AT_ONCE).collect().await;
+    let ask = async |mut it, _| denials::denied_commands(&mut it, &view.commands).await;
+    let answers = dialer.visit(view.topology.owners(), NODE_DEADLINE, ask).await;
     match answers.into_iter().collect::<Result<Option<Vec<_>>, _>>().map(|it| Some(it?.concat())) {
         Ok(Some(denied)) if denied.is_empty() => report.ok("the nodes allow what the proxy uses"),
         Ok(Some(denied)) => denials::explain(&denied).for_each(|cost| report.warning(cost)),

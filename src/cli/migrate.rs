@@ -5,7 +5,7 @@ use std::process::ExitCode;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use tokio::runtime::{Builder, LocalOptions};
+use tokio::runtime::LocalRuntime;
 use tokio::task::spawn_local;
 
 use crate::cluster::{Cluster, Dialer, Discovery, Gateway, Profile, Refresher};
@@ -34,7 +34,7 @@ pub fn run<Options>(
 }
 
 pub fn block_on<T>(work: impl Future<Output = T>) -> io::Result<T> {
-    let runtime = Builder::new_current_thread().enable_all().build_local(LocalOptions::default())?;
+    let runtime = LocalRuntime::new()?;
     let output = runtime.block_on(work);
     // A name lookup that timed out may still be running.
     runtime.shutdown_background();

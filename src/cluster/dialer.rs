@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::OptionFuture;
+use futures_util::{StreamExt, stream};
 use rustls::pki_types::ServerName;
 use socket2::SockRef;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -171,6 +172,22 @@ impl Dialer {
         let id = connection.call(&["CLUSTER", "MYID"]).await?;
         connection.prove_id(id, &node.id).await?;
         Ok((connection, greeting))
+    }
+
+    /// Gives `ask` a new connection to each node, with its greeting. The answers are in order.
+    pub async fn visit<'a, T>(
+        &self,
+        nodes: impl IntoIterator<Item = &'a NodeInfo>,
+        deadline: Duration,
+        ask: impl AsyncFn(Connection, Reply) -> Result<T, DialError>,
+    ) -> Vec<Result<T, DialError>> {
+        const NODES_AT_ONCE: usize = 32;
+        let visit = async |node| {
+            let (connection, greeting) = self.dial_member(node, Protocol::Resp2).await?;
+            ask(connection, greeting).await
+        };
+        let visits = stream::iter(nodes).map(async |node| timeout(deadline, visit(node)).await?);
+        visits.buffered(NODES_AT_ONCE).collect().await
     }
 
     async fn open_stream(&self, address: &Address) -> Result<Stream, DialError> {

@@ -126,11 +126,8 @@ impl KeyLayout {
 
 impl KeySpec {
     pub(super) fn range(access: KeyAccess, first: usize, last: i64) -> Self {
-        Self {
-            access,
-            begin: Begin::Index(first),
-            extent: Extent::Range { last, step: 1, share: 0 },
-        }
+        let extent = Extent::Range { last, step: 1, share: 0 };
+        Self { access, begin: Begin::Index(first), extent }
     }
 
     /// The keys that follow their number, which is at `index`.

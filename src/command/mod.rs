@@ -12,12 +12,14 @@ mod keys;
 mod special;
 mod table;
 
-pub use call::Call;
-pub use columns::*;
-pub use definition::Command;
-pub use deny::DenyList;
-pub use keys::{
+pub(crate) use call::Call;
+pub use columns::Kind;
+pub(crate) use columns::*;
+pub(crate) use definition::Command;
+pub(crate) use deny::DenyList;
+pub(crate) use keys::{
     Begin, Extent, KeyAccess, KeyLayout, KeyPosition, KeySpec, sort_options, stream_options,
 };
-pub use special::take_of;
-pub use table::{CommandTable, is_http};
+pub(crate) use special::take_of;
+pub use table::CommandTable;
+pub(crate) use table::is_http;

@@ -3,16 +3,15 @@
 use std::collections::HashMap;
 
 use super::error::{Mistake, Source};
-
 use super::seeds::Seed;
-use super::yaml::{Node, Value};
+use super::yaml::{Value, Yaml};
 use super::{AuthMode, ClientTls, ClusterTls, ConfigError, Settings};
 use crate::keyspace::Names;
 
 /// A row of the table of keys.
 pub(super) struct Key {
     pub path: &'static str,
-    pub set: fn(&mut Draft, &Node) -> Result<(), Mistake>,
+    pub set: fn(&mut Draft, &Yaml) -> Result<(), Mistake>,
 }
 
 /// A later layer overrides an earlier one; within a layer a key is set once.
@@ -50,7 +49,7 @@ impl Draft {
     pub fn set(
         &mut self,
         key: &Key,
-        value: &Node,
+        value: &Yaml,
         layer: Layer,
         source: &Source,
     ) -> Result<(), ConfigError> {
@@ -85,8 +84,8 @@ impl Draft {
         self.origins.entry(opened).or_insert(Origin { layer, source: source.clone(), line });
     }
 
-    pub fn set_pins(&mut self, items: &[Node]) -> Result<(), Mistake> {
-        let pins = items.iter().map(Node::pin).collect::<Result<_, _>>()?;
+    pub fn set_pins(&mut self, items: &[Yaml]) -> Result<(), Mistake> {
+        let pins = items.iter().map(Yaml::pin).collect::<Result<_, _>>()?;
         self.settings.keyspace.names =
             Names::new(pins).map_err(|error| items[error.index].mistake(error.problem))?;
         self.pin_lines = items.iter().map(|item| item.line).collect();
@@ -116,9 +115,8 @@ impl Draft {
     fn finish_cluster_tls(&self) -> Result<Option<ClusterTls>, ConfigError> {
         let TlsDraft { on: Some(true), keys: tls } = &self.cluster_tls else { return Ok(None) };
         if tls.cert_file.is_some() != tls.key_file.is_some() {
-            return Err(
-                self.error("cluster.tls", "expected both cert_file and key_file, or neither")
-            );
+            let problem = "expected both cert_file and key_file, or neither";
+            return Err(self.error("cluster.tls", problem));
         }
         Ok(Some(tls.clone()))
     }

@@ -1,11 +1,8 @@
 //! Every key, and how its value is read. Files, variables and flags all go through this table.
 
-use tracing::Level;
-
 use super::draft::Key;
+use super::seeds;
 use super::settings::automatic_workers;
-
-use super::{AdminRemote, AuthMode, CrossSlot, HotKeyMode, LogFormat, ReadFrom, seeds};
 
 pub(super) fn find(path: &str) -> Option<&'static Key> {
     KEYS.iter().find(|key| key.path == path)
@@ -45,12 +42,12 @@ const MOST: usize = i32::MAX as usize;
 pub(super) static KEYS: &[Key] = &[
     key!(listen, |value| value.listen_addresses()?),
     key!(admin, |value| value.admin_address()?),
-    key!(admin_remote, |value| value.choice(ADMIN_REMOTE)?),
+    key!(admin_remote, |value| value.choice()?),
     key!(workers, |value| value.auto_or_count(1024)?.unwrap_or_else(automatic_workers)),
     key!(batch_interval, |value| value.short_duration()?),
     key!(drain, |value| value.duration()?),
-    key!(log.level, |value| value.choice(LOG_LEVELS)?),
-    key!(log.format, |value| value.choice(LOG_FORMATS)?),
+    key!(log.level, |value| value.log_level()?),
+    key!(log.format, |value| value.choice()?),
 
     key!("cluster.seeds", |draft, value| draft.seeds = Some(seeds::parse_all(value)?)),
     key!(cluster.username, |value| Some(value.text()?.to_owned())),
@@ -61,7 +58,7 @@ pub(super) static KEYS: &[Key] = &[
     key!("cluster.tls.key_file", |draft, value| draft.cluster_tls.keys.key_file = Some(value.path()?)),
     key!("cluster.tls.server_name", |draft, value| draft.cluster_tls.keys.server_name = Some(value.server_name()?)),
     key!("cluster.tls", |draft, value| draft.cluster_tls.on = Some(value.boolean()?)),
-    key!(cluster.read_from, |value| value.choice(READ_FROM)?),
+    key!(cluster.read_from, |value| value.choice()?),
     key!(cluster.timeout, |value| value.positive_duration()?),
     key!(cluster.hold, |value| value.duration()?),
     key!(cluster.refresh, |value| value.positive_duration()?),
@@ -71,7 +68,7 @@ pub(super) static KEYS: &[Key] = &[
 
     key!(clients.password, |value| Some(value.password()?)),
     key!("clients.password_file", |draft, value| draft.settings.clients.password = Some(value.password_file()?)),
-    key!(clients.auth, |value| value.choice(AUTH_MODES)?),
+    key!(clients.auth, |value| value.choice()?),
     key!("clients.tls.cert_file", |draft, value| draft.client_tls.keys.cert_file = Some(value.path()?)),
     key!("clients.tls.key_file", |draft, value| draft.client_tls.keys.key_file = Some(value.path()?)),
     key!("clients.tls.ca_file", |draft, value| draft.client_tls.keys.ca_file = Some(value.path()?)),
@@ -89,13 +86,13 @@ pub(super) static KEYS: &[Key] = &[
     key!(clients.slowlog_threshold, |value| value.duration()?),
     key!(clients.slowlog_length, |value| value.number(0..=MOST)?),
 
-    key!(keyspace.cross_slot, |value| value.choice(CROSS_SLOT)?),
+    key!(keyspace.cross_slot, |value| value.choice()?),
     key!(keyspace.databases, |value| value.number(1..=MOST as u32)?),
     key!("keyspace.pins", |draft, value| draft.set_pins(value.items())?),
     key!(keyspace.gather_limit, |value| value.size()?),
     key!(keyspace.module_commands, |value| value.comma_separated()?.iter().map(|(_, glob)| glob.to_lowercase().into()).collect()),
 
-    key!(hot_keys.mode, |value| value.choice(HOT_KEY_MODES)?),
+    key!(hot_keys.mode, |value| value.choice()?),
     key!(hot_keys.threshold, |value| value.number(1..=MOST as u32)?),
     key!(hot_keys.always, |value| value.byte_strings()?),
     key!(hot_keys.never, |value| value.byte_strings()?),
@@ -103,28 +100,4 @@ pub(super) static KEYS: &[Key] = &[
     key!(hot_keys.max_staleness, |value| value.positive_duration()?),
     key!(hot_keys.max_value, |value| value.size()?),
     key!(hot_keys.cache_size, |value| value.size()?),
-];
-
-type Choices<T> = &'static [(&'static str, T)];
-
-const ADMIN_REMOTE: Choices<AdminRemote> =
-    &[("probes", AdminRemote::Probes), ("all", AdminRemote::All)];
-const LOG_LEVELS: Choices<Level> = &[
-    ("error", Level::ERROR),
-    ("warn", Level::WARN),
-    ("info", Level::INFO),
-    ("debug", Level::DEBUG),
-    ("trace", Level::TRACE),
-];
-const LOG_FORMATS: Choices<LogFormat> = &[("text", LogFormat::Text), ("json", LogFormat::Json)];
-const READ_FROM: Choices<ReadFrom> =
-    &[("master", ReadFrom::Master), ("replica", ReadFrom::Replica), ("any", ReadFrom::Any)];
-const AUTH_MODES: Choices<AuthMode> = &[("local", AuthMode::Local), ("cluster", AuthMode::Cluster)];
-const CROSS_SLOT: Choices<CrossSlot> =
-    &[("emulate", CrossSlot::Emulate), ("refuse", CrossSlot::Refuse)];
-const HOT_KEY_MODES: Choices<HotKeyMode> = &[
-    ("off", HotKeyMode::Off),
-    ("detect", HotKeyMode::Detect),
-    ("copies", HotKeyMode::Copies),
-    ("cache", HotKeyMode::Cache),
 ];

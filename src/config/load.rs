@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use super::draft::{Draft, Key, Layer};
 use super::error::{Mistake, Source};
 use super::keys::{self, KEYS, names_in};
-use super::yaml::{self, Node, Value};
+use super::yaml::{self, Value, Yaml};
 use super::{ConfigError, ListenAddress, Settings};
 
 #[derive(clap::Args, Clone, Debug, Default)]
@@ -112,8 +112,8 @@ pub(super) fn variable_for(key_or_flag: &str) -> String {
 }
 
 /// A variable is taken literally, so that a password needs no quoting, unless its key has parts.
-fn variable_value(key: &Key, text: String) -> Result<Node, Mistake> {
-    let literal = |text: &str| Node::from(Value::Text(text.to_owned()));
+fn variable_value(key: &Key, text: String) -> Result<Yaml, Mistake> {
+    let literal = |text: &str| Yaml::from(Value::Text(text.to_owned()));
     match key.path {
         "cluster.address_map" | "keyspace.pins" => yaml::parse(&text),
         // A bracket alone is not enough to tell: globs and IPv6 addresses start with one too.
@@ -147,7 +147,7 @@ fn read_file(draft: &mut Draft, path: &Path) -> Result<(), ConfigError> {
 fn read_section(
     draft: &mut Draft,
     section: &str,
-    node: &Node,
+    node: &Yaml,
     file: &Source,
 ) -> Result<(), ConfigError> {
     let in_section = |mistake| file.error(section, mistake);
@@ -174,7 +174,7 @@ fn read_section(
     Ok(())
 }
 
-fn unknown_key(section: &str, name: &str, node: &Node, file: &Source) -> ConfigError {
+fn unknown_key(section: &str, name: &str, node: &Yaml, file: &Source) -> ConfigError {
     // Without its space, `password:hunter2` is one key, and only its start is safe to repeat.
     let is_in_word = |letter: &char| letter.is_alphanumeric() || "._-".contains(*letter);
     let word: String = name.chars().take_while(is_in_word).collect();

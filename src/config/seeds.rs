@@ -6,7 +6,7 @@ use percent_encoding::percent_decode_str;
 use url::Url;
 
 use super::error::Mistake;
-use super::yaml::Node;
+use super::yaml::Yaml;
 use super::{Address, ClusterSettings, Secret};
 
 const DEFAULT_PORT: u16 = 6379;
@@ -23,8 +23,8 @@ pub(super) struct Seed {
     tls: Option<bool>,
 }
 
-pub(super) fn parse_all(list: &Node) -> Result<Vec<Seed>, Mistake> {
-    let parse = |(item, text): (&Node, &str)| {
+pub(super) fn parse_all(list: &Yaml) -> Result<Vec<Seed>, Mistake> {
+    let parse = |(item, text): (&Yaml, &str)| {
         Seed::parse(item.line, text).map_err(|problem| item.mistake(problem))
     };
     list.comma_separated()?.into_iter().map(parse).collect()

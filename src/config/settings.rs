@@ -4,6 +4,8 @@ use std::collections::HashMap;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
+use clap::ValueEnum;
+
 use super::{Address, ClientTls, ClusterTls, ListenAddress, Secret};
 use crate::keyspace::Names;
 
@@ -48,7 +50,7 @@ pub(super) fn automatic_workers() -> usize {
 }
 
 /// What the admin port shows to other hosts.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum AdminRemote {
     /// Probes and metrics, which hold no key names.
     Probes,
@@ -60,7 +62,7 @@ section!(LogSettings {
     format: LogFormat = LogFormat::Text,
 });
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum LogFormat {
     Text,
     Json,
@@ -86,7 +88,7 @@ section!(ClusterSettings {
     address_map: HashMap<Address, Address> = HashMap::new(),
 });
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum ReadFrom {
     Master,
     Replica,
@@ -119,7 +121,7 @@ section!(ClientSettings {
 });
 
 /// Who checks a client's AUTH.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum AuthMode {
     Local,
     Cluster,
@@ -136,7 +138,7 @@ section!(KeyspaceSettings {
     module_commands: Vec<Vec<u8>> = Vec::new(),
 });
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum CrossSlot {
     Emulate,
     Refuse,
@@ -158,7 +160,8 @@ section!(HotKeySettings {
     cache_size: usize = 64 * MB,
 });
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, serde::Serialize)]
+#[serde(rename_all = "lowercase")]
 pub enum HotKeyMode {
     Off,
     Detect,

@@ -8,18 +8,20 @@ use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Duration;
 
+use clap::ValueEnum;
 use rustls::pki_types::ServerName;
+use tracing::Level;
 
 use super::address::parse_local;
 use super::error::Mistake;
-use super::yaml::{Node, Value};
+use super::yaml::{Value, Yaml};
 use super::{Address, ListenAddress, Secret};
 use crate::keyspace::Pin;
 
 /// Far beyond any use, and short enough to add to an `Instant` without overflow.
 const LONGEST_DURATION: Duration = Duration::from_secs(365 * 24 * 3600);
 
-impl Node {
+impl Yaml {
     /// The text exactly as written.
     pub fn text(&self) -> Result<&str, Mistake> {
         match &self.value {
@@ -36,11 +38,16 @@ impl Node {
         self.text().is_ok_and(|text| text.trim().eq_ignore_ascii_case(word))
     }
 
-    pub fn choice<T: Copy>(&self, choices: &[(&str, T)]) -> Result<T, Mistake> {
-        let chosen = choices.iter().find(|(word, _)| self.is(word));
-        chosen.map(|&(_, value)| value).ok_or_else(|| {
-            let words: Vec<&str> = choices.iter().map(|&(word, _)| word).collect();
-            self.expected(&format!("one of {}", words.join(", ")))
+    pub fn choice<T: ValueEnum>(&self) -> Result<T, Mistake> {
+        let words = T::value_variants().iter().filter_map(T::to_possible_value);
+        let words: Vec<_> = words.map(|word| word.get_name().to_owned()).collect();
+        self.scalar(&format!("one of {}", words.join(", ")), |text| T::from_str(text, false).ok())
+    }
+
+    pub fn log_level(&self) -> Result<Level, Mistake> {
+        // `Level` would also take a number.
+        self.scalar("one of error, warn, info, debug, trace", |text| {
+            text.parse().ok().filter(|level: &Level| self.is(level.as_str()))
         })
     }
 
@@ -129,7 +136,7 @@ impl Node {
     }
 
     pub fn byte_strings(&self) -> Result<Vec<Vec<u8>>, Mistake> {
-        let bytes = |item: &Node| match item.text()? {
+        let bytes = |item: &Yaml| match item.text()? {
             "" => Err(item.expected("some text")),
             text => Ok(text.into()),
         };
@@ -137,7 +144,7 @@ impl Node {
     }
 
     /// The parts of one text or a list of them, split at commas, each with the node that holds it.
-    pub fn comma_separated(&self) -> Result<Vec<(&Node, &str)>, Mistake> {
+    pub fn comma_separated(&self) -> Result<Vec<(&Yaml, &str)>, Mistake> {
         let mut parts = Vec::new();
         for item in self.items() {
             let texts = item.text()?.split(',').map(str::trim);
@@ -148,22 +155,21 @@ impl Node {
 
     /// A subcommand may be written as in an ACL, `config|set`, or as it is sent.
     pub fn command_rules(&self) -> Result<Vec<String>, Mistake> {
-        let rule = |(item, text): (&Node, &str)| {
+        const EXPECTED: &str =
+            "a command, a subcommand such as config|set, or a category such as @admin";
+        let rule = |(item, text): (&Yaml, &str)| {
             let words: Vec<_> = text.split(['|', ' ']).filter(|word| !word.is_empty()).collect();
             let is_name = |word: &str| {
                 word.starts_with(|it: char| it.is_ascii_alphanumeric() || it == '_')
                     && word.chars().all(|it| it.is_ascii_alphanumeric() || "_-.:".contains(it))
             };
-            match words[..] {
-                [name] if is_name(name.strip_prefix('@').unwrap_or(name)) => {}
-                [family, name] if is_name(family) && is_name(name) => {}
-                _ => {
-                    return Err(item.expected(
-                        "a command, a subcommand such as config|set, or a category such as @admin",
-                    ));
-                }
-            }
-            Ok(words.join("|").to_ascii_lowercase())
+            let is_valid = match words[..] {
+                [name] => is_name(name.strip_prefix('@').unwrap_or(name)),
+                [family, name] => is_name(family) && is_name(name),
+                _ => false,
+            };
+            let rule = is_valid.then(|| words.join("|").to_ascii_lowercase());
+            rule.ok_or_else(|| item.expected(EXPECTED))
         };
         self.comma_separated()?.into_iter().map(rule).collect()
     }
@@ -174,7 +180,7 @@ impl Node {
         if parts.is_empty() {
             return Err(self.mistake(format!("expected at least one {EXPECTED}")));
         }
-        let parse = |(item, text): (&Node, &str)| {
+        let parse = |(item, text): (&Yaml, &str)| {
             ListenAddress::parse(text).ok_or_else(|| item.expected(EXPECTED))
         };
         parts.into_iter().map(parse).collect()
@@ -188,7 +194,7 @@ impl Node {
     }
 
     pub fn address_map(&self) -> Result<HashMap<Address, Address>, Mistake> {
-        let address = |node: &Node| node.text()?.parse().map_err(|_| node.expected("host:port"));
+        let address = |node: &Yaml| node.text()?.parse().map_err(|_| node.expected("host:port"));
         let mut map = HashMap::new();
         for [announced, reachable] in self.entries()? {
             if map.insert(address(announced)?, address(reachable)?).is_some() {
@@ -243,7 +249,7 @@ impl Node {
 mod tests {
     use super::*;
 
-    fn node(text: &str) -> Node {
+    fn node(text: &str) -> Yaml {
         Value::Text(text.into()).into()
     }
 

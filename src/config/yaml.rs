@@ -9,7 +9,7 @@ use granit_parser::{ErrorKind, Event, Options, Parser, ScalarStyle, ScanError, S
 use super::error::Mistake;
 
 #[derive(Clone)]
-pub(super) struct Node {
+pub(super) struct Yaml {
     pub line: usize,
     pub value: Value,
 }
@@ -19,23 +19,23 @@ pub(super) struct Node {
 pub(super) enum Value {
     Null,
     Text(String),
-    List(Rc<[Node]>),
-    Map(Rc<[[Node; 2]]>),
+    List(Rc<[Yaml]>),
+    Map(Rc<[[Yaml; 2]]>),
 }
 
-impl From<Value> for Node {
+impl From<Value> for Yaml {
     fn from(value: Value) -> Self {
         Self { line: 1, value }
     }
 }
 
-impl Node {
+impl Yaml {
     pub fn mistake(&self, problem: impl Into<String>) -> Mistake {
         Mistake { line: self.line, problem: problem.into() }
     }
 
     /// The items of a list; any other value counts as a list of one.
-    pub fn items(&self) -> &[Node] {
+    pub fn items(&self) -> &[Yaml] {
         match &self.value {
             Value::List(items) => items,
             Value::Null => &[],
@@ -43,7 +43,7 @@ impl Node {
         }
     }
 
-    pub fn entries(&self) -> Result<&[[Node; 2]], Mistake> {
+    pub fn entries(&self) -> Result<&[[Yaml; 2]], Mistake> {
         match &self.value {
             Value::Map(entries) => Ok(entries),
             Value::Null => Ok(&[]),
@@ -52,13 +52,13 @@ impl Node {
     }
 }
 
-pub(super) fn parse(text: &str) -> Result<Node, Mistake> {
+pub(super) fn parse(text: &str) -> Result<Yaml, Mistake> {
     let invalid =
         |line, why: &str| Mistake { line, problem: format!("expected valid YAML: {why}") };
     let text = with_spaced_comments(text.to_owned());
     let mut anchors = HashMap::new();
     // The finished nodes, and for each open list or map its line, anchor and first node.
-    let (mut nodes, mut open) = (Vec::<Node>::new(), Vec::new());
+    let (mut nodes, mut open) = (Vec::<Yaml>::new(), Vec::new());
     for event in events(&text) {
         let (event, span) = event.map_err(|it| invalid(line_of(&it, &text), &it.info()))?;
         let (mut line, mut anchor) = (span.start.line(), event.anchor_id());
@@ -99,7 +99,7 @@ pub(super) fn parse(text: &str) -> Result<Node, Mistake> {
             }
             _ => continue,
         };
-        let node = Node { line, value };
+        let node = Yaml { line, value };
         anchors.extend(anchor.map(|anchor| (anchor, node.clone())));
         nodes.push(node);
     }

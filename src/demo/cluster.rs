@@ -10,8 +10,7 @@ use std::{fs, io};
 use super::control::wait_until;
 use super::port::Port;
 use super::server::{Launch, Server};
-
-const SLOTS: usize = 16384;
+use crate::keyspace::SLOT_COUNT;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ClusterPlan {
@@ -36,13 +35,10 @@ impl Default for ClusterPlan {
 
 impl ClusterPlan {
     fn prepare_node(&self) -> io::Result<Launch> {
-        let mut args = vec![
-            "--cluster-node-timeout".to_owned(),
-            self.node_timeout.as_millis().to_string(),
-            // Otherwise a master that gives away its last slot turns into a replica.
-            "--cluster-allow-replica-migration".to_owned(),
-            "no".to_owned(),
-        ];
+        let timeout = self.node_timeout.as_millis().to_string();
+        // Without the second, a master that gives away its last slot turns into a replica.
+        let args = ["--cluster-node-timeout", &timeout, "--cluster-allow-replica-migration", "no"];
+        let mut args = args.map(String::from).to_vec();
         args.extend_from_slice(&self.server_args);
         let mut launch = Launch::new(args)?;
         launch.bus_port = Some(Port::reserve()?);
@@ -59,8 +55,8 @@ impl ClusterPlan {
             let shard = index % self.masters;
             let epoch = shard + 1;
             let role = if index == shard {
-                let first = shard * SLOTS / self.masters;
-                let last = (shard + 1) * SLOTS / self.masters - 1;
+                let first = shard * SLOT_COUNT / self.masters;
+                let last = (shard + 1) * SLOT_COUNT / self.masters - 1;
                 format!("master - 0 0 {epoch} connected {first}-{last}")
             } else {
                 format!("slave {} 0 0 {epoch} connected", ids[shard])
@@ -77,14 +73,14 @@ impl ClusterPlan {
 pub struct LocalCluster {
     plan: ClusterPlan,
     nodes: Vec<Server>,
-    first_master_id: String,
+    pub(super) first_master_id: String,
 }
 
 impl LocalCluster {
     /// Returns once every node serves, and lists every other in `CLUSTER SLOTS`.
     pub fn start(plan: ClusterPlan) -> io::Result<Self> {
-        if !(1..=SLOTS).contains(&plan.masters) {
-            let message = format!("a cluster has 1 to {SLOTS} masters, not {}", plan.masters);
+        if !(1..=SLOT_COUNT).contains(&plan.masters) {
+            let message = format!("a cluster has 1 to {SLOT_COUNT} masters, not {}", plan.masters);
             return Err(io::Error::new(io::ErrorKind::InvalidInput, message));
         }
         let size = plan.masters * (1 + plan.replicas_per_master);
@@ -145,14 +141,9 @@ impl LocalCluster {
     /// Makes a node tell the others its role, slots and replication offset now, and not at the
     /// next round of gossip.
     pub fn announce(&self, index: usize) -> io::Result<()> {
-        let others = self.nodes.iter().enumerate().filter(|&(other, _)| other != index);
-        others
-            .filter(|(_, node)| node.is_running())
-            .try_for_each(|(_, node)| meet(&self.nodes[index], node))
-    }
-
-    pub(super) fn first_master_id(&self) -> &str {
-        &self.first_master_id
+        let node = &self.nodes[index];
+        let is_peer = |it: &&Server| it.address() != node.address() && it.is_running();
+        self.nodes.iter().filter(is_peer).try_for_each(|peer| meet(node, peer))
     }
 
     /// `CLUSTER SLOTS` hides a replica until it is known to have replicated something.
@@ -173,7 +164,7 @@ impl LocalCluster {
 
 fn meet(from: &Server, to: &Server) -> io::Result<()> {
     let port = to.address().port().to_string();
-    let bus_port = to.bus_port().unwrap_or_default().to_string();
+    let bus_port = to.launch.bus_port.as_ref().map_or(0, Port::number).to_string();
     from.query(&["CLUSTER", "MEET", "127.0.0.1", &port, &bus_port]).map(drop)
 }
 

@@ -5,6 +5,8 @@ use std::net::{SocketAddr, TcpStream};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use crate::resp::RespWrite;
+
 /// Generous, as it only matters when something is broken or the machine is overloaded.
 const DEADLINE: Duration = Duration::from_secs(60);
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
@@ -41,11 +43,9 @@ pub(super) fn wait_until(
 }
 
 fn exchange(connection: &mut BufReader<TcpStream>, command: &[&str]) -> io::Result<String> {
-    let mut request = format!("*{}\r\n", command.len());
-    for argument in command {
-        request += &format!("${}\r\n{argument}\r\n", argument.len());
-    }
-    connection.get_mut().write_all(request.as_bytes())?;
+    let mut request = Vec::new();
+    request.put_strings(command);
+    connection.get_mut().write_all(&request)?;
     let mut lines = Vec::new();
     read_flattened(connection, &mut lines)?;
     Ok(lines.join("\n"))

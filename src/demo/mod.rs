@@ -34,7 +34,7 @@ pub(crate) fn instructions(
     admin: Option<SocketAddr>,
     cluster: &LocalCluster,
 ) -> String {
-    let tools = cluster.nodes()[0].brand();
+    let tools = server::brand(&cluster.nodes()[0].launch.binary);
     let target = if proxy.ip().is_unspecified() || proxy.ip() == port::LOOPBACK {
         format!("-p {}", proxy.port())
     } else {
@@ -61,7 +61,7 @@ pub(crate) fn instructions(
          {tools}-cli --cluster reshard {seed} --cluster-from all --cluster-to {} \
          --cluster-slots 1000 --cluster-yes\n\n\
          Ctrl-C stops everything and deletes the data.\n",
-        cluster.first_master_id()
+        cluster.first_master_id
     );
     text
 }

@@ -3,8 +3,10 @@
 use std::io;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, ExitStatus, Stdio};
-use std::sync::{Mutex, MutexGuard, PoisonError, mpsc};
+use std::sync::mpsc;
 use std::thread;
+
+use parking_lot::Mutex;
 
 /// A child that is killed on drop and, on Linux, also when this process is killed.
 #[derive(Debug)]
@@ -35,17 +37,17 @@ impl Process {
     }
 
     pub fn pid(&self) -> u32 {
-        self.child().id()
+        self.child.lock().id()
     }
 
     /// `None` while the child is running.
     pub fn exit_status(&self) -> io::Result<Option<ExitStatus>> {
-        self.child().try_wait()
+        self.child.lock().try_wait()
     }
 
     /// Sends a signal such as `libc::SIGTERM`. Fails if the child has exited.
     pub fn signal(&self, signal: libc::c_int) -> io::Result<()> {
-        let mut child = self.child();
+        let mut child = self.child.lock();
         if let Some(status) = child.try_wait()? {
             return Err(io::Error::other(format!("the process has ended ({status})")));
         }
@@ -58,14 +60,10 @@ impl Process {
 
     /// Sends SIGKILL and waits until the child is gone.
     pub fn kill(&self) {
-        let mut child = self.child();
+        let mut child = self.child.lock();
         // Both calls fail only when the child is gone already.
         let _ = child.kill();
         let _ = child.wait();
-    }
-
-    fn child(&self) -> MutexGuard<'_, Child> {
-        self.child.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 

@@ -5,9 +5,9 @@ use std::net::SocketAddr;
 use std::path::{self, Path, PathBuf};
 use std::process::Command;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::{env, io};
 
+use parking_lot::Mutex;
 use tempfile::TempDir;
 
 use super::control;
@@ -49,7 +49,8 @@ pub fn companion_binary(tool: &str) -> io::Result<PathBuf> {
     Ok(if sibling.is_file() { sibling } else { name.into() })
 }
 
-fn brand(server: &Path) -> &'static str {
+/// How the names of a server's programs begin.
+pub(super) fn brand(server: &Path) -> &'static str {
     if server.ends_with("valkey-server") { "valkey" } else { "redis" }
 }
 
@@ -59,7 +60,7 @@ pub struct Server {
     // Declared first, so that the process is dead before its directory and ports are released.
     process: Mutex<Process>,
     frozen: AtomicBool,
-    launch: Launch,
+    pub(super) launch: Launch,
 }
 
 impl Server {
@@ -75,7 +76,7 @@ impl Server {
     }
 
     pub fn pid(&self) -> u32 {
-        self.process().pid()
+        self.process.lock().pid()
     }
 
     pub fn directory(&self) -> &Path {
@@ -99,45 +100,37 @@ impl Server {
 
     /// Neither dead nor frozen.
     pub fn is_running(&self) -> bool {
-        !self.frozen.load(Ordering::Relaxed) && matches!(self.process().exit_status(), Ok(None))
+        !self.frozen.load(Ordering::Relaxed)
+            && matches!(self.process.lock().exit_status(), Ok(None))
     }
 
     /// Crashes the server with SIGKILL.
     pub fn kill(&self) {
-        self.process().kill();
+        self.process.lock().kill();
     }
 
     /// Kills the server if it is running and starts it again. Data survives only after a `SAVE`.
     pub fn restart(&self) -> io::Result<()> {
         self.kill();
         self.frozen.store(false, Ordering::Relaxed);
-        *self.process() = Process::spawn(self.launch.command()?)?;
+        *self.process.lock() = Process::spawn(self.launch.command()?)?;
         self.wait_until_answering()
     }
 
     /// Stops the process: its sockets stay open, and nothing answers.
     pub fn freeze(&self) -> io::Result<()> {
         self.frozen.store(true, Ordering::Relaxed);
-        self.process().signal(libc::SIGSTOP)
+        self.process.lock().signal(libc::SIGSTOP)
     }
 
     pub fn thaw(&self) -> io::Result<()> {
         self.frozen.store(false, Ordering::Relaxed);
-        self.process().signal(libc::SIGCONT)
-    }
-
-    /// How the names of this server's programs begin.
-    pub(super) fn brand(&self) -> &'static str {
-        brand(&self.launch.binary)
-    }
-
-    pub(super) fn bus_port(&self) -> Option<u16> {
-        self.launch.bus_port.as_ref().map(Port::number)
+        self.process.lock().signal(libc::SIGCONT)
     }
 
     pub(super) fn wait_until_answering(&self) -> io::Result<()> {
         control::wait_until(&format!("the server on {} answers", self.address()), || {
-            let Some(status) = self.process().exit_status()? else {
+            let Some(status) = self.process.lock().exit_status()? else {
                 return Ok(self.query(&["INFO", "server"]).is_ok());
             };
             let log = self.log();
@@ -149,16 +142,12 @@ impl Server {
             )))
         })
     }
-
-    fn process(&self) -> MutexGuard<'_, Process> {
-        self.process.lock().unwrap_or_else(PoisonError::into_inner)
-    }
 }
 
 /// What a server needs in order to start, and to start again.
 #[derive(Debug)]
 pub(super) struct Launch {
-    binary: PathBuf,
+    pub binary: PathBuf,
     args: Vec<String>,
     pub directory: TempDir,
     pub port: Port,

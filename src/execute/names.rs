@@ -106,24 +106,13 @@ fn sort_with_stored_patterns(context: &Context, call: &Call) -> Result<RequestBu
         }
         let (start, rest) = pattern.split_at(star.unwrap_or(pattern.len()));
         let stored_start = names.stored(db, start);
-        if !decides_slot(names, db, start) || slot_of(&stored_start) != slot_of(&args[1]) {
+        if !names.decides_slot(db, start) || slot_of(&stored_start) != slot_of(&args[1]) {
             let keys = [&args[1][..], &names.stored(db, pattern)];
             return Err(across::refuse(context, &call.command.name, &keys));
         }
         args[index] = [&stored_start, rest].concat().into();
     }
     Ok(RequestBuf::new(&args))
-}
-
-/// Whether all keys that begin with `start` are stored in one slot, behind the same prefix.
-pub(super) fn decides_slot(names: &Names, db: u32, start: &[u8]) -> bool {
-    let pins = names.pins().iter().filter(|pin| pin.database == db);
-    let is_partly_pinned = pins.flat_map(|pin| &pin.prefixes).any(|it| it.starts_with(start));
-    names.pin_of(db, start).is_some() || has_tag(start) && !is_partly_pinned
-}
-
-pub(super) fn has_tag(name: &[u8]) -> bool {
-    memchr(b'{', name).and_then(|open| memchr(b'}', &name[open + 1..])) > Some(0)
 }
 
 /// `None` if the reply needs no change, which must be quick to find out.
@@ -199,10 +188,8 @@ fn with_original_names(
         let Some((frame, later)) = split_frame(rest) else { break };
         let stored =
             (frame.starts_with(b"$") && is_name(left, index)).then(|| split_bulk(frame)).flatten();
-        match (
-            stored.and_then(|(name, _)| parse_stored(name)),
-            with_original_names(frame, left, is_name),
-        ) {
+        let name = stored.and_then(|(name, _)| parse_stored(name));
+        match (name, with_original_names(frame, left, is_name)) {
             (Some((_, name)), _) => out.put_bulk(name),
             (None, inner) => out.put_raw(inner.as_ref().map_or(frame, |it| it.raw())),
         }

@@ -12,7 +12,7 @@ use tokio::task::spawn_local;
 
 use super::copy::{Dump, KeyCopy, TIME_TO_LIVE, shows_a_value};
 use super::entry::Entry;
-use super::spreader::Home;
+use super::spreader::Holder;
 use super::status::{HotRead, Obstacle, Status};
 use super::validity::{State, Validity};
 use crate::cluster::{Gateway, Query};
@@ -174,11 +174,11 @@ impl Copies {
 
     /// Reads the key afresh, and makes or renews the copies of what it holds.
     async fn refresh(self: Rc<Self>, validity: Rc<Validity>) {
-        let homes = self.homes();
-        let dump = if homes.is_empty() {
+        let holders = self.holders();
+        let dump = if holders.is_empty() {
             Err(Obstacle::NoOtherMaster)
         } else {
-            dump(&validity, homes.len()).await
+            dump(&validity, holders.len()).await
         };
         self.is_refreshing.set(false);
         let now = Instant::now();
@@ -189,7 +189,7 @@ impl Copies {
                 self.entry.owe(READS_PER_COMMAND);
                 self.entry.end_validity(State::Changed, now);
             }
-            Ok(dump) => self.publish(validity, dump, &homes),
+            Ok(dump) => self.publish(validity, dump, &holders),
             Err(obstacle) => {
                 self.version.take();
                 self.copies.take();
@@ -199,11 +199,11 @@ impl Copies {
     }
 
     /// The masters that should hold a copy. Every proxy chooses the same ones.
-    fn homes(&self) -> Vec<Home> {
+    fn holders(&self) -> Vec<Holder> {
         let (spreader, slot) = (&self.entry.spreader, self.entry.slot);
-        let (homes, owner) = (spreader.homes(), spreader.cluster().owner(slot));
-        let start = usize::from(slot) % homes.len().max(1);
-        let suitable = homes[start..].iter().chain(&homes[..start]).filter(|(node, _)| {
+        let (holders, owner) = (spreader.holders(), spreader.cluster().owner(slot));
+        let start = usize::from(slot) % holders.len().max(1);
+        let suitable = holders[start..].iter().chain(&holders[..start]).filter(|(node, _)| {
             let is_owner = owner.as_ref().is_some_and(|owner| Rc::ptr_eq(owner, node));
             !is_owner && !node.is_down() && !node.is_written_off()
         });
@@ -212,14 +212,14 @@ impl Copies {
     }
 
     /// Without a dump the key is missing, and the version only waits for that to change.
-    fn publish(self: &Rc<Self>, validity: Rc<Validity>, dump: Option<Dump>, homes: &[Home]) {
+    fn publish(self: &Rc<Self>, validity: Rc<Validity>, dump: Option<Dump>, holders: &[Holder]) {
         let (entry, mut old_copies) = (&self.entry, self.copies.take());
         let size = dump.as_ref().map_or(0, Dump::size);
         match dump.map(Rc::new) {
             None => entry.note(Obstacle::Missing),
             Some(dump) => {
                 validity.covers(&dump);
-                let copies = homes.iter().map(|(node, slot)| {
+                let copies = holders.iter().map(|(node, slot)| {
                     let name = dump.name_of_copy(&entry.key, *slot);
                     let is_same = |old: &mut Rc<KeyCopy>| old.name == name;
                     let old = old_copies.extract_if(.., is_same).next();
@@ -240,7 +240,7 @@ impl Copies {
             entry.end_validity(State::Lapsed, Instant::now());
         }
         // Three commands read the original; each copy takes one to make and one to remove.
-        entry.owe((3 + 2 * homes.len()) * READS_PER_COMMAND + size / BYTES_PER_READ);
+        entry.owe((3 + 2 * holders.len()) * READS_PER_COMMAND + size / BYTES_PER_READ);
     }
 
     /// Each copy has its own task, so that a slow master holds up no other.

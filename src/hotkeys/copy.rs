@@ -8,7 +8,7 @@ use super::status::Obstacle;
 use crate::cluster::{Accounts, Effect, Gateway, Headroom, Node, Outcome, Query, Share};
 use crate::keyspace::{RESERVED, Slot, tag_for_slot};
 use crate::net::{LARGE, Reservation, aside_if};
-use crate::resp::{Reply, Request, RespWrite};
+use crate::resp::{Reply, Request};
 
 pub const TIME_TO_LIVE: Duration = Duration::from_secs(10);
 /// A read waits this long for a copy before it turns to the owner.
@@ -22,7 +22,7 @@ pub struct Dump {
     pub digest: String,
     /// What the value takes on a node.
     memory: usize,
-    _memory: Option<(Share, Reservation)>,
+    _taken: Option<(Share, Reservation)>,
 }
 
 /// A large dump is hashed on another thread.
@@ -35,7 +35,7 @@ impl Dump {
     /// `taken` counts the payload for as long as it is held.
     pub async fn new(payload: Reply, memory: usize, taken: Option<(Share, Reservation)>) -> Self {
         let (digest, memory) = (digest_of(&payload).await, memory.max(payload.raw().len()));
-        Self { payload, digest, memory, _memory: taken }
+        Self { payload, digest, memory, _taken: taken }
     }
 
     pub fn size(&self) -> usize {
@@ -93,13 +93,8 @@ impl KeyCopy {
             self.share.take();
             let (headroom, account) =
                 (Headroom::of(gateway, &self.node).await, accounts.of(&self.node));
-            let Some(share) = account.try_take(dump.memory, headroom.share) else {
-                let address = &self.node.address;
-                return Err(Obstacle::Failed(format!(
-                    "node {address}: it is too near its maxmemory"
-                )));
-            };
-            self.share.set(Some(share));
+            let share = account.try_take(dump.memory, headroom.share);
+            self.share.set(Some(share.ok_or_else(|| self.failed("it is too near its maxmemory"))?));
         }
         let restore = [b"RESTORE", &self.name[..], millis.as_bytes(), dump.bytes(), b"REPLACE"];
         self.write(gateway, &restore).await.map(drop)
@@ -111,33 +106,30 @@ impl KeyCopy {
     }
 
     async fn write(&self, gateway: &Rc<Gateway>, command: &[&[u8]]) -> Result<Reply, Obstacle> {
-        let problem = match gateway.ask(&self.node, &Query::write(command), false).await {
-            Outcome::Replied(reply) if !reply.is_error() => return Ok(reply),
-            Outcome::Replied(error) => error.text(),
+        match gateway.ask(&self.node, &Query::write(command), false).await {
+            Outcome::Replied(reply) => reply.into_result().map_err(|it| self.failed(&it.text())),
             Outcome::Refused(_) | Outcome::Lost => {
                 gateway.cluster.discovery.refresh_soon();
-                "it is out of reach, or the slot is moving".into()
+                Err(self.failed("it is out of reach, or the slot is moving"))
             }
-        };
-        Err(Obstacle::Failed(format!("node {}: {problem}", self.node.address)))
+        }
+    }
+
+    fn failed(&self, problem: &str) -> Obstacle {
+        Obstacle::Failed(format!("node {}: {problem}", self.node.address))
     }
 
     /// The request with the copy's name in the key's place.
     pub fn redirect(&self, request: Request<'_>) -> Query {
         let mut bytes = Vec::with_capacity(request.raw().len() + self.name.len() + 16);
-        bytes.put_array(request.arg_count());
-        for (index, arg) in request.args().enumerate() {
-            bytes.put_bulk(if index == 1 { &self.name } else { arg });
-        }
+        request.write_with_key(&self.name, &mut bytes);
         Query { bytes: bytes.into(), commands: 1, effect: Effect::Read }
     }
 
     /// The reply may be that for a missing key; see [`shows_a_value`].
     pub async fn read(&self, gateway: &Rc<Gateway>, query: &Query) -> Option<Reply> {
-        match tokio::time::timeout(PATIENCE, gateway.ask(&self.node, query, false)).await {
-            Ok(Outcome::Replied(reply)) => Some(reply),
-            _ => None,
-        }
+        let outcome = tokio::time::timeout(PATIENCE, gateway.ask(&self.node, query, false)).await;
+        outcome.ok()?.or_refusal(&self.node).ok()
     }
 
     /// Gives a reply only if the copy existed at the moment of the read.

@@ -92,7 +92,7 @@ impl HotKeys {
     pub fn observe_large_reply(&self, key: &[u8], bytes: usize) {
         self.registry.counters.large_replies.inc();
         if self.registry.mode != HotKeyMode::Off && key.len() <= MAX_KEY {
-            self.registry.findings().large_replies.record(key, bytes, Instant::now());
+            self.registry.findings.lock().large_replies.record(key, bytes, Instant::now());
         }
     }
 
@@ -173,7 +173,7 @@ impl HotKeys {
             let hot = self.registry.merge(worker, rates, cluster.view().topology.clone());
             if let Some(hot_set) = &self.hot_set {
                 let handled = hot_set.update(&hot, smoothing);
-                self.registry.findings().workers[worker].handled = handled;
+                self.registry.findings.lock().workers[worker].handled = handled;
             }
             self.tune(period);
         }

@@ -1,9 +1,10 @@
 //! What the workers share about hot keys.
 
 use std::sync::atomic::AtomicUsize;
-use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError};
+use std::sync::{Arc, Once};
 use std::time::Instant;
 
+use parking_lot::Mutex;
 use prometheus::{IntCounter, IntCounterVec, IntGauge, IntGaugeVec};
 
 use super::ranking::{HotKey, LargeReplies, TICK, rank};
@@ -28,7 +29,7 @@ pub struct Registry {
     pub(super) copies: Accounts,
     pub(super) tracking_warning: Once,
     pub(super) counters: Counters,
-    findings: Mutex<Findings>,
+    pub(super) findings: Mutex<Findings>,
 }
 
 #[derive(Default)]
@@ -84,13 +85,9 @@ impl Registry {
         self.settings.borrow().clone()
     }
 
-    pub(super) fn findings(&self) -> MutexGuard<'_, Findings> {
-        self.findings.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     /// Returns the new worker's number.
     pub(super) fn join(&self) -> usize {
-        let workers = &mut self.findings().workers;
+        let workers = &mut self.findings.lock().workers;
         workers.push(WorkerFindings::default());
         workers.len() - 1
     }
@@ -103,7 +100,7 @@ impl Registry {
         topology: Arc<Topology>,
     ) -> Arc<[HotKey]> {
         let threshold = self.settings().hot_keys.threshold as f32;
-        let (mut findings, now) = (self.findings(), Instant::now());
+        let (mut findings, now) = (self.findings.lock(), Instant::now());
         findings.workers[worker].rates = rates;
         findings.topology = topology;
         if findings.ranked_at.is_none_or(|ranked_at| now - ranked_at > TICK / 2) {

@@ -9,7 +9,7 @@ use super::ranking::{HotKey, REPORTED_KEYS, matches_any};
 use super::registry::{Findings, Registry};
 use super::sketch::Rates;
 use super::status::{Obstacle, Status};
-use crate::config::{AuthMode, HotKeyMode, Settings};
+use crate::config::{AuthMode, Settings};
 use crate::keyspace::slot_of;
 
 const SHOWN_NAME: usize = 256;
@@ -17,7 +17,7 @@ const SHOWN_NAME: usize = 256;
 impl Registry {
     /// The body of `/hotkeys`.
     pub fn report(&self) -> Value {
-        let (settings, findings) = (self.settings(), self.findings());
+        let (settings, findings) = (self.settings(), self.findings.lock());
         let keys =
             self.rows(&settings, &findings).into_iter().filter_map(|(key, rates, status)| {
                 let mut row = identify(key, &settings, &findings)?;
@@ -38,12 +38,7 @@ impl Registry {
             Some(row)
         });
         json!({
-            "mode": match self.mode {
-                HotKeyMode::Off => "off",
-                HotKeyMode::Detect => "detect",
-                HotKeyMode::Copies => "copies",
-                HotKeyMode::Cache => "cache",
-            },
+            "mode": self.mode,
             "threshold": settings.hot_keys.threshold,
             "cache_bytes": self.cache_bytes.load(Relaxed),
             "keys": keys.collect::<Vec<_>>(),

@@ -15,7 +15,7 @@ use crate::keyspace::{SLOT_COUNT, Slot};
 use crate::resp::{Protocol, Reply};
 
 /// A master that can hold copies, and the slot that they go in.
-pub type Home = (Rc<Node>, Slot);
+pub type Holder = (Rc<Node>, Slot);
 
 pub struct Spreader {
     pub registry: Arc<Registry>,
@@ -30,7 +30,7 @@ pub struct Spreader {
     answers: Box<[Cell<u64>]>,
     settings: RefCell<Arc<Settings>>,
     /// With the generation of the routing table that they were found in.
-    homes: RefCell<Option<(u64, Rc<[Home]>)>>,
+    holders: RefCell<Option<(u64, Rc<[Holder]>)>>,
 }
 
 impl Spreader {
@@ -47,7 +47,7 @@ impl Spreader {
             cache_reads: reads("cache"),
             answers: (0..SLOT_COUNT).map(|_| Cell::new(0)).collect(),
             settings: RefCell::new(registry.settings()),
-            homes: RefCell::default(),
+            holders: RefCell::default(),
         }))
     }
 
@@ -90,13 +90,14 @@ impl Spreader {
     }
 
     /// In the same order in every proxy.
-    pub fn homes(&self) -> Rc<[Home]> {
-        let (cluster, mut known) = (self.cluster(), self.homes.borrow_mut());
+    pub fn holders(&self) -> Rc<[Holder]> {
+        let (cluster, mut known) = (self.cluster(), self.holders.borrow_mut());
         known.take_if(|(generation, _)| *generation != cluster.generation());
-        let (_, homes) = known.get_or_insert_with(|| {
-            let home = |master: Rc<Node>| cluster.first_slot_of(&master).map(|slot| (master, slot));
-            (cluster.generation(), cluster.masters().into_iter().filter_map(home).collect())
+        let (_, holders) = known.get_or_insert_with(|| {
+            let holder =
+                |master: Rc<Node>| cluster.first_slot_of(&master).map(|slot| (master, slot));
+            (cluster.generation(), cluster.masters().into_iter().filter_map(holder).collect())
         });
-        homes.clone()
+        holders.clone()
     }
 }

@@ -40,12 +40,7 @@ pub fn key_matches(pattern: &[u8], key: &[u8]) -> bool {
 
 /// Bytes that every match of `pattern` starts with.
 pub(super) fn literal_prefix(pattern: &[u8]) -> &[u8] {
-    let length = pattern.iter().take_while(|&&byte| !is_special(byte)).count();
-    &pattern[..length]
-}
-
-fn is_special(byte: u8) -> bool {
-    matches!(byte, b'*' | b'?' | b'[' | b']' | b'\\')
+    pattern.split(|byte| b"*?[]\\".contains(byte)).next().unwrap_or_default()
 }
 
 fn skip_stars(mut pattern: &[u8]) -> &[u8] {
@@ -164,7 +159,6 @@ mod tests {
             let (pattern, text) = (pattern.as_bytes(), text.as_bytes());
             prop_assert_eq!(glob_matches(pattern, text), matches_by_trying_every_split(pattern, text));
         }
-
 
     }
 }

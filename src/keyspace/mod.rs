@@ -12,7 +12,7 @@ pub(crate) use pin::Pin;
 pub use reserved::own_key;
 pub(crate) use reserved::{RESERVED, is_reserved};
 pub use slot::tag_for_slot;
-pub(crate) use slot::{SLOT_COUNT, Slot, slot_of};
+pub(crate) use slot::{SLOT_COUNT, Slot, hash_tag, slot_of};
 
 /// The start of a key, escaped, for a log line.
 pub(crate) fn quoted(key: &[u8]) -> String {

@@ -16,7 +16,7 @@ use std::collections::BTreeSet;
 use super::glob::literal_prefix;
 use super::pin::{self, Pin, PinError};
 use super::reserved::tagged_name;
-use super::{RESERVED, is_reserved, slot_of, tag_for_slot};
+use super::{RESERVED, hash_tag, is_reserved, slot_of, tag_for_slot};
 
 const FORMAT_VERSION: u8 = 1;
 
@@ -34,6 +34,16 @@ impl Names {
 
     pub fn pins(&self) -> &[Pin] {
         &self.pins
+    }
+
+    pub fn pins_in(&self, db: u32) -> impl Iterator<Item = &Pin> {
+        self.pins.iter().filter(move |pin| pin.database == db)
+    }
+
+    /// Whether all keys that begin with `start` are stored in one slot, behind the same prefix.
+    pub fn decides_slot(&self, db: u32, start: &[u8]) -> bool {
+        self.pin_of(db, start).is_some()
+            || hash_tag(start).is_some() && !self.pins.iter().any(|it| it.covers_some(db, start))
     }
 
     /// Whether every key of `db` is stored under its own name.

@@ -69,7 +69,7 @@ fn slot_of_braced(key: &[u8]) -> Slot {
 }
 
 /// The bytes between the first `{` and the next `}`, if there are any.
-fn hash_tag(key: &[u8]) -> Option<&[u8]> {
+pub fn hash_tag(key: &[u8]) -> Option<&[u8]> {
     let inside = &key[memchr(b'{', key)? + 1..];
     Some(&inside[..memchr(b'}', inside)?]).filter(|tag| !tag.is_empty())
 }
@@ -92,10 +92,8 @@ fn add_byte(crc: u16, byte: u8) -> u16 {
 #[inline]
 fn add_word(crc: u16, word: &[u8; 8]) -> u16 {
     let mixed = u64::from_be_bytes(*word) ^ (u64::from(crc) << 48);
-    CRC_TABLES
-        .iter()
-        .zip(mixed.to_le_bytes())
-        .fold(0, |crc, (table, byte)| crc ^ table[usize::from(byte)])
+    let lookups = CRC_TABLES.iter().zip(mixed.to_le_bytes());
+    lookups.fold(0, |crc, (table, byte)| crc ^ table[usize::from(byte)])
 }
 
 /// `CRC_TABLES[n][b]` is the CRC of the byte `b` followed by `n` zero bytes.

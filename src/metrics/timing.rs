@@ -3,7 +3,9 @@
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Weak};
+
+use parking_lot::Mutex;
 
 use prometheus::core::{Collector, Desc};
 use prometheus::proto::{Bucket, Counter, Histogram, LabelPair, Metric, MetricFamily, MetricType};
@@ -132,19 +134,19 @@ impl Timings {
     /// A timing for the calling thread alone to write.
     pub fn create(&self, label: String) -> Arc<Timing> {
         let timing = Arc::<Timing>::default();
-        let mut members = self.members.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut members = self.members.lock();
         members.retain(|(_, member)| member.strong_count() > 0);
         members.push((label, Arc::downgrade(&timing)));
         timing
     }
 
     pub(super) fn reset(&self) {
-        *self.at_reset.lock().unwrap_or_else(PoisonError::into_inner) = self.totals();
+        *self.at_reset.lock() = self.totals();
     }
 
     /// The totals of the labels that have had requests since the last reset.
     pub fn since_reset(&self) -> BTreeMap<String, Timing> {
-        let at_reset = self.at_reset.lock().unwrap_or_else(PoisonError::into_inner);
+        let at_reset = self.at_reset.lock();
         let mut totals = self.totals();
         totals.retain(|label, timing| {
             at_reset.get(label).inspect(|earlier| timing.deduct(earlier));
@@ -155,7 +157,7 @@ impl Timings {
 
     pub fn totals(&self) -> BTreeMap<String, Timing> {
         let mut totals = BTreeMap::<_, Timing>::new();
-        for (label, member) in self.members.lock().unwrap_or_else(PoisonError::into_inner).iter() {
+        for (label, member) in self.members.lock().iter() {
             if let Some(timing) = member.upgrade() {
                 totals.entry(label.clone()).or_default().absorb(&timing);
             }

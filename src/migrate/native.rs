@@ -4,16 +4,11 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use futures_util::{StreamExt, stream};
-use tokio::time::timeout;
-
 use super::import::database_sizes;
 use super::report::keys;
-use crate::cluster::{Connection, DialError, Discovery, NodeInfo};
-use crate::resp::Protocol;
+use crate::cluster::{Connection, DialError, Discovery};
 
 const DEADLINE: Duration = Duration::from_secs(10);
-const MASTERS_AT_ONCE: usize = 32;
 const DATABASES_NAMED: usize = 16;
 /// How many databases are looked into one by one, where INFO is denied.
 const DATABASES_TRIED: u32 = 10_000;
@@ -22,13 +17,9 @@ const DATABASES_TRIED: u32 = 10_000;
 /// out: the callers report that themselves.
 pub async fn native_databases(discovery: &Discovery) -> Option<String> {
     let (topology, dialer) = (discovery.view().topology.clone(), discovery.dialer());
-    let ask = async |master: &NodeInfo| {
-        sizes_on(&mut dialer.dial_member(master, Protocol::Resp2).await?.0).await
-    };
-    let answers = stream::iter(topology.owners()).map(|master| timeout(DEADLINE, ask(master)));
-    let answers: Vec<_> = answers.buffer_unordered(MASTERS_AT_ONCE).collect().await;
+    let answers = dialer.visit(topology.owners(), DEADLINE, async |it, _| sizes_on(it).await).await;
     let mut sizes = BTreeMap::<u32, u64>::new();
-    for (db, size) in answers.into_iter().flatten().flatten().flatten() {
+    for (db, size) in answers.into_iter().flatten().flatten() {
         let total = sizes.entry(db).or_default();
         *total = total.saturating_add(size);
     }
@@ -45,7 +36,7 @@ pub async fn native_databases(discovery: &Discovery) -> Option<String> {
     ))
 }
 
-async fn sizes_on(connection: &mut Connection) -> Result<Vec<(u32, u64)>, DialError> {
+async fn sizes_on(mut connection: Connection) -> Result<Vec<(u32, u64)>, DialError> {
     if let Ok(info) = connection.call(&["INFO", "keyspace"]).await?.into_result() {
         return Ok(database_sizes(&info.text()));
     }

@@ -129,12 +129,8 @@ impl<'a> Transfer<'a> {
             return Ok(KeyResult::TooLarge);
         }
         let Some(time_left) = dump.time_left() else { return Ok(KeyResult::Gone) };
-        let restore = Query::repeatable(&[
-            &b"RESTORE"[..],
-            &target,
-            time_left.to_string().as_bytes(),
-            payload,
-        ]);
+        let time_left = time_left.to_string();
+        let restore = Query::repeatable(&[b"RESTORE", &*target, time_left.as_bytes(), payload]);
         let error = match self.gateway.try_run(slot, &restore).await {
             Ok(_) => return source.finish(key, payload, false).await,
             Err(error) => error,

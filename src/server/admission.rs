@@ -2,7 +2,6 @@
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
-use std::sync::Arc;
 use std::time::Duration;
 
 use arc_swap::ArcSwapOption;
@@ -43,10 +42,11 @@ const LABELS: [&str; 4] = ["max_clients", "descriptors", "protected_mode", "tls"
 pub struct Admission {
     settings: LiveSettings,
     descriptors: Descriptors,
-    tls: ArcSwapOption<ServerConfig>,
+    /// New connections use these certificates; open ones keep theirs.
+    pub tls: ArcSwapOption<ServerConfig>,
     /// Includes clients in their handshake.
     pub connected: IntGauge,
-    accepted: IntCounter,
+    pub accepted: IntCounter,
     refused: IntCounterVec,
 }
 
@@ -67,11 +67,6 @@ impl Admission {
                 .counter("connections_accepted_total", "Client connections that were admitted."),
             refused,
         }
-    }
-
-    /// New connections use these certificates; open ones stay.
-    pub fn set_tls(&self, config: Option<Arc<ServerConfig>>) {
-        self.tls.store(config);
     }
 
     pub fn warn_of_descriptor_shortage(&self) {
@@ -104,10 +99,6 @@ impl Admission {
             let is_denied = matches!(rejection, Rejection::ProtectedMode);
             accepted.send_and_close(if is_denied { DENIED } else { FULL });
         }
-    }
-
-    pub fn count_accepted(&self) {
-        self.accepted.inc();
     }
 
     /// Unix sockets are never encrypted, as in Redis.

@@ -15,7 +15,6 @@ mod systemd;
 mod workers;
 
 use std::error::Error;
-
 use std::net::SocketAddr;
 use std::sync::Arc;
 

@@ -105,7 +105,7 @@ impl<'a> Reloader<'a> {
     }
 
     fn load_client_tls(&self, settings: &Settings) -> Result<(), ConfigError> {
-        self.admission.set_tls(settings.clients.tls.as_ref().map(|tls| tls.load()).transpose()?);
+        self.admission.tls.store(settings.clients.tls.as_ref().map(|tls| tls.load()).transpose()?);
         Ok(())
     }
 

@@ -20,7 +20,6 @@ use tokio::time::{Instant, sleep, timeout_at};
 
 use super::admission::{Admission, Rejection};
 use super::listener::{Accepted, Listener, Listening};
-
 use crate::client::{Clients, Frontend, Peer};
 use crate::net::{Reactor, Stream};
 
@@ -207,10 +206,8 @@ impl Acceptor<'_> {
     fn place(&self, accepted: Accepted) {
         let Some(accepted) = self.admission.check(accepted) else { return };
         let handoffs = self.handoffs.iter().enumerate();
-        let Some((index, handoff)) = handoffs.min_by_key(|(_, handoff)| handoff.load.load(Relaxed))
-        else {
-            return;
-        };
+        let least_loaded = handoffs.min_by_key(|(_, handoff)| handoff.load.load(Relaxed));
+        let Some((index, handoff)) = least_loaded else { return };
         let counted = Counted::new(handoff, self.admission);
         if index == 0 {
             admit(self.worker, accepted, counted);
@@ -244,6 +241,6 @@ fn admit(worker: &Rc<Frontend>, accepted: Accepted, counted: Counted) {
 
 /// An `async` block here would keep a second copy of the arguments in every client's task.
 fn serve(worker: Rc<Frontend>, stream: Stream, peer: Peer, counted: Counted) {
-    counted.admission.count_accepted();
+    counted.admission.accepted.inc();
     spawn_local(worker.serve(stream, peer).map(|()| drop(counted)));
 }

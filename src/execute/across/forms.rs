@@ -9,7 +9,7 @@ use std::cell::Cell;
 use super::lines::{Collection, Want};
 use super::pops::Pop;
 use super::streams::{Read, resolve_last_ids};
-use super::waiting::{Stock, Waiter};
+use super::waiting::{Availability, Waiter};
 use super::{moves, pops};
 use crate::cluster::{Lease, Query, Retry, Target, is_denial};
 use crate::command::{AcrossSlots, Call, End, stream_options};
@@ -86,11 +86,11 @@ pub async fn run(
     let reply = waiter.serve(async || match &form {
         Form::Read(read) => read.attempt(&waiter).await,
         Form::Pop(pop) => pops::attempt(context, &waiter, pop, &Vec::from_iter(call.keys())).await,
-        Form::Move(_) => match waiter.take_stock(1).await?.pop() {
-            Some(Stock::Something) => {
+        Form::Move(_) => match waiter.look_at_keys(1).await?.pop() {
+            Some(Availability::Something) => {
                 Ok(Some(Box::pin(moves::run(context, call)).await?).filter(|it| !it.is_null()))
             }
-            Some(Stock::WrongType(error)) if !waiter.has_waited() => Err(error),
+            Some(Availability::WrongType(error)) if !waiter.has_waited() => Err(error),
             _ => Ok(None),
         },
     });
@@ -161,15 +161,15 @@ impl<'a> SharedWait<'a> {
         let count =
             if matches!(self.form, Form::Move(_)) { 1 } else { self.call.key_positions.len() };
         let (mut keys, mut found) = (Vec::new(), None);
-        for (key, stock) in self.call.keys().zip(waiter.take_stock(count).await?) {
-            match stock {
-                Stock::Pending if found.is_none() => return Ok(None),
-                Stock::WrongType(error) if found.is_none() && !waiter.has_waited() => {
+        for (key, state) in self.call.keys().zip(waiter.look_at_keys(count).await?) {
+            match state {
+                Availability::Pending if found.is_none() => return Ok(None),
+                Availability::WrongType(error) if found.is_none() && !waiter.has_waited() => {
                     return Err(error);
                 }
-                Stock::Owed | Stock::Pending | Stock::WrongType(_) => continue,
-                Stock::Something => found = found.or(Some(key)),
-                Stock::Nothing => {}
+                Availability::Owed | Availability::Pending | Availability::WrongType(_) => continue,
+                Availability::Something => found = found.or(Some(key)),
+                Availability::Nothing => {}
             }
             keys.push(key);
         }

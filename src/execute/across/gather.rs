@@ -16,7 +16,7 @@ use tokio::time::Instant;
 use super::destination::{Commit, DESTINATION_CHANGED, DestinationWatch, TimeLimit};
 use super::dump::{Dump, Limit, Size, size_of_key};
 use super::large_query::LargeQuery;
-use super::memory::{Denial, MemoryPermit, Need, small_size, wait_until_settled};
+use super::memory::{MemoryError, MemoryPermit, Need, small_size, wait_until_settled};
 use super::scratch::{concurrently, scratch_key};
 use crate::cluster::{Query, after_loss};
 use crate::command::{Call, KeyAccess, Kind};
@@ -59,8 +59,8 @@ pub async fn run(context: &Context, call: &Call) -> Result<Reply, Reply> {
     let mut refusal = None;
     for home in homes {
         match gather.run_in(home).await {
-            Err(Denial::Full(error)) => refusal = refusal.or(Some(error)),
-            Err(Denial::Other(error)) => return Err(refusal.unwrap_or(error)),
+            Err(MemoryError::Full(error)) => refusal = refusal.or(Some(error)),
+            Err(MemoryError::Other(error)) => return Err(refusal.unwrap_or(error)),
             Ok(reply) => return Ok(reply),
         }
     }
@@ -127,7 +127,7 @@ impl<'a> Gather<'a> {
         homes
     }
 
-    async fn run_in(&self, home: Slot) -> Result<Reply, Denial> {
+    async fn run_in(&self, home: Slot) -> Result<Reply, MemoryError> {
         let (context, call, size) = (self.context, &self.call, self.size_outside(Some(home)));
         Limit::on_copies(context).check(call.keys(), size.bytes)?;
         let small = small_size(context);
@@ -174,7 +174,7 @@ impl<'a> Gather<'a> {
         };
         for reply in replies.by_ref().take(preparations) {
             if reply.is_error() {
-                return Err(Denial::Other(Reply::refusal(format!(
+                return Err(MemoryError::Other(Reply::refusal(format!(
                     "the command did not run: one node could not load an operand that \
                      another had dumped, as happens while their versions differ: {}",
                     reply.text()

@@ -29,12 +29,12 @@ pub enum Collection {
 /// A waiter's number, which is its place in every line that it joins, and the way to wake it.
 pub struct Turn {
     pub number: u64,
-    pub bell: Arc<Notify>,
+    pub wakeup: Arc<Notify>,
 }
 
 #[derive(Default)]
 struct Line {
-    bells: BTreeMap<u64, Arc<Notify>>,
+    waiters: BTreeMap<u64, Arc<Notify>>,
     /// The latest look by its first waiter found nothing.
     is_stalled: bool,
 }
@@ -61,22 +61,28 @@ impl Lines {
     /// Does nothing unless the waiter is the first.
     pub fn set_stalled(&self, turn: &Turn, want: &Want, is_stalled: bool) {
         if let Some(mut line) = self.lines.get_mut(want)
-            && line.bells.keys().next() == Some(&turn.number)
+            && line.waiters.keys().next() == Some(&turn.number)
         {
             line.is_stalled = is_stalled;
         }
     }
 
     pub fn join(&self, turn: &Turn, want: &Want) {
-        self.lines.entry(want.clone()).or_default().bells.insert(turn.number, turn.bell.clone());
+        self.lines
+            .entry(want.clone())
+            .or_default()
+            .waiters
+            .insert(turn.number, turn.wakeup.clone());
     }
 
     /// Wakes the next waiter if that one is now first.
     pub fn leave(&self, turn: &Turn, want: &Want) {
         self.lines.remove_if_mut(want, |_, line| {
-            line.bells.remove(&turn.number);
-            let first = line.bells.first_key_value();
-            first.filter(|(next, _)| **next > turn.number).inspect(|(_, bell)| bell.notify_one());
+            line.waiters.remove(&turn.number);
+            let first = line.waiters.first_key_value();
+            first
+                .filter(|(next, _)| **next > turn.number)
+                .inspect(|(_, wakeup)| wakeup.notify_one());
             first.is_none()
         });
     }
@@ -84,7 +90,7 @@ impl Lines {
     /// Whether one of `count` things is left when each waiter ahead has had one.
     pub fn reaches(&self, turn: &Turn, want: &Want, count: usize) -> bool {
         let is_short = |line: &Line| {
-            line.bells.len() < count || line.bells.range(..turn.number).nth(count - 1).is_none()
+            line.waiters.len() < count || line.waiters.range(..turn.number).nth(count - 1).is_none()
         };
         count > 0 && self.lines.get(want).as_deref().is_none_or(is_short)
     }

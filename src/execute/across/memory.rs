@@ -44,21 +44,21 @@ pub struct Need {
     pub is_source: bool,
 }
 
-pub enum Denial {
+pub enum MemoryError {
     /// A node cannot spare the memory, which another may.
     Full(Reply),
     Other(Reply),
 }
 
-impl From<Reply> for Denial {
+impl From<Reply> for MemoryError {
     fn from(error: Reply) -> Self {
         Self::Other(error)
     }
 }
 
-impl From<Denial> for Reply {
-    fn from(denial: Denial) -> Self {
-        let (Denial::Full(error) | Denial::Other(error)) = denial;
+impl From<MemoryError> for Reply {
+    fn from(error: MemoryError) -> Self {
+        let (MemoryError::Full(error) | MemoryError::Other(error)) = error;
         error
     }
 }
@@ -97,7 +97,7 @@ impl MemoryPermit {
         size: usize,
         held: usize,
         needs: impl Iterator<Item = Need>,
-    ) -> Result<Self, Denial> {
+    ) -> Result<Self, MemoryError> {
         let services = &context.executor.services;
         let mut permit = Self::empty(services);
         if size <= small_size(context) {
@@ -111,8 +111,8 @@ impl MemoryPermit {
         let needs = by_node(context, needs);
         for look in 1..=LOOKS {
             match permit.take_nodes(context, &needs).await {
-                Err(Denial::Full(_)) if look < LOOKS => permit = Self::empty(services),
-                Err(denial) => return Err(denial),
+                Err(MemoryError::Full(_)) if look < LOOKS => permit = Self::empty(services),
+                Err(error) => return Err(error),
                 Ok(()) => break,
             }
             sleep(LOOK_PAUSE).await;
@@ -131,7 +131,7 @@ impl MemoryPermit {
         &mut self,
         context: &Context,
         needs: &[(Rc<Node>, Need)],
-    ) -> Result<(), Denial> {
+    ) -> Result<(), MemoryError> {
         let (gateway, limit) = (context.own_gateway(), context.cluster().client_memory());
         let ceiling = limit.map_or(NODE_CAPACITY, |limit| NODE_CAPACITY.min(limit / 2));
         for (node, need) in needs {
@@ -150,7 +150,7 @@ impl MemoryPermit {
                 headroom = settled_headroom(&gateway, node, need.expected).await;
             }
             if need.least > headroom.most && (headroom.evicts || !need.is_source) {
-                return Err(Denial::Full(too_full(node, need.least, headroom)));
+                return Err(MemoryError::Full(too_full(node, need.least, headroom)));
             }
             self.is_tight |= need.expected > headroom.share.min(ceiling);
             if !need.is_source {
@@ -176,10 +176,10 @@ impl MemoryPermit {
     }
 
     /// Fails if the node that loads the values cannot spare so many bytes.
-    pub fn check_home(&self, bytes: usize) -> Result<(), Denial> {
+    pub fn check_home(&self, bytes: usize) -> Result<(), MemoryError> {
         match &self.home {
             Some((node, headroom)) if bytes > headroom.most => {
-                Err(Denial::Full(too_full(node, bytes, *headroom)))
+                Err(MemoryError::Full(too_full(node, bytes, *headroom)))
             }
             _ => Ok(()),
         }
@@ -217,7 +217,7 @@ async fn in_time<T>(
     context: &Context,
     what: &str,
     turn: impl Future<Output = T>,
-) -> Result<T, Denial> {
+) -> Result<T, MemoryError> {
     let (began, hold) = (Instant::now(), context.settings().cluster.hold);
     let (mut turn, left) = (pin!(turn), hold.saturating_sub(Waited::so_far()));
     let vacated = &context.services().across.vacated;
@@ -231,7 +231,7 @@ async fn in_time<T>(
         if began.elapsed() >= left.max(STANDSTILL) && vacated.load(Relaxed) == before {
             let reason = format!("other commands are using all that it may take of {what}").into();
             let failure = context.cluster().count(Failure::HoldExpired { hold, reason });
-            return Err(Denial::Other(failure.into()));
+            return Err(MemoryError::Other(failure.into()));
         }
         watch = STANDSTILL;
     }

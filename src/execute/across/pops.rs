@@ -1,6 +1,6 @@
 //! Pops from the first of several keys that has something.
 
-use super::waiting::{Stock, Waiter};
+use super::waiting::{Availability, Waiter};
 use crate::cluster::Query;
 use crate::command::{Call, End, Take};
 use crate::execute::Context;
@@ -21,18 +21,18 @@ pub async fn attempt(
     pop: &Pop<'_>,
     keys: &[&[u8]],
 ) -> Result<Option<Reply>, Reply> {
-    let mut stocks = waiter.take_stock(keys.len()).await?;
+    let mut states = waiter.look_at_keys(keys.len()).await?;
     // The keys were looked at in no particular order. An earlier one that was filled before a
     // later one may still have been seen empty, so those ahead of the find get a second look.
-    if let Some(found) = stocks.iter().position(|stock| matches!(stock, Stock::Something)) {
-        stocks.splice(..found, waiter.take_stock(found).await?);
+    if let Some(found) = states.iter().position(|state| matches!(state, Availability::Something)) {
+        states.splice(..found, waiter.look_at_keys(found).await?);
     }
-    for (key, stock) in keys.iter().zip(stocks) {
-        let reply = match stock {
-            Stock::Nothing | Stock::Owed => None,
-            Stock::Pending => break,
-            Stock::WrongType(error) => Some(error),
-            Stock::Something => pop.take_from(context, key).await?,
+    for (key, state) in keys.iter().zip(states) {
+        let reply = match state {
+            Availability::Nothing | Availability::Owed => None,
+            Availability::Pending => break,
+            Availability::WrongType(error) => Some(error),
+            Availability::Something => pop.take_from(context, key).await?,
         };
         let counts = |reply: &Reply| !(waiter.has_waited() && reply.is_error_of("WRONGTYPE"));
         if let Some(reply) = reply.filter(counts) {

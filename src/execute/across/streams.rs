@@ -7,7 +7,7 @@ use futures_util::{StreamExt, TryStreamExt};
 
 use super::lines::{Collection, Want};
 use super::scratch::concurrently;
-use super::waiting::{Stock, Waiter};
+use super::waiting::{Availability, Waiter};
 use crate::cluster::{Effect, Query};
 use crate::command::{Call, stream_options};
 use crate::execute::Context;
@@ -103,17 +103,17 @@ impl<'a> Read<'a> {
     }
 
     pub async fn attempt(&self, waiter: &Waiter<'_>) -> Result<Option<Reply>, Reply> {
-        let stocks = waiter.take_stock(if waiter.has_waited() { self.sources.len() } else { 0 });
-        let stocks = stocks.await?;
+        let states = waiter.look_at_keys(if waiter.has_waited() { self.sources.len() } else { 0 });
+        let states = states.await?;
         // A key that is named twice goes into two parts, or their entries could not be told apart.
         let (mut parts, mut mentions) = (BTreeMap::<_, Vec<_>>::new(), HashMap::<_, u32>::new());
         for source in &self.sources {
             let mention = *mentions.entry(source.key).and_modify(|it| *it += 1).or_default();
-            match stocks.get(source.number) {
-                Some(Stock::Nothing | Stock::Owed) => {}
+            match states.get(source.number) {
+                Some(Availability::Nothing | Availability::Owed) => {}
                 None if source.id == b">" && waiter.must_queue(source.number) => {}
                 // A plain reader outwaits a key that has changed its type; a group is gone with it.
-                Some(Stock::WrongType(_)) if self.group.is_none() => {}
+                Some(Availability::WrongType(_)) if self.group.is_none() => {}
                 _ => parts.entry((slot_of(source.key), mention)).or_default().push(*source),
             }
         }

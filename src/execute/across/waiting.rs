@@ -40,7 +40,7 @@ const UNTRACKED_POLL_SPACING: Duration = Duration::from_micros(200);
 const LONGEST_TURN: Duration = Duration::from_secs(2);
 
 /// What a key holds for one waiter.
-pub enum Stock {
+pub enum Availability {
     Nothing,
     /// Those ahead in its line will take all that it has.
     Owed,
@@ -56,7 +56,7 @@ pub struct Waiter<'a> {
     /// `None` for a command that does not block.
     patience: Option<(Timeout, &'a Interrupt)>,
     turn: Turn,
-    alarm: Rc<dyn Watcher>,
+    watcher: Rc<dyn Watcher>,
     has_waited: Cell<bool>,
     is_eager: Cell<bool>,
     is_in_line: Cell<bool>,
@@ -73,12 +73,12 @@ impl<'a> Waiter<'a> {
         patience: Option<(Timeout, &'a Interrupt)>,
         number: u64,
     ) -> Self {
-        let turn = Turn { number, bell: Arc::default() };
+        let turn = Turn { number, wakeup: Arc::default() };
         Self {
             context,
             wants,
             patience,
-            alarm: Rc::new(Alarm(turn.bell.clone())),
+            watcher: Rc::new(KeyWatcher(turn.wakeup.clone())),
             turn,
             has_waited: Cell::new(false),
             is_eager: Cell::new(false),
@@ -96,7 +96,7 @@ impl<'a> Waiter<'a> {
     }
 
     /// Repeats `attempt` whenever it might succeed, until it does. An attempt must begin with
-    /// [`Self::take_stock`] of all keys once the waiter has waited. `None` if a command that does
+    /// [`Self::look_at_keys`] of all keys once the waiter has waited. `None` if a command that does
     /// not block found nothing.
     pub async fn serve<T>(
         &self,
@@ -113,7 +113,7 @@ impl<'a> Waiter<'a> {
         self.join_lines();
         // The first attempt had nothing tracked, so a change since then would go unnoticed.
         if self.wants.iter().any(|want| self.should_track(want)) {
-            self.turn.bell.notify_one();
+            self.turn.wakeup.notify_one();
         }
         loop {
             // The cluster has answered, so the next outage gets `cluster.hold` in full.
@@ -121,7 +121,7 @@ impl<'a> Waiter<'a> {
             tokio::select! {
                 biased;
                 reply = self.end_of_patience() => return Err(reply),
-                () = self.turn.bell.notified() => {}
+                () = self.turn.wakeup.notified() => {}
                 () = self.time_to_poll() => {}
             }
             if let Some(reply) = self.without_stalling_others(attempt()).await? {
@@ -167,15 +167,15 @@ impl<'a> Waiter<'a> {
     }
 
     /// Looks at the first `count` keys, [`Self::patiently`].
-    pub async fn take_stock(&self, count: usize) -> Result<Vec<Stock>, Reply> {
+    pub async fn look_at_keys(&self, count: usize) -> Result<Vec<Availability>, Reply> {
         self.saw_wrong_type.set(false);
-        let stocks = concurrently(self.wants[..count].iter().map(|want| self.stock_of(want)));
-        self.patiently(stocks.try_collect()).await?
+        let states = concurrently(self.wants[..count].iter().map(|want| self.look_at(want)));
+        self.patiently(states.try_collect()).await?
     }
 
-    async fn stock_of(&self, want: &Want) -> Result<Stock, Reply> {
+    async fn look_at(&self, want: &Want) -> Result<Availability, Reply> {
         let gateway = if self.has_waited() && self.should_track(want) {
-            self.context.cluster().watches.add(&want.key, &self.alarm);
+            self.context.cluster().watches.add(&want.key, &self.watcher);
             self.tracking_gateway()
         } else {
             self.context.own_gateway()
@@ -189,7 +189,7 @@ impl<'a> Waiter<'a> {
         let length = gateway.run(slot_of(&want.key), &query).await?;
         if length.is_error_of("WRONGTYPE") {
             self.saw_wrong_type.set(true);
-            return Ok(Stock::WrongType(length));
+            return Ok(Availability::WrongType(length));
         }
         let length = length.into_result()?.as_integer().unwrap_or(0) as usize;
         Ok(self.share_of(want, length))
@@ -197,22 +197,22 @@ impl<'a> Waiter<'a> {
 
     /// A newcomer need not stand in line for a key that has enough for everyone: if it did, a
     /// line would never dissolve under a backlog, and consumers would take turns for good.
-    fn share_of(&self, want: &Want, length: usize) -> Stock {
+    fn share_of(&self, want: &Want, length: usize) -> Availability {
         let is_its_turn = !self.has_waited() || self.is_first_for(want);
         let has_some = match want.kind {
             // Only the read itself can tell.
-            Collection::Stream => return Stock::Something,
+            Collection::Stream => return Availability::Something,
             Collection::GroupStream | Collection::ClaimedStream => is_its_turn,
             _ if self.patience.is_none() => length > 0,
             _ => self.lines().reaches(&self.turn, want, length),
         };
         match (has_some, is_its_turn) {
-            (false, _) if length == 0 => Stock::Nothing,
-            (false, _) => Stock::Owed,
-            (true, true) => Stock::Something,
+            (false, _) if length == 0 => Availability::Nothing,
+            (false, _) => Availability::Owed,
+            (true, true) => Availability::Something,
             (true, false) => {
                 self.is_eager.set(true);
-                Stock::Pending
+                Availability::Pending
             }
         }
     }
@@ -278,7 +278,7 @@ impl<'a> Waiter<'a> {
         let outcome = attempt.await;
         self.join_lines();
         // It may have become the first of a line without being told.
-        self.turn.bell.notify_one();
+        self.turn.wakeup.notify_one();
         outcome
     }
 
@@ -308,7 +308,7 @@ impl Drop for Waiter<'_> {
         }
         if self.has_waited() {
             for want in &self.wants {
-                self.context.cluster().watches.remove(&want.key, &*self.alarm);
+                self.context.cluster().watches.remove(&want.key, &*self.watcher);
             }
             if self.spans_slots {
                 self.context.services().across.waiters.dec();
@@ -317,17 +317,17 @@ impl Drop for Waiter<'_> {
     }
 }
 
-const BELLS_PER_TURN: usize = 16;
+const WAKEUPS_PER_TURN: usize = 16;
 
 thread_local! {
-    /// A task is ringing them whenever there are any.
+    /// A task is waking them whenever there are any.
     static DUE: RefCell<VecDeque<Arc<Notify>>> = RefCell::default();
 }
 
 /// Wakes waiters whose keys have changed, a few at a time, so that other clients get their turns.
-struct Alarm(Arc<Notify>);
+struct KeyWatcher(Arc<Notify>);
 
-impl Watcher for Alarm {
+impl Watcher for KeyWatcher {
     fn key_changed(&self, _key: &[u8]) {
         self.everything_changed();
     }
@@ -335,19 +335,19 @@ impl Watcher for Alarm {
     fn everything_changed(&self) {
         DUE.with_borrow_mut(|due| {
             if due.is_empty() {
-                spawn_local(ring_all());
+                spawn_local(wake_all());
             }
             due.push_back(self.0.clone());
         });
     }
 }
 
-async fn ring_all() {
-    let ring_some = |due: &mut VecDeque<Arc<Notify>>| {
-        due.drain(..due.len().min(BELLS_PER_TURN)).for_each(|bell| bell.notify_one());
+async fn wake_all() {
+    let wake_some = |due: &mut VecDeque<Arc<Notify>>| {
+        due.drain(..due.len().min(WAKEUPS_PER_TURN)).for_each(|wakeup| wakeup.notify_one());
         !due.is_empty()
     };
-    while DUE.with_borrow_mut(ring_some) {
+    while DUE.with_borrow_mut(wake_some) {
         yield_now().await;
     }
 }

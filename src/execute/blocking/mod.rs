@@ -30,27 +30,27 @@ pub(super) use timeout::{GRACE, ROUTE_CHECK_PERIOD};
 /// Runs a prepared call that may block and whose keys are in one slot.
 pub async fn run(context: &Context, call: &Call, interrupt: &Interrupt) -> Result<Reply, Reply> {
     // A bad timeout is left to the server, which knows which of several errors to report.
-    let (timeout, call, way) = match Timeout::start(call) {
-        Err(_) => (Timeout::NEVER, call.clone(), Some(Way::Rejected)),
-        Ok(None) => (Timeout::NEVER, call.clone(), Some(Way::Leased)),
+    let (timeout, call, mode) = match Timeout::start(call) {
+        Err(_) => (Timeout::NEVER, call.clone(), Some(Mode::Rejected)),
+        Ok(None) => (Timeout::NEVER, call.clone(), Some(Mode::Leased)),
         Ok(Some(it)) => match it.unless_held(context, resolve_last_ids(context, call)).await {
             Ok(call) => (it, call, None),
-            Err(error) if error == NO_LAST_ID => (it, call.clone(), Some(Way::LeasedOnce)),
+            Err(error) if error == NO_LAST_ID => (it, call.clone(), Some(Mode::LeasedOnce)),
             Err(error) => return Err(error),
         },
     };
-    let shared = || SharedWait::new(context, &call, (timeout, interrupt)).map(Way::Shared);
-    let way = way.or_else(shared).unwrap_or(Way::Rejected);
+    let shared = || SharedWait::new(context, &call, (timeout, interrupt)).map(Mode::Shared);
+    let mode = mode.or_else(shared).unwrap_or(Mode::Rejected);
     let slot = super::slot_for(context, &call);
     let retry = Retry::new(&context.gateway, slot);
-    let mut waiter = Waiter {
+    let mut waiter = BlockedCall {
         context,
         call: &call,
         slot,
         timeout,
         interrupt,
         retry,
-        way,
+        mode,
         has_looked: false,
         lost: None,
     };
@@ -71,7 +71,7 @@ pub async fn run(context: &Context, call: &Call, interrupt: &Interrupt) -> Resul
 }
 
 /// How a command comes by its connection.
-enum Way<'a> {
+enum Mode<'a> {
     /// It takes a lease only if one is to spare.
     Shared(SharedWait<'a>),
     /// Only a node can do its waiting.
@@ -82,21 +82,21 @@ enum Way<'a> {
     Rejected,
 }
 
-struct Waiter<'a> {
+struct BlockedCall<'a> {
     context: &'a Context,
     call: &'a Call,
     slot: Slot,
     timeout: Timeout,
     interrupt: &'a Interrupt,
     retry: Retry,
-    way: Way<'a>,
+    mode: Mode<'a>,
     /// A node has accepted the command, so its keys had nothing.
     has_looked: bool,
     /// The node, with its run id, whose connection ended while it may have been popping.
     lost: Option<(Rc<Node>, String)>,
 }
 
-impl Waiter<'_> {
+impl BlockedCall<'_> {
     /// `None` if it was interrupted or overdue before it got anything.
     async fn run(&mut self) -> Result<Option<Reply>, Failure> {
         let (mut was_sent, mut refusal) = (false, None);
@@ -111,8 +111,8 @@ impl Waiter<'_> {
                 () = timeout.runs_out_in_hold() => return Ok(None),
             };
             let mut place = None;
-            let lease = match &self.way {
-                Way::Shared(wait) => match Box::pin(wait.serve(target)).await {
+            let lease = match &self.mode {
+                Mode::Shared(wait) => match Box::pin(wait.serve(target)).await {
                     Ok((Served::Lease(lease), in_line)) => {
                         place = Some(in_line);
                         Ok(lease)
@@ -127,7 +127,7 @@ impl Waiter<'_> {
                 },
             };
             let Ok(lease) = lease.map_err(|refused| refusal = Some(refused)) else { continue };
-            if replace(&mut was_sent, true) && matches!(self.way, Way::LeasedOnce) {
+            if replace(&mut was_sent, true) && matches!(self.mode, Mode::LeasedOnce) {
                 return Ok(Some(NO_LAST_ID));
             }
             let (node, run_id, asking) = (lease.node.clone(), lease.node.run_id(), lease.asking);
@@ -163,7 +163,7 @@ impl Waiter<'_> {
 
     async fn lease(&self, target: &Target) -> Result<Result<Lease, Refusal>, Failure> {
         let gateway = &self.context.gateway;
-        if matches!(self.way, Way::Leased | Way::LeasedOnce) {
+        if matches!(self.mode, Mode::Leased | Mode::LeasedOnce) {
             return gateway.long_lease(target).await;
         }
         let mut lease = gateway.lease(&target.node).await?;
@@ -213,7 +213,7 @@ impl Waiter<'_> {
             !asking && (!is_owner || can_go_ahead && cluster.is_migrating(slot))
         };
         // A waiter that can do without its lease gives it up to a full node, if it can tell that one.
-        let (context, can_share) = (self.context, matches!(self.way, Way::Shared(_)));
+        let (context, can_share) = (self.context, matches!(self.mode, Mode::Shared(_)));
         let is_in_the_way = || can_share && node.is_full() && context.own_gateway().is_linked(node);
         let over = is_over(self.interrupt, self.timeout);
         let rerouted = async {

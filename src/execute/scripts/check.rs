@@ -7,8 +7,7 @@ use super::lua::{Argument, Condition, List, Part, Quantity, Site, Text};
 use super::wrapping::{FCALL, FIRST_KEY, Home};
 use crate::command::{Call, Command, CommandTable, Reach};
 use crate::execute::Context;
-use crate::execute::names::{decides_slot, has_tag};
-use crate::keyspace::{Slot, is_reserved, slot_of};
+use crate::keyspace::{Slot, hash_tag, is_reserved, slot_of};
 use crate::resp::RequestBuf;
 
 /// No more of a name is looked at, and no more of a command's arguments.
@@ -16,7 +15,7 @@ const LONGEST_VALUE: usize = 1024;
 const MOST_ARGUMENTS: usize = 64;
 
 /// Why a script is refused.
-pub enum Objection {
+pub enum Violation {
     /// It would see one shard, or other databases.
     Command(String),
     /// A key or a pattern.
@@ -73,7 +72,7 @@ impl<'a> Check<'a> {
 
     /// The prelude stops whatever else goes wrong. That is as good if nothing is written before,
     /// and better if the script may never get there.
-    pub fn check_script(&self) -> Result<(), Objection> {
+    pub fn check_script(&self) -> Result<(), Violation> {
         let is_plain = self.context.has_plain_names();
         let has_one_shard = || self.context.cluster().masters().len() == 1;
         for (act, (site, condition), is_sure) in &self.acts {
@@ -99,7 +98,7 @@ impl<'a> Check<'a> {
     }
 
     /// Nothing watches a function as it runs, so what is in doubt is refused.
-    pub fn check_function(&self) -> Result<(), Objection> {
+    pub fn check_function(&self) -> Result<(), Violation> {
         let names = self.context.names();
         let mut has_unknown_commands = self.analysis.has_hidden_calls;
         let mut has_unknown_keys = has_unknown_commands;
@@ -107,20 +106,20 @@ impl<'a> Check<'a> {
             self.check(act)?;
             match act {
                 Act::Unknown => (has_unknown_commands, has_unknown_keys) = (true, true),
-                Act::Doubtful(name) => return Err(Objection::Command(name.to_string())),
+                Act::Doubtful(name) => return Err(Violation::Command(name.to_string())),
                 Act::Lists(pattern)
                     if self.call.slot().is_none() || self.slot_of(pattern).is_none() =>
                 {
-                    return Err(Objection::UnknownPattern);
+                    return Err(Violation::UnknownPattern);
                 }
                 Act::Lists(pattern) if names.pin_of(0, &pattern.start).is_some() => {
-                    return Err(Objection::Pinned(pattern.start.clone()));
+                    return Err(Violation::Pinned(pattern.start.clone()));
                 }
                 Act::Uses(keys) => {
                     has_unknown_keys |= keys.iter().any(|key| key.start.is_empty());
                     if let Some(key) = keys.iter().find(|key| names.pin_of(0, &key.start).is_some())
                     {
-                        return Err(Objection::Pinned(key.start.clone()));
+                        return Err(Violation::Pinned(key.start.clone()));
                     }
                 }
                 _ => {}
@@ -132,11 +131,11 @@ impl<'a> Check<'a> {
             let is_wide =
                 |it: &Command| matches!(it.reach(), Reach::Keys | Reach::Scan | Reach::Shard);
             if let Some(command) = command.filter(|it| has_unknown_commands && is_wide(it)) {
-                return Err(Objection::Command(command.name.clone()));
+                return Err(Violation::Command(command.name.clone()));
             } else if is_reserved(word) {
-                return Err(Objection::Reserved);
+                return Err(Violation::Reserved);
             } else if names.pin_of(0, word).is_some() {
-                return Err(Objection::Pinned(word.into()));
+                return Err(Violation::Pinned(word.into()));
             }
         }
         Ok(())
@@ -156,17 +155,17 @@ impl<'a> Check<'a> {
         keys.map(|key| &key.start[..])
     }
 
-    fn check(&self, act: &Act) -> Result<(), Objection> {
+    fn check(&self, act: &Act) -> Result<(), Violation> {
         let (names, db) = (self.context.names(), self.context.db);
         match act {
-            Act::Forbidden(name) => Err(Objection::Command(name.to_string())),
-            Act::Lists(pattern) if is_reserved(&pattern.start) => Err(Objection::Reserved),
+            Act::Forbidden(name) => Err(Violation::Command(name.to_string())),
+            Act::Lists(pattern) if is_reserved(&pattern.start) => Err(Violation::Reserved),
             Act::Lists(pattern) => {
                 let is_settled = pattern.is_whole || literal_start(&pattern.start) != pattern.start;
                 match self.slot_of(pattern) {
                     Some(slot) if Some(slot) == self.home.slot => Ok(()),
                     None if !is_settled => Ok(()),
-                    _ => Err(Objection::Outside(pattern.start.clone())),
+                    _ => Err(Violation::Outside(pattern.start.clone())),
                 }
             }
             Act::Uses(keys) => keys.iter().try_for_each(|key| {
@@ -175,9 +174,9 @@ impl<'a> Check<'a> {
                 // A function's keys are not mapped, so it can use those of any slot on its node.
                 let is_mapped = !names.is_identity(db) && self.call.command.kind != FCALL;
                 match () {
-                    () if is_reserved(&key.start) => Err(Objection::Reserved),
+                    () if is_reserved(&key.start) => Err(Violation::Reserved),
                     () if is_mapped && is_placed && is_outside() => {
-                        Err(Objection::Outside(key.start.clone()))
+                        Err(Violation::Outside(key.start.clone()))
                     }
                     () => Ok(()),
                 }
@@ -195,7 +194,8 @@ impl<'a> Check<'a> {
         // Its start leads to the slot, also with more after it.
         let pattern = self.acts.iter().find_map(|(act, ..)| match act {
             Act::Lists(pattern) if self.slot_of(pattern).is_some() => {
-                Some(literal_start(&pattern.start)).filter(|it| is_pinned(it) || has_tag(it))
+                Some(literal_start(&pattern.start))
+                    .filter(|it| is_pinned(it) || hash_tag(it).is_some())
             }
             _ => None,
         });
@@ -205,7 +205,7 @@ impl<'a> Check<'a> {
             return Home { slot, guarded: guarded.filter(|name| Some(slot_of(name)) == slot) };
         }
         let pin = self.used_keys().find(is_pinned);
-        let mut pins = names.pins().iter().filter(|pin| pin.database == db);
+        let mut pins = names.pins_in(db);
         let guarded = match (pin, pattern) {
             (None, Some(pattern)) => Some(stored(pattern)),
             _ => (pin.into_iter().chain(self.words()).find_map(|word| names.pin_of(db, word)))
@@ -226,7 +226,7 @@ impl<'a> Check<'a> {
         let (names, db, start) =
             (self.context.names(), self.context.db, literal_start(&pattern.start));
         let is_confined =
-            pattern.is_whole && start == pattern.start || decides_slot(names, db, start);
+            pattern.is_whole && start == pattern.start || names.decides_slot(db, start);
         is_confined.then(|| slot_of(&names.stored(db, start)))
     }
 

@@ -82,7 +82,7 @@ pub fn prepare(context: &Context, call: Call) -> Result<Call, Reply> {
         return Ok(call);
     }
     let run = Check::new(context, &call, &analysis);
-    run.check_script().map_err(|objection| objection.refuse(context, &call))?;
+    run.check_script().map_err(|violation| violation.refuse(context, &call))?;
     if is_plain && call.command.kind == EVAL && script.is_yet_to_be_shared() {
         // Only this tells the other proxies what its digest stands for.
         let (context, script) = (context.clone(), script.clone());
@@ -115,7 +115,7 @@ fn check_function(context: &Context, call: &Call) -> Result<(), Reply> {
     }
     let analysis = prepared::analysis_of(context, call).filter(|it| it.has_undeclared_keys);
     let result = analysis.map_or(Ok(()), |it| Check::new(context, call, &it).check_function());
-    result.map_err(|objection| objection.refuse(context, call))
+    result.map_err(|violation| violation.refuse(context, call))
 }
 
 /// Whether [`look_up`] must come before [`prepare`], or before a command is queued.

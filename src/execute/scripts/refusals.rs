@@ -2,7 +2,7 @@
 
 use memchr::memmem;
 
-use super::check::{Check, Objection, literal_start};
+use super::check::{Check, Violation, literal_start};
 use super::prepared::{analysis_of, without_prelude};
 use super::wrapping::{FCALL, is_guard};
 use crate::command::Call;
@@ -25,7 +25,7 @@ const ELSEWHERE: [&str; 3] = [
 
 const SHOWN_BYTES: usize = 128;
 
-impl Objection {
+impl Violation {
     /// The error for a client's call that is not sent.
     pub fn refuse(&self, context: &Context, call: &Call) -> Reply {
         let keys: Vec<_> = call.keys().map(|key| context.names().stored(context.db, key)).collect();
@@ -74,13 +74,13 @@ pub fn explain(context: &Context, request: Request<'_>, error: &[u8]) -> Option<
         let inside = |start: &str, end: &str| {
             own.strip_prefix(start.as_bytes())?.strip_suffix(end.as_bytes())
         };
-        let objection = match (inside(CANNOT_CALL, "'"), inside(USED, OUTSIDE)) {
-            (Some(name), _) => Objection::Command(String::from_utf8_lossy(name).into()),
-            (_, Some(name)) => Objection::Outside(name.into()),
-            _ => (own == RESERVED.as_bytes()).then_some(Objection::Reserved)?,
+        let violation = match (inside(CANNOT_CALL, "'"), inside(USED, OUTSIDE)) {
+            (Some(name), _) => Violation::Command(String::from_utf8_lossy(name).into()),
+            (_, Some(name)) => Violation::Outside(name.into()),
+            _ => (own == RESERVED.as_bytes()).then_some(Violation::Reserved)?,
         };
         let keys: Vec<_> = call.keys().filter(|key| !is_guard(key)).collect();
-        format!("{START}{}", objection.report(context, &call, &keys))
+        format!("{START}{}", violation.report(context, &call, &keys))
     } else {
         let text = str::from_utf8(&text[1..]).ok().filter(|text| text.starts_with("ERR "))?;
         ELSEWHERE.iter().any(|phrase| text.contains(phrase)).then_some(())?;

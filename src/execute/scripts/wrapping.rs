@@ -47,7 +47,6 @@ pub fn wrap(
     own: Digest,
     script: Option<&[u8]>,
 ) -> Call {
-    let pins = || names.pins().iter().filter(|pin| pin.database == db);
     let mark = [RESERVED, &hex(&own)].concat();
     let mut args = stored_args(names, db, call);
     args[1] = script.unwrap_or(&mark).into();
@@ -64,7 +63,7 @@ pub fn wrap(
         args[2] = number(key_count + GUARD_SUFFIXES.len());
     }
 
-    pins().for_each(|pin| describe(pin, slot, &mut args));
+    names.pins_in(db).for_each(|pin| describe(pin, slot, &mut args));
     let plain_prefix = slot.map(|slot| plain_prefix(db, slot)).unwrap_or_default();
     args.extend([number(db), number(argument_count), number(key_count)]);
     args.extend([number(slot.map_or(-1, i32::from)), plain_prefix.into(), mark[..].into()]);

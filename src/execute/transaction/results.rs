@@ -13,7 +13,7 @@ const SKIPPED: Reply = Reply::fixed(
 
 /// What became of one command, or of one share of a fan-out.
 #[derive(Clone)]
-enum Fate {
+enum StepResult {
     Ran(Reply),
     DidNotRun(Reply),
     Unknown,
@@ -21,9 +21,9 @@ enum Fate {
 
 pub struct Results<'a> {
     steps: &'a [Step],
-    /// The fates of all shares of all steps, in order.
-    fates: Vec<Fate>,
-    /// Where each step's fates begin, and where the last one's end.
+    /// The results of all shares of all steps, in order.
+    results: Vec<StepResult>,
+    /// Where each step's results begin, and where the last one's end.
     starts: Vec<usize>,
     /// The error that speaks for the whole transaction as long as nothing of it is known to have run.
     failure: Option<Reply>,
@@ -41,8 +41,8 @@ impl<'a> Results<'a> {
             };
             starts.push(count);
         }
-        let fates = vec![Fate::DidNotRun(SKIPPED); count];
-        Self { steps, fates, starts, failure: None, large: None }
+        let results = vec![StepResult::DidNotRun(SKIPPED); count];
+        Self { steps, results, starts, failure: None, large: None }
     }
 
     /// Nothing is started after a failure: it may depend on what did not run.
@@ -51,16 +51,17 @@ impl<'a> Results<'a> {
     }
 
     pub fn record_part(&mut self, part: &Part, result: Result<Reply, Failure>) {
-        let fate = match result {
+        let result = match result {
             Ok(reply) if !reply.is_error() => {
                 self.large = (reply.raw().len() >= LARGE).then(|| reply.clone());
                 let mut replies = reply.elements();
-                return self.set(part, || replies.next().map_or(Fate::Unknown, Fate::Ran));
+                return self
+                    .set(part, || replies.next().map_or(StepResult::Unknown, StepResult::Ran));
             }
             Ok(error) => {
                 let cause = error.text();
                 self.failure.get_or_insert(error);
-                Fate::DidNotRun(Reply::refusal(format!(
+                StepResult::DidNotRun(Reply::refusal(format!(
                     "the command did not run, because the node of slot {} refused \
                      its part of the transaction: {cause}",
                     part.slot
@@ -68,15 +69,15 @@ impl<'a> Results<'a> {
             }
             Err(Failure::OutcomeUnknown) => {
                 self.failure = Some(Failure::OutcomeUnknown.into());
-                Fate::Unknown
+                StepResult::Unknown
             }
             Err(failure) => {
                 let error = Reply::from(failure);
                 self.failure.get_or_insert_with(|| error.clone());
-                Fate::DidNotRun(error)
+                StepResult::DidNotRun(error)
             }
         };
-        self.set(part, || fate.clone());
+        self.set(part, || result.clone());
     }
 
     /// Records the reply to a step that ran by itself.
@@ -86,23 +87,23 @@ impl<'a> Results<'a> {
         {
             self.failure = Some(reply.clone());
         }
-        self.fates[self.starts[step]] = Fate::Ran(reply);
+        self.results[self.starts[step]] = StepResult::Ran(reply);
     }
 
-    fn set(&mut self, part: &Part, mut fate: impl FnMut() -> Fate) {
+    fn set(&mut self, part: &Part, mut result: impl FnMut() -> StepResult) {
         for (place, _) in &part.commands {
-            self.fates[self.starts[place.step] + place.share] = fate();
+            self.results[self.starts[place.step] + place.share] = result();
         }
     }
 
     pub fn into_reply(self, context: &Context) -> Reply {
         if let Some(failure) = &self.failure
-            && !self.fates.iter().any(|fate| matches!(fate, Fate::Ran(_)))
+            && !self.results.iter().any(|result| matches!(result, StepResult::Ran(_)))
         {
             return failure.clone();
         }
         let replies = self.steps.iter().zip(self.starts.windows(2)).map(|(step, range)| {
-            let reply = merged(step, &self.fates[range[0]..range[1]]);
+            let reply = merged(step, &self.results[range[0]..range[1]]);
             let Some(prepared) = step.prepared() else { return reply };
             execute::amended(&context.in_database(step.db), step.original.command, prepared, reply)
         });
@@ -115,13 +116,13 @@ impl<'a> Results<'a> {
     }
 }
 
-fn merged(step: &Step, fates: &[Fate]) -> Reply {
+fn merged(step: &Step, results: &[StepResult]) -> Reply {
     let (mut replies, mut error) = (Vec::new(), None);
-    for fate in fates {
-        match fate {
-            Fate::Ran(reply) => replies.push(reply.clone()),
-            Fate::DidNotRun(cause) => error = error.or(Some(cause)),
-            Fate::Unknown => return Failure::OutcomeUnknown.into(),
+    for result in results {
+        match result {
+            StepResult::Ran(reply) => replies.push(reply.clone()),
+            StepResult::DidNotRun(cause) => error = error.or(Some(cause)),
+            StepResult::Unknown => return Failure::OutcomeUnknown.into(),
         }
     }
     match (error, &step.route) {

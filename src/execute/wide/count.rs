@@ -10,9 +10,8 @@ use bytes::Bytes;
 use futures_util::future::{join, join_all};
 
 use super::walk::{Page, Walk, all_slots, read_from};
-use crate::cluster::{Node, Query, Survey, info_field};
-use crate::execute::Context;
-use crate::keyspace::{Slot, slot_of};
+use crate::cluster::{Gateway, Node, Query, Survey, info_field};
+use crate::keyspace::{Names, Slot, slot_of};
 use crate::resp::Reply;
 
 /// Up to this many stored keys are counted exactly, which takes remembering a hash of each: a scan
@@ -20,7 +19,7 @@ use crate::resp::Reply;
 pub const EXACT_KEYS: u64 = 2_000_000;
 
 #[derive(Clone, Copy, Default)]
-pub struct Figures {
+pub struct DbStats {
     pub keys: u64,
     pub expires: u64,
     /// The mean of the times to live, in milliseconds.
@@ -52,14 +51,14 @@ pub struct KeyStats {
 }
 
 impl KeyStats {
-    pub async fn of_all(context: &Context, survey: &Survey) -> Vec<Option<Self>> {
-        join_all(survey.masters.iter().map(|master| Self::of(context, master))).await
+    pub async fn of_all(gateway: &Rc<Gateway>, survey: &Survey) -> Vec<Option<Self>> {
+        join_all(survey.masters.iter().map(|master| Self::of(gateway, master))).await
     }
 
-    pub async fn of(context: &Context, master: &Rc<Node>) -> Option<Self> {
+    pub async fn of(gateway: &Rc<Gateway>, master: &Rc<Node>) -> Option<Self> {
         let queries = [&["INFO", "server", "persistence", "stats", "keyspace"][..], &["DBSIZE"]];
         let [info, size] =
-            queries.map(async |args| read_from(context, master, &Query::read(args)).await);
+            queries.map(async |args| read_from(gateway, master, &Query::read(args)).await);
         let (info, size) = join(info, size).await;
         let mut stats =
             Self { info: info.ok()?.into_result().ok()?.text().into(), ..Self::default() };
@@ -91,7 +90,7 @@ impl KeyStats {
 #[derive(Clone, Default)]
 pub struct MasterCount {
     /// `None` stands for the keys that no client can see.
-    pub databases: BTreeMap<Option<u32>, Figures>,
+    pub databases: BTreeMap<Option<u32>, DbStats>,
     /// As they were before the count.
     pub stats: KeyStats,
     /// How many keys of a database could be asked for their expiry; the maximum if that was enough.
@@ -122,12 +121,13 @@ type Found = BTreeMap<Option<u32>, (u64, Vec<Bytes>)>;
 
 /// Takes over those of `earlier` that still hold.
 pub async fn count(
-    context: &Context,
+    gateway: &Rc<Gateway>,
+    names: &Names,
     earlier: &MasterCounts,
     probes: usize,
 ) -> Result<MasterCounts, Reply> {
-    let survey = context.cluster().survey().await?;
-    let stats = KeyStats::of_all(context, &survey).await;
+    let survey = gateway.cluster.survey().await?;
+    let stats = KeyStats::of_all(gateway, &survey).await;
     let mut counts = MasterCounts::new();
     for (master, stats) in survey.masters.iter().zip(stats) {
         let stats = stats.unwrap_or_default();
@@ -140,10 +140,10 @@ pub async fn count(
     let is_known = Vec::from_iter(survey.masters.iter().map(|it| counts[&it.id].is_reusable));
     slots.retain(|slot| !survey.holders(*slot).iter().any(|index| is_known[*index]));
     let is_migrating = survey.is_migrating;
-    let (found, was_repeated) = find(context, survey, slots, probes).await?;
+    let (found, was_repeated) = find(gateway, names, survey, slots, probes).await?;
     let is_calm = !is_migrating && !was_repeated;
     for (id, found) in found {
-        add(context, counts.entry(id).or_default(), found, is_calm, probes).await;
+        add(gateway, counts.entry(id).or_default(), found, is_calm, probes).await;
     }
     counts.values_mut().for_each(|count| count.is_reusable = is_calm);
     Ok(counts)
@@ -151,7 +151,8 @@ pub async fn count(
 
 /// Also says whether any slot had to be read twice.
 async fn find(
-    context: &Context,
+    gateway: &Rc<Gateway>,
+    names: &Names,
     survey: Survey,
     slots: Vec<Slot>,
     kept: usize,
@@ -165,7 +166,7 @@ async fn find(
         *was_repeated |= page.is_repeat;
         let found = found.entry(page.master.id.clone()).or_default();
         for key in page.keys {
-            let db = context.names().original(&key).map(|(db, _)| db);
+            let db = names.original(&key).map(|(db, _)| db);
             let hash = hasher.hash_one(&key);
             let set = &mut seen[hash as usize % 256];
             let is_new = match *total < EXACT_KEYS {
@@ -180,7 +181,7 @@ async fn find(
         }
         Ok(())
     };
-    Walk::new(context, survey, None).over(slots, &note).await?;
+    Walk::new(gateway.clone(), survey, None).over(slots, &note).await?;
     let (found, was_repeated, ..) = state.take();
     Ok((found, was_repeated))
 }
@@ -188,7 +189,7 @@ async fn find(
 /// The master knows how many of its keys expire. So the keys of its largest database need not be
 /// asked, as long as that figure is about the keys that were found.
 async fn add(
-    context: &Context,
+    gateway: &Rc<Gateway>,
     count: &mut MasterCount,
     found: Found,
     is_calm: bool,
@@ -206,7 +207,7 @@ async fn add(
             (0.0, 0.0)
         } else {
             is_complete &= first.len() as u64 == keys;
-            expiry_of(context, &first).await.unwrap_or((share.min(1.0), stats.ttl))
+            expiry_of(gateway, &first).await.unwrap_or((share.min(1.0), stats.ttl))
         };
         let expires = (keys as f64 * share).round() as u64;
         let figures = count.databases.entry(db).or_default();
@@ -221,17 +222,20 @@ async fn add(
 }
 
 /// The share of the keys that expire, and their mean time to live. `None` if none could be asked.
-pub async fn expiry_of(context: &Context, keys: &[Bytes]) -> Option<(f64, f64)> {
-    let found = Vec::from_iter(expiry_times(context, keys).await?.into_iter().flatten());
+pub async fn expiry_of(gateway: &Rc<Gateway>, keys: &[Bytes]) -> Option<(f64, f64)> {
+    let found = Vec::from_iter(expiry_times(gateway, keys).await?.into_iter().flatten());
     let (expiring, ttl) =
         (found.iter().flatten().count() as f64, found.iter().flatten().sum::<f64>());
     (!found.is_empty()).then(|| (expiring / found.len() as f64, ttl / expiring.max(1.0)))
 }
 
 /// For each key that exists, its time to live, if it has one.
-pub async fn expiry_times(context: &Context, keys: &[Bytes]) -> Option<Vec<Option<Option<f64>>>> {
+pub async fn expiry_times(
+    gateway: &Rc<Gateway>,
+    keys: &[Bytes],
+) -> Option<Vec<Option<Option<f64>>>> {
     let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_millis() as i64;
-    let (gateway, mut times) = (context.plain_gateway(), Vec::new());
+    let mut times = Vec::new();
     for keys in keys.chunks(1000) {
         let questions = keys.iter().map(async |key| {
             let query = Query::read(&[&b"PEXPIRETIME"[..], key]);

@@ -4,6 +4,7 @@
 //! also serves everyone who asked before it began. Only a plain INFO, which libraries and agents
 //! send all the time, takes an older one, and only when counting has used up its allowance.
 
+use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
@@ -15,7 +16,8 @@ use tokio_util::sync::CancellationToken;
 
 use super::count::{EXACT_KEYS, KeyStats, MasterCounts, count, databases_in};
 use super::first_keys::FirstKeys;
-use crate::execute::Context;
+use crate::cluster::Gateway;
+use crate::keyspace::Names;
 use crate::resp::Reply;
 
 /// This many keys cost too little to count for any allowance.
@@ -46,7 +48,7 @@ pub struct KeyCounts {
 
 /// Each has an allowance of its own, so that routine writes do not delay the news of a database.
 #[derive(Clone, Copy)]
-enum Occasion {
+enum Trigger {
     Written,
     /// A master's number of keys has changed.
     Resized,
@@ -57,7 +59,7 @@ enum Occasion {
 #[derive(Default)]
 struct State {
     latest: Option<Arc<KeyCount>>,
-    /// For each [`Occasion`], until when its allowance is spent.
+    /// For each [`Trigger`], until when its allowance is spent.
     spent_until: [Option<Instant>; 3],
     last_began: Option<Instant>,
     /// When plain INFO last asked for a count, and a token that is cancelled at its end.
@@ -78,7 +80,12 @@ impl KeyCounts {
 
     /// A count that includes every write before this call. `probes` is how many keys of each master
     /// and database may be asked for their expiry.
-    pub async fn current(&self, context: &Context, probes: usize) -> Result<Arc<KeyCount>, Reply> {
+    pub async fn current(
+        &self,
+        gateway: &Rc<Gateway>,
+        names: &Names,
+        probes: usize,
+    ) -> Result<Arc<KeyCount>, Reply> {
         let asked = Instant::now();
         let _turn = self.turn.lock().await;
         let (latest, none) = (self.latest(), MasterCounts::new());
@@ -88,7 +95,7 @@ impl KeyCounts {
         let began = *self.state.lock().last_began.insert(Instant::now());
         self.first_keys.count_begins();
         let masters =
-            count(context, latest.as_ref().map_or(&none, |it| &it.masters), probes).await?;
+            count(gateway, names, latest.as_ref().map_or(&none, |it| &it.masters), probes).await?;
         let count = Arc::new(KeyCount { masters, began, probes });
         self.state.lock().latest = Some(count.clone());
         self.first_keys.count_ends(&count.masters, began);
@@ -99,7 +106,8 @@ impl KeyCounts {
     /// and their stats of now.
     pub async fn affordable(
         self: &Arc<Self>,
-        context: &Context,
+        gateway: &Rc<Gateway>,
+        names: &Names,
         masters: &[(String, KeyStats)],
     ) -> Option<(Arc<KeyCount>, bool)> {
         let (latest, now) = (self.latest(), Instant::now());
@@ -116,14 +124,14 @@ impl KeyCounts {
         }
         let found = latest.iter().flat_map(|it| databases_in(&it.masters));
         let found = found.fold(0, |bits, db| bits | 1 << (db % u64::BITS));
-        let occasion = match is_resized {
-            false => Occasion::Written,
-            true if self.selected.load(Relaxed) & !found == 0 => Occasion::Resized,
-            true => Occasion::MaybeFilled,
+        let trigger = match is_resized {
+            false => Trigger::Written,
+            true if self.selected.load(Relaxed) & !found == 0 => Trigger::Resized,
+            true => Trigger::MaybeFilled,
         };
         let running = {
             let mut state = self.state.lock();
-            let spent_until = state.spent_until[occasion as usize].unwrap_or(now).max(now);
+            let spent_until = state.spent_until[trigger as usize].unwrap_or(now).max(now);
             let mut running = state.running.clone().filter(|(_, end)| !end.is_cancelled());
             let is_needed = is_resized && changed <= EXACT_KEYS && self.first_keys.is_incomplete();
             let is_free = changed <= FEW_KEYS || is_needed;
@@ -134,9 +142,9 @@ impl KeyCounts {
             if has_room && (is_free || spent_until < now + SAVED_UP) {
                 let cost = Duration::from_secs_f64(changed as f64 / KEYS_PER_SECOND);
                 if !is_free {
-                    state.spent_until[occasion as usize] = Some(spent_until + cost);
+                    state.spent_until[trigger as usize] = Some(spent_until + cost);
                 }
-                running = Some((now, self.clone().start(context.clone())));
+                running = Some((now, self.clone().start(gateway.clone(), names.clone())));
                 state.running.clone_from(&running);
             } else if latest.is_some() && !is_waiting {
                 running = None;
@@ -154,11 +162,11 @@ impl KeyCounts {
     }
 
     /// In a task of its own, as it may outlast the patience of whoever wanted it.
-    fn start(self: Arc<Self>, context: Context) -> CancellationToken {
+    fn start(self: Arc<Self>, gateway: Rc<Gateway>, names: Names) -> CancellationToken {
         let ended = CancellationToken::new();
         let end = ended.clone().drop_guard();
         spawn_local(async move {
-            if let Err(error) = self.current(&context, PROBES).await {
+            if let Err(error) = self.current(&gateway, &names, PROBES).await {
                 tracing::warn!("INFO could not count the keys of each database: {}", error.text());
             }
             drop(end);

@@ -2,6 +2,7 @@
 //! list them without counting again.
 
 use std::collections::{HashMap, HashSet};
+use std::rc::Rc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
@@ -10,7 +11,7 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::count::{MasterCounts, databases_in, expiry_times};
-use crate::execute::Context;
+use crate::cluster::Gateway;
 use crate::keyspace::slot_of;
 
 /// Of all databases together. One that gets more has to be counted.
@@ -109,7 +110,7 @@ impl FirstKeys {
     }
 
     /// Adds the noted keys that exist to the counts of an earlier count.
-    pub async fn add_to(&self, context: &Context, counts: &mut MasterCounts) {
+    pub async fn add_to(&self, gateway: &Rc<Gateway>, counts: &mut MasterCounts) {
         let asked = Instant::now();
         let listed = databases_in(counts);
         let (keys, databases): (Vec<_>, Vec<_>) = {
@@ -117,7 +118,7 @@ impl FirstKeys {
             let noted = state.keys.iter().map(|(key, (db, _))| (key.clone(), *db));
             noted.filter(|(_, db)| !listed.contains(db)).unzip()
         };
-        let Some(times) = expiry_times(context, &keys).await else {
+        let Some(times) = expiry_times(gateway, &keys).await else {
             return databases.into_iter().for_each(|db| self.note(db, None));
         };
         let mut state = self.state.lock();
@@ -128,7 +129,7 @@ impl FirstKeys {
                 }
                 continue;
             };
-            let owner = context.cluster().owner(slot_of(&key)).map(|it| it.id.clone());
+            let owner = gateway.cluster.owner(slot_of(&key)).map(|it| it.id.clone());
             let count = counts.entry(owner.unwrap_or_default()).or_default();
             let figures = count.databases.entry(Some(db)).or_default();
             (figures.keys, count.stats.keys) = (figures.keys + 1, count.stats.keys + 1);

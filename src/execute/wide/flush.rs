@@ -70,5 +70,5 @@ async fn empty_database(context: &Context, survey: Survey) -> Result<(), Reply> 
         Ok(())
     };
     let pattern = context.names().scan_pattern(context.db, None);
-    Walk::new(context, survey, pattern).over(all_slots(), &delete).await
+    Walk::new(context.plain_gateway(), survey, pattern).over(all_slots(), &delete).await
 }

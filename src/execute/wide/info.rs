@@ -103,7 +103,8 @@ async fn report(
     if master.is_written_off() && !insists {
         return None;
     }
-    let answers = join(read_from(context, master, query), KeyStats::of(context, master));
+    let gateway = context.plain_gateway();
+    let answers = join(read_from(&gateway, master, query), KeyStats::of(&gateway, master));
     let (text, stats) =
         if insists { answers.await } else { timeout(PATIENCE, answers).await.ok()? };
     Some((text.ok()?.into_result().ok()?.text(), stats?))

@@ -42,7 +42,7 @@ pub async fn keys(context: &Context, pattern: &[u8]) -> Result<Reply, Reply> {
             found.borrow_mut().extend(keys);
             Ok(())
         };
-        Walk::new(context, after, stored_pattern).over(moving, &keep).await?;
+        Walk::new(context.plain_gateway(), after, stored_pattern).over(moving, &keep).await?;
     }
     Ok(Reply::build(|out| out.put_strings(&visible_names(context, &found, Some(pattern)))))
 }
@@ -83,7 +83,7 @@ pub async fn existing(
 
 pub async fn random_key(context: &Context) -> Result<Reply, Reply> {
     let survey = context.cluster().survey().await?;
-    let sizes = KeyStats::of_all(context, &survey).await;
+    let sizes = KeyStats::of_all(&context.plain_gateway(), &survey).await;
     let sizes = sizes.into_iter().map(|stats| stats.map_or(0, |it| it.keys).max(1));
     let mut masters = Vec::from_iter(survey.masters.iter().zip(sizes));
     // Sorting by exponential delays gives a random order that favours masters by their size.
@@ -100,14 +100,14 @@ pub async fn random_key(context: &Context) -> Result<Reply, Reply> {
     // The answer ends the walk as an error would.
     let stop = async |page: Page| choose(page.keys).map_or(Ok(()), Err);
     let pattern = context.names().scan_pattern(context.db, None);
-    let ending = Walk::new(context, survey, pattern).over(all_slots(), &stop).await;
+    let ending = Walk::new(context.plain_gateway(), survey, pattern).over(all_slots(), &stop).await;
     ending.err().unwrap_or(Reply::null(context.protocol())).into_result()
 }
 
 /// Random stored keys; none from a master that is empty or out of reach.
 pub async fn draw(context: &Context, master: &Rc<Node>, count: usize) -> Result<Vec<Bytes>, Reply> {
-    let query = Query::read(&["RANDOMKEY"]);
-    let replies = join_all((0..count).map(|_| read_from(context, master, &query))).await;
+    let (gateway, query) = (context.plain_gateway(), Query::read(&["RANDOMKEY"]));
+    let replies = join_all((0..count).map(|_| read_from(&gateway, master, &query))).await;
     let keys = replies.into_iter().flatten().filter(|reply| !reply.is_null());
     keys.map(|reply| Ok(reply.into_result()?.to_bytes().unwrap_or_default())).collect()
 }

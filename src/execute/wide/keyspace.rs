@@ -6,7 +6,7 @@ use std::rc::Rc;
 use bytes::Bytes;
 use futures_util::future::{join_all, try_join_all};
 
-use super::count::{EXACT_KEYS, Figures, KeyStats, MasterCount, expiry_of};
+use super::count::{DbStats, EXACT_KEYS, KeyStats, MasterCount, expiry_of};
 use super::counting::FEW_KEYS;
 use super::keys::draw;
 use super::walk::listing;
@@ -74,7 +74,8 @@ pub async fn size(context: &Context) -> Result<Reply, Reply> {
     if let Some(size) = size {
         return Ok(Reply::integer(size as i64));
     }
-    let count = context.services().key_counts.current(context, 0).await?;
+    let (key_counts, gateway) = (&context.services().key_counts, context.plain_gateway());
+    let count = key_counts.current(&gateway, context.names(), 0).await?;
     let figures = count.masters.values().flat_map(|it| it.databases.get(&Some(context.db)));
     Ok(Reply::integer(figures.map(|figures| figures.keys as i64).sum()))
 }
@@ -122,15 +123,15 @@ pub async fn section(
         }
     }
     let masters = Vec::from_iter(masters.iter().map(|(it, stats)| (it.id.clone(), stats.clone())));
-    let key_counts = &context.services().key_counts;
+    let (key_counts, gateway) = (&context.services().key_counts, &context.plain_gateway());
     let count = match is_named {
-        true => Some((key_counts.current(context, PROBES).await?, true)),
-        false => key_counts.affordable(context, &masters).await,
+        true => Some((key_counts.current(gateway, context.names(), PROBES).await?, true)),
+        false => key_counts.affordable(gateway, context.names(), &masters).await,
     };
     let Some((count, is_current)) = count else { return Ok(None) };
     let mut counts = count.masters.clone();
     if !is_current {
-        key_counts.first_keys.add_to(context, &mut counts).await;
+        key_counts.first_keys.add_to(gateway, &mut counts).await;
     }
     for (id, stats) in &masters {
         if let Some(count) = counts.get_mut(id) {
@@ -166,17 +167,17 @@ async fn alone(context: &Context, master: &Rc<Node>, stats: &KeyStats) -> (Maste
     let own = own_keys(context, master).await;
     let is_exact = own.is_some() && !stats.has_hidden_keys;
     let own = own.unwrap_or_default();
-    let expiring = expiry_of(context, &own).await.map_or(1.0, |(share, _)| share);
+    let expiring = expiry_of(&context.plain_gateway(), &own).await.map_or(1.0, |(share, _)| share);
     let keys = stats.keys.saturating_sub(own.len() as u64);
     let expires = stats.expires.saturating_sub((own.len() as f64 * expiring).round() as u64);
-    let figures = Figures { keys, expires: expires.min(keys), ttl: stats.ttl };
+    let figures = DbStats { keys, expires: expires.min(keys), ttl: stats.ttl };
     let databases = [(Some(0), figures)].into();
     (MasterCount { databases, stats: stats.clone(), ..MasterCount::default() }, is_exact)
 }
 
 /// The figures that only a master knows are shared out among its databases by their keys.
 fn lines<'a>(counts: impl IntoIterator<Item = &'a MasterCount>) -> String {
-    let mut databases = BTreeMap::<u32, (Figures, Vec<(&str, f64)>)>::new();
+    let mut databases = BTreeMap::<u32, (DbStats, Vec<(&str, f64)>)>::new();
     for count in counts {
         let visible = count.databases.iter().filter_map(|(db, it)| Some(((*db)?, it)));
         let all: u64 = visible.clone().map(|(_, figures)| figures.keys).sum();
@@ -194,7 +195,7 @@ fn lines<'a>(counts: impl IntoIterator<Item = &'a MasterCount>) -> String {
             }
         }
     }
-    let line = |(db, (Figures { keys, expires, ttl }, others)): (_, (_, Vec<(&str, f64)>))| {
+    let line = |(db, (DbStats { keys, expires, ttl }, others)): (_, (_, Vec<(&str, f64)>))| {
         let others =
             String::from_iter(others.iter().map(|(name, sum)| format!(",{name}={sum:.0}")));
         let ttl = ttl / expires.max(1) as f64;

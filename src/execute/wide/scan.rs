@@ -142,8 +142,9 @@ async fn by_masters(
             (masters, version, is_surveyed) = (survey.masters, survey.version, true);
         }
         let position = Position::decode(cursor, masters.len());
+        let query = options.query(position.node_cursor);
         let page = match masters.get(position.shard) {
-            Some(it) => Some(read_from(context, it, &options.query(position.node_cursor)).await),
+            Some(master) => Some(read_from(&context.plain_gateway(), master, &query).await),
             None => None,
         };
         let fits = cursor == 0 || position.encode(&masters, version) == Some(cursor);
@@ -189,9 +190,9 @@ async fn by_slots(
         Ok(())
     };
     let survey = survey(context).await?;
-    let stats = KeyStats::of_all(context, &survey).await;
+    let stats = KeyStats::of_all(&context.plain_gateway(), &survey).await;
     let total: Option<u64> = stats.iter().map(|stats| Some(stats.as_ref()?.keys)).sum();
-    let mut walk = Walk::new(context, survey, options.stored_pattern.clone());
+    let mut walk = Walk::new(context.plain_gateway(), survey, options.stored_pattern.clone());
     // Asking for each slot would cost far more than the keys.
     if total.is_some_and(|total| total <= FEW_KEYS) {
         walk.over((next as Slot..SLOT_COUNT as Slot).collect(), &keep).await?;

@@ -10,8 +10,7 @@ use std::rc::Rc;
 use bytes::Bytes;
 use futures_util::future::{join_all, try_join_all};
 
-use crate::cluster::{Hold, Node, Query, Refusal, Survey, is_denial};
-use crate::execute::Context;
+use crate::cluster::{Gateway, Hold, Node, Query, Refusal, Survey, is_denial};
 use crate::keyspace::{SLOT_COUNT, Slot, slot_of};
 use crate::resp::Reply;
 
@@ -45,8 +44,8 @@ enum Stop {
     Failed(Reply),
 }
 
-pub struct Walk<'a> {
-    context: &'a Context,
+pub struct Walk {
+    gateway: Rc<Gateway>,
     /// The latest.
     survey: Survey,
     pattern: Option<Vec<u8>>,
@@ -59,11 +58,11 @@ pub fn all_slots() -> Vec<Slot> {
     (0..SLOT_COUNT as Slot).collect()
 }
 
-impl<'a> Walk<'a> {
+impl Walk {
     /// `pattern` is for stored names.
-    pub fn new(context: &'a Context, survey: Survey, pattern: Option<Vec<u8>>) -> Self {
+    pub fn new(gateway: Rc<Gateway>, survey: Survey, pattern: Option<Vec<u8>>) -> Self {
         let (cannot_list, examined) = Default::default();
-        Self { context, survey, pattern, cannot_list, examined, is_repeating: false }
+        Self { gateway, survey, pattern, cannot_list, examined, is_repeating: false }
     }
 
     /// About how many keys the masters have gone through.
@@ -85,7 +84,7 @@ impl<'a> Walk<'a> {
         self.is_repeating = true;
         while !left.is_empty() {
             let mut slots = left.split_off(left.len().saturating_sub(self.stride(FEW_SLOTS)));
-            let mut hold = Hold::new(self.context.cluster());
+            let mut hold = Hold::new(&self.gateway.cluster);
             loop {
                 let obstacle;
                 (slots, obstacle) = self.pass(slots, visit).await?;
@@ -95,7 +94,7 @@ impl<'a> Walk<'a> {
                     None => hold.pause("slots keep moving").await?,
                 }
                 // What moved during the pause must not spoil the next pass.
-                self.survey = self.context.cluster().survey().await?;
+                self.survey = self.gateway.cluster.survey().await?;
             }
         }
         Ok(())
@@ -131,7 +130,7 @@ impl<'a> Walk<'a> {
                 obstacle = Some(refusal);
             }
         }
-        let after = self.context.cluster().survey().await?;
+        let after = self.gateway.cluster.survey().await?;
         slots.retain(|it| is_unread[usize::from(*it)] || !self.survey.still_holds(&after, *it));
         self.survey = after;
         Ok((slots, obstacle))
@@ -212,7 +211,7 @@ impl<'a> Walk<'a> {
     }
 
     async fn ask(&self, master: &Rc<Node>, query: Query) -> Result<Reply, Stop> {
-        let reply = read_from(self.context, master, &query).await.map_err(Stop::Refused)?;
+        let reply = read_from(&self.gateway, master, &query).await.map_err(Stop::Refused)?;
         let stop =
             |error| if is_denial(&error) { Stop::Denied(error) } else { Stop::Failed(error) };
         reply.into_result().map_err(stop)
@@ -253,9 +252,9 @@ pub fn split_page(page: Reply) -> Result<(u64, Vec<Bytes>), Reply> {
 
 /// One attempt to read from a node. `Err` is an obstacle that may pass.
 pub async fn read_from(
-    context: &Context,
+    gateway: &Rc<Gateway>,
     node: &Rc<Node>,
     query: &Query,
 ) -> Result<Reply, Refusal> {
-    context.plain_gateway().ask(node, query, false).await.or_refusal(node)
+    gateway.ask(node, query, false).await.or_refusal(node)
 }

@@ -15,7 +15,6 @@ use tracing_subscriber::layer::SubscriberExt;
 use tracing_subscriber::{Layer, Registry, reload};
 
 use self::flood::FloodFilter;
-
 use crate::config::{LogFormat, LogSettings};
 
 pub struct Log {

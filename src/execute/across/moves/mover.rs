@@ -3,7 +3,7 @@
 use futures_util::future::join;
 
 use super::fingerprint::{HELD_UP, OVERWRITTEN};
-use super::steps::{Ending, Fate, Move, PutBack, Taken, Ticket};
+use super::steps::{Ending, Move, PutBack, PutBackResult, Taken, Ticket};
 use crate::cluster::{Effect, Failure, Waited};
 use crate::execute::Context;
 use crate::execute::across::destination::{
@@ -137,7 +137,7 @@ impl Mover<'_> {
     /// Calls off a move of which no delivery can arrive, unless a rescuer has taken it over.
     async fn withdraw(&self, reply: Option<Reply>) -> Result<Conclusion, Reply> {
         match self.steps.put_back(PutBack::Withdraw).await.map_err(unfinished)? {
-            Fate::Staged => match reply {
+            PutBackResult::Staged => match reply {
                 Some(error) if Failure::did_not_run_in_time(&error) => Err(unfinished(HELD)),
                 _ => {
                     let (outcome, ending) = self.recover(Reply::unfinished(OVERTAKEN)).await?;

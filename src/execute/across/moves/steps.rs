@@ -16,7 +16,9 @@ use crate::cluster::{Effect, Failure, Gateway, Query, Waited};
 use crate::execute::Context;
 use crate::execute::across::dump::{Dump, Limit, Size, size_of_key, too_large_to_dump};
 use crate::execute::across::large_query::LargeQuery;
-use crate::execute::across::memory::{Denial, MemoryPermit, Need, small_size, wait_until_settled};
+use crate::execute::across::memory::{
+    MemoryError, MemoryPermit, Need, small_size, wait_until_settled,
+};
 use crate::execute::across::scratch::{STRANDED_SECONDS, ask_as_proxy, scratch_key, unique_id};
 use crate::keyspace::{quoted, slot_of};
 use crate::resp::Reply;
@@ -75,14 +77,14 @@ pub enum PutBack {
     Strand,
 }
 
-pub enum Fate {
+pub enum PutBackResult {
     Back,
     Staged,
     /// The error says where the value is, or that it is lost.
     Astray(Reply),
 }
 
-impl Fate {
+impl PutBackResult {
     pub fn error(self) -> Option<Reply> {
         match self {
             Self::Astray(error) => Some(error),
@@ -207,8 +209,8 @@ impl Move {
             let Some(size) = size_of_key(context, &staged).await? else { return Ok(None) };
             match reserve_memory(context, &self.intent, size).await {
                 Ok(memory) => self.memory.replace(Some(memory)),
-                Err(Denial::Full(error)) => return Ok(Some(Err(error))),
-                Err(Denial::Other(error)) => return Err(error),
+                Err(MemoryError::Full(error)) => return Ok(Some(Err(error))),
+                Err(MemoryError::Other(error)) => return Err(error),
             };
         }
         match Dump::fetch(&context.own_gateway(), &staged, self.large(), true).await {
@@ -312,7 +314,7 @@ impl Move {
         }
     }
 
-    pub async fn put_back(&self, manner: PutBack) -> Result<Fate, Reply> {
+    pub async fn put_back(&self, manner: PutBack) -> Result<PutBackResult, Reply> {
         // A delivery may have used up the hold.
         Waited::reset();
         let Intent { source, action, .. } = &self.intent;
@@ -331,8 +333,8 @@ impl Move {
         let fate = self.context.own_gateway().try_run(slot_of(source), &query).await?.text();
         let key = quoted(&stranded);
         let (what, whereabouts) = match fate.as_str() {
-            "back" => return Ok(Fate::Back),
-            "staged" => return Ok(Fate::Staged),
+            "back" => return Ok(PutBackResult::Back),
+            "staged" => return Ok(PutBackResult::Staged),
             "lost" => ("lost: its node evicted it, or failed over", String::new()),
             _ => (
                 "stranded: it could land in neither key without undoing a later write",
@@ -346,7 +348,7 @@ impl Move {
                 "the value of a move from {source} to {destination} is {what}{whereabouts}"
             );
         }
-        Ok(Fate::Astray(Reply::unfinished(format!(
+        Ok(PutBackResult::Astray(Reply::unfinished(format!(
             "the value of the move between slots is {what}; see the proxies' logs"
         ))))
     }
@@ -413,7 +415,7 @@ pub async fn reserve_memory(
     context: &Context,
     intent: &Intent,
     size: Size,
-) -> Result<(MemoryPermit, usize), Denial> {
+) -> Result<(MemoryPermit, usize), MemoryError> {
     let ([source, destination], Size { bytes, memory }) = (intent.keys().map(slot_of), size);
     if memory > small_size(context) {
         wait_until_settled(context, source).await?;

@@ -5,7 +5,7 @@ use std::cmp::Ordering;
 use std::collections::HashMap;
 
 use super::meaning::{Code, List, Meaning, Part, Text};
-use super::syntax::{Call, Id, Node, Point};
+use super::syntax::{Call, Expr, Id, Point};
 
 /// No more branches, calls and expressions are looked at for one condition.
 const MOST_STEPS: usize = 192;
@@ -46,17 +46,17 @@ impl<'c, 'a> Conditions<'c, 'a> {
         let mut picked = HashMap::new();
         for &id in &code.scope {
             match &code.syntax.nodes[id] {
-                Node::Call(call) => {
+                Expr::Call(call) => {
                     if let (Meaning::Function(entry), _) = code.target(call) {
                         callers.entry(*entry).or_default().push(call);
                     }
                 }
-                Node::Text(text) => *mentions.entry(&text[..]).or_insert(0) += 1,
+                Expr::Text(text) => *mentions.entry(&text[..]).or_insert(0) += 1,
                 _ => {}
             }
         }
         for (name, value, is_text) in &code.syntax.fields {
-            if let Node::Function(entry) = code.syntax.nodes[*value]
+            if let Expr::Function(entry) = code.syntax.nodes[*value]
                 && mentions.get(&name[..]).copied().unwrap_or(0) <= usize::from(*is_text)
             {
                 picked.insert(entry, &name[..]);
@@ -66,7 +66,7 @@ impl<'c, 'a> Conditions<'c, 'a> {
     }
 
     pub fn of(&self, call: Id) -> Condition {
-        let Node::Call(call) = &self.code.syntax.nodes[call] else { return Condition::Unknown };
+        let Expr::Call(call) = &self.code.syntax.nodes[call] else { return Condition::Unknown };
         self.steps.set(MOST_STEPS);
         self.of_call(call)
     }
@@ -113,11 +113,11 @@ impl<'c, 'a> Conditions<'c, 'a> {
 
     fn known_test(&self, id: Id) -> Option<Condition> {
         Some(match *self.node(id)? {
-            Node::Constant(truth) => negated_unless(truth == Some(true), ALWAYS),
-            Node::Not(inner) => negated_unless(false, self.test(inner)),
-            Node::And(left, right) => Condition::All(vec![self.test(left), self.test(right)]),
-            Node::Or(left, right) => Condition::Any(vec![self.test(left), self.test(right)]),
-            Node::Compare(left, order, right, holds) => {
+            Expr::Constant(truth) => negated_unless(truth == Some(true), ALWAYS),
+            Expr::Not(inner) => negated_unless(false, self.test(inner)),
+            Expr::And(left, right) => Condition::All(vec![self.test(left), self.test(right)]),
+            Expr::Or(left, right) => Condition::Any(vec![self.test(left), self.test(right)]),
+            Expr::Compare(left, order, right, holds) => {
                 negated_unless(holds, self.comparison(left, order, right)?)
             }
             _ => self.presence(id)?,
@@ -128,7 +128,7 @@ impl<'c, 'a> Conditions<'c, 'a> {
         if order.is_eq() {
             if let (Some(left), Some(right)) = (self.text(left), self.text(right)) {
                 return Some(Condition::Equal(left, right));
-            } else if let Node::Constant(None) = self.node(right)? {
+            } else if let Expr::Constant(None) = self.node(right)? {
                 return Some(negated_unless(false, self.presence(left)?));
             }
         }
@@ -146,12 +146,12 @@ impl<'c, 'a> Conditions<'c, 'a> {
     fn quantity(&self, id: Id) -> Option<Quantity> {
         let meanings = &self.code.meanings;
         match self.node(id)? {
-            Node::Number(_) => Some(Quantity::Spelled(self.code.text(id))),
-            Node::Length(list) => match meanings[*list] {
+            Expr::Number(_) => Some(Quantity::Spelled(self.code.text(id))),
+            Expr::Length(list) => match meanings[*list] {
                 Meaning::List(it) if !self.code.changed.contains(&it) => Some(Quantity::Length(it)),
                 _ => None,
             },
-            Node::Call(call) => match (&meanings[call.callee], &call.arguments[..]) {
+            Expr::Call(call) => match (&meanings[call.callee], &call.arguments[..]) {
                 (Meaning::Global("tonumber"), &[text]) => self.text(text).map(Quantity::Spelled),
                 _ => None,
             },
@@ -165,11 +165,11 @@ impl<'c, 'a> Conditions<'c, 'a> {
     }
 
     /// Looks through the variables that keep their first value.
-    fn node(&self, mut id: Id) -> Option<&Node<'a>> {
+    fn node(&self, mut id: Id) -> Option<&Expr<'a>> {
         loop {
             self.step()?;
             match &self.code.syntax.nodes[id] {
-                Node::Local(variable) => {
+                Expr::Local(variable) => {
                     let variable = &self.code.syntax.variables[*variable];
                     id = variable.value.filter(|_| !variable.is_reassigned)?;
                 }

@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use super::syntax::{self, Call, Id, Node, Point, Syntax, Unread};
+use super::syntax::{self, Call, Expr, Id, Point, Syntax, Unread};
 
 /// What is beyond these limits counts as unknown, which keeps the work linear.
 const MOST_PARTS: usize = 16;
@@ -127,7 +127,7 @@ impl<'a> Code<'a> {
     fn agreed_parameters(&self) -> HashMap<Point, Vec<Meaning<'a>>> {
         let mut parameters = HashMap::<_, Vec<_>>::new();
         for &id in &self.scope {
-            let Node::Call(call) = &self.syntax.nodes[id] else { continue };
+            let Expr::Call(call) = &self.syntax.nodes[id] else { continue };
             let (Meaning::Function(helper), arguments) = self.target(call) else { continue };
             let given = arguments.iter().map(|id| match self.single(*id) {
                 it @ (Meaning::Text(_) | Meaning::Choice(_) | Meaning::List(_)) => it,
@@ -153,40 +153,40 @@ impl<'a> Code<'a> {
     /// Adds to `lost` the values that go where they are not followed.
     fn meaning(&self, id: Id, lost: &mut Vec<Id>) -> Meaning<'a> {
         match self.syntax.nodes[id] {
-            Node::Text(ref text) => return Meaning::Text(literal(text)),
-            Node::Number(number) => return Meaning::Number(number),
-            Node::Global("redis" | "server", _) => return Meaning::Api,
-            Node::Global("KEYS", _) => return Meaning::List(List::Keys),
-            Node::Global("ARGV", _) => return Meaning::List(List::Arguments),
-            Node::Global(name, _) => return Meaning::Global(name),
-            Node::Function(point) => return Meaning::Function(point),
-            Node::Parameter { function, number } if function == self.entry && number < 2 => {
+            Expr::Text(ref text) => return Meaning::Text(literal(text)),
+            Expr::Number(number) => return Meaning::Number(number),
+            Expr::Global("redis" | "server", _) => return Meaning::Api,
+            Expr::Global("KEYS", _) => return Meaning::List(List::Keys),
+            Expr::Global("ARGV", _) => return Meaning::List(List::Arguments),
+            Expr::Global(name, _) => return Meaning::Global(name),
+            Expr::Function(point) => return Meaning::Function(point),
+            Expr::Parameter { function, number } if function == self.entry && number < 2 => {
                 return Meaning::List([List::Keys, List::Arguments][number]);
             }
-            Node::Parameter { function, number } => return self.parameter(function, number),
-            Node::Local(variable) => match &self.syntax.variables[variable] {
+            Expr::Parameter { function, number } => return self.parameter(function, number),
+            Expr::Local(variable) => match &self.syntax.variables[variable] {
                 it if it.is_reassigned => lost.extend(it.value),
                 it => return it.value.map_or(Meaning::Unknown, |it| self.single(it)),
             },
-            Node::Element(source) => {
+            Expr::Element(source) => {
                 if let Meaning::Iterated(list) = self.meanings[source] {
                     return Meaning::Text([Part::Item(list, None)].into());
                 }
             }
-            Node::Index(table, key) => return self.index(table, key, lost),
-            Node::Join(left, right) => {
+            Expr::Index(table, key) => return self.index(table, key, lost),
+            Expr::Join(left, right) => {
                 return Meaning::Text(join(self.text(left), self.text(right)));
             }
-            Node::Call(ref call) => return self.result(call, lost),
-            Node::Table(ref fields) => lost.extend(fields.iter().map(|(_, value)| value)),
-            Node::Other(ref values) => lost.extend(values),
-            Node::And(left, right) => lost.extend([left, right]),
-            Node::Or(left, right) => {
+            Expr::Call(ref call) => return self.result(call, lost),
+            Expr::Table(ref fields) => lost.extend(fields.iter().map(|(_, value)| value)),
+            Expr::Other(ref values) => lost.extend(values),
+            Expr::And(left, right) => lost.extend([left, right]),
+            Expr::Or(left, right) => {
                 lost.extend([left, right]);
-                let first = if let Node::And(_, it) = self.syntax.nodes[left] { it } else { left };
+                let first = if let Expr::And(_, it) = self.syntax.nodes[left] { it } else { left };
                 return either(&self.meanings[first], &self.meanings[right]);
             }
-            Node::Compare(..) | Node::Constant(_) | Node::Not(_) | Node::Length(_) => {}
+            Expr::Compare(..) | Expr::Constant(_) | Expr::Not(_) | Expr::Length(_) => {}
         }
         Meaning::Unknown
     }
@@ -287,7 +287,7 @@ impl<'a> Code<'a> {
 
     pub fn literals(&self) -> impl Iterator<Item = &[u8]> {
         self.scope.iter().filter_map(|id| match &self.syntax.nodes[*id] {
-            Node::Text(text) => Some(&text[..]),
+            Expr::Text(text) => Some(&text[..]),
             _ => None,
         })
     }
@@ -295,7 +295,7 @@ impl<'a> Code<'a> {
     /// Each use of a global variable, with its place in the text.
     pub fn globals(&self) -> impl Iterator<Item = (&'a str, usize)> {
         self.syntax.nodes.iter().filter_map(|node| match node {
-            Node::Global(name, at) => Some((*name, *at)),
+            Expr::Global(name, at) => Some((*name, *at)),
             _ => None,
         })
     }
@@ -303,7 +303,7 @@ impl<'a> Code<'a> {
     /// The place after `return` in each `return redis.call(...)`.
     pub fn tail_calls(&self) -> impl Iterator<Item = usize> {
         let is_command = |id: Id| {
-            matches!(&self.syntax.nodes[id], Node::Call(call)
+            matches!(&self.syntax.nodes[id], Expr::Call(call)
                 if self.meanings[call.callee] == Meaning::Caller(false))
         };
         self.syntax.returns.iter().filter(move |(id, _)| is_command(*id)).map(|(_, at)| *at)

@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 
 use super::meaning::{Code, List, Meaning, Part, Text, spelling};
-use super::syntax::{Id, Node, Point};
+use super::syntax::{Expr, Id, Point};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Argument {
@@ -42,7 +42,7 @@ impl Code<'_> {
     fn arguments(&self, ids: &[Id]) -> Vec<Argument> {
         let argument = |(place, &id): (usize, &Id)| {
             let is_last = place + 1 == ids.len();
-            let can_be_many = matches!(self.syntax.nodes[id], Node::Call(_) | Node::Other(_));
+            let can_be_many = matches!(self.syntax.nodes[id], Expr::Call(_) | Expr::Other(_));
             match &self.meanings[id] {
                 Meaning::Unpacked(list, from) if is_last && !self.changed.contains(list) => {
                     Argument::Rest(*list, *from)
@@ -62,7 +62,7 @@ impl Code<'_> {
         let (mut found, mut written) = (Vec::new(), Vec::new());
         let mut calls = HashMap::<Point, Vec<Point>>::new();
         for &id in &self.scope {
-            let Node::Call(call) = &self.syntax.nodes[id] else { continue };
+            let Expr::Call(call) = &self.syntax.nodes[id] else { continue };
             let effects = [call.after, call.function + 1];
             match self.target(call) {
                 (&Meaning::Caller(is_protected), ids) => {
@@ -114,7 +114,7 @@ impl Code<'_> {
         while let Some(range) = ranges.pop() {
             for id in range {
                 is_reached[id] = true;
-                if let Node::Local(variable) = self.syntax.nodes[id]
+                if let Expr::Local(variable) = self.syntax.nodes[id]
                     && variables.insert(variable)
                 {
                     ranges.extend(self.syntax.variables[variable].definitions.iter().cloned());
@@ -126,12 +126,12 @@ impl Code<'_> {
 
     /// The function and the nodes of the arguments, if this node registers `name`.
     fn registration(&self, id: Id, name: &[u8]) -> Option<(Point, Range<Id>)> {
-        let Node::Call(call) = &self.syntax.nodes[id] else { return None };
+        let Expr::Call(call) = &self.syntax.nodes[id] else { return None };
         let Meaning::Library(callee) = &self.meanings[call.callee] else { return None };
         spelling(callee).filter(|callee| *callee == b"register_function")?;
         let (given, callback) = match (&call.arguments[..], &self.syntax.nodes[id - 1]) {
             (&[given, callback], _) => (given, callback),
-            ([_], Node::Table(fields)) => {
+            ([_], Expr::Table(fields)) => {
                 let field = |name| fields.iter().find(|field| field.0 == name).map(|it| it.1);
                 (field("function_name")?, field("callback")?)
             }

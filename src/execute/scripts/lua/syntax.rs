@@ -21,7 +21,7 @@ pub type Id = usize;
 /// A moment in the running of the code. Point 0 follows nothing.
 pub type Point = usize;
 
-pub enum Node<'a> {
+pub enum Expr<'a> {
     Text(Vec<u8>),
     Number(u32),
     /// With its place in the text.
@@ -80,7 +80,7 @@ pub struct Branch {
 
 #[derive(Default)]
 pub struct Syntax<'a> {
-    pub nodes: Vec<Node<'a>>,
+    pub nodes: Vec<Expr<'a>>,
     pub variables: Vec<Variable>,
     pub branches: Vec<Branch>,
     /// For each point, those that can come next.
@@ -165,15 +165,15 @@ impl<'a> Parser<'a> {
             if let [value] = values[..] {
                 self.out.returns.push((value, at + "return".len()));
             }
-            self.add(Node::Other(values));
+            self.add(Expr::Other(values));
             (self.exits, self.point) = (self.exits + 1, 0);
         } else if !self.take("break") {
             let targets = self.list(Self::suffixed)?;
             if self.take("=") {
                 let values = self.expressions()?;
                 self.assign(&targets, values, first);
-            } else if let Node::Call(call) = &self.out.nodes[targets[0]]
-                && let Some(&Node::Local(table)) =
+            } else if let Expr::Call(call) = &self.out.nodes[targets[0]]
+                && let Some(&Expr::Local(table)) =
                     call.arguments.first().map(|it| &self.out.nodes[*it])
             {
                 // As in `table.insert(handlers, handler)`.
@@ -217,9 +217,9 @@ impl<'a> Parser<'a> {
             let names = self.list(Self::name)?;
             (self.take("=") || self.take("in")).then_some(())?;
             let sources = self.expressions()?;
-            self.add(Node::Other(sources.clone()));
+            self.add(Expr::Other(sources.clone()));
             for (number, name) in names.into_iter().enumerate() {
-                let element = (number == 1).then(|| self.add(Node::Element(sources[0])));
+                let element = (number == 1).then(|| self.add(Expr::Element(sources[0])));
                 self.declare(name, element);
             }
         }
@@ -247,7 +247,7 @@ impl<'a> Parser<'a> {
         if self.take("function") {
             let name = self.name()?;
             // Its own body can name it, so its value comes first.
-            let value = self.add(Node::Function(self.out.successors.len()));
+            let value = self.add(Expr::Function(self.out.successors.len()));
             variables.push(self.declare(name, Some(value)));
             self.function()?;
         } else {
@@ -262,28 +262,28 @@ impl<'a> Parser<'a> {
 
     fn assign(&mut self, targets: &[Id], mut values: Vec<Id>, first: Id) {
         for (&target, &value) in targets.iter().zip(&values) {
-            if let Node::Index(_, key) = self.out.nodes[target] {
+            if let Expr::Index(_, key) = self.out.nodes[target] {
                 self.note_field(key, value);
             }
         }
         // Part of each definition, as it says that the values are not followed.
-        let others = self.add(Node::Other(Vec::new()));
+        let others = self.add(Expr::Other(Vec::new()));
         for &target in targets {
             let mut root = target;
-            while let Node::Index(table, _) = self.out.nodes[root] {
+            while let Expr::Index(table, _) = self.out.nodes[root] {
                 root = table;
             }
-            if let Node::Local(variable) = self.out.nodes[root] {
+            if let Expr::Local(variable) = self.out.nodes[root] {
                 self.out.variables[variable].is_reassigned |= root == target;
                 self.define(variable, first);
             }
             values.push(root);
         }
-        self.out.nodes[others] = Node::Other(values);
+        self.out.nodes[others] = Expr::Other(values);
     }
 
     fn note_field(&mut self, key: Id, value: Id) {
-        if let Node::Text(name) = &self.out.nodes[key] {
+        if let Expr::Text(name) = &self.out.nodes[key] {
             self.out.fields.push((name.clone(), value, true));
         }
     }
@@ -299,7 +299,7 @@ impl<'a> Parser<'a> {
             for number in 0.. {
                 if let Token::Name(name) = parser.token {
                     parser.advance();
-                    let value = parser.add(Node::Parameter { function: entry, number });
+                    let value = parser.add(Expr::Parameter { function: entry, number });
                     parser.declare(name, Some(value));
                 }
                 if parser.take("...") || !parser.take(",") {
@@ -311,7 +311,7 @@ impl<'a> Parser<'a> {
             parser.expect("end")
         })?;
         (self.function, self.point, self.exits) = outer;
-        Some(self.add(Node::Function(entry)))
+        Some(self.add(Expr::Function(entry)))
     }
 
     fn expressions(&mut self) -> Option<Vec<Id>> {
@@ -342,13 +342,13 @@ impl<'a> Parser<'a> {
                 let right = parser.expression(binding)?;
                 parser.branch = branch;
                 left = parser.add(match sign {
-                    ".." => Node::Join(left, right),
-                    "==" | "~=" => Node::Compare(left, Ordering::Equal, right, sign == "=="),
-                    "<" | ">=" => Node::Compare(left, Ordering::Less, right, sign == "<"),
-                    ">" | "<=" => Node::Compare(left, Ordering::Greater, right, sign == ">"),
-                    "and" => Node::And(left, right),
-                    "or" => Node::Or(left, right),
-                    _ => Node::Other(vec![left, right]),
+                    ".." => Expr::Join(left, right),
+                    "==" | "~=" => Expr::Compare(left, Ordering::Equal, right, sign == "=="),
+                    "<" | ">=" => Expr::Compare(left, Ordering::Less, right, sign == "<"),
+                    ">" | "<=" => Expr::Compare(left, Ordering::Greater, right, sign == ">"),
+                    "and" => Expr::And(left, right),
+                    "or" => Expr::Or(left, right),
+                    _ => Expr::Other(vec![left, right]),
                 });
             }
             Some(left)
@@ -360,13 +360,13 @@ impl<'a> Parser<'a> {
             return self.suffixed();
         }
         let node = match self.advance() {
-            Token::Text(text) => Node::Text(text),
-            Token::Number(Some(number)) => Node::Number(number),
-            Token::Number(None) | Token::Sign("...") => Node::Other(vec![]),
-            Token::Sign(word @ ("nil" | "true" | "false")) => Node::Constant(word.parse().ok()),
-            Token::Sign("not") => Node::Not(self.expression(8)?),
-            Token::Sign("#") => Node::Length(self.expression(8)?),
-            Token::Sign("-") => self.expression(8).map(|_| Node::Other(vec![]))?,
+            Token::Text(text) => Expr::Text(text),
+            Token::Number(Some(number)) => Expr::Number(number),
+            Token::Number(None) | Token::Sign("...") => Expr::Other(vec![]),
+            Token::Sign(word @ ("nil" | "true" | "false")) => Expr::Constant(word.parse().ok()),
+            Token::Sign("not") => Expr::Not(self.expression(8)?),
+            Token::Sign("#") => Expr::Length(self.expression(8)?),
+            Token::Sign("-") => self.expression(8).map(|_| Expr::Other(vec![]))?,
             Token::Sign("function") => return self.function(),
             Token::Sign("{") => self.table()?,
             _ => return None,
@@ -374,7 +374,7 @@ impl<'a> Parser<'a> {
         Some(self.add(node))
     }
 
-    fn table(&mut self) -> Option<Node<'a>> {
+    fn table(&mut self) -> Option<Expr<'a>> {
         let mut fields = Vec::new();
         while self.token != Token::Sign("}") {
             let (mut name, mut key) = ("", None);
@@ -399,7 +399,7 @@ impl<'a> Parser<'a> {
                 break;
             }
         }
-        self.expect("}").map(|()| Node::Table(fields))
+        self.expect("}").map(|()| Expr::Table(fields))
     }
 
     fn suffixed(&mut self) -> Option<Id> {
@@ -414,7 +414,7 @@ impl<'a> Parser<'a> {
                 self.field(value)?
             } else if self.take("[") {
                 let key = self.expression(0).filter(|_| self.take("]"))?;
-                self.add(Node::Index(value, key))
+                self.add(Expr::Index(value, key))
             } else if self.take(":") {
                 let method = self.field(value)?;
                 self.call(method, vec![value])?
@@ -437,17 +437,17 @@ impl<'a> Parser<'a> {
         }
         let (branch, function, before) = (self.branch, self.function, self.point);
         let call = Call { callee, arguments, first, branch, function, before, after: self.step() };
-        Some(self.add(Node::Call(call)))
+        Some(self.add(Expr::Call(call)))
     }
 
     fn field(&mut self, table: Id) -> Option<Id> {
         let name = self.name()?;
-        let key = self.add(Node::Text(name.into()));
-        Some(self.add(Node::Index(table, key)))
+        let key = self.add(Expr::Text(name.into()));
+        Some(self.add(Expr::Index(table, key)))
     }
 
     fn variable(&mut self, name: &'a str, at: usize) -> Id {
-        self.add(self.visible.get(name).map_or(Node::Global(name, at), |it| Node::Local(*it)))
+        self.add(self.visible.get(name).map_or(Expr::Global(name, at), |it| Expr::Local(*it)))
     }
 
     fn declare(&mut self, name: &'a str, value: Option<Id>) -> usize {
@@ -494,7 +494,7 @@ impl<'a> Parser<'a> {
         self.out.successors[from].push(to);
     }
 
-    fn add(&mut self, node: Node<'a>) -> Id {
+    fn add(&mut self, node: Expr<'a>) -> Id {
         self.out.nodes.push(node);
         self.out.nodes.len() - 1
     }
