@@ -27,7 +27,7 @@ pub enum Collection {
 }
 
 /// A waiter's number, which is its place in every line that it joins, and the way to wake it.
-pub struct Turn {
+pub struct Arrival {
     pub number: u64,
     pub wakeup: Arc<Notify>,
 }
@@ -59,38 +59,37 @@ impl Lines {
     }
 
     /// Does nothing unless the waiter is the first.
-    pub fn set_stalled(&self, turn: &Turn, want: &Want, is_stalled: bool) {
+    pub fn set_stalled(&self, arrival: &Arrival, want: &Want, is_stalled: bool) {
         if let Some(mut line) = self.lines.get_mut(want)
-            && line.waiters.keys().next() == Some(&turn.number)
+            && line.waiters.keys().next() == Some(&arrival.number)
         {
             line.is_stalled = is_stalled;
         }
     }
 
-    pub fn join(&self, turn: &Turn, want: &Want) {
-        self.lines
-            .entry(want.clone())
-            .or_default()
-            .waiters
-            .insert(turn.number, turn.wakeup.clone());
+    pub fn join(&self, arrival: &Arrival, want: &Want) {
+        let mut line = self.lines.entry(want.clone()).or_default();
+        line.waiters.insert(arrival.number, arrival.wakeup.clone());
     }
 
     /// Wakes the next waiter if that one is now first.
-    pub fn leave(&self, turn: &Turn, want: &Want) {
+    pub fn leave(&self, arrival: &Arrival, want: &Want) {
         self.lines.remove_if_mut(want, |_, line| {
-            line.waiters.remove(&turn.number);
-            let first = line.waiters.first_key_value();
-            first
-                .filter(|(next, _)| **next > turn.number)
-                .inspect(|(_, wakeup)| wakeup.notify_one());
-            first.is_none()
+            line.waiters.remove(&arrival.number);
+            if let Some((next, wakeup)) = line.waiters.first_key_value()
+                && *next > arrival.number
+            {
+                wakeup.notify_one();
+            }
+            line.waiters.is_empty()
         });
     }
 
     /// Whether one of `count` things is left when each waiter ahead has had one.
-    pub fn reaches(&self, turn: &Turn, want: &Want, count: usize) -> bool {
+    pub fn reaches(&self, arrival: &Arrival, want: &Want, count: usize) -> bool {
         let is_short = |line: &Line| {
-            line.waiters.len() < count || line.waiters.range(..turn.number).nth(count - 1).is_none()
+            line.waiters.len() < count
+                || line.waiters.range(..arrival.number).nth(count - 1).is_none()
         };
         count > 0 && self.lines.get(want).as_deref().is_none_or(is_short)
     }

@@ -217,7 +217,7 @@ async fn in_time<T>(
     context: &Context,
     what: &str,
     turn: impl Future<Output = T>,
-) -> Result<T, MemoryError> {
+) -> Result<T, Reply> {
     let (began, hold) = (Instant::now(), context.settings().cluster.hold);
     let (mut turn, left) = (pin!(turn), hold.saturating_sub(Waited::so_far()));
     let vacated = &context.services().across.vacated;
@@ -230,8 +230,7 @@ async fn in_time<T>(
         }
         if began.elapsed() >= left.max(STANDSTILL) && vacated.load(Relaxed) == before {
             let reason = format!("other commands are using all that it may take of {what}").into();
-            let failure = context.cluster().count(Failure::HoldExpired { hold, reason });
-            return Err(MemoryError::Other(failure.into()));
+            return Err(context.cluster().count(Failure::HoldExpired { hold, reason }).into());
         }
         watch = STANDSTILL;
     }

@@ -17,7 +17,7 @@ use tokio::sync::Notify;
 use tokio::task::{spawn_local, yield_now};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
-use super::lines::{Collection, Lines, Turn, Want};
+use super::lines::{Arrival, Collection, Lines, Want};
 use super::scratch::concurrently;
 use crate::cluster::{Gateway, Profile, Query, Waited, Watcher};
 use crate::execute::blocking::Timeout;
@@ -55,7 +55,7 @@ pub struct Waiter<'a> {
     wants: Vec<Want>,
     /// `None` for a command that does not block.
     patience: Option<(Timeout, &'a Interrupt)>,
-    turn: Turn,
+    arrival: Arrival,
     watcher: Rc<dyn Watcher>,
     has_waited: Cell<bool>,
     is_eager: Cell<bool>,
@@ -73,13 +73,13 @@ impl<'a> Waiter<'a> {
         patience: Option<(Timeout, &'a Interrupt)>,
         number: u64,
     ) -> Self {
-        let turn = Turn { number, wakeup: Arc::default() };
+        let arrival = Arrival { number, wakeup: Arc::default() };
         Self {
             context,
             wants,
             patience,
-            watcher: Rc::new(KeyWatcher(turn.wakeup.clone())),
-            turn,
+            watcher: Rc::new(KeyWatcher(arrival.wakeup.clone())),
+            arrival,
             has_waited: Cell::new(false),
             is_eager: Cell::new(false),
             is_in_line: Cell::new(false),
@@ -113,7 +113,7 @@ impl<'a> Waiter<'a> {
         self.join_lines();
         // The first attempt had nothing tracked, so a change since then would go unnoticed.
         if self.wants.iter().any(|want| self.should_track(want)) {
-            self.turn.wakeup.notify_one();
+            self.arrival.wakeup.notify_one();
         }
         loop {
             // The cluster has answered, so the next outage gets `cluster.hold` in full.
@@ -121,7 +121,7 @@ impl<'a> Waiter<'a> {
             tokio::select! {
                 biased;
                 reply = self.end_of_patience() => return Err(reply),
-                () = self.turn.wakeup.notified() => {}
+                () = self.arrival.wakeup.notified() => {}
                 () = self.time_to_poll() => {}
             }
             if let Some(reply) = self.without_stalling_others(attempt()).await? {
@@ -153,7 +153,7 @@ impl<'a> Waiter<'a> {
 
     pub fn note_read(&self, index: usize, has_entries: bool) {
         if self.is_in_line.get() {
-            self.lines().set_stalled(&self.turn, &self.wants[index], !has_entries);
+            self.lines().set_stalled(&self.arrival, &self.wants[index], !has_entries);
         }
     }
 
@@ -204,7 +204,7 @@ impl<'a> Waiter<'a> {
             Collection::Stream => return Availability::Something,
             Collection::GroupStream | Collection::ClaimedStream => is_its_turn,
             _ if self.patience.is_none() => length > 0,
-            _ => self.lines().reaches(&self.turn, want, length),
+            _ => self.lines().reaches(&self.arrival, want, length),
         };
         match (has_some, is_its_turn) {
             (false, _) if length == 0 => Availability::Nothing,
@@ -223,7 +223,7 @@ impl<'a> Waiter<'a> {
     }
 
     fn is_first_for(&self, want: &Want) -> bool {
-        self.lines().reaches(&self.turn, want, 1)
+        self.lines().reaches(&self.arrival, want, 1)
     }
 
     async fn time_to_poll(&self) {
@@ -278,18 +278,18 @@ impl<'a> Waiter<'a> {
         let outcome = attempt.await;
         self.join_lines();
         // It may have become the first of a line without being told.
-        self.turn.wakeup.notify_one();
+        self.arrival.wakeup.notify_one();
         outcome
     }
 
     fn join_lines(&self) {
         self.is_in_line.set(true);
-        self.wants.iter().for_each(|want| self.lines().join(&self.turn, want));
+        self.wants.iter().for_each(|want| self.lines().join(&self.arrival, want));
     }
 
     fn leave_lines(&self) {
         self.is_in_line.set(false);
-        self.wants.iter().for_each(|want| self.lines().leave(&self.turn, want));
+        self.wants.iter().for_each(|want| self.lines().leave(&self.arrival, want));
     }
 
     fn lines(&self) -> &Lines {

@@ -50,9 +50,8 @@ impl Part {
 }
 
 /// With `watched`, the first part of the first phase is in that slot, even if it is empty.
-pub fn phases(context: &Context, steps: &[Step], watched: Option<Slot>) -> Vec<Phase> {
-    let (mut first, mut watched) = (0, watched);
-    let mut phases = Vec::new();
+pub fn phases(context: &Context, steps: &[Step], mut watched: Option<Slot>) -> Vec<Phase> {
+    let (mut phases, mut first) = (Vec::new(), 0);
     for run in steps.split_inclusive(|step| matches!(step.route, Route::Barrier { .. })) {
         phases.push(phase(context, first, run, watched.take()));
         first += run.len();
@@ -94,10 +93,9 @@ fn phase(context: &Context, first: usize, steps: &[Step], watched: Option<Slot>)
                 add(*slot, 0, unit_of(*slot, call));
             }
             Route::FanOut(split, call) => {
-                split
-                    .parts()
-                    .enumerate()
-                    .for_each(|(share, it)| add(it.slot(), share, it.to_query(call)));
+                for (share, part) in split.parts().enumerate() {
+                    add(part.slot(), share, part.to_query(call));
+                }
                 split.parts().for_each(|it| parts.of(it.slot()).guards.extend(it.guard(call)));
             }
             Route::Publish(slot, call) if only_slot == Some(*slot) && !has_messages_in_tail => {

@@ -54,9 +54,8 @@ impl<'a> Results<'a> {
         let result = match result {
             Ok(reply) if !reply.is_error() => {
                 self.large = (reply.raw().len() >= LARGE).then(|| reply.clone());
-                let mut replies = reply.elements();
-                return self
-                    .set(part, || replies.next().map_or(StepResult::Unknown, StepResult::Ran));
+                let mut results = reply.elements().map(StepResult::Ran);
+                return self.set(part, || results.next().unwrap_or(StepResult::Unknown));
             }
             Ok(error) => {
                 let cause = error.text();

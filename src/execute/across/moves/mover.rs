@@ -130,8 +130,11 @@ impl Mover<'_> {
             true => PutBack::Late,
             false => PutBack::Return,
         };
-        let fate = self.steps.put_back(manner).await.map_err(unfinished)?;
-        Ok((fate.error().or((!was_late).then(|| from_own_lua(answer))), Ending::Refused))
+        let reply = match self.steps.put_back(manner).await.map_err(unfinished)? {
+            PutBackResult::Astray(error) => Some(error),
+            _ => (!was_late).then(|| from_own_lua(answer)),
+        };
+        Ok((reply, Ending::Refused))
     }
 
     /// Calls off a move of which no delivery can arrive, unless a rescuer has taken it over.
@@ -144,7 +147,8 @@ impl Mover<'_> {
                     Ok((outcome.or(reply), ending))
                 }
             },
-            fate => Ok((fate.error().or(reply), Ending::Refused)),
+            PutBackResult::Back => Ok((reply, Ending::Refused)),
+            PutBackResult::Astray(error) => Ok((Some(error), Ending::Refused)),
         }
     }
 }

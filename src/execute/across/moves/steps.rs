@@ -84,15 +84,6 @@ pub enum PutBackResult {
     Astray(Reply),
 }
 
-impl PutBackResult {
-    pub fn error(self) -> Option<Reply> {
-        match self {
-            Self::Astray(error) => Some(error),
-            Self::Back | Self::Staged => None,
-        }
-    }
-}
-
 impl Ending {
     /// From the reply on the ticket. RENAMENX refuses with a zero.
     pub fn of(answer: Option<&Reply>) -> Self {
