@@ -11,7 +11,7 @@ use crate::metrics::Metrics;
 type Reading = fn(&NodeStatus) -> Option<i64>;
 
 const NODE_GAUGES: [(&str, &str, Reading); 10] = [
-    ("slots", "Slots that a node owns.", |node| Some(node.slot_count())),
+    ("slots", "Slots that a node owns.", |node| Some(node.slot_count() as i64)),
     ("failed", "Whether the cluster has declared a node failed.", |node| Some(node.failed.into())),
     ("up", "Whether a node answered the latest health poll.", |node| node.answers.map(i64::from)),
     ("clients", "Clients connected to a node, proxies included.", |node| {
@@ -37,6 +37,7 @@ pub struct Gauges {
     ready: IntGauge,
     up: IntGauge,
     slots_assigned: IntGauge,
+    slots_lost: IntGauge,
     roles: IntGaugeVec,
     by_node: [(IntGaugeVec, Reading); NODE_GAUGES.len()],
 }
@@ -53,6 +54,8 @@ impl Gauges {
                 .gauge("cluster_up", "Whether the cluster is in reach and serves all slots."),
             slots_assigned: metrics
                 .gauge("cluster_slots_assigned", "Slots that have an owner, out of 16384."),
+            slots_lost: metrics
+                .gauge("cluster_slots_lost", "Slots that have no owner, or whose owner is down."),
             roles: metrics.gauges(
                 "cluster_node_info",
                 "A node and its role, master or replica; always 1.",
@@ -69,6 +72,7 @@ impl Gauges {
         self.ready.set(is_ready.into());
         self.up.set(cluster.up.into());
         self.slots_assigned.set(cluster.slots_assigned as i64);
+        self.slots_lost.set(cluster.slots_lost as i64);
 
         // A failed node stays listed until it is forgotten, even if another has its address.
         let mut nodes: Vec<_> = cluster.nodes.iter().collect();

@@ -2,7 +2,6 @@
 
 use std::collections::VecDeque;
 use std::convert::Infallible;
-use std::future::ready;
 use std::net::IpAddr;
 use std::rc::Rc;
 use std::time::Duration;
@@ -27,9 +26,11 @@ const DEADLINE: Duration = Duration::from_secs(10);
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 
 /// Passes each request to `answer`, with the address that it came from.
-pub async fn serve(listener: TcpListener, answer: impl Fn(&Request, IpAddr) -> Response + 'static) {
+pub async fn serve(
+    listener: TcpListener,
+    answer: impl AsyncFn(Request, IpAddr) -> Response + 'static,
+) {
     let answer = Rc::new(answer);
-
     let mut open = VecDeque::<AbortOnDropHandle<_>>::new();
     loop {
         let Ok((stream, peer)) = listener.accept().await else {
@@ -44,8 +45,10 @@ pub async fn serve(listener: TcpListener, answer: impl Fn(&Request, IpAddr) -> R
             open.pop_front();
         }
         let answer = answer.clone();
-        let service =
-            service_fn(move |request| ready(Ok::<_, Infallible>(answer(&request, peer.ip()))));
+        let service = service_fn(move |request| {
+            let answer = answer.clone();
+            async move { Ok::<_, Infallible>(answer(request, peer.ip()).await) }
+        });
         let connection = http1::Builder::new()
             .keep_alive(false)
             .half_close(true)

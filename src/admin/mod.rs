@@ -36,12 +36,12 @@ const LOCAL_ONLY: &str = "This page can show key names, so it is served only on 
 
 /// Serves until it is dropped, on a local runtime. `draining` is cancelled at SIGTERM.
 pub async fn serve(listener: TcpListener, services: Arc<Services>, draining: CancellationToken) {
-    let (discovery, settings) = (services.discovery.clone(), services.settings.clone());
-    let (gauges, health) = (Gauges::register(&discovery.metrics), Rc::<HealthPoller>::default());
+    let gauges = Gauges::register(&services.discovery.metrics);
+    let health = Rc::<HealthPoller>::default();
     let admin = Admin { services, draining, gauges, health: health.clone() };
     tokio::join!(
-        http::serve(listener, move |request, peer| admin.answer(request, peer)),
-        health.keep_polling(&discovery, settings),
+        http::serve(listener, async move |request, peer| admin.answer(&request, peer).await),
+        health.forget_when_unused(),
     );
 }
 
@@ -53,7 +53,7 @@ struct Admin {
 }
 
 impl Admin {
-    fn answer(&self, request: &Request, peer: IpAddr) -> Response {
+    async fn answer(&self, request: &Request, peer: IpAddr) -> Response {
         if !matches!(*request.method(), Method::GET | Method::HEAD) {
             let mut response = text(StatusCode::METHOD_NOT_ALLOWED, "The admin port is read-only.");
             response.headers_mut().insert(header::ALLOW, HeaderValue::from_static("GET, HEAD"));
@@ -64,10 +64,10 @@ impl Admin {
         match request.uri().path() {
             "/healthz" => text(StatusCode::OK, "ok"),
             "/readyz" => self.readiness(sees_all),
-            "/metrics" => self.metrics(),
+            "/metrics" => self.metrics().await,
             _ if !sees_all => text(StatusCode::FORBIDDEN, LOCAL_ONLY),
             "/hotkeys" => json(&self.services.hot_keys.report()),
-            "/topology" => json(&self.cluster_status()),
+            "/topology" => json(&self.cluster_status().await),
             "/" => page("text/html; charset=utf-8", include_str!("status/index.html")),
             "/status.css" => page("text/css; charset=utf-8", include_str!("status/status.css")),
             "/status.js" => {
@@ -90,17 +90,18 @@ impl Admin {
         }
     }
 
-    fn metrics(&self) -> Response {
-        let discovery = &self.services.discovery;
-        let is_ready = discovery.view().is_ready && !self.draining.is_cancelled();
-        self.gauges.show(&self.cluster_status(), is_ready);
+    async fn metrics(&self) -> Response {
+        let (cluster, discovery) = (self.cluster_status().await, &self.services.discovery);
+        self.gauges.show(&cluster, discovery.view().is_ready && !self.draining.is_cancelled());
         match discovery.metrics.render() {
             Ok(metrics) => page(METRICS, metrics),
             Err(error) => text(StatusCode::INTERNAL_SERVER_ERROR, &error.to_string()),
         }
     }
 
-    fn cluster_status(&self) -> ClusterStatus {
+    async fn cluster_status(&self) -> ClusterStatus {
+        let period = self.services.settings.borrow().cluster.health_poll;
+        self.health.refresh(&self.services.discovery, period).await;
         ClusterStatus::new(&self.services.discovery, &self.health)
     }
 }

@@ -2,17 +2,19 @@
 
 use serde::Serialize;
 
-use super::health::{HealthPoller, NodeHealth};
+use super::health::{HealthPoller, NodeHealth, Reading};
 use crate::cluster::Discovery;
-use crate::keyspace::Slot;
+use crate::keyspace::{SLOT_COUNT, Slot};
 
 #[derive(Serialize)]
 pub struct ClusterStatus {
-    /// The last refresh succeeded, and found the cluster up with all slots assigned.
+    /// The last refresh succeeded and found the cluster up, and no slot is lost.
     pub up: bool,
     pub problem: Option<String>,
     pub epoch: u64,
     pub slots_assigned: usize,
+    /// Those with no owner, or whose owner is down.
+    pub slots_lost: usize,
     pub nodes: Vec<NodeStatus>,
     /// Oldest first.
     pub events: Vec<Event>,
@@ -28,8 +30,12 @@ pub struct NodeStatus {
     pub slots: Vec<(Slot, Slot)>,
     /// The cluster has agreed that it is down.
     pub failed: bool,
+    /// It has failed, or is out of reach though the cluster has not agreed on that.
+    pub down: bool,
     /// Whether it answered the latest health poll; `None` if there was none.
     pub answers: Option<bool>,
+    /// Why it did not answer.
+    pub problem: Option<String>,
     pub health: Option<NodeHealth>,
 }
 
@@ -44,7 +50,12 @@ impl ClusterStatus {
         let view = discovery.view();
         let topology = &view.topology;
         let nodes = topology.nodes.iter().map(|node| {
-            let reading = health.of(node);
+            let (answers, is_out_of_reach, problem, health) = match health.of(node) {
+                Reading::Unknown => (None, node.suspected, None, None),
+                Reading::Answered(health) => (Some(true), false, None, Some(health)),
+                Reading::Refused(why) => (Some(false), false, Some(why), None),
+                Reading::Silent(why) => (Some(false), true, Some(why), None),
+            };
             NodeStatus {
                 id: node.id.clone(),
                 address: node.address.to_string(),
@@ -52,8 +63,10 @@ impl ClusterStatus {
                 master_id: node.master_id.clone(),
                 slots: Vec::new(),
                 failed: node.failed,
-                answers: reading.map(|health| health.is_some()),
-                health: reading.flatten(),
+                down: node.failed || is_out_of_reach,
+                answers,
+                problem,
+                health,
             }
         });
         let mut nodes: Vec<_> = nodes.collect();
@@ -64,9 +77,15 @@ impl ClusterStatus {
             time: humantime::format_rfc3339_seconds(time).to_string(),
             text,
         });
+        let served: usize =
+            nodes.iter().filter(|node| !node.down).map(NodeStatus::slot_count).sum();
+        let slots_lost = SLOT_COUNT.saturating_sub(served);
+        let loss = (slots_lost > 0).then(|| format!("{slots_lost} slots have no working master"));
+        let problem = view.problem.clone().or(loss);
         Self {
-            up: view.problem.is_none(),
-            problem: view.problem.clone(),
+            up: problem.is_none(),
+            problem,
+            slots_lost,
             epoch: topology.epoch,
             slots_assigned: topology.assigned_slots(),
             nodes,
@@ -76,7 +95,7 @@ impl ClusterStatus {
 }
 
 impl NodeStatus {
-    pub fn slot_count(&self) -> i64 {
-        self.slots.iter().map(|(first, last)| i64::from(last - first) + 1).sum()
+    pub fn slot_count(&self) -> usize {
+        self.slots.iter().map(|(first, last)| usize::from(last - first) + 1).sum()
     }
 }

@@ -84,6 +84,11 @@ impl DialError {
         matches!(self, Self::Refused { error, .. } if error.starts_with(FULL))
     }
 
+    /// Whether connections that are already open to the node may go on working.
+    pub fn spares_open_connections(&self) -> bool {
+        self.is_full() || matches!(self, Self::OwnCredentials(_) | Self::PasswordFile(_))
+    }
+
     pub(super) fn check(command: &'static str, reply: Reply) -> Result<Reply, Self> {
         reply.into_result().map_err(|error| Self::Refused { command, error: error.text() })
     }

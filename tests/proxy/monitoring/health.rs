@@ -1,6 +1,7 @@
 //! The cluster's health, in the metrics and at `/topology`.
 
-use std::fs;
+use std::collections::BTreeSet;
+use std::{fs, thread};
 
 use serde_json::json;
 
@@ -91,6 +92,74 @@ fn a_dead_node_is_down_and_one_that_left_has_no_series() {
         }
         !proxy.http_get("/metrics").body.contains(&format!("\"{address}\""))
     });
+}
+
+fn cluster_that_logs_every_command() -> Cluster {
+    let cluster = Cluster::start();
+    cluster.on_every_node("CONFIG SET slowlog-log-slower-than 0 slowlog-max-len 100000");
+    cluster
+}
+
+/// The connection of each health poll that the nodes have answered.
+fn polls(cluster: &Cluster) -> Vec<String> {
+    let logs = [0, 1, 2].map(|node| cluster.client(node).ok("SLOWLOG GET -1"));
+    let entries = logs.iter().flat_map(Value::items).map(Value::items);
+    let is_poll = |entry: &&[Value]| entry[3].texts().join(" ").starts_with("INFO clients memory");
+    entries.filter(is_poll).map(|entry| entry[4].text()).collect()
+}
+
+#[test]
+fn nodes_are_polled_only_for_those_who_ask() {
+    let cluster = cluster_that_logs_every_command();
+    let proxy = Proxy::with_config(&cluster, "cluster: {health_poll: 1ms, refresh: 100ms}");
+    let refreshes = cluster.calls("cluster|nodes");
+    eventually("some time has passed", || {
+        for path in ["/healthz", "/readyz", "/hotkeys", "/"] {
+            assert_eq!(proxy.http_get(path).status, 200);
+        }
+        cluster.calls("cluster|nodes") > refreshes + 3
+    });
+    assert_eq!(polls(&cluster).len(), 0);
+
+    eventually("requests have had the nodes polled", || {
+        proxy.http_get("/topology");
+        polls(&cluster).len() > 12
+    });
+    assert!(BTreeSet::from_iter(polls(&cluster)).len() <= 3, "connections are kept");
+}
+
+#[test]
+fn requests_share_a_poll_and_the_first_has_its_figures() {
+    let cluster = cluster_that_logs_every_command();
+    // On a busy machine a poll can outlast the wait for it.
+    let proxy = wait_for("a first scrape has the figures", || {
+        let proxy = Proxy::with_config(&cluster, "cluster: {health_poll: 1h}");
+        cluster.on_every_node("SLOWLOG RESET");
+        let scrape = || proxy.metric("slotmux_cluster_node_up", &[]) == 3.0;
+        let all_have_them = thread::scope(|scope| {
+            [(); 8].map(|()| scope.spawn(scrape)).into_iter().all(|it| it.join().unwrap())
+        });
+        all_have_them.then_some(proxy)
+    });
+    assert_eq!(polls(&cluster).len(), 3);
+    cluster.client(2).ok("SET a 1");
+    assert_eq!(gauge(&proxy, &cluster, "keys", 2), Some(0), "the figures are new enough");
+}
+
+#[test]
+fn a_hung_master_loses_its_slots_and_holds_up_no_other_node() {
+    let cluster = Cluster::start();
+    let proxy = Proxy::with_config(&cluster, QUICK);
+    proxy.wait_for_metric("slotmux_cluster_node_up", &[], 3);
+    let slots = cluster.slots_of(0).len() as u64;
+    cluster.server(0).freeze().unwrap();
+    cluster.client(2).ok("SET a 1");
+    eventually("the others' figures follow", || gauge(&proxy, &cluster, "keys", 2) == Some(1));
+    proxy.wait_for_metric("slotmux_cluster_slots_lost", &[], slots);
+    assert_eq!(proxy.metric("slotmux_cluster_up", &[]), 0.0);
+
+    cluster.server(0).thaw().unwrap();
+    proxy.wait_for_metric("slotmux_cluster_up", &[], 1);
 }
 
 #[test]
