@@ -49,6 +49,11 @@ impl Frames {
         Ok(())
     }
 
+    /// Reads nothing more until the next turn.
+    pub fn pause(&mut self) {
+        self.is_interrupted = true;
+    }
+
     #[inline(always)]
     fn poll(
         &mut self,

@@ -1,9 +1,10 @@
 //! Decides what a redirect, a refusal or a lost connection leads to. No I/O and no clock.
 
+use std::io::ErrorKind;
 use std::rc::Rc;
 use std::time::Duration;
 
-use super::{Effect, Failure, Reason};
+use super::{DialError, Effect, Failure, Reason};
 use crate::config::Address;
 
 /// Refusals in a row that are followed without a pause: a MOVED, an ASK, and one to spare.
@@ -15,6 +16,29 @@ pub fn after_loss(effect: Effect) -> Result<(), Failure> {
     match effect {
         Effect::Read => Ok(()),
         Effect::Write => Err(Failure::OutcomeUnknown),
+    }
+}
+
+/// What the end of a feed means for its subscribers. Its subscriptions are made again either way.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FeedLoss {
+    /// The node has crashed. What was in it is lost like its latest writes.
+    Stay,
+    /// The node lives on, with messages that they have not heard.
+    Disconnect,
+    /// The node does not answer, and the cluster has not failed it yet.
+    Undecided,
+}
+
+/// Decides by a new connection to the node: `Ok` says whether the same process answered.
+pub fn after_feed_loss(redial: Result<bool, DialError>) -> FeedLoss {
+    match redial {
+        Ok(true) | Err(DialError::Refused { .. } | DialError::OwnCredentials(_)) => {
+            FeedLoss::Disconnect
+        }
+        Ok(false) | Err(DialError::Impostor(_)) => FeedLoss::Stay,
+        Err(DialError::Io(error)) if error.kind() == ErrorKind::ConnectionRefused => FeedLoss::Stay,
+        Err(_) => FeedLoss::Undecided,
     }
 }
 
@@ -69,6 +93,15 @@ impl Backoff {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn subscribers_stay_only_if_their_node_has_crashed() {
+        let after = |kind: ErrorKind| after_feed_loss(Err(DialError::Io(kind.into())));
+        assert_eq!(after(ErrorKind::ConnectionRefused), FeedLoss::Stay);
+        assert_eq!(after(ErrorKind::TimedOut), FeedLoss::Undecided);
+        assert_eq!(after_feed_loss(Ok(false)), FeedLoss::Stay);
+        assert_eq!(after_feed_loss(Ok(true)), FeedLoss::Disconnect);
+    }
 
     #[test]
     fn only_redirects_in_a_circle_and_repeated_outages_lead_to_a_wait() {

@@ -42,11 +42,11 @@ pub struct Topology {
 }
 
 /// A line of CLUSTER NODES.
-pub(super) struct NodeLine<'a> {
+pub struct NodeLine<'a> {
     pub id: &'a str,
     address: &'a str,
     flags: &'a str,
-    master_id: &'a str,
+    pub master_id: &'a str,
     pub epoch: u64,
     /// Ranges, and on the reporting node's own line also marks such as `[42->-id]`.
     pub slots: &'a str,

@@ -86,9 +86,7 @@ pub async fn run(context: &Context, call: &Call, interrupt: Option<&Interrupt>) 
         (Kind::Wide(wide), ..) if wide != Wide::Module => wide::run(context, wide, call).await,
         _ if call.fans_out() => fan_out::run(context, call).await,
         _ if call.spans_slots() => across::run(context, call, interrupt).await,
-        (Kind::Publish, ..) if command.flags.sharded => {
-            pubsub::spublish(context, call).await.map_err(Reply::from)
-        }
+        (Kind::Publish, ..) => pubsub::publish(context, call).await.map_err(Reply::from),
         (Kind::Script(_), ..) => scripts::run(context, call).await,
         (.., Some(interrupt)) if command.blocks(call.view()) => {
             blocking::run(context, call, interrupt).await

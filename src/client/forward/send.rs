@@ -72,7 +72,7 @@ impl Sender<'_> {
         }
         // The end of an outage could make a script's refusal look like its own error.
         let is_risky = is_script && context.snapshot.view.problem.is_some();
-        let must_pause = call.command.flags.sharded && pubsub::must_pause(context, slot);
+        let must_pause = label.is_message && pubsub::must_pause(context, slot);
         let may_go = self.client.socket.pipeline(|it| it.is_flowing()) && !is_risky && !must_pause;
         let link = context.gateway.direct_link(set, slot).filter(|_| may_go);
         if link.as_ref().is_some_and(|link| scripts::send_body_ahead(context, call, link)) {

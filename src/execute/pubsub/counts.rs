@@ -2,12 +2,14 @@
 
 use std::collections::{BTreeSet, HashSet};
 use std::rc::Rc;
+use std::sync::Arc;
 
 use bytes::Bytes;
 use futures_util::future::join_all;
 
-use super::event_names::is_node_local;
-use super::topic::Family;
+use super::events::names::is_node_local;
+use super::registry::HEAVY_BYTES;
+use super::topic::{Family, Topic};
 use crate::cluster::{Hold, Node, Outcome, Profile, Query};
 use crate::command::{Call, Command, Listing};
 use crate::execute::names::split_bulk;
@@ -25,7 +27,12 @@ pub fn amend_publish(
     let counted = parse_integer(reply.strip_prefix(b":")?.strip_suffix(b"\r\n")?)?;
     let (_, rest) = split_bulk(split_aggregate(request)?)?;
     let family = if command.flags.sharded { Family::Shard } else { Family::Channel };
-    let receivers = caller.services().pubsub.receivers(family, split_bulk(rest)?.0);
+    let (registry, (channel, payload)) = (&caller.services().pubsub, split_bulk(rest)?);
+    // A node that drops a feed for one large message does not say whose it was.
+    if payload.len() >= HEAVY_BYTES && channel.len() < HEAVY_BYTES {
+        registry.note_heavy(Topic::new(family, channel));
+    }
+    let receivers = registry.receivers(family, channel);
     let total = receivers.total(counted.try_into().ok()?) as i64;
     (total != counted).then(|| Reply::integer(total))
 }
@@ -49,7 +56,7 @@ async fn list(context: &Context, call: &Call, family: Family) -> Result<Reply, R
     for (node, answer) in answers {
         let listed = answer.elements().filter_map(|name| name.to_bytes());
         let listed = listed.filter(|name| family == Family::Shard || !is_node_local(name));
-        names.extend(listed.filter(|name| !own.contains(&(name.clone(), node.id.clone()))));
+        names.extend(listed.filter(|name| !own.contains(&(name.clone(), node.id.as_str().into()))));
     }
     Ok(Reply::build(|out| out.put_strings(&Vec::from_iter(names))))
 }
@@ -57,8 +64,9 @@ async fn list(context: &Context, call: &Call, family: Family) -> Result<Reply, R
 async fn count(context: &Context, call: &Call, family: Family) -> Result<Reply, Reply> {
     let registry = &context.services().pubsub;
     let names = || call.view().args().skip(2);
-    let taps_before: Vec<_> = names().map(|name| registry.count(family, name).taps).collect();
-    let mut counted = vec![0; taps_before.len()];
+    let upstreams_before: Vec<_> =
+        names().map(|name| registry.count(family, name).upstreams).collect();
+    let mut counted = vec![0; upstreams_before.len()];
     for (_, answer) in ask_every_node(context, call).await? {
         for (sum, (_, count)) in counted.iter_mut().zip(answer.pairs()) {
             *sum += count.as_integer().unwrap_or(0) as usize;
@@ -66,10 +74,10 @@ async fn count(context: &Context, call: &Call, family: Family) -> Result<Reply, 
     }
     Ok(Reply::build(|out| {
         out.put_array(counted.len() * 2);
-        for ((name, counted), taps_before) in names().zip(counted).zip(taps_before) {
+        for ((name, counted), upstreams_before) in names().zip(counted).zip(upstreams_before) {
             let mut own = registry.count(family, name);
-            own.taps = own.taps.max(taps_before);
-            // Other proxies tap such a channel on every node, and for any database.
+            own.upstreams = own.upstreams.max(upstreams_before);
+            // Other proxies subscribe to such a channel on every node, and for any database.
             let is_telling = family == Family::Shard || !is_node_local(name);
             out.put_bulk(name);
             out.put_integer(own.total(if is_telling { counted } else { 0 }) as i64);
@@ -80,7 +88,7 @@ async fn count(context: &Context, call: &Call, family: Family) -> Result<Reply, 
 async fn count_patterns(context: &Context, call: &Call) -> Result<Reply, Reply> {
     let (answers, own) = ask_nodes(context, call, Family::Pattern).await?;
     let others = answers.iter().map(|(node, answer)| {
-        let own = own.iter().filter(|(_, node_id)| *node_id == node.id).count();
+        let own = own.iter().filter(|(_, node_id)| **node_id == *node.id).count();
         (answer.as_integer().unwrap_or(0) as usize).saturating_sub(own)
     });
     let own = context.services().pubsub.names(Family::Pattern).len();
@@ -89,16 +97,16 @@ async fn count_patterns(context: &Context, call: &Call) -> Result<Reply, Reply> 
 
 type Answers = Vec<(Rc<Node>, Reply)>;
 
-/// Also returns this proxy's taps that the answers may include, each with its node's id.
+/// Also returns this proxy's upstreams that the answers may include, each with its node's id.
 async fn ask_nodes(
     context: &Context,
     call: &Call,
     family: Family,
-) -> Result<(Answers, HashSet<(Bytes, String)>), Reply> {
+) -> Result<(Answers, HashSet<(Bytes, Arc<str>)>), Reply> {
     let registry = &context.services().pubsub;
-    let mut own = HashSet::from_iter(registry.taps(family));
+    let mut own = HashSet::from_iter(registry.upstreams(family));
     let answers = ask_every_node(context, call).await?;
-    own.extend(registry.taps(family));
+    own.extend(registry.upstreams(family));
     Ok((answers, own))
 }
 

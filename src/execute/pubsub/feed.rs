@@ -1,30 +1,33 @@
 //! A RESP3 connection on which a node speaks unasked, with a heartbeat to tell quiet from dead.
 
 use std::cell::{Cell, RefCell};
-use std::collections::{HashSet, VecDeque};
+use std::collections::{BTreeSet, VecDeque};
+use std::ops::ControlFlow;
 use std::rc::{Rc, Weak};
+use std::sync::Arc;
 use std::time::Duration;
 
 use prometheus::IntGauge;
-use tokio::sync::{Notify, oneshot};
+use tokio::sync::oneshot;
+use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep};
 
-use super::loss::{Loss, has_failed};
-use super::share::Work;
-use super::tally::Counts;
+use super::checkpoint::{Checkpoints, Counter};
+use super::fairness::{Signal, Turn, in_turns};
+use super::loss::{Loss, node_timeout};
 use super::topic::Topic;
-use crate::cluster::{Cluster, DialError, Node, Profile, info_field};
-use crate::keyspace::{Slot, own_key};
+use crate::cluster::{Cluster, DialError, Node, Profile, info_field, serve_pipe};
+use crate::net::Wire;
 use crate::resp::{Protocol, Reply, RespWrite};
 
 /// Silence is counted in ticks and not read from the clock, so that a pause of the proxy itself
 /// is not held against the node.
 const TICK: Duration = Duration::from_millis(100);
-const TICKS_BETWEEN_PINGS: u32 = 3;
-const TICKS_BETWEEN_SURVEYS: u32 = 9;
+const TICKS_BETWEEN_SURVEYS: u32 = 3;
 const TICKS_UNTIL_DOUBTFUL: u32 = 5;
 const TICKS_UNTIL_SILENT: u32 = 20;
-const MAX_OPTIONAL_QUESTIONS: usize = 64;
+/// Nodes ping one another within half of `cluster-node-timeout`, give or take this.
+const GOSSIP_SLACK: Duration = Duration::from_millis(500);
 /// How long a node that could not be connected to is left alone.
 const RETRY_PAUSE: Duration = Duration::from_millis(250);
 
@@ -33,7 +36,10 @@ const CONFIRMATIONS: [&[u8]; 5] =
     [b"subscribe", b"psubscribe", b"ssubscribe", b"unsubscribe", b"punsubscribe"];
 
 pub trait Listener {
-    fn hear(self: Rc<Self>, feed: &Rc<Feed>, push: Reply);
+    fn opened(&self, _: &Rc<Feed>) {}
+
+    /// The feed reads on once the task that is returned has finished.
+    fn hear(&self, feed: &Rc<Feed>, push: Reply) -> Option<JoinHandle<()>>;
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -61,22 +67,27 @@ impl Pending {
 pub struct Feed {
     pub node: Rc<Node>,
     pub cluster: Rc<Cluster>,
-    pub loss: Loss,
-    /// What it has a tap for.
-    pub topics: RefCell<HashSet<Topic>>,
-    pub counts: Counts,
-    outgoing: RefCell<Vec<u8>>,
-    has_outgoing: Notify,
+    /// A copy that many can share.
+    pub node_id: Arc<str>,
+    pub loss: Rc<Loss>,
+    /// What it has an upstream for.
+    pub topics: RefCell<BTreeSet<Topic>>,
+    pub checkpoints: Checkpoints,
+    /// The messages that the node has passed to others.
+    pub publishes: Counter,
+    /// The cluster's state, size and epoch, as the node last gave them.
+    outlook: Cell<Option<String>>,
+    /// The node's count of messages from others, and since when it has been that.
+    gossip: Cell<Option<(u64, Instant)>>,
+    is_isolated: Cell<bool>,
+    wire: Rc<Wire>,
     pending: RefCell<VecDeque<Pending>>,
     frames_heard: Cell<u64>,
     health: Cell<Health>,
-    health_changed: Notify,
+    health_changed: Signal,
     retry_at: Cell<Option<Instant>>,
     heard_until: Cell<Instant>,
-    run_id: RefCell<String>,
     was_written_off: Cell<bool>,
-    lacks_memory_usage: Cell<bool>,
-    is_master: Cell<bool>,
 }
 
 impl Feed {
@@ -90,34 +101,35 @@ impl Feed {
         let feed = Rc::new(Self {
             node: node.clone(),
             cluster: cluster.clone(),
-            loss: Loss::default(),
+            node_id: node.id.as_str().into(),
+            loss: Loss::new(cluster.clone(), node.clone()),
             topics: RefCell::default(),
-            counts: Counts::new(),
-            outgoing: RefCell::default(),
-            has_outgoing: Notify::new(),
+            checkpoints: Checkpoints::new(node.is_master()),
+            publishes: Counter::default(),
+            outlook: Cell::new(None),
+            gossip: Cell::new(None),
+            is_isolated: Cell::new(false),
+            wire: Wire::new(cluster.reactor.clone()),
             pending: RefCell::default(),
             frames_heard: Cell::new(0),
             health: Cell::new(Health::Well),
-            health_changed: Notify::new(),
+            health_changed: Signal::default(),
             retry_at: Cell::new(None),
             heard_until: Cell::new(Instant::now()),
-            run_id: RefCell::default(),
             was_written_off: Cell::new(false),
-            lacks_memory_usage: Cell::new(false),
-            is_master: Cell::new(node.is_master()),
         });
-        feed.ask_role();
+        feed.survey();
         let running = feed.clone();
         tokio::task::spawn_local(async move {
             open_feeds.inc();
             let why = tokio::select! {
                 biased;
                 () = running.until(|health| health == Health::Closed) => None,
-                Err(error) = running.serve(listener) => Some(error.to_string()),
+                error = running.serve(listener) => Some(error.to_string()),
                 why = running.keep_watch() => Some(why.into()),
             };
             open_feeds.dec();
-            if let Some(why) = why {
+            if let Some(why) = why.filter(|_| !running.is_closed()) {
                 tracing::debug!("a subscriber connection to {} ended: {why}", running.node.address);
                 running.cluster.discovery.refresh_soon();
                 match running.frames_heard() {
@@ -146,11 +158,6 @@ impl Feed {
         self.is_closed() && self.retry_at.get().is_none_or(|time| time <= Instant::now())
     }
 
-    /// Whether so many answers are outstanding that optional questions would only add to its lag.
-    pub fn is_behind(&self) -> bool {
-        self.pending.borrow().len() >= MAX_OPTIONAL_QUESTIONS
-    }
-
     pub fn frames_heard(&self) -> u64 {
         self.frames_heard.get()
     }
@@ -160,24 +167,9 @@ impl Feed {
         self.heard_until.get()
     }
 
-    /// By what the node has said so far. The topology can be older or newer than what is heard.
-    pub fn is_master(&self) -> bool {
-        self.is_master.get()
-    }
-
-    /// HELLO tells the role, needs no permission, and is answered in any state.
-    pub fn ask_role(self: &Rc<Self>) {
-        let feed = Rc::downgrade(self);
-        self.send(&["HELLO"], move |greeting| {
-            if let (Some(feed), Some(role)) = (feed.upgrade(), greeting.field("role")) {
-                feed.is_master.set(role.text() == "master");
-            }
-        });
-    }
-
-    /// That of the server when it was connected to.
-    pub fn run_id(&self) -> String {
-        self.run_id.borrow().clone()
+    /// Whether the node answers, but has stopped hearing from any other.
+    pub fn is_isolated(&self) -> bool {
+        self.is_isolated.get()
     }
 
     /// Whether it was closed because the cluster had failed or dropped the node.
@@ -187,7 +179,7 @@ impl Feed {
 
     pub async fn until(&self, is_awaited: impl Fn(Health) -> bool) {
         while !is_awaited(self.health()) {
-            self.health_changed.notified().await;
+            self.health_changed.wait().await;
         }
     }
 
@@ -221,33 +213,10 @@ impl Feed {
         }
     }
 
-    /// Asks for a key of the slot that never exists, to see whether and how the node redirects.
-    pub async fn probe(self: &Rc<Self>, slot: Slot, is_asking: bool) -> Option<Reply> {
-        let key = own_key(slot, "probe", b"");
-        loop {
-            if is_asking {
-                self.send(&["ASKING"], drop);
-            }
-            let is_last_resort = self.lacks_memory_usage.get();
-            let reply = self.call(&existence_questions(&key)[usize::from(is_last_resort)]).await?;
-            if !is_denial(&reply) {
-                return Some(reply);
-            } else if is_last_resort {
-                return None;
-            }
-            self.lacks_memory_usage.set(true);
-        }
-    }
-
-    /// Like [`Self::probe`], in the manner of [`Self::send`] and with one attempt.
-    pub fn probe_then(&self, slot: Slot, then: impl FnOnce(Reply) + 'static) {
-        let key = own_key(slot, "probe", b"");
-        self.send(&existence_questions(&key)[usize::from(self.lacks_memory_usage.get())], then);
-    }
-
     pub fn close(&self) {
         self.set_health(Health::Closed);
-        drop((self.outgoing.take(), self.pending.take()));
+        self.wire.close();
+        in_turns(self.pending.take(), drop);
     }
 
     pub fn close_for_a_while(&self) {
@@ -257,42 +226,49 @@ impl Feed {
 
     fn enqueue<T: AsRef<[u8]>>(&self, args: &[T], pending: Option<Pending>) {
         if !self.is_closed() {
-            self.outgoing.borrow_mut().put_strings(args);
+            self.wire.write(|out| out.put_strings(args));
             self.pending.borrow_mut().extend(pending);
-            self.has_outgoing.notify_one();
         }
     }
 
     fn set_health(&self, health: Health) {
         if !self.is_closed() && self.health.replace(health) != health {
-            self.health_changed.notify_waiters();
+            self.health_changed.fire();
         }
     }
 
-    async fn serve(self: &Rc<Self>, listener: Weak<dyn Listener>) -> Result<(), DialError> {
+    /// Returns why the connection ended.
+    async fn serve(self: &Rc<Self>, listener: Weak<dyn Listener>) -> DialError {
         let (dialer, profile) = (self.cluster.discovery.dialer(), Profile::own(Protocol::Resp3));
-        let mut connection = Box::pin(self.node.connect(&dialer, &profile)).await?;
-        self.run_id.replace(self.node.run_id());
-        let mut turn = Work::default();
-        loop {
-            let frame = tokio::select! {
-                biased;
-                () = self.has_outgoing.notified() => {
-                    connection.send(&self.outgoing.take()).await?;
-                    continue;
-                }
-                frame = connection.receive() => frame?,
-            };
-            self.frames_heard.set(self.frames_heard() + 1);
-            self.set_health(Health::Well);
-            if !frame.is_push() || is_confirmation(&frame) {
-                self.answer_oldest(frame);
-                tokio::task::coop::consume_budget().await;
-            } else if let Some(listener) = listener.upgrade() {
-                // One message can be work for thousands of subscribers, whose sockets need a turn.
-                turn.spend(|| listener.hear(self, frame)).await;
+        let connection = match Box::pin(self.node.connect(&dialer, &profile)).await {
+            Ok(connection) => connection,
+            Err(error) => return error,
+        };
+        self.loss.run_id.get_or_init(|| self.node.run_id());
+        let mut delivery = None::<JoinHandle<()>>;
+        let ended = serve_pipe(&self.wire, connection, |frames| {
+            delivery.take_if(|it| it.is_finished());
+            if delivery.is_some() {
+                frames.pause();
+                return Ok(());
             }
-        }
+            let turn = Turn::begin();
+            frames.for_each(|frame| {
+                let frame = Reply::from_raw(frame.to_bytes());
+                self.frames_heard.set(self.frames_heard() + 1);
+                self.set_health(Health::Well);
+                if !frame.is_push() || is_confirmation(&frame) {
+                    self.answer_oldest(frame);
+                } else {
+                    delivery = listener.upgrade().and_then(|it| it.hear(self, frame));
+                }
+                match delivery.is_some() || turn.is_over() || self.is_closed() {
+                    true => ControlFlow::Break(()),
+                    false => ControlFlow::Continue(()),
+                }
+            })
+        });
+        ended.await.into()
     }
 
     fn answer_oldest(&self, reply: Reply) {
@@ -307,8 +283,6 @@ impl Feed {
     /// Returns the reason for giving the node up.
     async fn keep_watch(self: &Rc<Self>) -> &'static str {
         let (mut tick, mut silent_ticks, mut heard) = (0_u32, 0, 0);
-        let outlook = Rc::default();
-        self.survey(&outlook);
         let mut was_failed = has_failed(&self.cluster, &self.node);
         loop {
             sleep(TICK).await;
@@ -330,43 +304,51 @@ impl Feed {
                 self.set_health(if is_brief { Health::Doubtful } else { Health::Silent });
                 self.cluster.discovery.refresh_soon();
             } else if tick.is_multiple_of(TICKS_BETWEEN_SURVEYS) {
-                self.survey(&outlook);
-            } else if tick.is_multiple_of(TICKS_BETWEEN_PINGS) {
-                self.ask_role();
+                self.survey();
             }
         }
     }
 
     /// A subscriber sends no keys, so no redirect would tell it of a new or lost node.
-    fn survey(self: &Rc<Self>, outlook: &Rc<Cell<Option<String>>>) {
-        let (outlook, cluster) = (outlook.clone(), self.cluster.clone());
-        let feed = Rc::downgrade(self);
+    pub fn survey(self: &Rc<Self>) {
+        let (feed, asked_at) = (Rc::downgrade(self), Instant::now());
         self.send(&["CLUSTER", "INFO"], move |info| {
-            let Some(feed) = feed.upgrade().filter(|_| !info.is_error()) else { return };
-            let info = info.text();
-            feed.counts.note_publishes(&info);
-            let field = |name| info_field(&info, name).unwrap_or_default();
-            let now = ["cluster_state", "cluster_known_nodes", "cluster_current_epoch"].map(field);
-            let before = outlook.replace(Some(now.join(" "))).unwrap_or_else(|| {
-                let topology = &cluster.view().topology;
-                format!("ok {} {}", topology.nodes.len(), topology.epoch)
-            });
-            if before != now.join(" ") {
-                cluster.discovery.refresh_soon();
+            if let Some(feed) = feed.upgrade().filter(|_| !info.is_error()) {
+                feed.note_survey(&info.text(), asked_at);
             }
         });
     }
+
+    fn note_survey(&self, info: &str, asked_at: Instant) {
+        let field = |name| info_field(info, name).unwrap_or_default();
+        let number = |name| field(name).parse().unwrap_or(0);
+        self.publishes.record(number("cluster_stats_messages_publish_sent"), asked_at);
+        let forwarded = number("cluster_stats_messages_publishshard_received");
+        self.checkpoints.forwarded.update(|(then, _)| (then, forwarded));
+
+        let received = number("cluster_stats_messages_received");
+        let since = self.gossip.get().filter(|it| it.0 == received).map_or(asked_at, |it| it.1);
+        self.gossip.set(Some((received, since)));
+        let is_isolated = received > 0
+            && number("cluster_known_nodes") > 1
+            && asked_at - since > node_timeout(&self.cluster) / 2 + GOSSIP_SLACK;
+        if self.is_isolated.replace(is_isolated) != is_isolated {
+            self.health_changed.fire();
+        }
+
+        let now = ["cluster_state", "cluster_known_nodes", "cluster_current_epoch"].map(field);
+        let before = self.outlook.replace(Some(now.join(" "))).unwrap_or_else(|| {
+            let topology = &self.cluster.view().topology;
+            format!("ok {} {}", topology.nodes.len(), topology.epoch)
+        });
+        if before != now.join(" ") {
+            self.cluster.discovery.refresh_soon();
+        }
+    }
 }
 
-/// The first is preferred where the nodes have it: it causes no `keymiss` event, and leaves their
-/// hit ratio alone. Both answer with a positive number if the key exists.
-pub fn existence_questions(key: &[u8]) -> [Vec<&[u8]>; 2] {
-    [vec![b"MEMORY", b"USAGE", key], vec![b"EXISTS", key]]
-}
-
-/// Whether a node lacks the command, or does not let the proxy run it.
-pub fn is_denial(reply: &Reply) -> bool {
-    reply.is_error_of("ERR") || reply.is_error_of("NOPERM")
+pub fn has_failed(cluster: &Cluster, node: &Node) -> bool {
+    cluster.view().topology.nodes.iter().any(|it| it.id == node.id && it.failed)
 }
 
 fn is_confirmation(push: &Reply) -> bool {

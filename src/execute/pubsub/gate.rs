@@ -3,18 +3,32 @@
 use std::cell::{Cell, RefCell};
 use std::rc::{Rc, Weak};
 
-use super::audience::Recipient;
-use super::share::Account;
+use super::fairness::Account;
 use crate::execute::Pressure;
 use crate::resp::{Protocol, Reply, RespWrite};
 
 const MAX_KEPT_BYTES: usize = 32 << 20;
 
+/// A client, as one who is sent messages or invalidations.
+pub trait Recipient {
+    fn protocol(&self) -> Protocol;
+
+    /// Queues a frame behind the replies that are in flight. It must not end a subscription.
+    fn send(&self, frame: &Reply);
+
+    /// RESP2 has pushes only for a subscriber.
+    fn takes_pushes(&self) -> bool;
+
+    /// It may have missed a message, and the protocol has no other way to say so. It is sent no
+    /// later one. This must not end a subscription before it returns.
+    fn disconnect(&self);
+}
+
 /// Shared by the gates of one client, and emptied to shut them all at once.
-pub type Addressee = Rc<RefCell<Option<Weak<dyn Recipient>>>>;
+pub type SharedRecipient = Rc<RefCell<Option<Weak<dyn Recipient>>>>;
 
 pub struct Gate {
-    client: Addressee,
+    client: SharedRecipient,
     memory: Account,
     /// `None` once it is open.
     kept: RefCell<Option<Vec<u8>>>,
@@ -24,7 +38,7 @@ pub struct Gate {
 }
 
 impl Gate {
-    pub fn closed(client: &Addressee, memory: Account, is_leaving: bool) -> Rc<Self> {
+    pub fn closed(client: &SharedRecipient, memory: Account, is_leaving: bool) -> Rc<Self> {
         let (client, kept) = (client.clone(), RefCell::new(Some(Vec::new())));
         Rc::new(Self { client, memory, kept, has_overflowed: Cell::new(false), is_leaving })
     }

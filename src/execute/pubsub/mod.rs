@@ -1,9 +1,9 @@
 //! What nodes say unasked: messages, keyspace notifications and invalidations.
 //!
 //! ```text
-//!                           ┌── Relay ◄─────────── Tap on one node ─────┐
-//! Subscriptions ◄─ Audience ┤                                           ├─ Feed ◄─ node
-//! (one client)   (one topic)└── Source ◄─ Sieve ◄─ Taps on every node ──┘
+//!                              ┌── Relay ◄──────────── Upstream on one node ────┐
+//! Subscriptions ◄─ Subscribers ┤                                                ├─ Feed ◄─ node
+//! (one client)     (one topic) └── Source ◄─ Filter ◄─ Upstreams on every node ─┘
 //!
 //! Tracker ◄─┬── the tracking links that its reads travel on
 //!           └── Broadcast ◄─ a Feed to every master
@@ -12,37 +12,33 @@
 //! A worker's [`Hub`] holds these together, and the process's [`Registry`] counts subscribers.
 //! A subscriber that may have missed a message is disconnected: see [`Recipient::disconnect`].
 
-mod audience;
-mod broadcast;
+mod checkpoint;
 mod counts;
-mod event_names;
+mod events;
+mod fairness;
 mod feed;
+mod feeds;
 mod gate;
-mod handover;
 mod hub;
 mod loss;
+mod outage;
 mod overlap;
-mod owners;
 mod publish;
-mod redirect;
+mod questions;
 mod registry;
 mod relay;
-mod roles;
-mod share;
-mod sieve;
-mod source;
+mod subscribers;
 mod subscriptions;
-mod tally;
-mod tap;
 mod topic;
-mod tracker;
+mod topics;
+mod tracking;
+mod upstream;
 
-pub use audience::Recipient;
 pub use counts::{amend_publish, query};
+pub use gate::Recipient;
 pub use hub::Hub;
-pub use publish::{must_pause, spublish};
-pub use redirect::{Address, Inbox, Invalidation};
+pub use publish::{must_pause, publish};
 pub use registry::Registry;
 pub use subscriptions::{Change, Subscriptions};
 pub use topic::Family;
-pub use tracker::{Cache, Tracker};
+pub use tracking::{Address, Cache, Inbox, Invalidation, Tracker};

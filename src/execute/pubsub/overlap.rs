@@ -1,4 +1,4 @@
-//! Splices two nodes' streams of one topic, so that its tap can move without a gap or a repeat.
+//! Splices two nodes' streams of one topic, so that its upstream can move without a gap or a repeat.
 //!
 //! Messages carry no id, so they are matched by content. The second stream begins somewhere among
 //! the *early* messages of the first, and holds all of the *late* ones.

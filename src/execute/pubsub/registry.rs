@@ -1,10 +1,10 @@
 //! The counts of all workers together, and the metrics.
 //!
-//! A node counts a worker's tap as one subscriber, however many clients are behind it. So a true
-//! count is the node's, less this proxy's taps, plus this proxy's clients.
+//! A node counts a worker's upstream as one subscriber, however many clients are behind it. So a true
+//! count is the node's, less this proxy's upstreams, plus this proxy's clients.
 
-use std::collections::HashMap;
-use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard};
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::{Arc, Mutex, PoisonError, RwLock, RwLockReadGuard};
 
 use bytes::Bytes;
 use prometheus::{IntCounter, IntGauge};
@@ -14,10 +14,15 @@ use crate::execute::Budget;
 use crate::keyspace::glob_matches;
 use crate::metrics::Metrics;
 
+/// A topic is heavy with so much in one message, or within about half a second.
+pub const HEAVY_BYTES: usize = 64 << 10;
+const HEAVY_TOPICS_KEPT: usize = 64;
+
 pub struct Registry {
     pub(super) budget: Arc<Budget>,
     /// By family.
-    usage: RwLock<[HashMap<Bytes, Usage>; 3]>,
+    usage: RwLock<[BTreeMap<Bytes, Usage>; 3]>,
+    heavy: Mutex<VecDeque<Topic>>,
     subscriptions: [IntGauge; 3],
     pub(super) messages: IntCounter,
     pub(super) restorations: IntCounter,
@@ -31,35 +36,35 @@ pub struct Registry {
 #[derive(Default)]
 struct Usage {
     subscribers: usize,
-    /// The id of each tap's node.
-    taps: Vec<String>,
+    /// The id of each upstream's node.
+    upstreams: Vec<Arc<str>>,
 }
 
 #[derive(Clone, Copy, Default)]
 pub(super) struct Count {
     pub subscribers: usize,
-    pub taps: usize,
+    pub upstreams: usize,
 }
 
 impl Count {
     /// All subscribers, given how many the nodes have counted.
     pub fn total(self, counted_by_nodes: usize) -> usize {
-        self.subscribers + counted_by_nodes.saturating_sub(self.taps)
+        self.subscribers + counted_by_nodes.saturating_sub(self.upstreams)
     }
 
     fn with(self, usage: &Usage) -> Self {
         Self {
             subscribers: self.subscribers + usage.subscribers,
-            taps: self.taps + usage.taps.len(),
+            upstreams: self.upstreams + usage.upstreams.len(),
         }
     }
 }
 
-/// Counts a tap until it is dropped.
-pub(super) struct TapEntry {
+/// Counts an upstream until it is dropped.
+pub(super) struct UpstreamEntry {
     registry: Arc<Registry>,
     topic: Topic,
-    node_id: String,
+    node_id: Arc<str>,
 }
 
 impl Registry {
@@ -69,6 +74,7 @@ impl Registry {
         Arc::new(Self {
             budget,
             usage: RwLock::default(),
+            heavy: Mutex::default(),
             subscriptions: Family::ALL.map(|it| subscriptions.with_label_values(&[it.label()])),
             messages: metrics.counter(
                 "pubsub_messages_total",
@@ -116,9 +122,26 @@ impl Registry {
         self.edit(topic, |usage| usage.subscribers -= 1);
     }
 
-    pub(super) fn enter_tap(self: &Arc<Self>, topic: &Topic, node_id: &str) -> TapEntry {
-        self.edit(topic, |usage| usage.taps.push(node_id.into()));
-        TapEntry { registry: self.clone(), topic: topic.clone(), node_id: node_id.into() }
+    pub(super) fn enter_upstream(
+        self: &Arc<Self>,
+        topic: &Topic,
+        node_id: &Arc<str>,
+    ) -> UpstreamEntry {
+        self.edit(topic, |usage| usage.upstreams.push(node_id.clone()));
+        UpstreamEntry { registry: self.clone(), topic: topic.clone(), node_id: node_id.clone() }
+    }
+
+    pub(super) fn note_heavy(&self, topic: Topic) {
+        let mut heavy = self.heavy.lock().unwrap_or_else(PoisonError::into_inner);
+        heavy.retain(|it| *it != topic);
+        heavy.truncate(HEAVY_TOPICS_KEPT - 1);
+        heavy.push_front(topic);
+    }
+
+    /// Whether it is a topic that was lately found heavy, or a pattern that matches one.
+    pub(super) fn is_heavy(&self, topic: &Topic) -> bool {
+        let heavy = self.heavy.lock().unwrap_or_else(PoisonError::into_inner);
+        heavy.iter().any(|it| it == topic || topic.covers(&it.name))
     }
 
     pub(super) fn count(&self, family: Family, name: &[u8]) -> Count {
@@ -134,16 +157,16 @@ impl Registry {
         matching.map(|(_, usage)| usage).chain(exact).fold(Count::default(), Count::with)
     }
 
-    /// Each name that is tapped, with the id of a node that it is tapped on.
-    pub(super) fn taps(&self, family: Family) -> Vec<(Bytes, String)> {
+    /// The name and the node's id of each upstream.
+    pub(super) fn upstreams(&self, family: Family) -> Vec<(Bytes, Arc<str>)> {
         let usage = self.read();
-        let taps = usage[family as usize].iter().flat_map(|(name, usage)| {
-            usage.taps.iter().map(|node_id| (name.clone(), node_id.clone()))
+        let upstreams = usage[family as usize].iter().flat_map(|(name, usage)| {
+            usage.upstreams.iter().map(|node_id| (name.clone(), node_id.clone()))
         });
-        taps.collect()
+        upstreams.collect()
     }
 
-    fn read(&self) -> RwLockReadGuard<'_, [HashMap<Bytes, Usage>; 3]> {
+    fn read(&self) -> RwLockReadGuard<'_, [BTreeMap<Bytes, Usage>; 3]> {
         self.usage.read().unwrap_or_else(PoisonError::into_inner)
     }
 
@@ -152,17 +175,17 @@ impl Registry {
         let family = &mut families[topic.family as usize];
         let usage = family.entry(topic.name.clone()).or_default();
         change(usage);
-        if usage.subscribers == 0 && usage.taps.is_empty() {
+        if usage.subscribers == 0 && usage.upstreams.is_empty() {
             family.remove(&topic.name);
         }
     }
 }
 
-impl Drop for TapEntry {
+impl Drop for UpstreamEntry {
     fn drop(&mut self) {
         self.registry.edit(&self.topic, |usage| {
-            if let Some(index) = usage.taps.iter().position(|id| *id == self.node_id) {
-                usage.taps.swap_remove(index);
+            if let Some(index) = usage.upstreams.iter().position(|id| *id == self.node_id) {
+                usage.upstreams.swap_remove(index);
             }
         });
     }

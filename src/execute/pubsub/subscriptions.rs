@@ -5,44 +5,43 @@
 //! waits for the nodes. One with very many names takes effect over several turns.
 
 use std::cell::{Cell, RefCell};
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::rc::{Rc, Weak};
 
 use bytes::Bytes;
 use tokio::time::timeout;
 
-use super::Hub;
-use super::audience::Recipient;
-use super::event_names::is_about_fields;
-use super::gate::{Addressee, Gate};
-use super::hub::Interest;
-use super::share::{AT_ONCE, Account, Turn, in_turns};
+use super::events::names::is_about_fields;
+use super::fairness::{AT_ONCE, Account, Turn, in_turns};
+use super::gate::{Gate, Recipient, SharedRecipient};
+use super::hub::Hub;
 use super::topic::{Family, Topic};
+use super::topics::{ActiveTopic, Topics};
 use crate::cluster::Failure;
 use crate::execute::Pressure;
 use crate::resp::{Protocol, Reply, RespWrite};
 
 /// What a subscription takes beside four copies of its name, if no other client shares the topic.
-const SEAT_OVERHEAD: usize = 2048;
+const MEMBER_OVERHEAD: usize = 2048;
 /// The same if one does.
-const SHARED_SEAT_OVERHEAD: usize = 128;
+const SHARED_MEMBER_OVERHEAD: usize = 128;
 
 /// Dropping it ends them all.
 pub struct Subscriptions {
-    hub: Rc<Hub>,
-    client: Addressee,
+    topics: Rc<Topics>,
+    client: SharedRecipient,
     memory: Rc<Account>,
     /// A command has not taken effect for all of its names yet.
     is_busy: Cell<bool>,
     /// By family.
-    held: RefCell<[HashMap<Bytes, Seat>; 3]>,
+    held: RefCell<[BTreeMap<Bytes, Member>; 3]>,
     /// Ended subscriptions that still take the messages that were on their way.
-    leaving: RefCell<HashMap<Topic, Seat>>,
+    leaving: RefCell<BTreeMap<Topic, Member>>,
 }
 
-/// A place in a topic's audience.
-struct Seat {
-    interest: Rc<Interest>,
+/// A place among a topic's subscribers.
+struct Member {
+    active: Rc<ActiveTopic>,
     gate: Rc<Gate>,
     memory: Rc<Account>,
     bytes: usize,
@@ -56,7 +55,7 @@ pub struct Change {
     family: Family,
     /// The names that are still to be dealt with: their bytes, and the length of each.
     rest: (Bytes, VecDeque<usize>),
-    interests: Vec<Rc<Interest>>,
+    topics: Vec<Rc<ActiveTopic>>,
     gate: Rc<Gate>,
     confirmations: Vec<u8>,
 }
@@ -64,9 +63,9 @@ pub struct Change {
 impl Subscriptions {
     pub fn new(hub: Rc<Hub>, client: Weak<dyn Recipient>) -> Rc<Self> {
         let client = Rc::new(RefCell::new(Some(client)));
-        let memory = Rc::new(Account::new(&hub.registry.budget));
+        let memory = Rc::new(Account::new(&hub.topics.feeds.registry.budget));
         let (is_busy, held, leaving) = Default::default();
-        Rc::new(Self { hub, client, memory, is_busy, held, leaving })
+        Rc::new(Self { topics: hub.topics.clone(), client, memory, is_busy, held, leaving })
     }
 
     /// While this is so, no other command may begin.
@@ -80,7 +79,10 @@ impl Subscriptions {
 
     pub fn confirmed_names(&self, family: Family) -> Vec<Bytes> {
         let held = &self.held.borrow()[family as usize];
-        held.iter().filter(|(_, seat)| seat.gate.is_open()).map(|(name, _)| name.clone()).collect()
+        held.iter()
+            .filter(|(_, member)| member.gate.is_open())
+            .map(|(name, _)| name.clone())
+            .collect()
     }
 
     pub fn subscribe(
@@ -117,14 +119,14 @@ impl Subscriptions {
         family: Family,
         rest: (Bytes, VecDeque<usize>),
     ) -> Change {
-        let memory = Account::new(&self.hub.registry.budget);
+        let memory = Account::new(&self.topics.feeds.registry.budget);
         let mut change = Change {
             subscriptions: self.clone(),
             is_subscribe,
             protocol,
             family,
             rest,
-            interests: Vec::new(),
+            topics: Vec::new(),
             gate: Gate::closed(&self.client, memory, !is_subscribe),
             confirmations: Vec::new(),
         };
@@ -133,18 +135,18 @@ impl Subscriptions {
         change
     }
 
-    fn seat(&self, interest: &Rc<Interest>, gate: &Rc<Gate>) -> Seat {
+    fn join(&self, active: &Rc<ActiveTopic>, gate: &Rc<Gate>) -> Member {
         let overhead =
-            if interest.audience.is_empty() { SEAT_OVERHEAD } else { SHARED_SEAT_OVERHEAD };
-        let bytes = 4 * interest.audience.topic.name.len() + overhead;
+            if active.subscribers.is_empty() { MEMBER_OVERHEAD } else { SHARED_MEMBER_OVERHEAD };
+        let bytes = 4 * active.subscribers.topic.name.len() + overhead;
         self.memory.add(bytes);
-        interest.audience.admit(gate);
-        Seat { interest: interest.clone(), gate: gate.clone(), memory: self.memory.clone(), bytes }
+        active.subscribers.add(gate);
+        Member { active: active.clone(), gate: gate.clone(), memory: self.memory.clone(), bytes }
     }
 
     /// Ends a subscription, if it is still the one that was made with this gate.
-    fn give_up_seat(&self, topic: &Topic, gate: &Rc<Gate>) {
-        let is_own = |seat: &Seat| Rc::ptr_eq(&seat.gate, gate);
+    fn leave(&self, topic: &Topic, gate: &Rc<Gate>) {
+        let is_own = |member: &Member| Rc::ptr_eq(&member.gate, gate);
         let held = &mut self.held.borrow_mut()[topic.family as usize];
         if held.get(&topic.name).is_some_and(is_own) {
             held.remove(&topic.name);
@@ -157,7 +159,7 @@ impl Subscriptions {
 impl Drop for Subscriptions {
     fn drop(&mut self) {
         self.client.take();
-        let held = self.held.take().into_iter().flat_map(HashMap::into_values);
+        let held = self.held.take().into_iter().flat_map(BTreeMap::into_values);
         in_turns(held.chain(self.leaving.take().into_values()), drop);
     }
 }
@@ -181,13 +183,13 @@ impl Change {
             turn.pass_if_over().await;
         }
         if !self.rest.1.is_empty() || self.is_over_budget() {
-            self.give_up_seats().await;
+            self.leave_all().await;
             return Err(Reply::error(
                 "OOM slotmux: there is no room for more subscriptions in clients.memory_limit",
             ));
         } else if self.is_subscribe {
             if let Err(error) = self.take_hold().await {
-                self.give_up_seats().await;
+                self.leave_all().await;
                 return Err(error);
             }
         } else {
@@ -205,20 +207,20 @@ impl Change {
         let Some(length) = self.rest.1.pop_front() else { return false };
         let (name, all) = (self.rest.0.split_to(length), &self.subscriptions);
         if self.is_subscribe {
-            let interest = all.hub.interest(Topic::new(self.family, &name));
-            let topic = &interest.audience.topic;
+            let active = all.topics.activate(Topic::new(self.family, &name));
+            let topic = &active.subscribers.topic;
             all.leaving.borrow_mut().remove(topic);
             all.held.borrow_mut()[self.family as usize]
                 .entry(topic.name.clone())
-                .or_insert_with(|| all.seat(&interest, &self.gate));
-            self.interests.push(interest);
+                .or_insert_with(|| all.join(&active, &self.gate));
+            self.topics.push(active);
         } else {
-            let seat = all.held.borrow_mut()[self.family as usize].remove(&name);
+            let member = all.held.borrow_mut()[self.family as usize].remove(&name);
             // Behind a gate that is still closed, the user's rights are not known yet.
-            if let Some(Seat { interest, .. }) = &seat.filter(|seat| seat.gate.is_open()) {
-                let topic = interest.audience.topic.clone();
-                all.leaving.borrow_mut().insert(topic, all.seat(interest, &self.gate));
-                self.interests.push(interest.clone());
+            if let Some(Member { active, .. }) = &member.filter(|member| member.gate.is_open()) {
+                let topic = active.subscribers.topic.clone();
+                all.leaving.borrow_mut().insert(topic, all.join(active, &self.gate));
+                self.topics.push(active.clone());
             }
         }
         all.is_busy.set(!self.rest.1.is_empty());
@@ -228,15 +230,15 @@ impl Change {
 
     /// Waits until every later message is sure to arrive.
     async fn take_hold(&self) -> Result<(), Reply> {
-        let mut topics = self.interests.iter().map(|interest| &interest.audience.topic);
+        let mut topics = self.topics.iter().map(|active| &active.subscribers.topic);
         if topics.any(|topic| topic.family != Family::Shard && is_about_fields(&topic.name)) {
             return Err(Reply::error(
                 "ERR slotmux: notifications about hash fields are not supported",
             ));
         }
-        let hub = &self.subscriptions.hub;
-        let settings = &hub.cluster.discovery.dialer().settings;
-        match timeout(settings.hold.max(settings.timeout), hub.place(&self.interests)).await {
+        let all = &self.subscriptions.topics;
+        let settings = &all.feeds.cluster.discovery.dialer().settings;
+        match timeout(settings.hold.max(settings.timeout), all.place(&self.topics)).await {
             Ok(Ok(())) if self.gate.has_overflowed() => Err(Reply::error(
                 "ERR slotmux: too many messages came before the nodes had confirmed",
             )),
@@ -248,37 +250,43 @@ impl Change {
             }),
             Err(_) => {
                 let reason = "no node that carries the channel can be reached".into();
-                Err(hub.cluster.count(Failure::HoldExpired { hold: settings.hold, reason }).into())
+                Err(all
+                    .feeds
+                    .cluster
+                    .count(Failure::HoldExpired { hold: settings.hold, reason })
+                    .into())
             }
         }
     }
 
     async fn let_go(&mut self) {
         let (mut feeds, mut turn) = (HashMap::new(), Turn::begin());
-        for interest in &self.interests {
-            interest.settled().await;
-            feeds.extend(interest.feeds().map(|feed| (Rc::as_ptr(&feed), feed)));
+        for active in &self.topics {
+            if let Some(relay) = &active.relay {
+                relay.settled().await;
+            }
+            feeds.extend(active.feeds().map(|feed| (Rc::as_ptr(&feed), feed)));
             turn.pass_if_over().await;
         }
-        let (hub, feeds) = (self.subscriptions.hub.clone(), Vec::from_iter(feeds.into_values()));
-        hub.catch_up(&feeds).await;
-        for interest in &self.interests {
-            interest.report_losses();
+        let (all, feeds) = (self.subscriptions.topics.clone(), Vec::from_iter(feeds.into_values()));
+        all.catch_up(&feeds).await;
+        for active in &self.topics {
+            active.report_losses();
             turn.pass_if_over().await;
         }
-        self.give_up_seats().await;
+        self.leave_all().await;
         if let Some(client) = self.gate.client_if_owed().filter(|_| self.gate.has_overflowed()) {
             client.upgrade().inspect(|client| client.disconnect());
         }
-        // From here on the nodes do not count a tap that this client was the last to need.
-        hub.catch_up(&feeds).await;
+        // From here on the nodes do not count an upstream that this client was the last to need.
+        all.catch_up(&feeds).await;
     }
 
-    async fn give_up_seats(&mut self) {
+    async fn leave_all(&mut self) {
         let mut turn = Turn::begin();
-        while let Some(interest) = self.interests.pop() {
-            self.subscriptions.give_up_seat(&interest.audience.topic, &self.gate);
-            drop(interest);
+        while let Some(active) = self.topics.pop() {
+            self.subscriptions.leave(&active.subscribers.topic, &self.gate);
+            drop(active);
             turn.pass_if_over().await;
         }
     }
@@ -308,15 +316,15 @@ impl Drop for Change {
         }
         if !self.gate.is_open() {
             let (all, gate) = (self.subscriptions.clone(), self.gate.clone());
-            let undo = move |it: Rc<Interest>| all.give_up_seat(&it.audience.topic, &gate);
-            in_turns(std::mem::take(&mut self.interests), undo);
+            let undo = move |it: Rc<ActiveTopic>| all.leave(&it.subscribers.topic, &gate);
+            in_turns(std::mem::take(&mut self.topics), undo);
         }
     }
 }
 
-impl Drop for Seat {
+impl Drop for Member {
     fn drop(&mut self) {
-        self.interest.audience.dismiss(&self.gate);
+        self.active.subscribers.remove(&self.gate);
         self.memory.subtract(self.bytes);
     }
 }

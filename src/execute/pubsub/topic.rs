@@ -5,7 +5,7 @@ use bytes::Bytes;
 use crate::keyspace::glob_matches;
 use crate::resp::{Protocol, Reply, RespWrite};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Family {
     Channel,
     Pattern,
@@ -33,7 +33,7 @@ impl Family {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Topic {
     pub family: Family,
     pub name: Bytes,

@@ -1,10 +1,11 @@
 //! What must hold for subscribers: each message once and in order, or else a disconnection.
 
 use std::collections::{HashMap, HashSet};
-use std::time::Duration;
+use std::ops::RangeInclusive;
+use std::time::{Duration, Instant};
 
 use super::checker::{Checker, Violation};
-use super::history::{Action, Disruption, Operation, Subscription};
+use super::history::{Action, Operation, Subscription};
 use super::listeners::Kind;
 
 /// How long the proxy may take to disconnect a subscriber that has missed a message.
@@ -61,13 +62,19 @@ impl<'a> Checker<'a> {
             self.report(Violation::Missed, (subscription, "missed", missed.len(), "from", first));
         }
 
-        // A shard channel cannot always follow its slot without a gap.
         let explains =
-            |it: &Disruption| (*it.time.start()..*it.time.end() + TOLD_WITHIN).contains(&end);
-        if subscription.was_closed
-            && subscription.kind != Kind::ShardChannels
-            && !history.disruptions.iter().any(explains)
-        {
+            |it: &RangeInclusive<Instant>| (*it.start()..*it.end() + TOLD_WITHIN).contains(&end);
+        let is_explained = match subscription.kind {
+            // It cannot always follow its slot without a gap.
+            Kind::ShardChannels => true,
+            // An importer does not mark where the events of its own clients begin.
+            Kind::KeyEvents | Kind::KeyspacePattern => {
+                history.atomic_migrations.iter().any(explains)
+            }
+            Kind::Channels | Kind::Pattern => false,
+        };
+        let is_disrupted = history.disruptions.iter().any(|it| explains(&it.time));
+        if subscription.was_closed && !is_explained && !is_disrupted {
             self.report(Violation::Unprovoked, subscription);
         }
     }

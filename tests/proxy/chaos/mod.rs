@@ -75,7 +75,7 @@ fn add_up(round: &Round, checker: &Checker, totals: &mut BTreeMap<&str, usize>) 
     add("events", EVENTS.len());
     add("unplanned failovers", round.unplanned_failovers);
     add("lost in replication", checker.lost_in_replication);
-    add("atomic migrations", round.atomic_migrations);
+    add("atomic migrations", round.history.atomic_migrations.len());
     add("messages missed in crashes", checker.missed_in_crashes);
     for subscription in &round.history.subscriptions {
         add("messages heard", subscription.tokens.len());

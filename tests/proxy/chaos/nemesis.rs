@@ -53,7 +53,6 @@ pub struct Nemesis<'a> {
     /// The slots that the clients use.
     pub busy_slots: Vec<u16>,
     pub moved_slots: usize,
-    pub moved_atomically: usize,
 }
 
 impl Nemesis<'_> {
@@ -178,8 +177,9 @@ impl Nemesis<'_> {
         }
         self.moved_slots += 1;
         if self.moved_slots.is_multiple_of(2) && cluster.migrates_atomically() {
-            self.moved_atomically += 1;
-            return self.stage.hurried(|| cluster.move_slot_atomically(slot, to));
+            let start = Instant::now();
+            self.stage.hurried(|| cluster.move_slot_atomically(slot, to));
+            return self.history.atomic_migrations.push(start..=Instant::now());
         }
         self.stage.hurried(|| {
             let mut migration = cluster.begin_migration(slot, to);

@@ -257,7 +257,13 @@ fn what_a_subscriber_misses_or_hears_amiss_is_caught() {
     for kind in [Kind::Channels, Kind::Pattern, Kind::ShardChannels] {
         assert_caught(Violation::Reordered, |it| subscription(it, kind).tokens.reverse());
     }
-    assert_caught(Violation::Unprovoked, |it| subscription(it, Kind::Pattern).was_closed = true);
+    for kind in [Kind::Pattern, Kind::KeyEvents] {
+        assert_caught(Violation::Unprovoked, |it| subscription(it, kind).was_closed = true);
+    }
+    assert_caught(Violation::Unprovoked, |it| {
+        subscription(it, Kind::Channels).was_closed = true;
+        it.atomic_migrations = vec![it.subscriptions[0].time.clone()];
+    });
 }
 
 #[test]

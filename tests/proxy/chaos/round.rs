@@ -31,7 +31,6 @@ pub struct Arena {
 pub struct Round {
     pub history: History,
     pub unplanned_failovers: usize,
-    pub atomic_migrations: usize,
 }
 
 impl Drop for Arena {
@@ -57,7 +56,7 @@ impl Arena {
         let (mut history, mut unplanned_failovers) = (History::default(), 0);
         stage.dead_proxies.lock().unwrap().clear();
         stage.is_over.store(false, Relaxed);
-        let atomic_migrations = thread::scope(|scope| {
+        thread::scope(|scope| {
             let clients = (0..CAST.len()).map(|client| {
                 let rng = rng.fork();
                 scope.spawn(move || stage.play(client, keys, rng))
@@ -78,7 +77,6 @@ impl Arena {
                 rng,
                 busy_slots,
                 moved_slots: 0,
-                moved_atomically: 0,
             };
             // The scope waits for the clients, so they must be stopped whatever happens.
             let outcome = panic::catch_unwind(panic::AssertUnwindSafe(|| {
@@ -91,7 +89,6 @@ impl Arena {
             }));
             stage.is_over.store(true, Relaxed);
             outcome.unwrap_or_else(|panic| panic::resume_unwind(panic));
-            let atomic_migrations = nemesis.moved_atomically;
             history.operations = clients.into_iter().flat_map(|it| it.join().unwrap()).collect();
             let deadline = Instant::now() + FAREWELL_TIME;
             while !listeners.iter().all(|it| it.is_finished()) && Instant::now() < deadline {
@@ -100,7 +97,6 @@ impl Arena {
             }
             history.subscriptions =
                 listeners.into_iter().flat_map(|it| it.join().unwrap()).collect();
-            atomic_migrations
         });
         self.let_rescuers_finish();
         history.remains = self.contents(&keys.all());
@@ -108,7 +104,7 @@ impl Arena {
         let mut client = self.stage.proxies.read().unwrap()[0].client();
         let names = client.ok(format!("KEYS *:{seed}:*")).texts();
         client.ok(Command::new("DEL").args(names));
-        Round { history, unplanned_failovers, atomic_migrations }
+        Round { history, unplanned_failovers }
     }
 
     /// Returns when no move is left that could still land.

@@ -49,7 +49,7 @@ impl Audience {
 
 /// Waits until a node has a subscriber to `a`; `subcommand` says of which kind.
 #[track_caller]
-fn wait_for_tap(cluster: &Cluster, nodes: &[usize], subcommand: &str) {
+fn wait_for_upstream(cluster: &Cluster, nodes: &[usize], subcommand: &str) {
     eventually("the subscription is on the node", || {
         let count = |node: &usize| cluster.client(*node).ok(["PUBSUB", subcommand, "a"]);
         nodes.iter().any(|node| count(node).items()[1] == 1)
@@ -94,7 +94,7 @@ fn subscriptions_follow_a_new_shard_and_outlive_the_old_one() {
     cluster.client(newcomer).ok("CONFIG SET notify-keyspace-events KA");
     eventually("the new node is listened to", || subscribers_on(&cluster, newcomer) == 1);
     cluster.move_slot(slot_of("a"), newcomer);
-    wait_for_tap(&cluster, &[newcomer], "SHARDNUMSUB");
+    wait_for_upstream(&cluster, &[newcomer], "SHARDNUMSUB");
     audience.assert_listening(&proxy);
 
     eventually("the quiet topics have moved too", || {
@@ -116,7 +116,7 @@ fn subscriptions_outlive_a_planned_failover_and_a_crash() {
     cluster.failover(5);
     // Redis 7.0 ends shard subscriptions on the former master; later versions keep them.
     let keeps = cluster.redis_version() > (7, 0);
-    wait_for_tap(&cluster, if keeps { &[2, 5] } else { &[5] }, "SHARDNUMSUB");
+    wait_for_upstream(&cluster, if keeps { &[2, 5] } else { &[5] }, "SHARDNUMSUB");
     audience.assert_listening(&proxy);
 
     eventually("the former master is in sync", || {
@@ -137,7 +137,10 @@ fn a_frozen_master_leaves_nobody_deaf_and_repeats_nothing_when_it_thaws() {
     audience.assert_listening(&proxy);
 
     cluster.server(2).freeze().unwrap();
-    wait_for_tap(&cluster, &[5], "NUMSUB");
+    wait_for_upstream(&cluster, &[5], "NUMSUB");
+    // The proxy asks the other nodes once whether they took a message before that.
+    let surveys = cluster.calls_on(0, "cluster|info");
+    eventually("it has asked", || cluster.calls_on(0, "cluster|info") > surveys + 2);
     cluster.client(0).ok("PUBLISH a meanwhile");
     assert_eq!(next_line(&mut audience.channel), "message a meanwhile");
     assert_eq!(cluster.owner_of_key("a"), 5);
@@ -157,7 +160,7 @@ fn a_node_that_only_stalls_loses_and_repeats_nothing() {
     let mut listener = subscriber(&proxy, "SUBSCRIBE a");
     cluster.server(2).freeze().unwrap();
     cluster.client(0).ok("PUBLISH a early");
-    wait_for_tap(&cluster, &[0, 1], "NUMSUB");
+    wait_for_upstream(&cluster, &[0, 1], "NUMSUB");
     cluster.client(0).ok("PUBLISH a late");
     cluster.server(2).thaw().unwrap();
     cluster.client(0).ok("PUBLISH a after");

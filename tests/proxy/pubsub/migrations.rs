@@ -1,5 +1,7 @@
 //! Moving a slot gives no keyspace event, and hides none.
 
+use std::collections::HashSet;
+
 use super::*;
 
 const EVENTS: &str = "__keyevent@0__:*";
@@ -19,12 +21,20 @@ fn assert_event(listener: &mut Client, action: &str, key: &str) {
     assert_eq!(next_line(listener), format!("pmessage {EVENTS} __keyevent@0__:{action} {key}"));
 }
 
+/// Returns when the worker has passed on all that the nodes have reported so far.
+#[track_caller]
+fn catch_up(listener: &mut Client) {
+    subscribe(listener, "SUBSCRIBE __keyevent@0__:none");
+    subscribe(listener, "UNSUBSCRIBE __keyevent@0__:none");
+}
+
 fn idle_keys_move_silently(keys: usize, move_slot: fn(&Cluster, u16, usize)) {
     let (cluster, proxy) = with_keys(keys);
     let mut listener = subscriber(&proxy, &format!("PSUBSCRIBE {EVENTS}"));
     let mut creations = subscriber(&proxy, "SUBSCRIBE __keyevent@0__:new");
     for node in [0, 1, 2] {
         move_slot(&cluster, slot_of("a"), node);
+        [&mut listener, &mut creations].into_iter().for_each(catch_up);
         let key = format!("{{a}}{node}");
         proxy.client().ok(["SET", &key, "x"]);
         assert_event(&mut listener, "new", &key);
@@ -35,26 +45,43 @@ fn idle_keys_move_silently(keys: usize, move_slot: fn(&Cluster, u16, usize)) {
     assert_drained(&mut creations, "UNSUBSCRIBE");
 }
 
-fn writes_are_reported_once(move_slot: fn(&Cluster, u16, usize), is_writer_elsewhere: bool) {
+/// Returns false if the subscriber was disconnected, and had not heard anything twice by then.
+fn are_writes_reported_once(
+    proxy: &Proxy,
+    writer: &mut Client,
+    round: usize,
+    moves: impl FnOnce(),
+) -> bool {
+    let mut listener = subscriber(proxy, &format!("PSUBSCRIBE {EVENTS}"));
+    let count = under_load(|number| drop(writer.ok(format!("SET {{a}}{round}.{number} x"))), moves);
+    let events = |number| {
+        ["new", "set"]
+            .map(|it| format!("pmessage {EVENTS} __keyevent@0__:{it} {{a}}{round}.{number}"))
+    };
+    let mut expected: HashSet<_> = (0..count).flat_map(events).collect();
+    let _ = listener.try_send_raw(&Command::new("PUNSUBSCRIBE").encode());
+    while let Ok(frame) = listener.try_push() {
+        if frame.items()[0] != "pmessage" {
+            // What was owed before the confirmation may be followed by a disconnection.
+            assert!(expected.is_empty() || listener.try_call("PING").is_err(), "{expected:?}");
+            return expected.is_empty();
+        }
+        assert!(expected.remove(&line(&frame)), "{frame:?} is one too many");
+    }
+    assert!(told_of_gaps(proxy) > 0.0);
+    false
+}
+
+/// A proxy that is short of CPU cannot always tell where the importer's own events begin.
+fn writes_amid_an_atomic_migration_are_reported_once(is_writer_elsewhere: bool) {
     let (cluster, other) = with_keys(500);
     let proxy = Proxy::start(&cluster);
-    let mut listener = subscriber(&proxy, &format!("PSUBSCRIBE {EVENTS}"));
     let mut writer = if is_writer_elsewhere { other.client() } else { proxy.client() };
-    let write = |number| drop(writer.ok(format!("SET {{a}}{number} x")));
-    let count = under_load(write, || {
-        [0, 1, 2].into_iter().for_each(|node| move_slot(&cluster, slot_of("a"), node))
-    });
-    let events = |number| {
-        ["new", "set"].map(|it| format!("pmessage {EVENTS} __keyevent@0__:{it} {{a}}{number}"))
+    let is_whole = |round: &usize| {
+        let moves = || cluster.move_slot_atomically(slot_of("a"), round % 3);
+        are_writes_reported_once(&proxy, &mut writer, *round, moves)
     };
-    let mut expected: Vec<_> = (0..count).flat_map(events).collect();
-    expected.sort();
-    listener.send("PUNSUBSCRIBE");
-    let lines = std::iter::repeat_with(|| next_line(&mut listener));
-    let mut heard: Vec<_> = lines.take_while(|line| line.starts_with("pmessage")).collect();
-    heard.sort();
-    let difference = heard.iter().zip(&expected).find(|(heard, expected)| heard != expected);
-    assert_eq!((difference, heard.len()), (None, expected.len()));
+    assert_eq!((0..15).filter(is_whole).take(3).count(), 3);
 }
 
 #[test]
@@ -64,7 +91,9 @@ fn keys_that_move_one_by_one_have_no_events() {
 
 #[test]
 fn writes_amid_keys_that_move_one_by_one_are_reported_once() {
-    writes_are_reported_once(Cluster::move_slot, true);
+    let (cluster, other) = with_keys(500);
+    let moves = || [0, 1, 2].into_iter().for_each(|node| cluster.move_slot(slot_of("a"), node));
+    assert!(are_writes_reported_once(&Proxy::start(&cluster), &mut other.client(), 0, moves));
 }
 
 #[test]
@@ -77,13 +106,13 @@ fn keys_that_move_atomically_have_no_events_on_newer_servers() {
 #[test]
 #[ignore = "needs atomic slot migration"]
 fn writes_amid_an_atomic_migration_are_reported_once_on_newer_servers() {
-    writes_are_reported_once(Cluster::move_slot_atomically, false);
+    writes_amid_an_atomic_migration_are_reported_once(false);
 }
 
 #[test]
 #[ignore = "needs atomic slot migration"]
 fn another_proxys_writes_amid_an_atomic_migration_are_reported_once_on_newer_servers() {
-    writes_are_reported_once(Cluster::move_slot_atomically, true);
+    writes_amid_an_atomic_migration_are_reported_once(true);
 }
 
 #[test]

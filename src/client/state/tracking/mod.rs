@@ -192,7 +192,7 @@ impl Enabled {
         Rc::<Self>::new_cyclic(|this| Self {
             socket: socket.clone(),
             session: session.clone(),
-            tracker: Tracker::new(socket.worker.executor.hub.clone(), this.clone()),
+            tracker: Tracker::new(socket.worker.executor.hub.trackers.clone(), this.clone()),
             mode: Cell::new(mode),
             redirect: RefCell::default(),
             no_loop: Cell::new(false),

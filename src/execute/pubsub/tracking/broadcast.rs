@@ -8,13 +8,15 @@ use std::collections::{BTreeSet, HashMap};
 use std::rc::{Rc, Weak};
 use std::time::Duration;
 
+use bytes::Bytes;
 use futures_util::future::join_all;
+use prometheus::IntGauge;
 use tokio::sync::Notify;
+use tokio::task::JoinHandle;
 use tokio::time::timeout;
 
-use super::feed::{Feed, Listener};
-use super::{Hub, Tracker};
-use crate::cluster::{Failure, Node};
+use crate::cluster::{Cluster, Failure, Node};
+use crate::execute::pubsub::feed::{Feed, Listener};
 use crate::keyspace::RESERVED;
 use crate::resp::Reply;
 
@@ -23,27 +25,37 @@ const ROUND: Duration = Duration::from_millis(100);
 const MAX_NARROW_BROADCASTS: usize = 4;
 const MAX_PREFIXES: usize = 64;
 
-pub(super) struct Broadcast {
-    hub: Rc<Hub>,
+pub trait Receiver {
+    /// `None` stands for any key.
+    fn on_broadcast(&self, stored_keys: Option<&[Bytes]>);
+}
+
+pub struct Broadcast {
+    cluster: Rc<Cluster>,
+    open_feeds: IntGauge,
     /// Of stored names. None starts with another.
     prefixes: Vec<Vec<u8>>,
     /// By address.
-    pub trackers: RefCell<HashMap<usize, Weak<Tracker>>>,
+    pub trackers: RefCell<HashMap<usize, Weak<dyn Receiver>>>,
     /// By the node's index.
-    posts: RefCell<HashMap<usize, Rc<Post>>>,
+    masters: RefCell<HashMap<usize, Rc<MasterFeed>>>,
     refusal: RefCell<Option<Reply>>,
     changed: Notify,
 }
 
-struct Post {
+struct MasterFeed {
     feed: Rc<Feed>,
     is_confirmed: Cell<bool>,
 }
 
 impl Broadcast {
     /// One that reports at least the keys with these prefixes, in every database and pin.
-    pub fn covering(hub: &Rc<Hub>, wanted: &BTreeSet<Vec<u8>>) -> Rc<Self> {
-        let mut broadcasts = hub.broadcasts.borrow_mut();
+    pub fn covering(
+        wanted: &BTreeSet<Vec<u8>>,
+        broadcasts: &mut Vec<Weak<Self>>,
+        cluster: &Rc<Cluster>,
+        open_feeds: &IntGauge,
+    ) -> Rc<Self> {
         broadcasts.retain(|broadcast| broadcast.strong_count() > 0);
         let covers = |it: &Rc<Self>| {
             wanted.iter().all(|prefix| it.prefixes.iter().any(|own| prefix.starts_with(own)))
@@ -57,12 +69,13 @@ impl Broadcast {
             prefixes.sort();
             prefixes.dedup_by(|later, earlier| later.starts_with(earlier));
         }
-        let (hub, (trackers, posts, refusal)) = (hub.clone(), Default::default());
+        let (cluster, open_feeds) = (cluster.clone(), open_feeds.clone());
+        let (trackers, masters, refusal, changed) = Default::default();
         let broadcast =
-            Rc::new(Self { hub, prefixes, trackers, posts, refusal, changed: Notify::new() });
+            Rc::new(Self { cluster, open_feeds, prefixes, trackers, masters, refusal, changed });
         broadcasts.push(Rc::downgrade(&broadcast));
         broadcast.follow_masters();
-        let (cluster, kept) = (broadcast.hub.cluster.clone(), Rc::downgrade(&broadcast));
+        let (cluster, kept) = (broadcast.cluster.clone(), Rc::downgrade(&broadcast));
         tokio::task::spawn_local(async move {
             while kept.upgrade().inspect(Self::follow_masters).is_some() {
                 let _ = timeout(ROUND, cluster.changed()).await;
@@ -73,12 +86,13 @@ impl Broadcast {
 
     /// Waits for the masters that answer. One that does so later causes a flush.
     pub async fn established(&self) -> Result<(), Reply> {
-        let cluster = &self.hub.cluster;
+        let cluster = &self.cluster;
         let is_settled = || {
-            let posts = self.posts.borrow();
+            let masters = self.masters.borrow();
             let is_pending =
-                |it: &Rc<Post>| !it.is_confirmed.get() && it.feed.is_worth_waiting_for();
-            posts.values().any(|post| post.is_confirmed.get()) && !posts.values().any(is_pending)
+                |it: &Rc<MasterFeed>| !it.is_confirmed.get() && it.feed.is_worth_waiting_for();
+            masters.values().any(|master| master.is_confirmed.get())
+                && !masters.values().any(is_pending)
         };
         let settled = async {
             while self.refusal.borrow().is_none() && !is_settled() {
@@ -99,7 +113,7 @@ impl Broadcast {
     /// Waits for what the masters have reported so far.
     pub async fn catch_up(&self) {
         let pings: Vec<_> =
-            self.posts.borrow().values().map(|it| it.feed.call(&["PING"])).collect();
+            self.masters.borrow().values().map(|it| it.feed.call(&["PING"])).collect();
         join_all(pings).await;
     }
 
@@ -107,73 +121,67 @@ impl Broadcast {
     /// client may fill its cache meanwhile. So it is told to flush at both ends.
     fn follow_masters(self: &Rc<Self>) {
         let mut has_lost_one = false;
-        self.posts.borrow_mut().retain(|_, post| {
-            if !post.feed.node.is_master() {
-                post.feed.close();
+        self.masters.borrow_mut().retain(|_, master| {
+            if !master.feed.node.is_master() {
+                master.feed.close();
             }
-            has_lost_one |= post.feed.is_closed() && post.is_confirmed.take();
-            !post.feed.is_due_for_retry()
+            has_lost_one |= master.feed.is_closed() && master.is_confirmed.take();
+            !master.feed.is_due_for_retry()
         });
         if has_lost_one {
-            self.flush();
+            self.announce(None);
         }
-        for node in self.hub.cluster.nodes() {
+        for node in self.cluster.nodes() {
             if node.is_master() && !node.is_written_off() {
-                self.posts.borrow_mut().entry(node.index).or_insert_with(|| self.open_post(&node));
+                self.masters
+                    .borrow_mut()
+                    .entry(node.index)
+                    .or_insert_with(|| self.listen_to(&node));
             }
         }
         self.changed.notify_waiters();
     }
 
-    fn open_post(self: &Rc<Self>, node: &Rc<Node>) -> Rc<Post> {
-        let (hub, broadcast) = (&self.hub, Rc::downgrade(self));
-        let feed = Feed::open(&hub.cluster, node, broadcast.clone(), hub.registry.feeds.clone());
-        let post = Rc::new(Post { feed, is_confirmed: Cell::new(false) });
+    fn listen_to(self: &Rc<Self>, node: &Rc<Node>) -> Rc<MasterFeed> {
+        let broadcast = Rc::downgrade(self);
+        let feed = Feed::open(&self.cluster, node, broadcast.clone(), self.open_feeds.clone());
+        let master = Rc::new(MasterFeed { feed, is_confirmed: Cell::new(false) });
         let mut request = vec![&b"CLIENT"[..], b"TRACKING", b"ON", b"BCAST"];
         request.extend(self.prefixes.iter().flat_map(|prefix| [&b"PREFIX"[..], prefix]));
-        let asking = Rc::downgrade(&post);
-        post.feed.send(&request, move |reply| {
-            let (Some(broadcast), Some(post)) = (broadcast.upgrade(), asking.upgrade()) else {
+        let asking = Rc::downgrade(&master);
+        master.feed.send(&request, move |reply| {
+            let (Some(broadcast), Some(master)) = (broadcast.upgrade(), asking.upgrade()) else {
                 return;
             };
             let is_passing = reply.is_error_of("BUSY") || reply.is_error_of("LOADING");
-            post.is_confirmed.set(!reply.is_error());
+            master.is_confirmed.set(!reply.is_error());
             if reply.is_error() {
-                post.feed.close_for_a_while();
+                master.feed.close_for_a_while();
             }
             broadcast.refusal.replace(reply.into_result().err().filter(|_| !is_passing));
-            broadcast.flush();
+            broadcast.announce(None);
             broadcast.changed.notify_waiters();
         });
-        post
+        master
     }
 
-    fn flush(&self) {
-        self.listening().iter().for_each(|tracker| tracker.flush());
-    }
-
-    fn listening(&self) -> Vec<Rc<Tracker>> {
-        self.trackers.borrow().values().filter_map(Weak::upgrade).collect()
+    fn announce(&self, stored_keys: Option<&[Bytes]>) {
+        let trackers: Vec<_> = self.trackers.borrow().values().filter_map(Weak::upgrade).collect();
+        trackers.iter().for_each(|tracker| tracker.on_broadcast(stored_keys));
     }
 }
 
 impl Listener for Broadcast {
-    fn hear(self: Rc<Self>, _: &Rc<Feed>, push: Reply) {
-        let Some(stored_keys) = push.elements().nth(1) else { return };
-        if stored_keys.is_null() {
-            return self.flush();
-        }
-        let stored_keys: Vec<_> = stored_keys.elements().filter_map(|key| key.to_bytes()).collect();
-        let keys = stored_keys.iter().filter_map(|stored| Some(self.hub.names.original(stored)?.1));
-        let keys: Vec<_> = keys.collect();
-        if !keys.is_empty() {
-            self.listening().iter().for_each(|tracker| tracker.on_broadcast(&keys));
-        }
+    fn hear(&self, _: &Rc<Feed>, push: Reply) -> Option<JoinHandle<()>> {
+        let keys = push.elements().nth(1)?;
+        let stored_keys: Vec<_> = keys.elements().filter_map(|key| key.to_bytes()).collect();
+        self.announce((!keys.is_null()).then_some(&stored_keys));
+        None
     }
 }
 
 impl Drop for Broadcast {
     fn drop(&mut self) {
-        self.posts.take().values().for_each(|post| post.feed.close());
+        self.masters.take().values().for_each(|master| master.feed.close());
     }
 }

@@ -5,7 +5,7 @@ use std::rc::Weak;
 use tokio::sync::mpsc;
 use tokio::task::{AbortHandle, spawn_local};
 
-use super::audience::Recipient;
+use crate::execute::pubsub::gate::Recipient;
 use crate::resp::{Protocol, Reply, RespWrite};
 
 /// Keys to drop from a cache.

@@ -4,12 +4,15 @@
 
 use bytes::Bytes;
 
-use super::topic::{Family, Message, Topic};
+use crate::execute::pubsub::topic::{Family, Message, Topic};
 use crate::keyspace::Names;
 use crate::resp::parse_integer;
 
 /// Redis 8.8's notifications about hash fields, which are not mapped.
 const FIELD_EVENTS: &[u8] = b"__subkey";
+const NEW: &[u8] = b"new";
+const RESTORE: &[u8] = b"restore";
+const DEL: &[u8] = b"del";
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Style {
@@ -65,11 +68,16 @@ pub fn sources_of(topic: &Topic, names: &Names) -> Vec<Topic> {
         Some(Topic { family: topic.family, name: style.channel(0, &subject?).into() })
     };
     let mut sources: Vec<_> = Style::ALL.into_iter().filter_map(source).collect();
-    // A key that a migration brings is `new` too, and only the `restore` that follows tells.
-    let [new, restore] = ["new", "restore"].map(|it| Style::Keyevent.channel(0, it.as_bytes()));
-    let hears = |channel: &[u8]| sources.iter().any(|source| source.covers(channel));
-    if hears(&new) && !hears(&restore) {
-        sources.push(Topic::new(Family::Channel, &restore));
+    // MIGRATE gives `new` and `restore` on one node and `del` on another. Each tells of the others.
+    let is_heard = |sources: &[Topic], action: &[u8]| {
+        sources.iter().any(|source| source.covers(&Style::Keyevent.channel(0, action)))
+    };
+    if [NEW, RESTORE, DEL].iter().any(|action| is_heard(&sources, action)) {
+        for action in [RESTORE, DEL] {
+            if !is_heard(&sources, action) {
+                sources.push(Topic::new(Family::Channel, &Style::Keyevent.channel(0, action)));
+            }
+        }
     }
     sources
 }
@@ -124,6 +132,18 @@ impl Event {
             Style::Keyevent => (style.channel(db, &action), stored_key.slice_ref(key)),
         };
         Some(Self { stored_key, action, channel, payload })
+    }
+
+    pub fn is_new(&self) -> bool {
+        self.action == NEW
+    }
+
+    pub fn is_restore(&self) -> bool {
+        self.action == RESTORE
+    }
+
+    pub fn is_del(&self) -> bool {
+        self.action == DEL
     }
 
     pub fn concerns(&self, topic: &Topic) -> bool {

@@ -1,18 +1,9 @@
 //! Drops the events that replicas repeat, and passes each on once when a shard's roles change.
 //!
-//! A report lies between two answers to HELLO on its feed. If they differ, it may be an original or
-//! an echo. Each node of a shard reports each write once, so counting tells which.
+//! A report lies between two checkpoints. If their roles differ, it may be an original or an echo.
+//! Each node of a shard reports each write once, so counting a key's events tells which. The counts
+//! are forgotten sooner than a crash leads to a failover, so lost writes hide no later ones.
 
-use std::collections::HashMap;
-use std::hash::{BuildHasher, Hash, RandomState};
-use std::time::Duration;
-
-use tokio::time::Instant;
-
-/// A key's counts last for one or two generations after its last event. A failover after a crash
-/// takes longer, so writes that were never replicated hide no later ones.
-const GENERATION: Duration = Duration::from_secs(1);
-const KEYS_IN_A_GENERATION: usize = 28_000;
 const NODES_FOR_A_KEY: usize = 6;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -24,7 +15,7 @@ pub enum Role {
 }
 
 #[derive(Clone, Copy, Default)]
-struct Counts {
+pub struct Counts {
     passed: u32,
     /// Each node's index, and how often it has reported the key.
     reported: [(u32, u32); NODES_FOR_A_KEY],
@@ -42,45 +33,18 @@ impl Counts {
     fn highest(&self) -> u32 {
         self.reported.iter().map(|(_, count)| *count).max().unwrap_or(0)
     }
-}
-
-pub struct Repeats {
-    hasher: RandomState,
-    young: HashMap<u64, Counts>,
-    old: HashMap<u64, Counts>,
-    began: Instant,
-}
-
-impl Repeats {
-    pub fn new() -> Self {
-        let (hasher, young, old) = Default::default();
-        Self { hasher, young, old, began: Instant::now() }
-    }
-
-    /// Call it before each batch, with the time at which that began to arrive.
-    pub fn age(&mut self, now: Instant) {
-        let age = now.saturating_duration_since(self.began);
-        if age >= GENERATION || self.young.len() > KEYS_IN_A_GENERATION {
-            let young = std::mem::take(&mut self.young);
-            self.old = if age < GENERATION * 2 { young } else { HashMap::new() };
-            self.began = now;
-        }
-    }
 
     /// Whether to pass a report on. In a batch, those of changing nodes must be given last.
-    pub fn admits(&mut self, key: impl Hash, node: usize, role: Role) -> bool {
-        let (key, node) = (self.hasher.hash_one(key), node as u32);
-        let counts = self.young.entry(key);
-        let counts = counts.or_insert_with(|| self.old.remove(&key).unwrap_or_default());
-        let is_known = counts.reported.iter().any(|(it, count)| *it == node && *count > 0);
-        if role == Role::Master && !is_known && counts.passed > 0 {
+    pub fn admits(&mut self, node: usize, role: Role) -> bool {
+        let node = node as u32;
+        let is_known = self.reported.iter().any(|(it, count)| *it == node && *count > 0);
+        if role == Role::Master && !is_known && self.passed > 0 {
             // The key has come from another shard.
-            *counts = Counts::default();
+            *self = Self::default();
         }
-        counts.note(node);
-        let is_new =
-            role == Role::Master || role == Role::Changing && counts.highest() > counts.passed;
-        counts.passed += u32::from(is_new);
+        self.note(node);
+        let is_new = role == Role::Master || role == Role::Changing && self.highest() > self.passed;
+        self.passed += u32::from(is_new);
         is_new
     }
 }
@@ -92,8 +56,8 @@ mod tests {
 
     /// The reports are all of one key. Returns those that pass, by their place.
     fn passed(reports: &[(usize, Role)]) -> Vec<usize> {
-        let mut repeats = Repeats::new();
-        let admits = |place: &usize| repeats.admits("key", reports[*place].0, reports[*place].1);
+        let mut counts = Counts::default();
+        let admits = |place: &usize| counts.admits(reports[*place].0, reports[*place].1);
         (0..reports.len()).filter(admits).collect()
     }
 

@@ -3,13 +3,17 @@
 use std::cell::RefCell;
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::rc::{Rc, Weak};
+use std::sync::Arc;
 
-use super::broadcast::Broadcast;
+use bytes::Bytes;
+
+use super::broadcast::{Broadcast, Receiver};
 use super::redirect::Invalidation;
-use super::share::{AT_ONCE, Account, in_turns};
-use super::{Hub, Registry};
-use crate::cluster::Watcher;
+use crate::cluster::{Cluster, Watcher};
 use crate::execute::Pressure;
+use crate::execute::pubsub::fairness::{AT_ONCE, Account, in_turns};
+use crate::execute::pubsub::registry::Registry;
+use crate::keyspace::Names;
 use crate::resp::{Reply, RespWrite};
 
 /// The memory that one worker spends on remembering keys.
@@ -30,21 +34,26 @@ pub trait Cache {
 }
 
 /// The trackers of one worker.
-pub(super) struct Table {
+pub struct Trackers {
+    cluster: Rc<Cluster>,
+    registry: Arc<Registry>,
+    names: Names,
+    broadcasts: RefCell<Vec<Weak<Broadcast>>>,
     /// By address.
     trackers: RefCell<HashMap<usize, Weak<Tracker>>>,
     memory: Account,
 }
 
-impl Table {
-    pub fn new(registry: &Registry) -> Self {
-        Self { trackers: RefCell::default(), memory: Account::new(&registry.budget) }
+impl Trackers {
+    pub fn new(cluster: Rc<Cluster>, registry: Arc<Registry>, names: Names) -> Rc<Self> {
+        let (memory, (broadcasts, trackers)) = (Account::new(&registry.budget), Default::default());
+        Rc::new(Self { cluster, registry, names, broadcasts, trackers, memory })
     }
 }
 
 /// Dropping it ends the tracking.
 pub struct Tracker {
-    hub: Rc<Hub>,
+    all: Rc<Trackers>,
     this: Weak<Self>,
     client: Weak<dyn Cache>,
     /// Stored names.
@@ -54,17 +63,17 @@ pub struct Tracker {
 }
 
 impl Tracker {
-    pub fn new(hub: Rc<Hub>, client: Weak<dyn Cache>) -> Rc<Self> {
+    pub fn new(all: Rc<Trackers>, client: Weak<dyn Cache>) -> Rc<Self> {
         let (keys, prefixes, broadcast) = Default::default();
         let tracker = Rc::new_cyclic(|this| Self {
-            hub,
+            all,
             this: this.clone(),
             client,
             keys,
             prefixes,
             broadcast,
         });
-        let trackers = &tracker.hub.tracking.trackers;
+        let trackers = &tracker.all.trackers;
         trackers.borrow_mut().insert(tracker.address(), Rc::downgrade(&tracker));
         tracker
     }
@@ -74,33 +83,33 @@ impl Tracker {
         if self.keys.borrow().contains(stored_key) {
             return;
         }
-        let table = &self.hub.tracking;
+        let table = &self.all;
         if table.memory.is_full(TABLE_BUDGET, Pressure::Over) {
             let trackers: Vec<_> = table.trackers.borrow().values().cloned().collect();
             trackers.iter().filter_map(Weak::upgrade).for_each(|tracker| tracker.shed());
         }
         self.keys.borrow_mut().insert(stored_key.into());
         table.memory.add(cost_of(stored_key));
-        self.hub.registry.tracked_keys.inc();
-        self.hub.cluster.watches.add(stored_key, &(self.clone() as Rc<dyn Watcher>));
+        self.all.registry.tracked_keys.inc();
+        self.all.cluster.watches.add(stored_key, &(self.clone() as Rc<dyn Watcher>));
     }
 
     /// Call it before a script runs on a tracking link. The node knows which keys it reads and the
     /// proxy does not, so from now on the client hears of every key that such a link reports.
     pub fn remember_any(self: &Rc<Self>) {
-        self.hub.cluster.watches.add_for_any(&(self.clone() as Rc<dyn Watcher>));
+        self.all.cluster.watches.add_for_any(&(self.clone() as Rc<dyn Watcher>));
     }
 
     /// Tells the client to drop these keys, given by their stored names.
     pub fn invalidate<'a>(&self, stored_keys: impl IntoIterator<Item = &'a [u8]>) {
-        let keys = stored_keys.into_iter().filter_map(|stored| self.hub.names.original(stored));
+        let keys = stored_keys.into_iter().filter_map(|stored| self.all.names.original(stored));
         self.announce(&keys.map(|(_, key)| key).collect::<Vec<_>>());
     }
 
     /// Tells the client to drop everything.
     pub fn flush(&self) {
         self.forget_all();
-        self.hub.registry.flushes.inc();
+        self.all.registry.flushes.inc();
         self.push(Invalidation::Everything);
     }
 
@@ -112,10 +121,12 @@ impl Tracker {
     pub async fn add_prefixes(self: &Rc<Self>, added: &[&[u8]]) -> Result<(), Reply> {
         let mut prefixes = self.prefixes();
         prefixes.extend(added.iter().map(|prefix| prefix.to_vec()));
-        let broadcast = Broadcast::covering(&self.hub, &prefixes);
+        let Trackers { broadcasts, cluster, registry, .. } = &*self.all;
+        let broadcast =
+            Broadcast::covering(&prefixes, &mut broadcasts.borrow_mut(), cluster, &registry.feeds);
         broadcast.established().await?;
         self.prefixes.replace(prefixes);
-        broadcast.trackers.borrow_mut().insert(self.address(), Rc::downgrade(self));
+        broadcast.trackers.borrow_mut().insert(self.address(), self.this.clone());
         let former = self.broadcast.replace(Some(broadcast.clone()));
         if let Some(former) = former.filter(|former| !Rc::ptr_eq(former, &broadcast)) {
             former.catch_up().await;
@@ -124,19 +135,13 @@ impl Tracker {
         Ok(())
     }
 
-    /// `keys` are under the names that clients know.
-    pub(super) fn on_broadcast(&self, keys: &[&[u8]]) {
-        let is_wanted = |key: &[u8]| self.prefixes.borrow().iter().any(|it| key.starts_with(it));
-        self.announce(&keys.iter().copied().filter(|key| is_wanted(key)).collect::<Vec<_>>());
-    }
-
     fn address(&self) -> usize {
         std::ptr::from_ref(self).addr()
     }
 
     fn announce(&self, keys: &[&[u8]]) {
         if !keys.is_empty() {
-            self.hub.registry.invalidations.inc_by(keys.len() as u64);
+            self.all.registry.invalidations.inc_by(keys.len() as u64);
             self.push(Invalidation::Keys(Reply::build(|out| out.put_strings(keys))));
         }
     }
@@ -155,30 +160,39 @@ impl Tracker {
     }
 
     fn forget_all(&self) {
-        let (hub, this) = (self.hub.clone(), self.this.clone());
+        let (all, this) = (self.all.clone(), self.this.clone());
         in_turns(self.keys.take(), move |key| {
-            uncount(&hub, &key);
+            uncount(&all, &key);
             // It may have been read again meanwhile.
             if this.upgrade().is_none_or(|this| !this.keys.borrow().contains(&key)) {
-                hub.cluster.watches.remove_weak(&key, &(this.clone() as Weak<dyn Watcher>));
+                all.cluster.watches.remove_weak(&key, &(this.clone() as Weak<dyn Watcher>));
             }
         });
-        self.hub.cluster.watches.remove_for_any(self);
+        self.all.cluster.watches.remove_for_any(self);
     }
 
     fn release(&self, stored_key: &[u8]) {
-        uncount(&self.hub, stored_key);
-        self.hub.cluster.watches.remove(stored_key, self);
+        uncount(&self.all, stored_key);
+        self.all.cluster.watches.remove(stored_key, self);
     }
 }
 
-fn uncount(hub: &Hub, stored_key: &[u8]) {
-    hub.tracking.memory.subtract(cost_of(stored_key));
-    hub.registry.tracked_keys.dec();
+fn uncount(all: &Trackers, stored_key: &[u8]) {
+    all.memory.subtract(cost_of(stored_key));
+    all.registry.tracked_keys.dec();
 }
 
 fn cost_of(stored_key: &[u8]) -> usize {
     2 * stored_key.len() + ENTRY_OVERHEAD
+}
+
+impl Receiver for Tracker {
+    fn on_broadcast(&self, stored_keys: Option<&[Bytes]>) {
+        let Some(stored_keys) = stored_keys else { return self.flush() };
+        let keys = stored_keys.iter().filter_map(|stored| Some(self.all.names.original(stored)?.1));
+        let is_wanted = |key: &&[u8]| self.prefixes.borrow().iter().any(|it| key.starts_with(it));
+        self.announce(&keys.filter(is_wanted).collect::<Vec<_>>());
+    }
 }
 
 impl Watcher for Tracker {
@@ -187,7 +201,7 @@ impl Watcher for Tracker {
         match self.this.upgrade().filter(|_| may_reorder && self.keys.borrow().contains(stored_key))
         {
             // A read in flight may bring a newer value, which the client may then keep.
-            Some(this) => self.hub.cluster.watches.add(stored_key, &(this as Rc<dyn Watcher>)),
+            Some(this) => self.all.cluster.watches.add(stored_key, &(this as Rc<dyn Watcher>)),
             None if self.keys.borrow_mut().remove(stored_key) => self.release(stored_key),
             None => {}
         }
@@ -202,7 +216,7 @@ impl Watcher for Tracker {
 impl Drop for Tracker {
     fn drop(&mut self) {
         self.forget_all();
-        self.hub.tracking.trackers.borrow_mut().remove(&self.address());
+        self.all.trackers.borrow_mut().remove(&self.address());
         self.broadcast.take().inspect(|it| drop(it.trackers.borrow_mut().remove(&self.address())));
     }
 }

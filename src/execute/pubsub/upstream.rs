@@ -1,4 +1,4 @@
-//! One subscription on one node.
+//! The proxy's own subscription to a topic on one node.
 
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
@@ -6,55 +6,78 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::sync::Notify;
+use tokio::time::Instant;
 
-use super::Registry;
 use super::feed::{Feed, Health};
-use super::registry::TapEntry;
+use super::registry::{HEAVY_BYTES, Registry, UpstreamEntry};
 use super::topic::{Family, Topic};
 use crate::resp::Reply;
 
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
 
-/// A feed has at most one tap for a topic that has not ended. Its owner must [`Tap::end`] it.
-pub struct Tap {
+/// A feed has at most one upstream for a topic that has not ended. Its owner must [`Upstream::end`] it.
+pub struct Upstream {
     pub feed: Rc<Feed>,
     topic: Topic,
     /// Held for as long as the node may count the subscription.
-    entry: RefCell<Option<TapEntry>>,
+    entry: RefCell<Option<UpstreamEntry>>,
     is_confirmed: Cell<bool>,
     refusal: RefCell<Option<Reply>>,
+    /// The bytes that have come lately. They are halved whenever the node answers a question.
+    traffic: Cell<(usize, Instant)>,
     changed: Notify,
 }
 
-impl Tap {
+impl Upstream {
     pub fn open(feed: &Rc<Feed>, topic: &Topic, registry: &Arc<Registry>) -> Rc<Self> {
-        let tap = Rc::new(Self {
+        let upstream = Rc::new(Self {
             feed: feed.clone(),
             topic: topic.clone(),
-            entry: RefCell::new(Some(registry.enter_tap(topic, &feed.node.id))),
+            entry: RefCell::new(Some(registry.enter_upstream(topic, &feed.node_id))),
             is_confirmed: Cell::new(false),
             refusal: RefCell::default(),
+            traffic: Cell::new((0, feed.heard_until())),
             changed: Notify::new(),
         });
         feed.topics.borrow_mut().insert(topic.clone());
-        let asking = Rc::downgrade(&tap);
+        let asking = Rc::downgrade(&upstream);
         feed.send(&[topic.family.subscribe().as_bytes(), &topic.name], move |reply| {
-            let Some(tap) = asking.upgrade() else { return };
+            let Some(upstream) = asking.upgrade() else { return };
             if reply.is_error() {
-                tap.refusal.replace(Some(reply));
-                tap.leave();
+                upstream.refusal.replace(Some(reply));
+                upstream.leave();
             } else {
-                tap.is_confirmed.set(true);
+                upstream.is_confirmed.set(true);
             }
-            tap.changed.notify_waiters();
+            upstream.changed.notify_waiters();
         });
-        tap
+        upstream
     }
 
-    /// Whether a message of the topic that comes on `feed` now is for this tap. One that comes
-    /// before the confirmation was meant for an earlier tap.
+    /// Whether a message of the topic that comes on `feed` now is for this upstream. One that comes
+    /// before the confirmation was meant for an earlier upstream.
     pub fn hears(&self, feed: &Rc<Feed>) -> bool {
         Rc::ptr_eq(&self.feed, feed) && self.is_live()
+    }
+
+    /// Like [`Self::hears`], and counts the message if so.
+    pub fn takes(&self, feed: &Rc<Feed>, push: &Reply) -> bool {
+        let ((bytes, then), now) = (self.traffic.get(), feed.heard_until());
+        if self.hears(feed) {
+            let is_sharded = self.topic.family == Family::Shard;
+            feed.checkpoints.shard_messages.update(|count| count + u64::from(is_sharded));
+            self.traffic.set(((bytes >> u8::from(then != now)) + push.raw().len(), now));
+        }
+        self.hears(feed)
+    }
+
+    pub fn is_heavy(&self) -> bool {
+        let (bytes, then) = self.traffic.get();
+        bytes >= HEAVY_BYTES && self.feed.heard_until() - then < Duration::from_secs(1)
+    }
+
+    pub fn is_confirmed(&self) -> bool {
+        self.is_confirmed.get()
     }
 
     pub fn is_live(&self) -> bool {
@@ -84,7 +107,7 @@ impl Tap {
         self.has_ended() || self.feed.health() != Health::Well
     }
 
-    /// Waits for a condition on the tap and its feed's health.
+    /// Waits for a condition on the upstream and its feed's health.
     pub async fn until(&self, holds: impl Fn() -> bool) {
         while !holds() {
             let health = self.feed.health();
@@ -95,18 +118,14 @@ impl Tap {
         }
     }
 
-    /// The node has ended the subscription.
-    pub fn dismiss(&self) {
-        self.leave();
-    }
-
     pub fn end(&self) {
         if let Some(entry) = self.leave() {
             unsubscribe(&self.feed, self.topic.clone(), entry);
         }
     }
 
-    fn leave(&self) -> Option<TapEntry> {
+    /// For when the node has refused or ended the subscription.
+    pub fn leave(&self) -> Option<UpstreamEntry> {
         let entry = self.entry.take()?;
         self.feed.topics.borrow_mut().remove(&self.topic);
         self.changed.notify_waiters();
@@ -115,7 +134,7 @@ impl Tap {
 }
 
 /// A node that is busy with a script refuses even this, so it is tried until it works.
-fn unsubscribe(feed: &Rc<Feed>, topic: Topic, entry: TapEntry) {
+fn unsubscribe(feed: &Rc<Feed>, topic: Topic, entry: UpstreamEntry) {
     let (family, name, asking) = (topic.family, topic.name.clone(), Rc::downgrade(feed));
     let then = move |reply: Reply| {
         if !reply.is_error() {
