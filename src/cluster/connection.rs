@@ -43,27 +43,18 @@ impl Connection {
 
     /// The next reply or push. Cancelling it loses nothing.
     pub async fn receive(&mut self) -> io::Result<Reply> {
-        self.receive_when(|_| async {}).await
-    }
-
-    /// A large reply is read only once `admit` has completed for its least length. What that
-    /// returns is kept until the end of the reply.
-    pub(super) async fn receive_when<F: Future>(
-        &mut self,
-        admit: impl Fn(usize) -> F,
-    ) -> io::Result<Reply> {
-        let mut admission = None;
         loop {
-            let closed =
-                || io::Error::new(io::ErrorKind::UnexpectedEof, "the server closed the connection");
-            match self.frames.next().await.ok_or_else(closed)?? {
+            match self.receive_part().await? {
                 Decoded::Reply(reply) => return Ok(reply),
-                Decoded::Part { needed } if admission.is_none() => {
-                    admission = Some(admit(needed).await)
-                }
                 Decoded::Part { .. } => tokio::task::yield_now().await,
             }
         }
+    }
+
+    pub(super) async fn receive_part(&mut self) -> io::Result<Decoded> {
+        let closed =
+            || io::Error::new(io::ErrorKind::UnexpectedEof, "the server closed the connection");
+        self.frames.next().await.ok_or_else(closed)?
     }
 
     pub async fn call<T: AsRef<[u8]>>(&mut self, args: &[T]) -> io::Result<Reply> {
@@ -99,7 +90,7 @@ impl Connection {
     }
 }
 
-enum Decoded {
+pub(super) enum Decoded {
     Reply(Reply),
     /// More of a large reply has arrived.
     Part {

@@ -1,18 +1,21 @@
 //! Turns the replies to a query's commands into its outcome.
 
+use std::time::Duration;
+
+use tokio::time::timeout;
+
+use super::connection::Decoded;
 use super::routes::Routes;
 use super::{Connection, Outcome, Query, Reason, Refusal, Target};
 use crate::resp::Reply;
 
-pub(super) const ASKING: &[u8] = b"*1\r\n$6\r\nASKING\r\n";
-
-/// Folds the errors among the replies to a unit's commands into its outcome.
+/// Folds the errors among the replies to a query's commands into its outcome.
 #[derive(Default)]
 pub(super) struct Errors {
     earlier: Option<Exception>,
 }
 
-/// What a unit leads to when that is not simply its last reply.
+/// What a query leads to when that is not simply its last reply.
 pub(super) enum Exception {
     Refused(Reason),
     /// The reply to EXEC, with the error that a queued command met.
@@ -60,32 +63,57 @@ impl Errors {
 }
 
 impl Connection {
-    /// A script's error arrives as a reply, however it is worded.
+    /// `None` if `give_up` completes before the reply has begun, or the node falls silent within
+    /// it. A script's error arrives as a reply, however it is worded.
     pub(super) async fn exchange(
         &mut self,
         routes: &Routes,
         target: &Target,
         query: &Query,
         is_script: bool,
-    ) -> Outcome {
-        let exchange = async {
-            let asking = if target.asking { ASKING } else { b"" };
-            if let Err(error) = self.send(&[asking, &query.bytes].concat()).await {
-                return Ok(Outcome::Refused(target.node.unavailable(error)));
-            }
-            let mut errors = Errors::default();
+        give_up: impl Future<Output = ()>,
+    ) -> Option<Outcome> {
+        let mut errors = Errors::default();
+        let beginning = async {
+            let sent = self.send(&query.encoded(target.asking)).await;
+            sent.map_err(|error| Outcome::Refused(target.node.unavailable(error)))?;
             for _ in 1..query.commands + u32::from(target.asking) {
-                errors.note_earlier(self.receive().await?.raw());
+                errors.note_earlier(self.receive().await.map_err(|_| Outcome::Lost)?.raw());
             }
-            let reply = self.receive_when(|length| routes.turn_to_receive(length)).await?;
-            std::io::Result::Ok(match errors.conclude(reply.raw()) {
-                Some(Exception::Refused(reason)) if !is_script => {
-                    Outcome::Refused(Refusal { node: target.node.clone(), reason })
-                }
-                Some(Exception::Aborted(error)) => Outcome::Replied(error),
-                _ => Outcome::Replied(reply),
-            })
+            self.receive_part().await.map_err(|_| Outcome::Lost)
         };
-        exchange.await.unwrap_or(Outcome::Lost)
+        let beginning = tokio::select! {
+            biased;
+            beginning = beginning => beginning,
+            () = give_up => return None,
+        };
+        let reply = match beginning {
+            Err(outcome) => return Some(outcome),
+            Ok(Decoded::Reply(reply)) => reply,
+            Ok(Decoded::Part { needed }) => {
+                let rest = self.receive_rest(routes.discovery.dialer().settings.timeout);
+                match Box::pin(routes.throttle.receive_in_turn(needed, rest)).await? {
+                    Ok(reply) => reply,
+                    Err(_) => return Some(Outcome::Lost),
+                }
+            }
+        };
+        Some(match errors.conclude(reply.raw()) {
+            Some(Exception::Refused(reason)) if !is_script => {
+                Outcome::Refused(Refusal { node: target.node.clone(), reason })
+            }
+            Some(Exception::Aborted(error)) => Outcome::Replied(error),
+            _ => Outcome::Replied(reply),
+        })
+    }
+
+    async fn receive_rest(&mut self, longest_silence: Duration) -> Option<std::io::Result<Reply>> {
+        loop {
+            match timeout(longest_silence, self.receive_part()).await.ok()? {
+                Ok(Decoded::Part { .. }) => tokio::task::yield_now().await,
+                Ok(Decoded::Reply(reply)) => return Some(Ok(reply)),
+                Err(error) => return Some(Err(error)),
+            }
+        }
     }
 }

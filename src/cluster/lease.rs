@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
-use tokio::time::{Instant, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::{
     Connection, Failure, Gateway, Node, Outcome, Profile, Query, Reason, Refusal, Retry, Target,
@@ -184,19 +184,28 @@ impl Lease {
     /// Sends a query and waits for its outcome, for as long as the node is not written off.
     /// If this is cancelled or the outcome is `Lost`, the lease must be dropped.
     pub async fn exchange(&mut self, query: &Query) -> Outcome {
+        self.exchange_unless(query, std::future::pending()).await.unwrap_or(Outcome::Lost)
+    }
+
+    /// `None` if `give_up` completes before the reply has begun, or the node falls silent within it.
+    pub async fn exchange_unless(
+        &mut self,
+        query: &Query,
+        give_up: impl Future<Output = ()>,
+    ) -> Option<Outcome> {
         let (target, cluster) =
             (Target { node: self.node.clone(), asking: self.asking }, &self.loan.gateway.cluster);
         tokio::select! {
             biased;
-            outcome = self.connection.exchange(cluster, &target, query, false) => outcome,
-            () = cluster.written_off(&target.node) => Outcome::Lost,
+            outcome = self.connection.exchange(cluster, &target, query, false, give_up) => outcome,
+            () = cluster.written_off(&target.node) => Some(Outcome::Lost),
         }
     }
 
     /// Like [`Self::exchange`], for a query that does not block: `cluster.timeout` applies.
     pub async fn exchange_promptly(&mut self, query: &Query) -> Outcome {
         let limit = self.loan.gateway.cluster.discovery.dialer().settings.timeout;
-        timeout(limit, self.exchange(query)).await.unwrap_or(Outcome::Lost)
+        self.exchange_unless(query, sleep(limit)).await.unwrap_or(Outcome::Lost)
     }
 
     /// A redirect leaves a connection clean, and a migration brings one with every attempt.

@@ -24,7 +24,7 @@ use tokio::sync::oneshot;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
-use super::exchange::{ASKING, Errors, Exception};
+use super::exchange::{Errors, Exception};
 use super::pipe::{Frames, serve_pipe};
 use super::routes::Routes;
 use super::window::Window;
@@ -168,7 +168,7 @@ impl Link {
         is_script: bool,
     ) -> impl Future<Output = Outcome> + use<> {
         let (sender, outcome) = oneshot::channel();
-        let request = if asking { &[ASKING, &query.bytes].concat().into() } else { &query.bytes };
+        let request = &query.encoded(asking);
         let caller = Rc::new(Caller { sender: Cell::new(Some(sender)), is_script });
         self.enqueue(Piece::of(request), query.commands - 1 + u32::from(asking), caller, 0);
         async { outcome.await.unwrap_or(Outcome::Lost) }

@@ -215,13 +215,10 @@ impl Gateway {
 
     /// One attempt on one node, with anything but a successful reply as `Err`.
     pub async fn try_ask(self: &Rc<Self>, node: &Rc<Node>, query: &Query) -> Result<Reply, Reply> {
-        match self.ask(node, query, false).await {
-            Outcome::Replied(reply) => reply.into_result(),
-            Outcome::Lost => Err(self.cluster.count(Failure::OutcomeUnknown).into()),
-            Outcome::Refused(_) => Err(Reply::own_error(
-                Fault::Unavailable,
-                format!("node {} is unavailable", node.address),
-            )),
+        let unavailable = format_args!("node {} is unavailable", node.address);
+        match self.judge(node, query, self.ask(node, query, false).await)? {
+            Ok(reply) => reply.into_result(),
+            Err(_) => Err(Reply::own_error(Fault::Unavailable, unavailable)),
         }
     }
 }

@@ -51,6 +51,12 @@ impl Query {
         Self::read(&Vec::from_iter([&b"EXISTS"[..]].into_iter().chain(keys)))
     }
 
+    /// What goes on the wire. Nothing may come between ASKING and its command.
+    pub(super) fn encoded(&self, asking: bool) -> Bytes {
+        const ASKING: &[u8] = b"*1\r\n$6\r\nASKING\r\n";
+        if asking { [ASKING, &self.bytes].concat().into() } else { self.bytes.clone() }
+    }
+
     /// Wraps queries of one command each in MULTI and EXEC.
     pub fn transaction(queries: impl IntoIterator<Item = Query>) -> Self {
         let (mut bytes, mut commands, mut effect) = (Vec::new(), 2, Effect::Read);

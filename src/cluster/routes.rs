@@ -6,8 +6,8 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::sync::{Notify, SemaphorePermit, mpsc};
-use tokio::time::{Instant, timeout};
+use tokio::sync::{Notify, mpsc};
+use tokio::time::Instant;
 
 use super::throttle::Throttle;
 use super::{Discovery, Failure, Node, Sending, View, Watches};
@@ -193,12 +193,6 @@ impl Routes {
     pub fn set_sending(&self, sending: Sending) {
         self.throttle.sending.set(sending);
         self.throttle.changed.notify_one();
-    }
-
-    /// A reply never waits for so long that it could be taken for lost.
-    pub(super) async fn turn_to_receive(&self, bytes: usize) -> Option<SemaphorePermit<'_>> {
-        let patience = self.discovery.dialer().settings.timeout / 2;
-        timeout(patience, self.throttle.turn_to_receive(bytes)).await.ok()?
     }
 
     /// Counts a failure on its way to a client.

@@ -7,7 +7,7 @@
 use std::rc::Rc;
 use std::time::Duration;
 
-use tokio::time::{sleep, timeout};
+use tokio::time::sleep;
 
 use super::node::Trouble;
 use super::{Connection, Failure, Gateway, Node, Outcome, Query, Target, after_loss};
@@ -103,10 +103,8 @@ impl Gateway {
                 },
             };
             let patience = cluster.discovery.dialer().settings.timeout;
-            let exchange = connection.exchange(cluster, target, query, is_script);
-            let Ok(outcome) = timeout(patience, exchange).await else {
-                return (Outcome::Lost, true);
-            };
+            let exchange = connection.exchange(cluster, target, query, is_script, sleep(patience));
+            let Some(outcome) = exchange.await else { return (Outcome::Lost, true) };
             if !matches!(outcome, Outcome::Lost) {
                 *kept = Some((self.profile.clone(), connection));
             }

@@ -4,15 +4,17 @@ use std::cell::{Cell, OnceCell};
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::sync::{Notify, Semaphore, SemaphorePermit};
-use tokio::time::{Instant, sleep};
+use tokio::sync::{Notify, Semaphore};
+use tokio::time::{Instant, sleep, timeout};
 
 use crate::net::{Budget, Charge, Pressure};
 
 /// How many large replies are read at once on connections other than links.
 const INTAKE_SHARES: usize = 8;
-/// How long such a reply waits for memory before it is read anyway.
-const LONGEST_INTAKE_WAIT: Duration = Duration::from_millis(500);
+/// How long such a reply holds up the next ones for want of memory, and again while it is read.
+const LONGEST_TURN: Duration = Duration::from_millis(500);
+/// After this long, it no longer waits for memory, but only for its turn and the end of a pause.
+const LONGEST_WAIT: Duration = Duration::from_secs(2);
 const POLL_PERIOD: Duration = Duration::from_millis(2);
 
 /// What the links may send.
@@ -61,15 +63,21 @@ impl Throttle {
 
     /// Leases have no window, and one push can answer them all. So their large replies stay on the
     /// node until it is their turn.
-    pub async fn turn_to_receive(&self, bytes: usize) -> Option<SemaphorePermit<'_>> {
-        let shares = bytes.div_ceil((self.reply_room() / INTAKE_SHARES).max(1));
-        let turn = self.intake.acquire_many(shares.min(INTAKE_SHARES) as u32).await;
+    pub async fn receive_in_turn<F: Future>(&self, bytes: usize, receive: F) -> F::Output {
+        let (arrived, share) = (Instant::now(), (self.reply_room() / INTAKE_SHARES).max(1));
+        let turn = self.intake.acquire_many(bytes.div_ceil(share).min(INTAKE_SHARES) as u32).await;
         let began = Instant::now();
-        while self.sending.get() == Sending::Paused
-            || !self.has_memory(bytes) && began.elapsed() < LONGEST_INTAKE_WAIT
+        let waits_for_memory_until = (began + LONGEST_TURN).min(arrived + LONGEST_WAIT);
+        while self.sending.get() == Sending::Paused && began.elapsed() < LONGEST_WAIT
+            || !self.has_memory(bytes) && Instant::now() < waits_for_memory_until
         {
             sleep(POLL_PERIOD).await;
         }
-        turn.ok()
+        let (mut receive, _arriving) = (std::pin::pin!(receive), self.count_arriving(bytes));
+        if let Ok(reply) = timeout(LONGEST_TURN, &mut receive).await {
+            return reply;
+        }
+        drop(turn);
+        receive.await
     }
 }

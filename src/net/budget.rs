@@ -127,7 +127,7 @@ impl Budget {
 impl Reservation {
     /// Corrects an estimate, without waiting.
     pub fn resize(&mut self, bytes: usize) {
-        self.0 = self.0.budget.hold(bytes);
+        self.0.budget.charge(bytes as i64 - std::mem::replace(&mut self.0.bytes, bytes) as i64);
     }
 }
 

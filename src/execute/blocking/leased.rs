@@ -33,23 +33,19 @@ pub async fn wait_until(
 ) -> WaitEnd {
     let (node, id) = (lease.node.clone(), lease.connection.id);
     let (patience, was_cut_short) = (context.settings().cluster.timeout, Cell::new(false));
-    // Returns whether the node is still listening, but cannot be told to stop.
+    // The node is still listening, but cannot be told to stop.
+    let mut is_denied = false;
     let cut_short = async {
         enough.await;
         was_cut_short.set(true);
-        let is_denied = timeout(patience, keep_unblocking(context, &node, id)).await.is_ok();
+        is_denied = timeout(patience, keep_unblocking(context, &node, id)).await.is_ok();
         if is_denied {
             over.await;
         }
-        is_denied
     };
-    let outcome = tokio::select! {
-        biased;
-        outcome = lease.exchange(query) => Some(outcome),
-        is_denied = cut_short => (!is_denied).then_some(Outcome::Lost),
-    };
-    let outcome = match outcome {
+    let outcome = match lease.exchange_unless(query, cut_short).await {
         Some(outcome) => outcome,
+        None if !is_denied => Outcome::Lost,
         None => timeout(patience, hang_up(&mut lease)).await.unwrap_or(Outcome::Lost),
     };
     // The connection is not reused, as a late CLIENT UNBLOCK would hit its next user.

@@ -204,6 +204,21 @@ fn one_large_entry_for_many_blocked_readers() {
 }
 
 #[test]
+fn one_large_entry_for_many_blocked_readers_that_do_not_read() {
+    let cluster = Cluster::start();
+    let limited = Limited::start(&cluster);
+    let mut readers = clients(&limited.proxy, 30);
+    for (reader, count) in readers.iter_mut().zip(1..) {
+        reader.send("XREAD BLOCK 0 STREAMS a 0");
+        eventually("it waits on the node", || statistic(&cluster, "blocked_clients") == count);
+    }
+    cluster.client_for("a").ok(Command::new("XADD a * field").arg(vec![b'x'; 6 * MIB]));
+    let blocked = || limited.proxy.client().ok("INFO clients").field("blocked_clients").unwrap();
+    eventually("they have all been answered", || blocked() == "0");
+    limited.assert_within_bound(6 * MIB);
+}
+
+#[test]
 fn mixed_pipelines_over_all_nodes_keep_their_order_and_their_connections() {
     let cluster = Cluster::start();
     let limited = Limited::start(&cluster);
