@@ -24,47 +24,37 @@ pub(super) enum Exception {
 
 impl Errors {
     /// A command inside MULTI is refused when it is queued, and EXEC then only says EXECABORT.
-    #[inline]
     pub fn note_earlier(&mut self, reply: &[u8]) {
-        if reply.starts_with(b"-") {
-            self.note_error(reply);
-        }
-    }
-
-    #[inline(always)]
-    pub fn conclude(&mut self, last_reply: &[u8]) -> Option<Exception> {
-        if !last_reply.starts_with(b"-") && self.earlier.is_none() {
-            return None;
-        }
-        self.conclude_after_error(last_reply)
-    }
-
-    #[cold]
-    fn note_error(&mut self, error: &[u8]) {
-        match (&self.earlier, Reason::in_reply(error)) {
+        let Some(error) = reply.strip_prefix(b"-") else { return };
+        match (&self.earlier, Reason::in_reply(reply)) {
             (Some(Exception::Refused(_)), _) | (Some(_), None) => {}
             (_, Some(reason)) => self.earlier = Some(Exception::Refused(reason)),
             (None, None) => {
-                self.earlier =
-                    Some(Exception::Aborted(Reply::aborted(error[1..].trim_ascii_end())));
+                self.earlier = Some(Exception::Aborted(Reply::aborted(error.trim_ascii_end())));
             }
         }
     }
 
-    #[cold]
-    fn conclude_after_error(&mut self, last_reply: &[u8]) -> Option<Exception> {
-        match self.earlier.take() {
+    #[inline]
+    pub fn has_any(&self) -> bool {
+        self.earlier.is_some()
+    }
+
+    /// A script's error is a reply, however it is worded.
+    pub fn conclude(&mut self, last_reply: &[u8], is_script: bool) -> Option<Exception> {
+        let exception = match self.earlier.take() {
             _ if !last_reply.starts_with(b"-") => None,
             refused @ Some(Exception::Refused(_)) => refused,
             aborted if last_reply.ends_with(b"because of previous errors.\r\n") => aborted,
             _ => Reason::in_reply(last_reply).map(Exception::Refused),
-        }
+        };
+        exception.filter(|it| !is_script || matches!(it, Exception::Aborted(_)))
     }
 }
 
 impl Connection {
     /// `None` if `give_up` completes before the reply has begun, or the node falls silent within
-    /// it. A script's error arrives as a reply, however it is worded.
+    /// it.
     pub(super) async fn exchange(
         &mut self,
         routes: &Routes,
@@ -98,12 +88,12 @@ impl Connection {
                 }
             }
         };
-        Some(match errors.conclude(reply.raw()) {
-            Some(Exception::Refused(reason)) if !is_script => {
+        Some(match errors.conclude(reply.raw(), is_script) {
+            Some(Exception::Refused(reason)) => {
                 Outcome::Refused(Refusal { node: target.node.clone(), reason })
             }
             Some(Exception::Aborted(error)) => Outcome::Replied(error),
-            _ => Outcome::Replied(reply),
+            None => Outcome::Replied(reply),
         })
     }
 

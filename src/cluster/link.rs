@@ -32,7 +32,6 @@ use super::{Connection, LinkSet, Node, Outcome, Query, Refusal, Sending, Watches
 use crate::net::{LARGE, Piece, Reactor, Wire};
 use crate::resp::Reply;
 
-const UNASKED: &str = "it sent a reply that nobody asked for";
 const HEAVY_REPLY: usize = 64 << 10;
 const MAX_REMEMBERED_SCRIPTS: usize = 4096;
 
@@ -323,23 +322,22 @@ impl Link {
         if let Some(oldest) = queue.pending.front() {
             self.wire.reactor().pacer.note_round_trip(now - oldest.requester.since);
         }
-        let (in_flight, mut largest, mut was_expected) = (queue.pending.len(), 0, true);
+        let (in_flight, mut largest) = (queue.pending.len(), 0);
         let waiting = in_flight + self.held_back.borrow().len();
-        frames.for_each(|reply| {
-            if reply.len() > largest {
-                largest = reply.len();
-                if largest >= HEAVY_REPLY && self.set.is_for_light_clients() {
-                    self.let_light_clients_pass(queue);
+        frames.for_each(
+            #[inline(always)]
+            |reply| {
+                if reply.len() > largest {
+                    largest = reply.len();
+                    if largest >= HEAVY_REPLY && self.set.is_for_light_clients() {
+                        self.let_light_clients_pass(queue);
+                    }
                 }
-            }
-            if self.deliver(queue, reply, now, &routes.watches) {
-                return ControlFlow::Continue(());
-            }
-            was_expected = false;
-            ControlFlow::Break(())
-        })?;
-        if !was_expected {
-            return Err(io::Error::other(UNASKED));
+                self.deliver(queue, reply, now, &routes.watches)
+            },
+        )?;
+        if frames.is_interrupted {
+            return Err(io::Error::other("it sent a reply that nobody asked for"));
         }
         let answered = in_flight - queue.pending.len();
         largest = largest.max(frames.needed);
@@ -357,26 +355,37 @@ impl Link {
         Ok(())
     }
 
+    /// Breaks off at a reply that nobody asked for.
     #[inline(always)]
-    fn deliver(&self, queue: &mut Queue, reply: Piece<'_>, now: u64, watches: &Watches) -> bool {
-        if reply.starts_with(b">") {
-            watches.on_push(&Reply::from_raw(reply.to_bytes()));
-            return true;
-        }
-        let Some(oldest) = queue.pending.front_mut() else { return false };
-        if oldest.earlier_replies > 0 {
-            oldest.earlier_replies -= 1;
-            queue.errors.note_earlier(&reply);
-            return true;
-        }
-        let explained;
-        let outcome = match queue.errors.conclude(&reply) {
-            None => Outcome::Replied(reply),
-            Some(Exception::Refused(_))
-                if oldest.requester.receiver.is_script(oldest.requester.ticket) =>
-            {
-                Outcome::Replied(reply)
+    fn deliver(
+        &self,
+        queue: &mut Queue,
+        reply: Piece<'_>,
+        now: u64,
+        watches: &Watches,
+    ) -> ControlFlow<()> {
+        match (reply.first(), queue.pending.front_mut()) {
+            (Some(b'>'), _) => watches.on_push(&Reply::from_raw(reply.to_bytes())),
+            (_, None) => return ControlFlow::Break(()),
+            (_, Some(oldest)) if oldest.earlier_replies > 0 => {
+                oldest.earlier_replies -= 1;
+                queue.errors.note_earlier(&reply);
             }
+            (first, _) if first == Some(&b'-') || queue.errors.has_any() => {
+                self.deliver_error(queue, reply, now)
+            }
+            _ => self.finish_oldest(queue, Outcome::Replied(reply), now),
+        }
+        ControlFlow::Continue(())
+    }
+
+    #[cold]
+    fn deliver_error(&self, queue: &mut Queue, reply: Piece<'_>, now: u64) {
+        let is_script = |it: &Pending| it.requester.receiver.is_script(it.requester.ticket);
+        let is_script = queue.pending.front().is_some_and(is_script);
+        let explained;
+        let outcome = match queue.errors.conclude(&reply, is_script) {
+            None => Outcome::Replied(reply),
             Some(Exception::Refused(reason)) => {
                 Outcome::Refused(Refusal { node: self.node.clone(), reason })
             }
@@ -386,7 +395,6 @@ impl Link {
             }
         };
         self.finish_oldest(queue, outcome, now);
-        true
     }
 
     #[inline(always)]

@@ -16,7 +16,7 @@ pub struct Frames {
     scanner: ReplyScanner,
     /// The least length of the frame that has arrived in part.
     pub(super) needed: usize,
-    is_interrupted: bool,
+    pub(super) is_interrupted: bool,
 }
 
 impl Frames {
@@ -34,14 +34,13 @@ impl Frames {
                     break false;
                 }
             };
-            let large = (length >= LARGE).then(|| self.inbox.take(length));
-            let next = handle(match &large {
-                None => Piece::Small(&self.inbox.unread()[..length]),
-                Some(frame) => Piece::Large(frame),
-            });
-            if large.is_none() {
+            let next = if length < LARGE {
+                let next = handle(Piece::Small(&self.inbox.unread()[..length]));
                 self.inbox.consume(length);
-            }
+                next
+            } else {
+                handle(Piece::Large(&self.inbox.take(length)))
+            };
             if next.is_break() {
                 break true;
             }

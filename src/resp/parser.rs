@@ -81,7 +81,7 @@ pub struct RequestParser {
 }
 
 impl RequestParser {
-    #[inline]
+    #[inline(always)]
     pub fn parse(&mut self, bytes: &[u8], limits: &Limits) -> Result<Parsed, ProtocolError> {
         let (mut offset, mut missing) = (self.offset, self.missing_arguments);
         if missing == 0 {

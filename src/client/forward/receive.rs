@@ -27,19 +27,36 @@ impl Receiver for Client {
     }
 
     fn receive(self: Rc<Self>, ticket: Ticket, delivery: Delivery<'_>) {
-        let (socket, request) = (&self.socket, &*delivery.request);
-        let label = socket.pipeline(|it| it.label(ticket));
-        match delivery.outcome {
-            Outcome::Replied(reply)
-                if !is_in_doubt(label, &reply)
-                    && (reply.len() < STEP || !must_shed(socket, ticket, reply.len()))
-                    && socket.pipeline(|it| it.accept_reply(ticket, request.len())) =>
+        let label = self.socket.pipeline(|it| it.label(ticket));
+        match (&delivery.outcome, delivery.request) {
+            // The common case gets a copy of the code in which all else is left out.
+            (&Outcome::Replied(Piece::Small(reply)), Piece::Small(request))
+                if reply.len() < STEP
+                    && !label.needs_amending
+                    && self.socket.pipeline(|it| it.accept_reply(ticket, request.len())) =>
             {
                 self.after_running(finished(label, request, Ran::On(delivery.node)));
-                pass_on(&self, label, ticket, request, reply, delivery.micros);
+                pass_on(&self, label, ticket, request, Piece::Small(reply), delivery.micros);
             }
-            _ => receive_irregular(&self, label, ticket, delivery),
+            _ => receive_any(&self, ticket, delivery),
         }
+    }
+}
+
+#[inline(never)]
+fn receive_any(client: &Rc<Client>, ticket: Ticket, delivery: Delivery<'_>) {
+    let (socket, request) = (&client.socket, &*delivery.request);
+    let label = socket.pipeline(|it| it.label(ticket));
+    match delivery.outcome {
+        Outcome::Replied(reply)
+            if !is_in_doubt(label, &reply)
+                && (reply.len() < STEP || !must_shed(socket, ticket, reply.len()))
+                && socket.pipeline(|it| it.accept_reply(ticket, request.len())) =>
+        {
+            client.after_running(finished(label, request, Ran::On(delivery.node)));
+            pass_on(client, label, ticket, request, reply, delivery.micros);
+        }
+        _ => receive_irregular(client, label, ticket, delivery),
     }
 }
 

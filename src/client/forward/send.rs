@@ -177,7 +177,12 @@ impl Sender<'_> {
         way: Way,
         request: Piece<'_>,
     ) {
-        match (self.client.socket.pipeline(|it| it.send(label, set, way, request.len())), link) {
+        let bytes = request.len();
+        let sent = self.client.socket.pipeline(
+            #[inline(always)]
+            move |it| it.send(label, set, way, bytes),
+        );
+        match (sent, link) {
             (Ok(ticket), Some(link)) => link.send(request, self.client.clone(), ticket),
             (Ok(ticket) | Err(ticket), _) => {
                 set_aside(&self.client.socket, ticket, request, Fate::NotRun, 0)
