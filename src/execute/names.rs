@@ -182,20 +182,39 @@ fn with_original_names(
     depth: usize,
     is_name: &dyn Fn(usize, usize) -> bool,
 ) -> Option<Reply> {
-    let (mut rest, left) = (split_aggregate(reply)?, depth.checked_sub(1)?);
-    let mut out = reply[..reply.len() - rest.len()].to_vec();
+    let (mut out, mut copied) = (Vec::new(), 0);
+    for_each_stored_name(reply, depth, is_name, &mut |frame, original| {
+        let start = frame.as_ptr().addr() - reply.as_ptr().addr();
+        out.put_raw(&reply[copied..start]);
+        out.put_bulk(original);
+        copied = start + frame.len();
+    });
+    (copied > 0).then(|| {
+        out.put_raw(&reply[copied..]);
+        Reply::from_raw(out)
+    })
+}
+
+/// Calls `visit` with each one's frame and its original name.
+fn for_each_stored_name(
+    aggregate: &[u8],
+    depth: usize,
+    is_name: &dyn Fn(usize, usize) -> bool,
+    visit: &mut dyn FnMut(&[u8], &[u8]),
+) {
+    let Some((mut rest, left)) = split_aggregate(aggregate).zip(depth.checked_sub(1)) else {
+        return;
+    };
     for index in 0.. {
         let Some((frame, later)) = split_frame(rest) else { break };
         let stored =
             (frame.starts_with(b"$") && is_name(left, index)).then(|| split_bulk(frame)).flatten();
-        let name = stored.and_then(|(name, _)| parse_stored(name));
-        match (name, with_original_names(frame, left, is_name)) {
-            (Some((_, name)), _) => out.put_bulk(name),
-            (None, inner) => out.put_raw(inner.as_ref().map_or(frame, |it| it.raw())),
+        match stored.and_then(|(name, _)| parse_stored(name)) {
+            Some((_, original)) => visit(frame, original),
+            None => for_each_stored_name(frame, left, is_name, visit),
         }
         rest = later;
     }
-    Some(Reply::from_raw(out))
 }
 
 /// The content of the bulk string that `frames` start with, and the other frames.
