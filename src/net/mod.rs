@@ -12,6 +12,7 @@ mod pacer;
 mod piece;
 mod reactor;
 mod stream;
+mod turns;
 mod wire;
 
 pub use aside::aside_if;
@@ -20,4 +21,5 @@ pub use inbox::Inbox;
 pub use piece::{LARGE, Piece};
 pub use reactor::{Reactor, TURN_BYTES};
 pub use stream::{Stream, keep_alive};
+pub use turns::{AT_ONCE, Signal, Turn, in_turns, visit};
 pub use wire::Wire;

@@ -15,9 +15,6 @@ use crate::execute::pubsub::{Address, Change, Family, Inbox, Recipient, Subscrip
 use crate::net::Piece;
 use crate::resp::{Protocol, Reply};
 
-/// Their replies are small, so far more may be in flight than forwarded requests.
-const MAX_PENDING_CHANGES: u32 = 4096;
-
 pub struct Subscriber {
     socket: Rc<Socket>,
     session: Rc<Session>,
@@ -64,8 +61,7 @@ impl Subscriber {
     }
 
     pub fn may_change_more(&self) -> bool {
-        (1..MAX_PENDING_CHANGES).contains(&self.pending.get())
-            && self.held().is_none_or(|held| !held.is_busy())
+        self.is_changing() && self.held().is_none_or(|held| !held.is_busy())
     }
 
     pub fn confirmed_names(&self, family: Family) -> Option<Vec<Bytes>> {
@@ -80,7 +76,7 @@ impl Subscriber {
     /// Such commands are pipelined with one another, and with nothing else. Returns false if it
     /// must wait until the earlier requests have been answered.
     pub fn change(self: &Rc<Self>, context: &Context, kind: PubSub, call: Call) -> bool {
-        if !self.is_changing() && !self.socket.pipeline(|it| it.is_empty()) {
+        if !self.may_change_more() && !self.socket.pipeline(|it| it.is_empty()) {
             return false;
         }
         let ticket = self.socket.pipeline(|it| it.reserve(Label::default(), Way::Plain));

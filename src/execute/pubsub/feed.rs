@@ -13,11 +13,10 @@ use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep};
 
 use super::checkpoint::{Checkpoints, Counter};
-use super::fairness::{Signal, Turn, in_turns};
 use super::loss::{Loss, node_timeout};
 use super::topic::Topic;
 use crate::cluster::{Cluster, DialError, Node, Profile, info_field, serve_pipe};
-use crate::net::Wire;
+use crate::net::{Signal, Turn, Wire, in_turns};
 use crate::resp::{Protocol, Reply, RespWrite};
 
 /// Silence is counted in ticks and not read from the clock, so that a pause of the proxy itself

@@ -8,11 +8,11 @@ use std::collections::{HashMap, HashSet};
 use std::rc::{Rc, Weak};
 use std::sync::Arc;
 
-use super::fairness::Signal;
 use super::feed::{Feed, Listener};
 use super::registry::Registry;
 use super::topic::Topic;
 use crate::cluster::{Cluster, Node};
+use crate::net::Signal;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum Lane {

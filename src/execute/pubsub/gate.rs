@@ -3,8 +3,8 @@
 use std::cell::{Cell, RefCell};
 use std::rc::{Rc, Weak};
 
-use super::fairness::Account;
-use crate::execute::Pressure;
+use super::account::Account;
+use crate::net::Pressure;
 use crate::resp::{Protocol, Reply, RespWrite};
 
 const MAX_KEPT_BYTES: usize = 32 << 20;

@@ -8,10 +8,10 @@ use std::time::Duration;
 use tokio::task::spawn_local;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::fairness::{Signal, Turn};
 use super::gate::Recipient;
 use super::subscribers::Subscribers;
 use crate::cluster::{Cluster, FeedLoss, Node, Profile, after_feed_loss};
+use crate::net::{Signal, Turn};
 use crate::resp::Protocol;
 
 /// How long later messages are kept back for a verdict, so that none follows a gap.

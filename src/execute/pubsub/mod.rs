@@ -12,10 +12,10 @@
 //! A worker's [`Hub`] holds these together, and the process's [`Registry`] counts subscribers.
 //! A subscriber that may have missed a message is disconnected: see [`Recipient::disconnect`].
 
+mod account;
 mod checkpoint;
 mod counts;
 mod events;
-mod fairness;
 mod feed;
 mod feeds;
 mod gate;

@@ -10,9 +10,9 @@ use bytes::Bytes;
 use prometheus::{IntCounter, IntGauge};
 
 use super::topic::{Family, Topic};
-use crate::execute::Budget;
 use crate::keyspace::glob_matches;
 use crate::metrics::Metrics;
+use crate::net::Budget;
 
 /// A topic is heavy with so much in one message, or within about half a second.
 pub const HEAVY_BYTES: usize = 64 << 10;

@@ -18,7 +18,7 @@ use tokio::sync::Notify;
 use tokio::task::{AbortHandle, JoinHandle, spawn_local};
 use tokio::time::{Instant, sleep, timeout};
 
-use super::fairness::Account;
+use super::account::Account;
 use super::feed::{Feed, Health, has_failed};
 use super::feeds::Feeds;
 use super::overlap::Overlap;
@@ -26,8 +26,8 @@ use super::subscribers::Subscribers;
 use super::topic::Family;
 use super::upstream::Upstream;
 use crate::cluster::{Node, Profile, Reason, Refusal, Retry};
-use crate::execute::Pressure;
 use crate::keyspace::{Slot, slot_of};
+use crate::net::Pressure;
 use crate::resp::Reply;
 
 /// Far longer than a message takes from one healthy node to another.

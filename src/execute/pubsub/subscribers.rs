@@ -7,10 +7,10 @@ use std::sync::Arc;
 
 use tokio::task::{JoinHandle, spawn_local, yield_now};
 
-use super::fairness::AT_ONCE;
 use super::gate::{Gate, Recipient};
 use super::registry::Registry;
 use super::topic::Topic;
+use crate::net::AT_ONCE;
 use crate::resp::{Protocol, Reply};
 
 pub struct Subscribers {

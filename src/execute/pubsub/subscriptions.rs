@@ -11,20 +11,23 @@ use std::rc::{Rc, Weak};
 use bytes::Bytes;
 use tokio::time::timeout;
 
+use super::account::Account;
 use super::events::names::is_about_fields;
-use super::fairness::{AT_ONCE, Account, Turn, in_turns};
 use super::gate::{Gate, Recipient, SharedRecipient};
 use super::hub::Hub;
 use super::topic::{Family, Topic};
 use super::topics::{ActiveTopic, Topics};
 use crate::cluster::Failure;
-use crate::execute::Pressure;
+use crate::net::{AT_ONCE, Pressure, Turn, in_turns};
 use crate::resp::{Protocol, Reply, RespWrite};
 
 /// What a subscription takes beside four copies of its name, if no other client shares the topic.
 const MEMBER_OVERHEAD: usize = 2048;
 /// The same if one does.
 const SHARED_MEMBER_OVERHEAD: usize = 128;
+
+/// A client's next command waits while those before it have so many names to confirm.
+const MAX_UNCONFIRMED: usize = 2 * AT_ONCE;
 
 /// Dropping it ends them all.
 pub struct Subscriptions {
@@ -33,6 +36,7 @@ pub struct Subscriptions {
     memory: Rc<Account>,
     /// A command has not taken effect for all of its names yet.
     is_busy: Cell<bool>,
+    unconfirmed: Cell<usize>,
     /// By family.
     held: RefCell<[BTreeMap<Bytes, Member>; 3]>,
     /// Ended subscriptions that still take the messages that were on their way.
@@ -55,6 +59,8 @@ pub struct Change {
     family: Family,
     /// The names that are still to be dealt with: their bytes, and the length of each.
     rest: (Bytes, VecDeque<usize>),
+    /// What it adds to the client's unconfirmed names.
+    weight: usize,
     topics: Vec<Rc<ActiveTopic>>,
     gate: Rc<Gate>,
     confirmations: Vec<u8>,
@@ -64,13 +70,14 @@ impl Subscriptions {
     pub fn new(hub: Rc<Hub>, client: Weak<dyn Recipient>) -> Rc<Self> {
         let client = Rc::new(RefCell::new(Some(client)));
         let memory = Rc::new(Account::new(&hub.topics.feeds.registry.budget));
-        let (is_busy, held, leaving) = Default::default();
-        Rc::new(Self { topics: hub.topics.clone(), client, memory, is_busy, held, leaving })
+        let (topics, (is_busy, unconfirmed, held, leaving)) =
+            (hub.topics.clone(), Default::default());
+        Rc::new(Self { topics, client, memory, is_busy, unconfirmed, held, leaving })
     }
 
     /// While this is so, no other command may begin.
     pub fn is_busy(&self) -> bool {
-        self.is_busy.get()
+        self.is_busy.get() || self.unconfirmed.get() >= MAX_UNCONFIRMED
     }
 
     pub fn count(&self, family: Family) -> usize {
@@ -120,7 +127,10 @@ impl Subscriptions {
         rest: (Bytes, VecDeque<usize>),
     ) -> Change {
         let memory = Account::new(&self.topics.feeds.registry.budget);
+        let weight = rest.1.len().max(1);
+        self.unconfirmed.update(|count| count + weight);
         let mut change = Change {
+            weight,
             subscriptions: self.clone(),
             is_subscribe,
             protocol,
@@ -311,6 +321,7 @@ impl Change {
 /// A subscription that was not finished is undone.
 impl Drop for Change {
     fn drop(&mut self) {
+        self.subscriptions.unconfirmed.update(|count| count - self.weight);
         if !self.rest.1.is_empty() {
             self.subscriptions.is_busy.set(false);
         }

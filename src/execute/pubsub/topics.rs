@@ -10,13 +10,13 @@ use tokio::task::JoinHandle;
 
 use super::events::names::{self, Event};
 use super::events::{Filter, LateUpstreams, Source};
-use super::fairness::{Turn, visit};
 use super::feed::Feed;
 use super::feeds::Feeds;
 use super::relay::Relay;
 use super::subscribers::Subscribers;
 use super::topic::{Family, Notice, Topic};
 use crate::keyspace::Names;
+use crate::net::{Turn, visit};
 use crate::resp::Reply;
 
 /// Its maps are trees, which never stop the worker to grow and can be walked over several turns.

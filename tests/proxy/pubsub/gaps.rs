@@ -31,6 +31,33 @@ fn a_message_that_bursts_a_nodes_limit_leaves_no_gap_for_others() {
 }
 
 #[test]
+fn a_heavy_channel_costs_the_subscribers_of_others_only_once() {
+    let cluster = Cluster::start();
+    cluster.on_every_node(["CONFIG", "SET", "client-output-buffer-limit", "pubsub 1mb 0 0"]);
+    // Only Valkey 9 has this, and would not count a message that it sends without a copy.
+    cluster.client(2).call("CONFIG SET min-io-threads-avoid-copy-reply 0");
+    cluster.client(2).call("CONFIG SET min-string-size-avoid-copy-reply 0");
+    let proxy = Proxy::start(&cluster);
+    let burst = || {
+        let mut large = subscriber(&proxy, "SUBSCRIBE {a}large");
+        proxy.client().ok(["PUBLISH", "{a}large", &"x".repeat(2 << 20)]);
+        assert!(large.replies_until_closed().is_empty());
+    };
+    let mut small = subscriber(&proxy, "SUBSCRIBE {a}small");
+    burst();
+    assert!(small.replies_until_closed().is_empty());
+    proxy.wait_for_metric("slotmux_subscriptions", &[], 0);
+
+    let mut small = subscriber(&proxy, "SUBSCRIBE {a}small");
+    for number in 0..3 {
+        burst();
+        proxy.client().ok(format!("PUBLISH {{a}}small {number}"));
+        assert_eq!(next_line(&mut small), format!("message {{a}}small {number}"));
+    }
+    assert_eq!(told_of_gaps(&proxy), 5.0);
+}
+
+#[test]
 fn a_node_that_is_silent_only_for_the_proxy_costs_its_subscribers() {
     let cluster = Cluster::start();
     let relay = cluster.put_behind_relay(2);

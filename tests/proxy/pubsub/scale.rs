@@ -39,6 +39,37 @@ fn one_command_can_name_thousands_of_channels() {
 }
 
 #[test]
+fn commands_with_many_names_take_effect_in_the_order_of_their_pipeline() {
+    let cluster = Cluster::start();
+    let proxy = Proxy::start(&cluster);
+    let names = Vec::from_iter((0..1000).map(|number| format!("channel{number}")));
+    let mut listener = proxy.client();
+    let commands = ["SUBSCRIBE", "UNSUBSCRIBE", "SUBSCRIBE"];
+    listener.send_all(commands.map(|it| Command::new(it).args(&names)));
+    for command in commands.map(str::to_lowercase) {
+        for (done, name) in (1..).zip(&names) {
+            let count = if command == "subscribe" { done } else { names.len() - done };
+            assert_eq!(next_line(&mut listener), format!("{command} {name} {count}"));
+        }
+    }
+}
+
+#[test]
+fn one_message_reaches_hundreds_of_subscribers_in_order_with_the_next() {
+    let cluster = Cluster::start();
+    let proxy = Proxy::start(&cluster);
+    let mut listeners = Vec::from_iter((0..300).map(|_| subscriber(&proxy, "SUBSCRIBE a")));
+    subscribe(&mut listeners[0], "SUBSCRIBE {a}few");
+    let channel = |number| if number % 2 == 0 { "a" } else { "{a}few" };
+    proxy.client().pipeline((0..20).map(|it| format!("PUBLISH {} {it}", channel(it))));
+    for (index, listener) in listeners.iter_mut().enumerate() {
+        for number in (0..20).step_by(if index == 0 { 1 } else { 2 }) {
+            assert_eq!(next_line(listener), format!("message {} {number}", channel(number)));
+        }
+    }
+}
+
+#[test]
 fn a_subscriber_that_stops_reading_is_dropped_and_others_miss_nothing() {
     let cluster = Cluster::start();
     let proxy = Proxy::with_config(&cluster, "clients: {buffer_limit: 1mb}");

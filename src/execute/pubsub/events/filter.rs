@@ -18,12 +18,12 @@ use super::names::Event;
 use super::recent::Recent;
 use super::replicas::{Counts, Role};
 use super::source::Source;
-use crate::execute::Pressure;
+use crate::execute::pubsub::account::Account;
 use crate::execute::pubsub::checkpoint::Interval;
-use crate::execute::pubsub::fairness::{Account, Turn};
 use crate::execute::pubsub::feed::Feed;
 use crate::execute::pubsub::feeds::Feeds;
 use crate::keyspace::slot_of;
+use crate::net::{Pressure, Turn};
 
 /// Follows each batch, so that a stream of events does not burden the nodes with checkpoints.
 const BATCH_PAUSE: Duration = Duration::from_millis(2);

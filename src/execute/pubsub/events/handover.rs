@@ -13,7 +13,8 @@ use super::names::Event;
 use crate::keyspace::Slot;
 
 const TRAIL_LENGTH: usize = 16;
-/// Fewer keys than this can be in the same order by chance.
+/// Fewer keys than this can be in the same order by chance. A snapshot needs a whole trail, as Valkey
+/// keeps a few keys in the order of their writing.
 const TELLING_MATCH: usize = 3;
 /// A node's event of longer ago is not being replayed any more.
 const REPLAY_LAG: Duration = Duration::from_secs(5);
@@ -115,7 +116,13 @@ impl Trails {
         }
         ends.sort_unstable();
         if let Some((shared, count, is_exact)) = ends.pop() {
-            return (is_exact && ends.last().is_none_or(|next| next.0 < shared)).then_some(count);
+            let may_be_in_snapshot = evidence.may_be_loading
+                && shared < TRAIL_LENGTH
+                && events.get(count).is_some_and(|it| is_of_loading(it));
+            return (is_exact
+                && !may_be_in_snapshot
+                && ends.last().is_none_or(|next| next.0 < shared))
+            .then_some(count);
         }
         let may_be_echo = |index: &usize| {
             evidence.may_be_loading && is_of_loading(events[*index])
@@ -148,6 +155,10 @@ mod tests {
         }
     }
 
+    fn loaded() -> Evidence {
+        Evidence { may_be_loading: false, ..unseen() }
+    }
+
     /// Each letter is an event of a key: `set`, or `del` if it is a capital.
     fn count(exported: &str, echoed: &str, doubtful: &str, evidence: Evidence) -> Option<usize> {
         let event = |key: char| Event {
@@ -165,25 +176,29 @@ mod tests {
 
     #[test]
     fn echoes_end_where_the_exporters_events_did() {
-        assert_eq!(count("abcde", "xab", "cdefg", unseen()), Some(3));
-        assert_eq!(count("abcde", "cde", "fg", unseen()), Some(0));
-        assert_eq!(count("aabbcc", "", "zaabbccdd", unseen()), Some(7));
+        assert_eq!(count("abcde", "xab", "cdefg", loaded()), Some(3));
+        assert_eq!(count("abcde", "cde", "fg", loaded()), Some(0));
+        assert_eq!(count("aabbcc", "", "zaabbccDD", unseen()), Some(7));
+        assert_eq!(count("abcdefghijklmnop", "", "zabcdefghijklmnopq", unseen()), Some(17));
+    }
+
+    #[test]
+    fn a_few_keys_that_a_snapshot_has_in_order_do_not_end_it() {
+        assert_eq!(count("abc", "", "abcxyz", unseen()), None);
+        assert_eq!(count("abc", "", "xyzabc", unseen()), Some(6));
     }
 
     #[test]
     fn keys_that_are_written_again_leave_the_end_in_doubt() {
-        assert_eq!(count("abcde", "xab", "cdee", unseen()), None);
-        assert_eq!(count("abc", "x", "abcabc", unseen()), None);
-        assert_eq!(count("aaaaa", "a", "aa", Evidence { may_be_loading: false, ..unseen() }), None);
+        assert_eq!(count("abcde", "xab", "cdee", loaded()), None);
+        assert_eq!(count("abc", "x", "abcabc", loaded()), None);
+        assert_eq!(count("aaaaa", "a", "aa", loaded()), None);
     }
 
     #[test]
     fn without_telling_keys_the_checkpoints_must_decide() {
         assert_eq!(count("abcde", "", "xcyz", unseen()), None);
-        assert_eq!(
-            count("abcde", "", "xy", Evidence { may_be_loading: false, ..unseen() }),
-            Some(0)
-        );
+        assert_eq!(count("abcde", "", "xy", loaded()), Some(0));
         assert_eq!(count("abcde", "", "xyZ", Evidence { known_echoes: 2, ..unseen() }), Some(2));
     }
 

@@ -17,11 +17,11 @@ use super::recent::Recent;
 use super::source::Source;
 use crate::cluster::{Profile, Query, is_denial};
 use crate::execute::pubsub::checkpoint::{Calls, Interval};
-use crate::execute::pubsub::fairness::Turn;
 use crate::execute::pubsub::feed::Feed;
 use crate::execute::pubsub::feeds::Feeds;
 use crate::execute::pubsub::questions::existence_questions;
 use crate::keyspace::Slot;
+use crate::net::Turn;
 
 /// How long a batch waits to learn whether its deleted keys live on.
 const LOOKUP_PATIENCE: Duration = Duration::from_secs(5);
@@ -139,6 +139,12 @@ impl Migrations {
                 Part::TakingOver => self.count_echoes(&rest).await,
                 Part::Unknown => None,
             };
+            if matches!(part, Part::TakingOver | Part::Unknown) {
+                tracing::debug!(
+                    "slot {slot}, {part:?}: {echoes:?} of {} events are echoes",
+                    rest.len()
+                );
+            }
             for (index, report) in rest.iter().enumerate() {
                 report.verdict.set(match echoes {
                     Some(echoes) if index < echoes => Verdict::Echo,

@@ -1,7 +1,7 @@
 //! The keys that one client may have cached, and the invalidations that it is owed.
 
 use std::cell::RefCell;
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap};
 use std::rc::{Rc, Weak};
 use std::sync::Arc;
 
@@ -10,10 +10,10 @@ use bytes::Bytes;
 use super::broadcast::{Broadcast, Receiver};
 use super::redirect::Invalidation;
 use crate::cluster::{Cluster, Watcher};
-use crate::execute::Pressure;
-use crate::execute::pubsub::fairness::{AT_ONCE, Account, in_turns};
+use crate::execute::pubsub::account::Account;
 use crate::execute::pubsub::registry::Registry;
 use crate::keyspace::Names;
+use crate::net::{AT_ONCE, Pressure, in_turns};
 use crate::resp::{Reply, RespWrite};
 
 /// The memory that one worker spends on remembering keys.
@@ -56,8 +56,8 @@ pub struct Tracker {
     all: Rc<Trackers>,
     this: Weak<Self>,
     client: Weak<dyn Cache>,
-    /// Stored names.
-    keys: RefCell<HashSet<Box<[u8]>>>,
+    /// Stored names. A tree never stops the worker to grow.
+    keys: RefCell<BTreeSet<Box<[u8]>>>,
     prefixes: RefCell<BTreeSet<Vec<u8>>>,
     broadcast: RefCell<Option<Rc<Broadcast>>>,
 }
@@ -154,7 +154,7 @@ impl Tracker {
 
     fn shed(&self) {
         let count = self.keys.borrow().len().div_ceil(SHED_SHARE).min(AT_ONCE);
-        let shed: Vec<_> = self.keys.borrow_mut().extract_if(|_| true).take(count).collect();
+        let shed = Vec::from_iter((0..count).filter_map(|_| self.keys.borrow_mut().pop_first()));
         shed.iter().for_each(|key| self.release(key));
         self.invalidate(shed.iter().map(|key| &key[..]));
     }

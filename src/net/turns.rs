@@ -1,24 +1,17 @@
-//! Keeps pub/sub and tracking to their share of a worker's time and of the process's memory.
+//! Spreads long work over a worker's turns, so that its other clients are served meanwhile.
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::ops::Bound::{Excluded, Unbounded};
 use std::rc::Rc;
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use tokio::sync::Notify;
 use tokio::task::{spawn_local, yield_now};
 
-use crate::execute::{Budget, Pressure};
-
 const TURN: Duration = Duration::from_micros(500);
-/// So many subscriptions or keys are dealt with at once. More are spread over turns.
+/// So many items are dealt with at once. More are spread over turns.
 pub const AT_ONCE: usize = 128;
-/// Memory is reported in steps of this size, so that most changes touch nothing shared.
-const STEP: usize = 1024;
-/// Whoever holds less than this is not cut short for lack of memory.
-const SMALL: usize = 256 << 10;
 
 /// Lets the worker's sockets be served in the course of a long loop.
 pub struct Turn(Instant);
@@ -115,47 +108,5 @@ impl Signal {
                 }
             });
         }
-    }
-}
-
-/// Bytes that count against `clients.memory_limit` until it is dropped.
-pub struct Account {
-    budget: Arc<Budget>,
-    bytes: Cell<usize>,
-}
-
-impl Account {
-    pub fn new(budget: &Arc<Budget>) -> Self {
-        Self { budget: budget.clone(), bytes: Cell::new(0) }
-    }
-
-    pub fn bytes(&self) -> usize {
-        self.bytes.get()
-    }
-
-    pub fn add(&self, bytes: usize) {
-        self.set(self.bytes() + bytes);
-    }
-
-    pub fn subtract(&self, bytes: usize) {
-        self.set(self.bytes() - bytes);
-    }
-
-    pub fn set(&self, bytes: usize) {
-        let steps = (bytes / STEP) as i64 - (self.bytes.replace(bytes) / STEP) as i64;
-        if steps != 0 {
-            self.budget.charge(steps * STEP as i64);
-        }
-    }
-
-    /// Whether it must not grow: it is past its own limit, or it is large and memory is short.
-    pub fn is_full(&self, limit: usize, pressure: Pressure) -> bool {
-        self.bytes() > limit || self.bytes() >= SMALL && self.budget.pressure() >= pressure
-    }
-}
-
-impl Drop for Account {
-    fn drop(&mut self) {
-        self.set(0);
     }
 }
