@@ -23,6 +23,7 @@ pub trait Watcher {
 
 /// By the watcher's address, so that each is listed once for a key.
 type Watchers = HashMap<usize, Weak<dyn Watcher>>;
+type Counted = (Weak<dyn Watcher>, usize);
 /// A tree never stops the worker to grow.
 type WatchedKeys = BTreeMap<Box<[u8]>, Watchers>;
 
@@ -30,7 +31,7 @@ type WatchedKeys = BTreeMap<Box<[u8]>, Watchers>;
 pub struct Watches {
     slots: RefCell<HashMap<Slot, WatchedKeys>>,
     /// Each watcher and the number of its keys, so that all can be told without a walk over those.
-    counts: RefCell<HashMap<usize, (Weak<dyn Watcher>, usize)>>,
+    counts: RefCell<HashMap<usize, Counted>>,
     /// Those who do not know which keys were read for them.
     of_any_key: RefCell<Watchers>,
 }
