@@ -61,7 +61,7 @@ groups:
             or increase(slotmux_cross_slot_refusals_total[10m])) > 0
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.command }} gets CROSSSLOT errors. The log suggests a pin."
+          summary: "{{ $labels.command }} gets CROSSSLOT errors. The status page has the keys and advice."
 
       - alert: SlotmuxStrandedMove
         expr: increase(slotmux_cross_slot_stranded_moves_total[1h]) > 0
@@ -83,7 +83,21 @@ groups:
         for: 1m
         labels: {severity: critical}
         annotations:
-          summary: "No proxy finds the cluster up with all slots assigned."
+          summary: "No proxy finds the cluster up with all slots served."
+
+      - alert: SlotmuxSlotsLost
+        expr: min by (job) (slotmux_cluster_slots_lost and slotmux_cluster_slots_assigned > 0) > 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $value }} slots have no working master. The status page marks them."
+
+      - alert: SlotmuxNoReplica
+        expr: max by (job, node) (slotmux_cluster_node_replicas) == 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Master {{ $labels.node }} has no replica that could take over."
 
       - alert: SlotmuxNodeDown
         expr: |

@@ -131,14 +131,14 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, job: j, command: eval}
             exp_annotations:
-              summary: "eval gets CROSSSLOT errors. The log suggests a pin."
+              summary: "eval gets CROSSSLOT errors. The status page has the keys and advice."
       - {eval_time: 20m, alertname: SlotmuxRefusesCrossSlot, exp_alerts: []}
       - eval_time: 25m
         alertname: SlotmuxRefusesCrossSlot
         exp_alerts:
           - exp_labels: {severity: warning, job: j, command: eval}
             exp_annotations:
-              summary: "eval gets CROSSSLOT errors. The log suggests a pin."
+              summary: "eval gets CROSSSLOT errors. The status page has the keys and advice."
 
   - name: a stranded move
     interval: 1m
@@ -184,7 +184,46 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical, job: j}
             exp_annotations:
-              summary: "No proxy finds the cluster up with all slots assigned."
+              summary: "No proxy finds the cluster up with all slots served."
+
+  - name: slots are lost when every proxy that knows the cluster finds them so
+    interval: 1m
+    input_series:
+      - series: 'slotmux_cluster_slots_lost{job="j", instance="p"}'
+        values: 5461x10
+      - series: 'slotmux_cluster_slots_assigned{job="j", instance="p"}'
+        values: 16384x10
+      - series: 'slotmux_cluster_slots_lost{job="j", instance="q"}'
+        values: 0x4 5461x5
+      - series: 'slotmux_cluster_slots_assigned{job="j", instance="q"}'
+        values: 16384x10
+      - series: 'slotmux_cluster_slots_lost{job="starting", instance="r"}'
+        values: 16384x10
+      - series: 'slotmux_cluster_slots_assigned{job="starting", instance="r"}'
+        values: 0x10
+    alert_rule_test:
+      - {eval_time: 4m, alertname: SlotmuxSlotsLost, exp_alerts: []}
+      - eval_time: 8m
+        alertname: SlotmuxSlotsLost
+        exp_alerts:
+          - exp_labels: {severity: critical, job: j}
+            exp_annotations:
+              summary: "5461 slots have no working master. The status page marks them."
+
+  - name: a master may be without a replica while that restarts
+    interval: 1m
+    input_series:
+      - series: 'slotmux_cluster_node_replicas{job="j", instance="p", node="a"}'
+        values: 0x20
+      - series: 'slotmux_cluster_node_replicas{job="j", instance="p", node="b"}'
+        values: 0x10 1x10
+    alert_rule_test:
+      - eval_time: 16m
+        alertname: SlotmuxNoReplica
+        exp_alerts:
+          - exp_labels: {severity: warning, job: j, node: a}
+            exp_annotations:
+              summary: "Master a has no replica that could take over."
 
   - name: a node is down if it has failed or answers no proxy
     interval: 1m

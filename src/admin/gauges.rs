@@ -10,8 +10,11 @@ use crate::metrics::Metrics;
 /// `None` leaves the node's series out.
 type Reading = fn(&NodeStatus) -> Option<i64>;
 
-const NODE_GAUGES: [(&str, &str, Reading); 10] = [
+const NODE_GAUGES: [(&str, &str, Reading); 11] = [
     ("slots", "Slots that a node owns.", |node| Some(node.slot_count() as i64)),
+    ("replicas", "Working replicas of a master that owns slots.", |node| {
+        (!node.slots.is_empty()).then_some(node.working_replicas as i64)
+    }),
     ("failed", "Whether the cluster has declared a node failed.", |node| Some(node.failed.into())),
     ("up", "Whether a node answered the latest health poll.", |node| node.answers.map(i64::from)),
     ("clients", "Clients connected to a node, proxies included.", |node| {
@@ -35,6 +38,7 @@ const NODE_GAUGES: [(&str, &str, Reading); 10] = [
 
 pub struct Gauges {
     ready: IntGauge,
+    client_limit: IntGauge,
     up: IntGauge,
     slots_assigned: IntGauge,
     slots_lost: IntGauge,
@@ -50,6 +54,7 @@ impl Gauges {
         build.with_label_values(&[env!("CARGO_PKG_VERSION")]).set(1);
         Self {
             ready: metrics.gauge("ready", "Whether the proxy passes its readiness probe."),
+            client_limit: metrics.gauge("client_limit", "The setting clients.max."),
             up: metrics
                 .gauge("cluster_up", "Whether the cluster is in reach and serves all slots."),
             slots_assigned: metrics
@@ -68,7 +73,8 @@ impl Gauges {
     }
 
     /// Replaces every series, so that those of nodes that have left disappear.
-    pub fn show(&self, cluster: &ClusterStatus, is_ready: bool) {
+    pub fn show(&self, cluster: &ClusterStatus, is_ready: bool, client_limit: usize) {
+        self.client_limit.set(client_limit as i64);
         self.ready.set(is_ready.into());
         self.up.set(cluster.up.into());
         self.slots_assigned.set(cluster.slots_assigned as i64);

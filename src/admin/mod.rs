@@ -14,6 +14,7 @@ use bytes::Bytes;
 use hyper::header::{self, HeaderValue};
 use hyper::{Method, StatusCode};
 use serde::Serialize;
+use serde_json::json;
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 
@@ -25,6 +26,7 @@ use crate::config::AdminRemote;
 use crate::execute::Services;
 
 const TEXT: &str = "text/plain; charset=utf-8";
+const SCRIPT: &str = "text/javascript; charset=utf-8";
 const METRICS: &str = "text/plain; version=0.0.4; charset=utf-8";
 
 /// Even markup that slipped into the status page could neither run nor load anything.
@@ -68,11 +70,17 @@ impl Admin {
             _ if !sees_all => text(StatusCode::FORBIDDEN, LOCAL_ONLY),
             "/hotkeys" => json(&self.services.hot_keys.report()),
             "/topology" => json(&self.cluster_status().await),
+            "/crossslot" => json(&json!({
+                "emulated": self.services.across.emulations.examples(),
+                "refused": self.services.across.refusals.examples(),
+            })),
             "/" => page("text/html; charset=utf-8", include_str!("status/index.html")),
             "/status.css" => page("text/css; charset=utf-8", include_str!("status/status.css")),
-            "/status.js" => {
-                page("text/javascript; charset=utf-8", include_str!("status/status.js"))
-            }
+            "/status.js" => page(SCRIPT, include_str!("status/status.js")),
+            "/causes.js" => page(SCRIPT, include_str!("status/causes.js")),
+            "/draw.js" => page(SCRIPT, include_str!("status/draw.js")),
+            "/scrape.js" => page(SCRIPT, include_str!("status/scrape.js")),
+            "/sections.js" => page(SCRIPT, include_str!("status/sections.js")),
             _ => text(StatusCode::NOT_FOUND, "No such page."),
         }
     }
@@ -92,7 +100,8 @@ impl Admin {
 
     async fn metrics(&self) -> Response {
         let (cluster, discovery) = (self.cluster_status().await, &self.services.discovery);
-        self.gauges.show(&cluster, discovery.view().is_ready && !self.draining.is_cancelled());
+        let is_ready = discovery.view().is_ready && !self.draining.is_cancelled();
+        self.gauges.show(&cluster, is_ready, self.services.settings.borrow().clients.max);
         match discovery.metrics.render() {
             Ok(metrics) => page(METRICS, metrics),
             Err(error) => text(StatusCode::INTERNAL_SERVER_ERROR, &error.to_string()),

@@ -28,6 +28,8 @@ pub struct NodeStatus {
     pub master_id: Option<String>,
     /// The first and last slot of each range.
     pub slots: Vec<(Slot, Slot)>,
+    /// How many of its replicas are neither down nor cut off from it.
+    pub working_replicas: usize,
     /// The cluster has agreed that it is down.
     pub failed: bool,
     /// It has failed, or is out of reach though the cluster has not agreed on that.
@@ -62,6 +64,7 @@ impl ClusterStatus {
                 role: if node.master_id.is_some() { "replica" } else { "master" },
                 master_id: node.master_id.clone(),
                 slots: Vec::new(),
+                working_replicas: 0,
                 failed: node.failed,
                 down: node.failed || is_out_of_reach,
                 answers,
@@ -73,9 +76,14 @@ impl ClusterStatus {
         for range in &topology.ranges {
             nodes[range.owner].slots.push((*range.slots.start(), *range.slots.end()));
         }
-        let events = discovery.events().into_iter().map(|(time, text)| Event {
-            time: humantime::format_rfc3339_seconds(time).to_string(),
-            text,
+        let working = nodes.iter().filter(|node| node.is_working());
+        let masters: Vec<_> = working.filter_map(|node| node.master_id.clone()).collect();
+        for node in &mut nodes {
+            node.working_replicas = masters.iter().filter(|id| **id == node.id).count();
+        }
+        let events = discovery.events.list().into_iter().map(|event| Event {
+            time: humantime::format_rfc3339_seconds(event.time).to_string(),
+            text: event.text,
         });
         let served: usize =
             nodes.iter().filter(|node| !node.down).map(NodeStatus::slot_count).sum();
@@ -95,6 +103,10 @@ impl ClusterStatus {
 }
 
 impl NodeStatus {
+    fn is_working(&self) -> bool {
+        !self.down && self.health.is_none_or(|health| health.replication_link_up != Some(false))
+    }
+
     pub fn slot_count(&self) -> usize {
         self.slots.iter().map(|(first, last)| usize::from(last - first) + 1).sum()
     }

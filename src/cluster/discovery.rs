@@ -1,9 +1,8 @@
 //! What the whole process knows about the cluster.
 
-use std::collections::VecDeque;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, PoisonError};
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use arc_swap::ArcSwap;
 use dashmap::DashSet;
@@ -11,13 +10,12 @@ use prometheus::{IntCounter, IntCounterVec, IntGauge, IntGaugeVec};
 use tokio::sync::{Notify, watch};
 
 use super::capacity::Capacity;
+use super::events::Events;
 use super::registry::Registry;
 use super::{Dialer, Topology};
 use crate::command::CommandTable;
 use crate::metrics::Metrics;
 use crate::resp::{Limits, Reply};
-
-const EVENTS_KEPT: usize = 50;
 
 /// Replaced as a whole after every refresh.
 #[derive(Clone, Default)]
@@ -129,7 +127,7 @@ pub struct Discovery {
     pub(super) demand: Demand,
     /// By address.
     pub(super) capacities: Registry<Capacity>,
-    events: Mutex<VecDeque<(SystemTime, String)>>,
+    pub events: Events,
     pub metrics: Arc<Metrics>,
     pub(super) counters: Counters,
 }
@@ -222,7 +220,7 @@ impl Discovery {
             view: watch::Sender::new(Arc::new(View { problem, ..View::default() })),
             demand: Demand::default(),
             capacities: Registry::default(),
-            events: Mutex::default(),
+            events: Events::default(),
             counters: Counters::new(&metrics),
             metrics,
         })
@@ -267,19 +265,6 @@ impl Discovery {
         if !flag.swap(true, Relaxed) {
             self.demand.changed.notify_one();
         }
-    }
-
-    /// The latest changes to the cluster, oldest first.
-    pub fn events(&self) -> Vec<(SystemTime, String)> {
-        self.events.lock().unwrap_or_else(PoisonError::into_inner).iter().cloned().collect()
-    }
-
-    pub(super) fn record_event(&self, text: String) {
-        let mut events = self.events.lock().unwrap_or_else(PoisonError::into_inner);
-        if events.len() == EVENTS_KEPT {
-            events.pop_front();
-        }
-        events.push_back((SystemTime::now(), text));
     }
 }
 

@@ -10,6 +10,7 @@ mod capacity;
 mod connection;
 mod dialer;
 mod discovery;
+mod events;
 mod exchange;
 mod failure;
 mod gateway;

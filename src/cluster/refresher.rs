@@ -9,6 +9,7 @@ use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
+use super::events::Change;
 use super::learner::Learner;
 use super::report::{Report, hold_vote};
 use super::{Dialer, Discovery, NodeInfo, Topology, View};
@@ -217,11 +218,11 @@ impl Refresher {
         let topology = &view.topology;
         if !before.topology.nodes.is_empty()
             && !Arc::ptr_eq(topology, &before.topology)
-            && let Some(change) = topology.describe_change(&before.topology)
+            && let Some(change) = Change::between(&before.topology, topology)
         {
             tracing::info!("topology changed: {change}");
             self.discovery.counters.changes.inc();
-            self.discovery.record_event(change);
+            self.discovery.events.record_change(change);
         }
         // Which node a problem names is a matter of chance, so only its kind counts as news.
         let kind = |view: &View| Some(view.problem.as_ref()?.rsplit(": ").next()?.to_owned());
@@ -236,7 +237,7 @@ impl Refresher {
             Some(_) => tracing::warn!("{event}"),
             None => tracing::info!("{event}"),
         }
-        self.discovery.record_event(event);
+        self.discovery.events.record(event);
     }
 
     /// Learns from the masters meanwhile. Every pause is jittered, so that a fleet of proxies does

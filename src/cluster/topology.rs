@@ -217,7 +217,7 @@ impl Topology {
     }
 
     pub fn has_the_owners_of(&self, other: &Self) -> bool {
-        self.slots_moved_since(other) == 0
+        self.slots_moved_since(other).next().is_none()
     }
 
     /// A voter learns the epoch of an election before its result, so the epoch alone does not
@@ -244,36 +244,13 @@ impl Topology {
         claimants
     }
 
-    /// What differs from `old` in a few words, or `None` if routing is the same.
-    pub fn describe_change(&self, old: &Self) -> Option<String> {
-        let mut changes = Vec::new();
-        for node in &self.nodes {
-            let role = if node.master_id.is_some() { "replica" } else { "master" };
-            let change = match old.node(&node.id) {
-                None => format!("joined as a {role}"),
-                Some(was) if was.address != node.address => format!("replaced {}", was.address),
-                Some(was) if was.master_id.is_some() != node.master_id.is_some() => {
-                    format!("became a {role}")
-                }
-                Some(was) if node.failed && !was.failed => "failed".into(),
-                Some(was) if was.failed && !node.failed => "is back".into(),
-                Some(_) => continue,
-            };
-            changes.push(format!("{} {change}", node.address));
-        }
-        let gone = old.nodes.iter().filter(|node| self.node(&node.id).is_none());
-        changes.extend(gone.map(|node| format!("{} left", node.address)));
-        match self.slots_moved_since(old) {
-            0 => {}
-            1 => changes.push("1 slot changed owner".into()),
-            moved => changes.push(format!("{moved} slots changed owner")),
-        }
-        (!changes.is_empty()).then(|| changes.join(", "))
-    }
-
-    fn slots_moved_since(&self, old: &Self) -> usize {
-        let owners = self.slot_owners().into_iter().zip(old.slot_owners());
-        owners.filter(|(now, was)| now.map(|it| &it.id) != was.map(|it| &it.id)).count()
+    /// The old and the new owner of each slot that has another now.
+    pub(super) fn slots_moved_since<'a>(
+        &'a self,
+        old: &'a Self,
+    ) -> impl Iterator<Item = (Option<&'a NodeInfo>, Option<&'a NodeInfo>)> {
+        let owners = old.slot_owners().into_iter().zip(self.slot_owners());
+        owners.filter(|(was, now)| was.map(|it| &it.id) != now.map(|it| &it.id))
     }
 
     fn slot_owners(&self) -> Vec<Option<&NodeInfo>> {
@@ -326,8 +303,6 @@ mod tests {
         assert!(view(3, BEFORE).is_older_than(&after));
         assert!(view(4, BEFORE).is_older_than(&after), "it has heard of another election only");
         assert!(!after.is_older_than(&view(3, BEFORE)));
-        let change = "[::1]:7001 failed, 10.0.0.3:7003 became a master, 101 slots changed owner";
-        assert_eq!(after.describe_change(&view(2, BEFORE)).as_deref(), Some(change));
     }
 
     #[test]

@@ -10,7 +10,7 @@ use super::registry::{Findings, Registry};
 use super::sketch::Rates;
 use super::status::{Obstacle, Status};
 use crate::config::{AuthMode, Settings};
-use crate::keyspace::slot_of;
+use crate::keyspace::{readable, slot_of};
 
 const SHOWN_NAME: usize = 256;
 
@@ -93,6 +93,7 @@ fn identify(stored: &[u8], settings: &Settings, findings: &Findings) -> Option<V
     let range = topology.ranges.iter().find(|range| range.slots.contains(&slot));
     Some(json!({
         "key": key[..key.len().min(SHOWN_NAME)].escape_ascii().to_string(),
+        "name": readable(key),
         "db": db,
         "slot": slot,
         "master": range.map(|range| topology.nodes[range.owner].address.to_string()),

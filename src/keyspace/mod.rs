@@ -4,6 +4,7 @@ mod glob;
 mod names;
 mod pin;
 mod reserved;
+mod shown;
 mod slot;
 
 pub(crate) use glob::{glob_matches, key_matches};
@@ -11,14 +12,9 @@ pub(crate) use names::{Names, parse_stored};
 pub(crate) use pin::Pin;
 pub use reserved::own_key;
 pub(crate) use reserved::{RESERVED, is_reserved};
+pub(crate) use shown::{quoted, readable};
 pub use slot::tag_for_slot;
 pub(crate) use slot::{SLOT_COUNT, Slot, hash_tag, slot_of};
-
-/// The start of a key, escaped, for a log line.
-pub(crate) fn quoted(key: &[u8]) -> String {
-    const SHOWN_BYTES: usize = 100;
-    format!("\"{}\"", key[..key.len().min(SHOWN_BYTES)].escape_ascii())
-}
 
 /// Property tests use a fixed seed, so a failure repeats.
 #[cfg(test)]

@@ -1,9 +1,10 @@
 //! Tells operators and clients what was not atomic, and what was refused.
 
 use super::advice::suggest_pin;
+use super::state::Example;
 use crate::config::CrossSlot;
 use crate::execute::Context;
-use crate::keyspace::{parse_stored, quoted, slot_of};
+use crate::keyspace::{parse_stored, quoted, readable, slot_of};
 use crate::resp::{Fault, Reply};
 
 /// The CROSSSLOT error for `command` on these stored keys, with the pin that would help. Counted.
@@ -14,10 +15,11 @@ pub fn refuse(context: &Context, command: &str, keys: &[&[u8]]) -> Reply {
         CrossSlot::Refuse => " (keyspace.cross_slot is refuse)",
     };
     let remedy = remedy(context, keys);
-    if context.services().across.refusals.count(command) {
-        let example = example(keys);
-        tracing::warn!("{command} was refused across slots{because}, as on {example}: {remedy}");
-    }
+    context.services().across.refusals.count(command, || {
+        let logged = two_of(keys, quoted).join(" and ");
+        tracing::warn!("{command} was refused across slots{because}, as on {logged}: {remedy}");
+        Example { keys: two_of(keys, readable), advice: format!("{remedy}{because}") }
+    });
     Reply::error(format!(
         "CROSSSLOT Keys in request don't hash to the same slot. slotmux runs '{command}' only \
          within one slot{because}: {remedy}"
@@ -26,21 +28,21 @@ pub fn refuse(context: &Context, command: &str, keys: &[&[u8]]) -> Reply {
 }
 
 /// Counts and now and then logs a refusal that is worded elsewhere.
-pub fn note_refusal(context: &Context, command: &str, why: &str) {
-    if context.services().across.refusals.count(command) {
+pub fn note_refusal(context: &Context, command: &str, keys: &[&[u8]], why: &str) {
+    context.services().across.refusals.count(command, || {
         tracing::warn!("{command} was refused: {why}");
-    }
+        Example { keys: two_of(keys, readable), advice: why.into() }
+    });
 }
 
 /// Counts and now and then logs that `command` ran on these stored keys without being atomic.
 pub fn note_emulation(context: &Context, command: &str, keys: &[&[u8]]) {
-    if context.services().across.emulations.count(command) {
-        tracing::info!(
-            "{command} ran across slots, as on {}, and so was not atomic; if it must be, {}",
-            example(keys),
-            remedy(context, keys)
-        );
-    }
+    context.services().across.emulations.count(command, || {
+        let logged = two_of(keys, quoted).join(" and ");
+        let advice = format!("not atomic; if it must be, {}", remedy(context, keys));
+        tracing::info!("{command} ran across slots, as on {logged}, and so was {advice}");
+        Example { keys: two_of(keys, readable), advice }
+    });
 }
 
 /// How these stored keys could be brought into one slot.
@@ -52,11 +54,9 @@ pub fn remedy(context: &Context, keys: &[&[u8]]) -> String {
 }
 
 /// Two keys of different slots, by the names that clients know.
-fn example(keys: &[&[u8]]) -> String {
+fn two_of(keys: &[&[u8]], show: fn(&[u8]) -> String) -> Vec<String> {
     let mut keys = keys.iter().filter_map(|key| Some((slot_of(key), parse_stored(key)?.1)));
-    let Some((slot, first)) = keys.next() else { return "no keys".into() };
-    match keys.find(|(other, _)| *other != slot) {
-        Some((_, second)) => format!("{} and {}", quoted(first), quoted(second)),
-        None => quoted(first),
-    }
+    let Some(first) = keys.next() else { return Vec::new() };
+    let second = keys.find(|(slot, _)| *slot != first.0);
+    [first].into_iter().chain(second).map(|(_, key)| show(key)).collect()
 }

@@ -1,11 +1,13 @@
 //! What the workers share for commands across slots.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::time::{Duration, Instant};
 
 use dashmap::DashMap;
 use prometheus::{IntCounter, IntCounterVec, IntGauge};
+use serde::Serialize;
 use tokio::sync::Semaphore;
 
 use super::lines::Lines;
@@ -37,7 +39,7 @@ impl State {
     pub fn new(metrics: &Metrics) -> Self {
         let logged = |name, help| LoggedCounter {
             counts: metrics.counters(name, help, &["command"]),
-            last_logged: DashMap::new(),
+            examples: DashMap::new(),
         };
         Self {
             lines: Lines::default(),
@@ -73,20 +75,28 @@ impl State {
     }
 }
 
+/// Counts by command, and keeps a recent example of each.
 pub struct LoggedCounter {
     counts: IntCounterVec,
-    last_logged: DashMap<String, Instant>,
+    examples: DashMap<String, (Instant, Example)>,
+}
+
+#[derive(Clone, Serialize)]
+pub struct Example {
+    pub keys: Vec<String>,
+    pub advice: String,
 }
 
 impl LoggedCounter {
-    /// Returns whether a log line is due.
-    pub fn count(&self, command: &str) -> bool {
-        self.counts.with_label_values(&[command]).inc();
-        let is_due =
-            self.last_logged.get(command).is_none_or(|last| last.elapsed() >= LOG_INTERVAL);
-        if is_due {
-            self.last_logged.insert(command.into(), Instant::now());
+    /// Calls `log` if a log line is due, and keeps the example that it returns.
+    pub fn count(&self, command: &str, log: impl FnOnce() -> Example) {
+        if self.examples.get(command).is_none_or(|last| last.0.elapsed() >= LOG_INTERVAL) {
+            self.examples.insert(command.into(), (Instant::now(), log()));
         }
-        is_due
+        self.counts.with_label_values(&[command]).inc();
+    }
+
+    pub fn examples(&self) -> BTreeMap<String, Example> {
+        self.examples.iter().map(|it| (it.key().clone(), it.1.clone())).collect()
     }
 }

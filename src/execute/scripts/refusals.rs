@@ -7,6 +7,7 @@ use super::prepared::{analysis_of, without_prelude};
 use super::wrapping::{FCALL, is_guard};
 use crate::command::Call;
 use crate::execute::{Context, across};
+use crate::keyspace::readable;
 use crate::resp::{Reply, Request};
 
 /// As the prelude words them too.
@@ -23,8 +24,6 @@ const ELSEWHERE: [&str; 3] = [
     "undeclared keys were accessed during rehashing",
 ];
 
-const SHOWN_BYTES: usize = 128;
-
 impl Violation {
     /// The error for a client's call that is not sent.
     pub fn refuse(&self, context: &Context, call: &Call) -> Reply {
@@ -35,31 +34,30 @@ impl Violation {
 
     /// `keys` are the stored names of the declared keys.
     fn report(&self, context: &Context, call: &Call, keys: &[&[u8]]) -> String {
-        let shown = |name: &[u8]| name[..name.len().min(SHOWN_BYTES)].escape_ascii().to_string();
         let why = match self {
             Self::Command(name) => format!(
                 "{CANNOT_CALL}{}', as it would act on one shard, or on other databases; no pin \
                  changes that, so send it as a command of its own",
-                shown(name.as_bytes())
+                readable(name.as_bytes())
             ),
             Self::Outside(name) => {
                 let stored = context.names().stored(context.db, literal_start(name));
                 let remedy = across::remedy(context, &[keys, &[&stored[..]]].concat());
                 let by_eval = if call.command.kind == FCALL { " and use EVAL" } else { "" };
-                format!("{USED}{}{OUTSIDE}; {remedy}{by_eval}", shown(name))
+                format!("{USED}{}{OUTSIDE}; {remedy}{by_eval}", readable(name))
             }
             Self::Reserved => RESERVED.into(),
             Self::Pinned(name) => format!(
                 "the function may use '{}', and a function cannot be given the names that \
                  keyspace.pins stores keys under; use EVAL",
-                shown(name)
+                readable(name)
             ),
             Self::UnknownPattern => "a function can call KEYS or SCAN only with a pattern that \
                 begins with the hash tag of its declared keys, and is made of its keys, its \
                 arguments and fixed text; use EVAL"
                 .into(),
         };
-        across::note_refusal(context, &call.command.name, &why);
+        across::note_refusal(context, &call.command.name, keys, &why);
         why
     }
 }
@@ -70,6 +68,7 @@ pub fn explain(context: &Context, request: Request<'_>, error: &[u8]) -> Option<
     let call = Call::new(command, request.to_buf());
     let end = memmem::rfind(error, b" script: ").unwrap_or(error.len() - 2);
     let (text, place) = error.split_at(end);
+    let keys: Vec<_> = call.keys().filter(|key| !is_guard(key)).collect();
     let why = if let Some(own) = text[1..].strip_prefix(START.as_bytes()) {
         let inside = |start: &str, end: &str| {
             own.strip_prefix(start.as_bytes())?.strip_suffix(end.as_bytes())
@@ -79,7 +78,6 @@ pub fn explain(context: &Context, request: Request<'_>, error: &[u8]) -> Option<
             (_, Some(name)) => Violation::Outside(name.into()),
             _ => (own == RESERVED.as_bytes()).then_some(Violation::Reserved)?,
         };
-        let keys: Vec<_> = call.keys().filter(|key| !is_guard(key)).collect();
         format!("{START}{}", violation.report(context, &call, &keys))
     } else {
         let text = str::from_utf8(&text[1..]).ok().filter(|text| text.starts_with("ERR "))?;
@@ -90,7 +88,7 @@ pub fn explain(context: &Context, request: Request<'_>, error: &[u8]) -> Option<
                 "give its keys one hash tag, or cover them with one entry of keyspace.pins".into()
             })
         );
-        across::note_refusal(context, &command.name, &why);
+        across::note_refusal(context, &command.name, &keys, &why);
         format!("{text}. slotmux: {why}")
     };
     Some([b"-", why.as_bytes(), place].concat())

@@ -113,7 +113,7 @@ fn a_node_that_was_reset_and_put_to_other_use_is_not_followed() {
     let asked = cluster.calls_on(5, "cluster|slots");
     eventually("it has been asked", || cluster.calls_on(5, "cluster|slots") > asked);
     wait_for_refreshes(&proxy, 2);
-    assert!(!proxy.log().contains("changed owner"), "{}", proxy.log());
+    assert!(!proxy.log().contains("slots moved"), "{}", proxy.log());
     assert_eq!(proxy.client().call("INCR b"), 1);
     assert_eq!(cluster.client(0).call("GET b"), "1");
 }

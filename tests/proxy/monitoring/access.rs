@@ -7,7 +7,8 @@ use std::net::TcpStream;
 use crate::support::*;
 
 const PUBLIC: [&str; 3] = ["/healthz", "/readyz", "/metrics"];
-const PRIVATE: [&str; 5] = ["/", "/status.js", "/status.css", "/hotkeys", "/topology"];
+const PRIVATE: [&str; 6] =
+    ["/", "/status.js", "/status.css", "/hotkeys", "/topology", "/crossslot"];
 
 /// Sends the bytes, and returns what arrives until the connection ends.
 fn exchange(proxy: &Proxy, request: &str) -> String {
@@ -35,9 +36,9 @@ fn requests_meant_for_another_host_or_relayed_get_only_probes_and_metrics() {
         "Host: localhost\r\nForwarded: for=192.0.2.7",
     ] {
         assert_eq!(PUBLIC.map(|path| status(&proxy, path, headers)), [200; 3], "{headers}");
-        assert_eq!(PRIVATE.map(|path| status(&proxy, path, headers)), [403; 5], "{headers}");
+        assert_eq!(PRIVATE.map(|path| status(&proxy, path, headers)), [403; 6], "{headers}");
     }
-    assert_eq!(PRIVATE.map(|path| status(&proxy, path, "Host: localhost:1")), [200; 5]);
+    assert_eq!(PRIVATE.map(|path| status(&proxy, path, "Host: localhost:1")), [200; 6]);
     let refusal = exchange(&proxy, "GET / HTTP/1.1\r\nHost: rebound.example\r\n\r\n");
     assert!(refusal.contains("admin_remote"), "{refusal}");
 }
@@ -50,7 +51,7 @@ fn admin_remote_opens_every_page_on_reload() {
     fs::write(proxy.config_path(), "admin_remote: all").unwrap();
     proxy.signal(libc::SIGHUP);
     eventually("the pages are open", || {
-        PRIVATE.map(|path| status(&proxy, path, "Host: proxy.example")) == [200; 5]
+        PRIVATE.map(|path| status(&proxy, path, "Host: proxy.example")) == [200; 6]
     });
 }
 

@@ -2,6 +2,7 @@
 
 mod access;
 mod agents;
+mod browser;
 mod health;
 mod load;
 mod prometheus;

@@ -1,62 +1,85 @@
 //! The status page in a real browser.
 
-use std::process;
+use std::time::Duration;
 
-use tempfile::TempDir;
-
+use super::browser::Page;
 use super::load::{HOT_KEY, with_loaded_proxy};
 use crate::support::*;
 
-/// The page's markup after its script has refreshed it a few times.
-fn rendered(proxy: &Proxy) -> String {
-    let profile = TempDir::new().unwrap();
-    let mut chromium = process::Command::new("chromium");
-    chromium.args(["--headless", "--disable-gpu", "--disable-quic", "--no-first-run"]);
-    chromium.args(["--disable-background-networking", "--disable-component-update"]);
-    chromium.args(["--disable-sync", "--virtual-time-budget=5000", "--dump-dom"]);
-    chromium.arg("--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1");
-    // SAFETY: geteuid has no preconditions.
-    if unsafe { libc::geteuid() } == 0 {
-        chromium.arg("--no-sandbox");
-    }
-    chromium.arg(format!("--user-data-dir={}", profile.path().display()));
-    run_program(chromium.arg(format!("http://{}/", proxy.admin_address())), b"")
-}
+const QUICK: &str = "cluster: {health_poll: 100ms, refresh: 200ms, hold: 5m}";
 
-/// The markup from an element to the end of its section.
-fn part<'a>(page: &'a str, id: &str) -> &'a str {
-    let (_, rest) = page.split_once(&format!("id=\"{id}\"")).expect(id);
-    rest.split("</section>").next().unwrap()
+/// Its nodes never declare each other failed.
+fn patient_cluster(masters: usize, replicas_per_master: usize) -> Cluster {
+    let node_timeout = Duration::from_secs(600);
+    Cluster::with_plan(ClusterPlan {
+        masters,
+        replicas_per_master,
+        node_timeout,
+        ..Default::default()
+    })
 }
 
 #[test]
 #[ignore = "needs chromium"]
-fn the_page_shows_the_cluster_and_keeps_a_key_name_as_text() {
+fn the_page_shows_the_cluster_and_key_names_as_they_were_written() {
     with_loaded_proxy(|cluster, proxy| {
-        let page = wait_for("the page shows the hot key's copies", || {
-            let page = rendered(proxy);
-            assert!(page.contains(">Serving<"), "{page}");
-            part(&page, "hot-keys").contains("class=\"nodes\"").then_some(page)
-        });
-        let as_text = HOT_KEY.as_bytes().escape_ascii().to_string();
-        let as_text = as_text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;");
-        assert!(part(&page, "hot-keys").contains(&format!("<code>{as_text}</code>")), "{page}");
-        assert!(!page.contains("<img") && page.contains("<title>slotmux status</title>"), "{page}");
-
-        assert_eq!(part(&page, "slot-map").matches("<path").count(), 3, "{page}");
+        let mut page = Page::of(proxy);
+        page.wait_for("#hot-keys tr:has(.nodes) code", HOT_KEY);
+        assert_eq!(page.eval("document.images.length"), 0);
+        assert_eq!(page.eval("document.querySelectorAll('#slot-map path').length"), 3);
         for node in cluster.running_nodes() {
-            assert!(part(&page, "shards").contains(&cluster.address(node).to_string()), "{page}");
+            page.wait_for("#shards", &cluster.address(node).to_string());
         }
-        for (id, text) in [
-            ("large-replies", "<code>large</code>"),
-            ("cross-slot", "SUNION"),
-            ("cross-slot", "MSETNX"),
-            ("events", "the cluster is up"),
-        ] {
-            assert!(part(&page, id).contains(text), "{text} in {page}");
+        page.wait_for("#events", "the cluster is up");
+
+        let long = "x".repeat(300);
+        let names = [
+            "商品:1001",
+            "user:José",
+            r"App\Models\User",
+            &format!("{long}:1"),
+            &format!("{long}:2"),
+        ];
+        let mut client = proxy.client();
+        for name in names {
+            client.ok(["SETRANGE", name, "200000", "x"]);
+            client.ok(["GET", name]);
         }
-        assert!(!page.contains("NaN") && !page.contains("undefined"), "{page}");
+        let end = format!("…[174 bytes cut]…{}", &long[..62]);
+        for name in [names[0], names[1], names[2], &format!("{end}:1"), &format!("{end}:2")] {
+            page.wait_for("#large-replies code", name);
+        }
+        assert!(proxy.http_get("/hotkeys").body.contains(r#""key": "user:Jos\\xc3\\xa9""#));
+
+        assert!(client.call(["EVAL", "return 1", "2", "cart:José", "cart:b"]).is_error());
+        page.wait_for("#cross-slot tr:has(.bad) code", "cart:José\ncart:b");
+        page.wait_for("#cross-slot tr:has(.bad)", r#"{name: cart, prefixes: ["cart:"]}"#);
+        page.wait_for("#cross-slot", "SUNION Emulated");
+        let all = page.text("body");
+        assert!(!all.contains("NaN") && !all.contains("undefined"), "{all}");
+
+        page.set_width(375);
+        let overflows = "it => it.scrollWidth > it.clientWidth";
+        let any = format!("[...document.querySelectorAll('html, .table')].some({overflows})");
+        assert_eq!(page.eval(&any), false, "nothing is off the side of a phone");
+        let bottom = "document.querySelector('#summary').getBoundingClientRect().bottom";
+        assert_eq!(page.eval(&format!("{bottom} < innerHeight")), true);
     });
+}
+
+#[test]
+#[ignore = "needs chromium"]
+fn a_selected_name_stays_selected_while_its_row_changes_and_moves() {
+    let cluster = Cluster::start();
+    let proxy = Proxy::start(&cluster);
+    let (mut page, mut client) = (Page::of(&proxy), proxy.client());
+    client.call("MSETNX a 1 b 2");
+    page.wait_for("#cross-slot code", "a");
+    page.eval("getSelection().selectAllChildren(document.querySelector('#cross-slot code'))");
+
+    client.pipeline(["MSETNX a 1 b 2"].into_iter().chain(["EVAL 1 2 c b"; 3]));
+    page.wait_for("#cross-slot td:nth-child(3)", "3\n2");
+    assert_eq!(page.eval("getSelection().toString().trim()"), "a");
 }
 
 #[test]
@@ -64,9 +87,109 @@ fn the_page_shows_the_cluster_and_keeps_a_key_name_as_text() {
 fn the_page_says_why_the_cluster_is_out_of_reach() {
     let closed = Port::reserve().unwrap();
     let proxy = Launcher::new().seed(closed.address()).spawn();
-    eventually("the proxy has tried", || proxy.http_get("/readyz").body.contains("cannot reach"));
-    let page = rendered(&proxy);
-    assert!(part(&page, "state").contains("badge bad\">cannot reach the cluster"), "{page}");
+    Page::of(&proxy).wait_for_cause("bad", "Cannot reach the cluster through");
+}
+
+#[test]
+#[ignore = "needs chromium"]
+fn a_dead_master_shows_before_the_cluster_has_noticed() {
+    let cluster = patient_cluster(3, 0);
+    let proxy = Proxy::with_config(&cluster, QUICK);
+    let (mut page, mut client) = (Page::of(&proxy), proxy.client());
+    cluster.server(0).kill();
+    client.send("GET b");
+    page.wait_for_cause("bad", &format!("Master {} does not answer", cluster.address(0)));
+    page.wait_for("#causes", "Requests are held");
+    page.wait_for("#cluster-size", "2 masters, 0 replicas, 1 node down, 5,461 slots lost (0–5460)");
+}
+
+#[test]
+#[ignore = "needs chromium"]
+fn a_lost_shard_is_marked_though_the_cluster_reports_ok() {
+    let server_args = ["--cluster-require-full-coverage", "no"].map(String::from).into();
+    let node_timeout = Duration::from_secs(2);
+    let cluster =
+        Cluster::with_plan(ClusterPlan { server_args, node_timeout, ..Default::default() });
+    let proxy = Proxy::with_config(&cluster, "cluster: {health_poll: 0s, refresh: 200ms}");
+    cluster.server(0).kill();
+    let mut page = Page::of(&proxy);
+    page.wait_for_cause("bad", &format!("Master {} has failed", cluster.address(0)));
+    let lost = "document.querySelector('#slot-map .lost')?.getAttribute('d')";
+    eventually("the map marks the slots", || page.eval(lost) == "M0 0H5461V1H0Z");
+    proxy.wait_for_metric("slotmux_cluster_slots_lost", &[], 5461);
+    assert_eq!(proxy.metric("slotmux_cluster_up", &[]), 0.0);
+}
+
+#[test]
+#[ignore = "needs chromium"]
+fn a_full_master_a_lost_replica_and_a_full_proxy_are_named() {
+    let cluster = patient_cluster(1, 1);
+    let proxy = Proxy::with_config(&cluster, &format!("{{{QUICK}, clients: {{max: 1}}}}"));
+    let (mut page, master) = (Page::of(&proxy), cluster.address(0));
+    page.wait_for("#state .good", "Serving");
+
+    cluster.server(1).kill();
+    cluster.client(0).ok("CONFIG SET maxmemory 1 maxmemory-policy allkeys-lru");
+    page.wait_for_cause("warn", &format!("No replica to take over from: {master}"));
+    page.wait_for_cause("warn", &format!("At maxmemory and evicting keys: {master}"));
+
+    cluster.client(0).ok("CONFIG SET maxmemory-policy noeviction");
+    let _only_client = proxy.client();
+    page.wait_for_cause("bad", &format!("At maxmemory and refusing writes: {master}"));
+    page.wait_for_cause("bad", "New clients are refused: clients.max is 1");
+}
+
+#[test]
+#[ignore = "needs chromium"]
+fn the_page_of_a_frozen_proxy_is_stale_until_it_thaws() {
+    let cluster = Cluster::start();
+    let proxy = Proxy::start(&cluster);
+    let mut page = Page::of(&proxy);
+    page.wait_for("#cluster-size", "3 masters");
+    // The page must notice without waiting for a request to fail.
+    page.eval("AbortSignal.timeout = () => undefined");
+    proxy.signal(libc::SIGSTOP);
+    page.wait_for_cause("bad", "No news from the proxy for");
+    assert_eq!(page.text("body:has(main.stale) #state"), "Stale");
+    proxy.signal(libc::SIGCONT);
+    page.wait_for("body:not(:has(main.stale)) #causes", "No replica");
+}
+
+#[test]
+#[ignore = "needs chromium"]
+fn shards_keep_their_colours_through_a_failover_and_a_reshard() {
+    let mut cluster = patient_cluster(3, 0);
+    let heir = cluster.add_replica(0);
+    let proxy = Proxy::with_config(&cluster, QUICK);
+    let mut page = Page::of(&proxy);
+    let colours = |page: &mut Page, nodes: [usize; 3]| {
+        let path = |node| format!("#slot-map [data-key=\"{}\"]", cluster.address(node));
+        nodes.map(|it| {
+            page.eval(&format!("document.querySelector('{}').getAttribute('fill')", path(it)))
+        })
+    };
+    page.wait_for("#cluster-size", "3 masters, 1 replica");
+    let before = colours(&mut page, [0, 1, 2]);
+
+    let (from, to) = (cluster.address(0), cluster.address(2));
+    for slot in 0..3 {
+        cluster.move_slot(slot, 2);
+        let line = format!("\"{} slot", slot + 1);
+        eventually("the proxy has seen it", || proxy.http_get("/topology").body.contains(&line));
+    }
+    page.wait_for("#events", &format!("3 slots moved from {from} to {to}"));
+    assert_eq!(page.text("#events").matches("moved").count(), 1);
+    assert_eq!(colours(&mut page, [0, 1, 2]), before);
+
+    eventually("the replica has seen it too", || {
+        cluster.client(heir).ok("CLUSTER NODES").text().contains(" 3-5460")
+    });
+    cluster.server(0).kill();
+    cluster.client(heir).ok("CLUSTER FAILOVER TAKEOVER");
+    page.wait_for("#cluster-size", "3 masters, 0 replicas, 1 node down");
+    page.wait_for("#dead-nodes", &from.to_string());
+    page.wait_for("#events", &format!("{} became a master", cluster.address(heir)));
+    assert_eq!(colours(&mut page, [heir, 1, 2]), before);
 }
 
 #[test]
