@@ -215,7 +215,8 @@ fn one_large_entry_for_many_blocked_readers_that_do_not_read() {
     cluster.client_for("a").ok(Command::new("XADD a * field").arg(vec![b'x'; 6 * MIB]));
     let blocked = || limited.proxy.client().ok("INFO clients").field("blocked_clients").unwrap();
     eventually("they have all been answered", || blocked() == "0");
-    limited.assert_within_bound(6 * MIB);
+    // These replies cannot be fetched again, so each of the two workers may take one too many.
+    limited.assert_within_bound(2 * 6 * MIB);
 }
 
 #[test]

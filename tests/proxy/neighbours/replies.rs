@@ -148,10 +148,13 @@ fn a_read_that_never_ends_is_not_said_not_to_have_run() {
 
 #[test]
 fn a_slow_read_is_sent_three_times_and_says_so() {
-    const SLOW: &str = "local function now() local t = redis.call('time') return t[1] + t[2] / 1e6 end \
+    // Newer servers stop TIME during a script, and have `os.clock` instead.
+    const SLOW: &str = "local has_os, now = pcall(function() return os.clock end) \
+        if not has_os then now = function() local t = redis.call('time') return t[1] + t[2] / 1e6 end end \
         redis.call('strlen', KEYS[1]) local start = now() while now() < start + 0.9 do end";
     let cluster = Cluster::start();
-    let proxy = Proxy::with_config(&cluster, "cluster: {timeout: 500ms}");
+    cluster.on_every_node("CONFIG SET busy-reply-threshold 60000");
+    let proxy = Proxy::with_config(&cluster, "cluster: {timeout: 500ms, hold: 1m}");
     let reply = proxy.client().call(["EVAL_RO", SLOW, "1", "a"]);
     assert!(reply.error().contains("ran but was not answered within cluster.timeout"), "{reply:?}");
     assert_eq!(cluster.calls("strlen"), 3);

@@ -78,6 +78,14 @@ pub const ALL: &[Flood] = &[
         ..NONE
     },
     Flood {
+        name: "sudden-get",
+        title: "GETs of 1 MiB, on a busy link",
+        proxy_config: LOW_MEMORY_LIMIT,
+        fill: |address| set_value(address, MIB).and_then(|()| set_keys(address, 10_000, 16)),
+        traffic: || Traffic { depth: 64, ..repeated(&["GET", KEY]) },
+        ..NONE
+    },
+    Flood {
         name: "unread-get",
         title: "GETs of 1 MiB, unread",
         proxy_config: LOW_MEMORY_LIMIT,

@@ -24,6 +24,9 @@ use generator::{Generator, Tally};
 /// How long after the end a reply may still come. A request that has none by then has failed.
 const GRACE: Duration = Duration::from_secs(5);
 
+/// The pipeline that tests a new proxy opens its links' windows. After this long they have closed.
+const SETTLING: Duration = Duration::from_millis(400);
+
 pub fn run(options: &Options, _: &Testbed, contenders: &[Contender]) -> Result<()> {
     let length = Duration::try_from_secs_f64(options.seconds)?;
     allow_many_sockets()?;
@@ -48,6 +51,7 @@ pub fn run(options: &Options, _: &Testbed, contenders: &[Contender]) -> Result<(
             contender.args.extend(["--config".into(), config.path().display().to_string()]);
             reset(testbed.cluster.nodes(), flood)?;
             let proxy = contender.start(&testbed)?;
+            thread::sleep(SETTLING);
             let mut outcome = measure(flood, proxy.address(), testbed.cluster.nodes(), length)?;
             outcome.proxy_mib = Some(peak_mib(proxy.pid())?);
             rows.push(outcome.row("", &proxy.name, Some(&standalone)));
