@@ -25,7 +25,8 @@ cluster:
   #   cert_file: /etc/slotmux/proxy.crt   # if the nodes ask for a certificate
   #   key_file: /etc/slotmux/proxy.key
   #   server_name: redis.example.com      # verified in place of each node's host
-  read_from: master         # master | replica | any
+  read_from: master         # master | replica | any | nearest
+  # zone: eu-west-1a        # nearest prefers nodes with this availability-zone
   timeout: 15s              # a node that owes replies and is silent this long is dropped
   hold: 30s                 # how long a request that has not run waits for its slot
   refresh: 10s              # between routine reads of the topology
@@ -45,6 +46,7 @@ clients:
   protected_mode: true      # no anonymous clients from other hosts
   allow_admin: false        # CONFIG SET and other commands that reconfigure the servers
   deny: []                  # refused with NOPERM, such as [flushall, config set, "@admin"]
+  # sentinel: mymaster      # answer Sentinel clients, with this proxy as that master
   max: 10000
   idle_timeout: 0s          # never
   buffer_limit: 64mb        # unread replies of one client; 1mb is 1048576 bytes
@@ -69,6 +71,8 @@ keyspace:
 hot_keys:
   mode: detect              # off | detect | copies | cache
   threshold: 1000           # reads per second of one key through this proxy
+  fleet_threshold: 5000     # the same through all proxies together
+  combine: false            # send a hot key's increments, and its equal reads, as one command
   always: []                # globs that count as hot from their first read
   never: []                 # globs that are always read from their owner
   copies: auto              # one on each other master, at most 16; or a number

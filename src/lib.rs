@@ -11,6 +11,7 @@ pub mod command;
 pub mod config;
 pub mod demo;
 mod execute;
+mod fleet;
 mod hotkeys;
 pub mod keyspace;
 mod metrics;

@@ -68,7 +68,8 @@ impl Admin {
             "/readyz" => self.readiness(sees_all),
             "/metrics" => self.metrics().await,
             _ if !sees_all => text(StatusCode::FORBIDDEN, LOCAL_ONLY),
-            "/hotkeys" => json(&self.services.hot_keys.report()),
+            "/hotkeys" => json(&self.services.hot_keys.report().await),
+            "/fleet" => json(&self.services.fleet.report().await),
             "/topology" => json(&self.cluster_status().await),
             "/crossslot" => json(&json!({
                 "emulated": self.services.across.emulations.examples(),

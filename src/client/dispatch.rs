@@ -12,7 +12,7 @@ use super::registry::Registry;
 use super::socket::Peer;
 use super::state::Client;
 use super::worker::DropReason;
-use crate::command::{Call, Command, DenyList, Kind, Local, Wide, is_http};
+use crate::command::{Call, Command, DenyList, Kind, Local, Sentinel, Wide, is_http};
 use crate::execute::fan_out::{self, Split};
 use crate::execute::{self, Context, rights, scripts};
 use crate::keyspace::is_reserved;
@@ -142,6 +142,16 @@ impl<'a> Dispatcher<'a> {
             self.client.socket.drop_for(DropReason::Http);
             return Flow::Next;
         }
+        // Clients often have no password for their Sentinels, and learn only where they are.
+        if let Some(name) = &self.context.settings().clients.sentinel
+            && !(self.client.transaction.is_open() || self.client.subscriber.is_confined())
+            && let Some(question) = Sentinel::parse(request)
+        {
+            let (peer, protocol) = (&self.client.socket.peer, self.context.protocol());
+            let answer = |it| commands::sentinel::answer(it, request, name, peer, protocol);
+            self.client.session.end_skip();
+            return self.reply(label, question.map_or_else(|error| error, answer));
+        }
         if !self.client.session.is_authenticated() {
             return self.reply(label, NOAUTH);
         }
@@ -160,7 +170,11 @@ impl<'a> Dispatcher<'a> {
         if !command.accepts_arg_count(request.arg_count()) {
             return Err(command.arity_error());
         }
-        if !self.client.session.is_authenticated() && !command.flags.no_auth {
+        let greets_sentinel = || {
+            self.context.settings().clients.sentinel.is_some()
+                && matches!(command.kind, Kind::Local(Local::ClientSetInfo | Local::ClientSetName))
+        };
+        if !self.client.session.is_authenticated() && !command.flags.no_auth && !greets_sentinel() {
             return Err(NOAUTH);
         }
         if is_denied {

@@ -13,6 +13,7 @@ use tokio::net::{TcpStream, lookup_host};
 use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsConnector;
 
+use super::kept::Kept;
 use super::topology::own_id;
 use super::{Connection, NodeInfo, is_denial};
 use crate::config::{Address, ClusterSettings, ConfigError};
@@ -106,12 +107,14 @@ pub(super) fn unless_denied(
 pub struct Dialer {
     pub settings: ClusterSettings,
     tls: Option<Arc<rustls::ClientConfig>>,
+    /// They go with the settings that they were opened with.
+    pub(super) kept: Kept,
 }
 
 impl Dialer {
     pub fn new(settings: ClusterSettings) -> Result<Self, ConfigError> {
         let tls = settings.tls.as_ref().map(|tls| tls.load()).transpose()?;
-        Ok(Self { settings, tls })
+        Ok(Self { settings, tls, kept: Kept::default() })
     }
 
     /// Connects to any server as the proxy's own user, and returns its reply to HELLO.

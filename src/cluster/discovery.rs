@@ -122,6 +122,8 @@ fn positive(text: &str) -> Option<usize> {
 }
 
 pub struct Discovery {
+    /// Tells this process from other proxies.
+    pub proxy_id: String,
     dialer: ArcSwap<Dialer>,
     pub(super) view: watch::Sender<Arc<View>>,
     pub(super) demand: Demand,
@@ -216,6 +218,7 @@ impl Discovery {
     pub fn new(dialer: Dialer, metrics: Arc<Metrics>) -> Arc<Self> {
         let problem = Some("the cluster has not been reached yet".into());
         Arc::new(Self {
+            proxy_id: format!("{:016x}", fastrand::u64(..)),
             dialer: ArcSwap::from_pointee(dialer),
             view: watch::Sender::new(Arc::new(View { problem, ..View::default() })),
             demand: Demand::default(),
@@ -239,6 +242,11 @@ impl Discovery {
 
     pub fn view(&self) -> Arc<View> {
         self.view.borrow().clone()
+    }
+
+    pub async fn until_ready(&self) {
+        // The sender lives as long as this does.
+        let _ = self.view.subscribe().wait_for(|view| view.is_ready).await;
     }
 
     /// The topology looks outdated, but nothing waits for it.

@@ -20,8 +20,6 @@ const DEADLINE: Duration = Duration::from_secs(3);
 const PAUSE: Duration = Duration::from_millis(250);
 /// How long the start waits for the other masters once one has answered.
 const STRAGGLER_WAIT: Duration = Duration::from_millis(250);
-/// The masters that a routine refresh asks. If one has changed, all are asked.
-const ROUTINE_SAMPLE: usize = 4;
 
 /// The commands that a master knows.
 struct Catalog {
@@ -83,12 +81,14 @@ impl Learner {
         masters.filter(|it| id.is_none_or(|id| id == it.info.id)).for_each(|it| it.is_due = true);
     }
 
-    /// Has the masters asked again that have been left alone for longest.
-    pub fn doubt_some(&mut self) {
-        let mut masters: Vec<_> = self.masters.values_mut().collect();
+    /// Has those of the `eligible` masters asked again that have been left alone for longest. If one
+    /// has changed, all are asked.
+    pub fn doubt_some(&mut self, count: usize, eligible: impl Fn(&NodeInfo) -> bool) {
+        let mut masters: Vec<_> =
+            self.masters.values_mut().filter(|it| eligible(&it.info)).collect();
         fastrand::shuffle(&mut masters);
         masters.sort_by_key(|master| master.last_asked);
-        masters.into_iter().take(ROUTINE_SAMPLE).for_each(|master| master.is_due = true);
+        masters.into_iter().take(count).for_each(|master| master.is_due = true);
     }
 
     /// Waits for the first lessons.
@@ -218,7 +218,13 @@ async fn ask(
     catalogs: &[Arc<Catalog>],
 ) -> Result<Lesson, DialError> {
     let questions = async {
-        let (mut connection, greeting) = dialer.dial_member(master, Protocol::Resp2).await?;
+        let (mut connection, greeting) = match dialer.kept.take(&master.id, &master.address) {
+            Some(mut connection) => {
+                let greeting = DialError::check("HELLO", connection.call(&["HELLO"]).await?)?;
+                (connection, greeting)
+            }
+            None => dialer.dial_member(master, Protocol::Resp2).await?,
+        };
         let answers = connection.call_all([ServerFacts::QUESTION, &["COMMAND", "COUNT"]]).await?;
         Ok::<_, DialError>((connection, greeting, answers))
     };
@@ -235,6 +241,7 @@ async fn ask(
             Arc::new(Catalog { build, commands })
         }
     };
+    dialer.kept.put(&master.id, &master.address, connection);
     Ok(Lesson { facts: ServerFacts::read(greeting, &config), config, catalog })
 }
 

@@ -51,6 +51,11 @@ pub trait Receiver {
     /// Whether the request can word its own error like a refusal, which then arrives as a reply.
     fn is_script(&self, ticket: u64) -> bool;
 
+    /// Whether its request must keep its order with those of other receivers.
+    fn acts_for_others(&self) -> bool {
+        false
+    }
+
     /// Whether its requests need to keep their order only among themselves.
     fn may_be_passed(&self) -> bool {
         false
@@ -145,7 +150,7 @@ impl Link {
     }
 
     #[inline]
-    pub(super) fn is_closed(&self) -> bool {
+    pub fn is_closed(&self) -> bool {
         self.is_closed.get()
     }
 
@@ -153,7 +158,7 @@ impl Link {
         self.is_established.get() && !self.is_closed()
     }
 
-    /// Queues one command. Use a link only in the turn in which the gateway gave it out.
+    /// Queues one command. The link must not be closed, as one that the gateway has just given out is not.
     #[inline]
     pub fn send(&self, request: Piece<'_>, receiver: Rc<dyn Receiver>, ticket: u64) {
         self.enqueue(request, 0, receiver, ticket);
@@ -258,7 +263,10 @@ impl Link {
                 .filter(is_alike)
                 .map(|held| name(&held.requester)),
         );
-        self.reorder_held_back(|held| heavy.contains(&name(&held.requester)));
+        let is_movable = |held: &HeldBack| !held.requester.receiver.acts_for_others();
+        if self.held_back.borrow().iter().take(MOST_PASSING).all(is_movable) {
+            self.reorder_held_back(|held| heavy.contains(&name(&held.requester)));
+        }
     }
 
     /// The order of one client's requests must be kept.

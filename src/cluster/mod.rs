@@ -20,6 +20,7 @@ mod hold;
 mod idle;
 mod info;
 mod isolation;
+mod kept;
 mod learner;
 mod lease;
 mod link;

@@ -52,6 +52,8 @@ pub struct Node {
     pub(super) abandoned: RefCell<Vec<i64>>,
     /// Who shares its reads: replicas that are in sync, and `None` for the node itself.
     pub(super) readers: RefCell<Vec<Option<Rc<Node>>>>,
+    /// Whether a read has looked for them since they were last checked.
+    pub(super) was_read: Cell<bool>,
     /// When the wait for the abandoned links ends, once it has begun.
     abandoned_until: Cell<Option<Instant>>,
     run_id: RefCell<String>,
@@ -90,6 +92,7 @@ impl Node {
             reprieved: Cell::new(None),
             abandoned: RefCell::default(),
             readers: RefCell::default(),
+            was_read: Cell::new(false),
             suspects: Default::default(),
             abandoned_until: Cell::new(None),
             run_id: RefCell::default(),

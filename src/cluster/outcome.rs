@@ -5,6 +5,7 @@ use std::rc::Rc;
 use super::{Node, Reason};
 use crate::resp::Reply;
 
+#[derive(Clone)]
 pub enum Outcome<R = Reply> {
     /// It ran, or failed in a way that the client should see.
     Replied(R),

@@ -20,6 +20,7 @@ use crate::keyspace::SLOT_COUNT;
 const DEADLINE: Duration = Duration::from_secs(3);
 /// How long a node has before the next one is asked as well.
 const HEAD_START: Duration = Duration::from_millis(100);
+const CALM_HEAD_START: Duration = Duration::from_millis(300);
 /// The time between refreshes while requests wait for one.
 const URGENT_PAUSE: Duration = Duration::from_millis(60);
 /// The time before a refresh that nothing waits for, and between those of a cluster in trouble.
@@ -29,6 +30,11 @@ const MIN_MOURNING: Duration = Duration::from_secs(10);
 /// How much longer than a doubted report the votes on it may take.
 const VOTING_TIME: Duration = Duration::from_millis(300);
 const FORGOTTEN_OWNERS_KEPT: usize = 256;
+/// The masters whose settings a routine refresh reads, if clients have sent enough requests since
+/// the last. Otherwise only one in several refreshes asks one master.
+const BUSY_SAMPLE: usize = 4;
+const BUSY_REQUESTS: u64 = 16;
+const IDLE_ROUTINES: u32 = 6;
 
 pub struct Refresher {
     discovery: Arc<Discovery>,
@@ -42,6 +48,9 @@ pub struct Refresher {
     /// Since when no request could be served.
     unable_since: Option<Instant>,
     last_routine: Instant,
+    /// The clients' requests up to the last routine refresh, and the idle ones in a row.
+    requests: u64,
+    idle_routines: u32,
     last_heard_from_known_node: Instant,
 }
 
@@ -68,6 +77,8 @@ impl Refresher {
             failure: None,
             unable_since: None,
             last_routine: now,
+            requests: 0,
+            idle_routines: 0,
             last_heard_from_known_node: now,
         }
     }
@@ -81,10 +92,12 @@ impl Refresher {
 
     /// Asks the cluster once and publishes the result, which may be a problem.
     pub async fn refresh(&mut self) {
-        self.discovery.demand.soon.store(false, Relaxed);
-        self.discovery.demand.urgent.store(false, Relaxed);
+        let demand = &self.discovery.demand;
+        let is_wanted = demand.soon.swap(false, Relaxed) | demand.urgent.swap(false, Relaxed);
         let (dialer, mut view) = (self.discovery.dialer(), View::clone(&self.discovery.view()));
-        let report = self.find_report(&dialer, &view.topology).await;
+        dialer.kept.tidy(|id| self.learner.doubt(Some(id)));
+        let is_calm = !is_wanted && view.problem.is_none();
+        let report = self.find_report(&dialer, &view.topology, is_calm).await;
         let label = if report.is_ok() { "ok" } else { "failed" };
         self.discovery.counters.refreshes.with_label_values(&[label]).inc();
         self.failure = report.map(|report| self.adopt(report.topology, &mut view)).err();
@@ -94,9 +107,20 @@ impl Refresher {
         // The shortest pause before a routine refresh is half the period.
         if self.last_routine.elapsed() >= dialer.settings.refresh / 2 {
             self.last_routine = Instant::now();
-            self.learner.doubt_some();
+            self.sample_masters(&dialer);
         }
         self.publish(view);
+    }
+
+    fn sample_masters(&mut self, dialer: &Dialer) {
+        let requests = self.discovery.metrics.commands.requests();
+        if requests >= std::mem::replace(&mut self.requests, requests) + BUSY_REQUESTS {
+            return self.learner.doubt_some(BUSY_SAMPLE, |_| true);
+        }
+        self.idle_routines += 1;
+        if self.idle_routines.is_multiple_of(IDLE_ROUTINES) {
+            self.learner.doubt_some(1, |master| dialer.kept.has(&master.id, &master.address));
+        }
     }
 
     fn adopt(&mut self, topology: Topology, view: &mut View) {
@@ -125,8 +149,14 @@ impl Refresher {
     }
 
     /// Returns the first believable report, or what went wrong with the first source to fail.
-    async fn find_report(&mut self, dialer: &Dialer, known: &Topology) -> Result<Report, String> {
-        let mut sources = self.sources(dialer, known).into_iter().peekable();
+    async fn find_report(
+        &mut self,
+        dialer: &Dialer,
+        known: &Topology,
+        is_calm: bool,
+    ) -> Result<Report, String> {
+        let mut sources = self.sources(dialer, known, is_calm).into_iter().peekable();
+        let head_start = if is_calm { CALM_HEAD_START } else { HEAD_START };
         let (mut asked, mut problem, mut has_voted) = (FuturesUnordered::new(), None, false);
         loop {
             if let Some(source) = sources.next() {
@@ -140,7 +170,7 @@ impl Refresher {
             }
             let answer = tokio::select! {
                 answer = asked.next() => answer,
-                () = sleep(HEAD_START), if sources.peek().is_some() => continue,
+                () = sleep(head_start), if sources.peek().is_some() => continue,
             };
             let Some((address, report, took)) = answer else {
                 return Err(problem.unwrap_or_else(|| "no seed is set; use --seed".into()));
@@ -167,11 +197,13 @@ impl Refresher {
         }
     }
 
-    /// Known nodes in random order, the doubtful ones last, and then the seeds.
-    fn sources(&mut self, dialer: &Dialer, known: &Topology) -> Vec<Source> {
+    /// Known nodes in random order, the doubtful ones last, and then the seeds. While all is calm,
+    /// those come first to which a connection is open.
+    fn sources(&mut self, dialer: &Dialer, known: &Topology, is_calm: bool) -> Vec<Source> {
         let mut nodes: Vec<_> = known.nodes.iter().collect();
         self.unhelpful.retain(|address| nodes.iter().any(|node| node.address == *address));
         fastrand::shuffle(&mut nodes);
+        nodes.sort_by_cached_key(|it| is_calm && !dialer.kept.has(&it.id, &it.address));
         nodes.sort_by_key(|it| it.failed || it.suspected || self.unhelpful.contains(&it.address));
         // A node that was slow once gets another chance, or the load would end up on a few.
         self.unhelpful.retain(|_| fastrand::u8(..32) > 0);

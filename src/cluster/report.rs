@@ -28,7 +28,10 @@ impl Report {
         address: &Address,
         id: Option<&str>,
     ) -> Result<Self, DialError> {
-        let (mut connection, _) = dialer.dial_node(address, Protocol::Resp2).await?;
+        let mut connection = match id.and_then(|id| dialer.kept.take(id, address)) {
+            Some(connection) => connection,
+            None => dialer.dial_node(address, Protocol::Resp2).await?.0,
+        };
         let questions: [&[_]; 3] =
             [&["CLUSTER", "INFO"], &["CLUSTER", "NODES"], &["CLUSTER", "SLOTS"]];
         let [info, nodes, slots] = connection.call_all(questions).await?;
@@ -40,6 +43,10 @@ impl Report {
             return Err(DialError::Impostor(reporter_id));
         }
         let topology = Topology::parse([&info, &nodes, &slots], address, &dialer.settings);
+        // Another node could have been forgotten by the cluster, and would go on listing itself.
+        if id.is_some() && topology.owners().any(|owner| owner.id == reporter_id) {
+            dialer.kept.put(&reporter_id, address, connection);
+        }
         Ok(Self { reporter_id, topology })
     }
 }

@@ -43,6 +43,23 @@ pub struct Flags {
     pub about_client: bool,
 }
 
+/// How a command adds to a counter, and answers with its new value.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Increment {
+    pub(super) sign: i64,
+    /// `None` if it adds one.
+    pub(super) amount_at: Option<usize>,
+    /// `None` if the counter is a string.
+    pub field_at: Option<usize>,
+}
+
+impl Increment {
+    /// `None` if a server would refuse the amount.
+    pub fn amount(self, request: Request<'_>) -> Option<i64> {
+        self.amount_at.map_or(Some(1), |index| request.integer(index))?.checked_mul(self.sign)
+    }
+}
+
 /// How a command is served.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {

@@ -1,6 +1,8 @@
 //! One command: what a server says about it, and what its row in the table adds.
 
-use super::columns::{AcrossSlots, Flags, Frame, Kind, Local, Reach, Take, TimeoutAt, Wide};
+use super::columns::{
+    AcrossSlots, Flags, Frame, Increment, Kind, Local, Reach, Take, TimeoutAt, Wide,
+};
 use super::keys::{self, KeyLayout, KeyPosition};
 use super::special::{self, Column};
 use crate::resp::{Reply, Request};
@@ -22,6 +24,7 @@ pub struct Command {
     pub(super) categories: Vec<String>,
     timeout: Option<TimeoutAt>,
     pub takes: Option<Take>,
+    pub adds: Option<Increment>,
     /// The arguments from this one on may hold a password.
     secret_from: usize,
 }
@@ -44,6 +47,7 @@ impl Command {
             categories: Vec::new(),
             timeout: None,
             takes: None,
+            adds: None,
             secret_from: usize::MAX,
         };
         special::row(name).iter().for_each(|column| command.set(*column));
@@ -71,6 +75,7 @@ impl Command {
                 self.across_slots = if is_pop { AcrossSlots::FirstOf } else { AcrossSlots::Move };
                 self.takes = Some(take);
             }
+            Column::Adds(increment) => self.adds = Some(increment),
             Column::SecretFrom(index) => self.secret_from = index,
             Column::Keys(layout) => self.keys = layout(),
             Column::HiddenKeys(specs) => {

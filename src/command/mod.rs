@@ -9,6 +9,7 @@ mod columns;
 mod definition;
 mod deny;
 mod keys;
+mod sentinel;
 mod special;
 mod table;
 
@@ -20,6 +21,7 @@ pub(crate) use deny::DenyList;
 pub(crate) use keys::{
     Begin, Extent, KeyAccess, KeyLayout, KeyPosition, KeySpec, sort_options, stream_options,
 };
+pub(crate) use sentinel::Sentinel;
 pub(crate) use special::take_of;
 pub use table::CommandTable;
 pub(crate) use table::is_http;

@@ -4,8 +4,8 @@
 //! its subcommands that have none. A command without a row goes to the owner of its keys.
 
 use super::columns::{
-    AcrossSlots, Admin, End, Flags, Frame, Kind, Latency, Listing, Local, Log, Merge, PubSub,
-    Script, Scripting, Take, TimeoutAt, Wide,
+    AcrossSlots, Admin, End, Flags, Frame, Increment, Kind, Latency, Listing, Local, Log, Merge,
+    PubSub, Script, Scripting, Take, TimeoutAt, Wide,
 };
 use super::keys::{KeyAccess, KeyLayout, KeySpec};
 
@@ -20,6 +20,7 @@ pub enum Column {
     Timeout(TimeoutAt),
     Takes(Take),
     SecretFrom(usize),
+    Adds(Increment),
     /// In place of a key specification that misleads.
     Keys(fn() -> KeyLayout),
     /// The same for a command that declares only its first key, at least in some versions.
@@ -196,6 +197,11 @@ const ROWS: &[(&str, &[Column])] = &[
 
     // Commands with one key.
     ("lpush rpush zadd zincrby xadd geoadd restore", &[WAKES]),
+    ("incr",    &[Adds(Increment { sign: 1, amount_at: None, field_at: None })]),
+    ("decr",    &[Adds(Increment { sign: -1, amount_at: None, field_at: None })]),
+    ("incrby",  &[Adds(Increment { sign: 1, amount_at: Some(2), field_at: None })]),
+    ("decrby",  &[Adds(Increment { sign: -1, amount_at: Some(2), field_at: None })]),
+    ("hincrby", &[Adds(Increment { sign: 1, amount_at: Some(3), field_at: Some(2) })]),
     ("get getrange substr strlen getbit bitcount hget hmget hlen hexists hstrlen lindex llen \
       lrange scard sismember smismember xlen xrange xrevrange zcard zcount zlexcount zscore \
       zmscore zrank zrevrank zrange zrevrange zrangebyscore zrevrangebyscore zrangebylex \

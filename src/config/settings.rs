@@ -74,6 +74,8 @@ section!(ClusterSettings {
     password: Option<Secret> = None,
     tls: Option<ClusterTls> = None,
     read_from: ReadFrom = ReadFrom::Master,
+    /// The proxy's own availability zone, for `read_from: nearest`.
+    zone: Option<String> = None,
     /// A node that owes replies and is silent this long is dropped.
     timeout: Duration = Duration::from_secs(15),
     /// How long a request that has not run waits for its slot.
@@ -93,6 +95,7 @@ pub enum ReadFrom {
     Master,
     Replica,
     Any,
+    Nearest,
 }
 
 section!(ClientSettings {
@@ -103,6 +106,8 @@ section!(ClientSettings {
     allow_admin: bool = false,
     /// Commands, subcommands and ACL categories that are refused, in lower case.
     deny: Vec<String> = Vec::new(),
+    /// The master name under which the proxy answers as a Sentinel.
+    sentinel: Option<String> = None,
     max: usize = 10_000,
     /// Zero means never.
     idle_timeout: Duration = Duration::ZERO,
@@ -148,6 +153,10 @@ section!(HotKeySettings {
     mode: HotKeyMode = HotKeyMode::Detect,
     /// Reads per second of one key through this proxy.
     threshold: u32 = 1000,
+    /// Requests per second of one key through all proxies, if there are several.
+    fleet_threshold: u32 = 5000,
+    /// Whether the increments of a hot key, and its identical reads, go as one command.
+    combine: bool = false,
     /// Globs that count as hot from their first read.
     always: Vec<Vec<u8>> = Vec::new(),
     /// Globs that are always read from their owner.

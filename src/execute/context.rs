@@ -13,6 +13,7 @@ use super::{Snapshot, across, pubsub, scripts, wide};
 use crate::cluster::{Cluster, Discovery, Gateway, Profile, ServerFacts};
 use crate::command::{Call, CommandTable, Kind};
 use crate::config::{LiveSettings, Settings};
+use crate::fleet::Fleet;
 use crate::hotkeys::{self, HotKeys};
 use crate::keyspace::{Names, Slot, key_matches, slot_of};
 use crate::net::Reactor;
@@ -22,6 +23,7 @@ use crate::resp::{Limits, Parsed, Protocol, Request, RequestParser};
 pub struct Services {
     pub settings: LiveSettings,
     pub discovery: Arc<Discovery>,
+    pub fleet: Arc<Fleet>,
     pub budget: Arc<super::Budget>,
     pub hot_keys: Arc<hotkeys::Registry>,
     pub scripts: scripts::Store,
@@ -40,8 +42,15 @@ impl Services {
     pub fn new(settings: LiveSettings, discovery: Arc<Discovery>) -> Arc<Self> {
         let metrics = &discovery.metrics;
         let budget = super::Budget::new(settings.clone(), metrics);
+        let fleet = Fleet::new(discovery.clone(), &settings.borrow().keyspace);
         Arc::new(Self {
-            hot_keys: hotkeys::Registry::new(settings.clone(), budget.clone(), metrics),
+            hot_keys: hotkeys::Registry::new(
+                settings.clone(),
+                budget.clone(),
+                fleet.clone(),
+                metrics,
+            ),
+            fleet,
             scripts: scripts::Store::new(metrics),
             pubsub: pubsub::Registry::new(metrics, budget.clone()),
             budget,

@@ -15,7 +15,7 @@ use super::ranking::{HotKey, MAX_KEY, REPORTED_KEYS, matches_any};
 use super::registry::Handled;
 use super::sketch::Smoothing;
 use super::spreader::Spreader;
-use super::status::HotRead;
+use super::status::{HotRead, Obstacle, Status};
 use crate::cluster::Gateway;
 use crate::command::Command;
 use crate::config::HotKeyMode;
@@ -25,6 +25,9 @@ use crate::resp::Request;
 /// Past these numbers, `hot_keys.always` adds no more keys.
 const MAX_CACHED_KEYS: usize = 32_768;
 const MAX_COPIED_KEYS: usize = 1024;
+/// The reads that make up for a renewal, which is due about once per `hot_keys.max_staleness`.
+const LEAST_CACHED_READS: f32 = 8.0;
+const LEAST_COPIED_READS: f32 = 200.0;
 /// A key that `hot_keys.always` added is forgotten when it has not been read for this long.
 const IDLE_LIMIT: Duration = Duration::from_secs(30);
 
@@ -38,6 +41,8 @@ struct Member {
     method: Method,
     /// It is here because of `hot_keys.always`.
     is_listed: bool,
+    /// It is hot only with the other proxies' reads, and this worker has too few to gain anything.
+    is_rare: bool,
     kept_until: Instant,
     fresh_reads: u32,
     reads_per_second: f32,
@@ -85,9 +90,19 @@ impl HotSet {
         self.has_patterns.set(!settings.always.is_empty());
         let is_wanted =
             |hot: &&HotKey| hot.is_read_hot() && !matches_any(&settings.never, &hot.key);
-        for HotKey { key, .. } in hot.iter().filter(is_wanted) {
+        let least_reads = match self.spreader.registry.mode {
+            HotKeyMode::Cache => LEAST_CACHED_READS,
+            _ => LEAST_COPIED_READS,
+        } / settings.max_staleness.as_secs_f32().min(1.0);
+        for hot @ HotKey { key, .. } in hot.iter().filter(is_wanted) {
             let member = members.entry(key.clone());
-            member.or_insert_with(|| self.member(key.clone(), slot_of(key))).kept_until = now;
+            let member = member.or_insert_with(|| self.member(key.clone(), slot_of(key)));
+            let needed = if member.is_rare { least_reads } else { least_reads / 2.0 };
+            let reads = member
+                .reads_per_second
+                .max(hot.rates.reads / self.spreader.settings().workers as f32);
+            member.is_rare = !(hot.is_read_hot_here() || member.is_listed || reads >= needed);
+            member.kept_until = now;
         }
         members.retain(|_, member| member.age(smoothing, now));
         self.make_room(&members);
@@ -122,7 +137,14 @@ impl HotSet {
             _ => Method::Copies(Copies::new(entry)),
         };
         let kept_until = Instant::now();
-        Member { method, is_listed, kept_until, fresh_reads: 0, reads_per_second: 0.0 }
+        Member {
+            method,
+            is_listed,
+            is_rare: !is_listed,
+            kept_until,
+            fresh_reads: 0,
+            reads_per_second: 0.0,
+        }
     }
 
     /// Keeps an eighth of the cache free for hotter keys, at the cost of this worker's coldest.
@@ -156,6 +178,7 @@ impl Member {
     fn read(&mut self, gateway: &Rc<Gateway>, command: &Command, request: Request<'_>) -> HotRead {
         self.fresh_reads = self.fresh_reads.saturating_add(1);
         match &self.method {
+            _ if self.is_rare => HotRead::Owner,
             Method::Cache(cache) => cache.read(gateway, request),
             Method::Copies(copies) => copies.read(gateway, command, request),
         }
@@ -176,6 +199,7 @@ impl Member {
 
     fn describe(&self, key: &Arc<[u8]>) -> Handled {
         let status = match &self.method {
+            _ if self.is_rare => Status::LeftAlone(Obstacle::TooFewReads),
             Method::Cache(cache) => cache.status(),
             Method::Copies(copies) => copies.status(),
         };

@@ -1,6 +1,8 @@
 //! Hot keys: finding them, and taking their reads off their owner. Keys here are stored names.
 //!
 //! ```text
+//!                                 totals (fleet)
+//!                                      ▲▼
 //! observe ──► Sketch (worker) ──► ranking (process) ──► HotSet (worker) ──► Cache or Copies
 //!                                                                                 │
 //! key_written ──► Writes (process) ──► Validity ◄── the owner's invalidations     │
@@ -8,16 +10,19 @@
 //! ```
 
 mod cache;
+mod combiner;
 mod copies;
 mod copy;
 mod entry;
 mod hot_set;
+mod lane;
 mod ranking;
 mod registry;
 mod report;
 mod sketch;
 mod spreader;
 mod status;
+mod totals;
 mod validity;
 mod writes;
 
@@ -31,6 +36,7 @@ use crate::command::{Command, KeyAccess, Kind, Wide};
 use crate::config::HotKeyMode;
 use crate::keyspace::{Slot, parse_stored};
 use crate::resp::Request;
+use combiner::Combiner;
 use hot_set::HotSet;
 use ranking::{MAX_KEY, TICK};
 use sketch::{Sketch, Smoothing};
@@ -60,6 +66,7 @@ pub struct HotKeys {
     registry: Arc<Registry>,
     /// Present in the modes that spread reads.
     hot_set: Option<HotSet>,
+    pub combiner: Combiner,
 }
 
 impl HotKeys {
@@ -69,6 +76,7 @@ impl HotKeys {
             stride: Cell::new(1),
             observed: Cell::new(0),
             sketch: RefCell::new(Sketch::new(fastrand::u64(..))),
+            combiner: Combiner::new(registry.clone(), cluster.reactor.clone()),
             hot_set: Spreader::new(&registry, &cluster).map(HotSet::new),
             registry,
         });
@@ -163,18 +171,21 @@ impl HotKeys {
     }
 
     async fn keep_ranking(self: Rc<Self>, cluster: Rc<Cluster>) {
-        let (worker, mut last_tick) = (self.registry.join(), Instant::now());
+        let (worker, mut last_tick, mut load) = (self.registry.join(), Instant::now(), 0.0);
         loop {
             tokio::time::sleep(TICK).await;
             let period = last_tick.elapsed();
             last_tick += period;
             let smoothing = Smoothing::over(period);
             let rates = self.sketch.borrow_mut().settle(smoothing);
-            let hot = self.registry.merge(worker, rates, cluster.view().topology.clone());
+            load = smoothing.apply(load, self.observed.get() as f32);
+            let (is_busy, topology) = (load >= totals::LEAST_LOAD, cluster.view().topology.clone());
+            let hot = self.registry.merge(worker, rates, is_busy, topology);
             if let Some(hot_set) = &self.hot_set {
                 let handled = hot_set.update(&hot, smoothing);
                 self.registry.findings.lock().workers[worker].handled = handled;
             }
+            self.combiner.update(&hot);
             self.tune(period);
         }
     }
@@ -184,9 +195,15 @@ impl HotKeys {
         let settings = self.registry.settings();
         let (threshold, load) =
             (settings.hot_keys.threshold, self.observed.take() as f32 / period.as_secs_f32());
-        let stride = (threshold / SAMPLES_AT_THRESHOLD).max(load as u32 / SAMPLES_PER_SECOND);
+        let share = totals::least_share(&self.registry.fleet, settings.hot_keys.fleet_threshold);
+        let least = share.map_or(threshold, |share| threshold.min(4 * share as u32));
+        let stride = (least / SAMPLES_AT_THRESHOLD).max(load as u32 / SAMPLES_PER_SECOND);
         self.stride.set(stride.clamp(1, LONGEST_STRIDE));
-        // Low enough to list a key that is cooling off and is divided among all workers.
-        self.sketch.borrow_mut().floor = threshold as f32 / (3 * settings.workers) as f32;
+        // Low enough to list a key that is cooling off and is divided among all workers, and for the
+        // fleet any key that has had more than two samples.
+        let workers = settings.workers as f32;
+        let for_fleet = share.map(|share| (share / workers).max(4.0 * self.stride.get() as f32));
+        let floor = threshold as f32 / (3.0 * workers);
+        self.sketch.borrow_mut().floor = floor.min(for_fleet.unwrap_or(floor));
     }
 }

@@ -21,48 +21,88 @@ const COOLING: Duration = Duration::from_secs(3);
 pub struct HotKey {
     pub key: Arc<[u8]>,
     pub rates: Rates,
-    reads_hot_until: Option<Instant>,
-    writes_hot_until: Option<Instant>,
+    /// Through all proxies.
+    pub fleet_rates: Rates,
+    here: Heat,
+    in_fleet: Heat,
+}
+
+/// Until when a key counts as hot, by its reads and by its writes.
+#[derive(Clone, Copy, Default, PartialEq)]
+struct Heat {
+    reads: Option<Instant>,
+    writes: Option<Instant>,
+}
+
+impl Heat {
+    fn update(&mut self, rates: Rates, threshold: f32, now: Instant) {
+        for (until, rate) in [(&mut self.reads, rates.reads), (&mut self.writes, rates.writes)] {
+            let needed = if until.is_some() { threshold / 2.0 } else { threshold };
+            *until =
+                if rate >= needed { Some(now + COOLING) } else { until.filter(|it| *it > now) };
+        }
+    }
 }
 
 impl HotKey {
     pub fn is_read_hot(&self) -> bool {
-        self.reads_hot_until.is_some()
+        self.here.reads.or(self.in_fleet.reads).is_some()
+    }
+
+    /// By this proxy's reads alone.
+    pub fn is_read_hot_here(&self) -> bool {
+        self.here.reads.is_some()
     }
 
     pub fn is_write_hot(&self) -> bool {
-        self.writes_hot_until.is_some()
+        self.here.writes.or(self.in_fleet.writes).is_some()
     }
 }
 
-/// The keys that are hot now, hottest first. `rates` may name a key once for each worker.
-pub fn rank<'a>(
-    before: &'a [HotKey],
-    rates: impl Iterator<Item = &'a (Arc<[u8]>, Rates)>,
-    threshold: f32,
-    now: Instant,
-) -> Vec<HotKey> {
-    let mut keys: AHashMap<_, _> = before
-        .iter()
-        .map(|hot| (&hot.key, (Rates::default(), hot.reads_hot_until, hot.writes_hot_until)))
-        .collect();
-    for (key, part) in rates {
-        let (sum, ..) = keys.entry(key).or_default();
-        sum.reads += part.reads;
-        sum.writes += part.writes;
+/// The rates of keys, and the rate at which one is hot.
+pub struct Load {
+    pub rates: AHashMap<Arc<[u8]>, Rates>,
+    pub threshold: f32,
+}
+
+impl Load {
+    /// `parts` may name a key several times.
+    pub fn sum(parts: impl IntoIterator<Item = (Arc<[u8]>, Rates)>, threshold: f32) -> Self {
+        let mut rates = AHashMap::<_, Rates>::new();
+        for (key, part) in parts {
+            let sum = rates.entry(key).or_default();
+            sum.reads += part.reads;
+            sum.writes += part.writes;
+        }
+        Self { rates, threshold }
     }
-    let hot_until = |until: Option<Instant>, rate: f32| {
-        let needed = if until.is_some() { threshold / 2.0 } else { threshold };
-        if rate >= needed { Some(now + COOLING) } else { until.filter(|until| *until > now) }
-    };
-    let hot = keys.into_iter().filter_map(|(key, (rates, reads, writes))| {
-        let (reads_hot_until, writes_hot_until) =
-            (hot_until(reads, rates.reads), hot_until(writes, rates.writes));
-        reads_hot_until.or(writes_hot_until)?;
-        Some(HotKey { key: key.clone(), rates, reads_hot_until, writes_hot_until })
+}
+
+/// The keys that are hot now, hottest first.
+pub fn rank(before: &[HotKey], here: &Load, fleet: &Load, now: Instant) -> Vec<HotKey> {
+    let mut keys =
+        AHashMap::from_iter(before.iter().map(|hot| (&hot.key, (hot.here, hot.in_fleet))));
+    here.rates.keys().chain(fleet.rates.keys()).for_each(|key| _ = keys.entry(key).or_default());
+    let hot = keys.into_iter().filter_map(|(key, (mut heat, mut fleet_heat))| {
+        let [rates, others] =
+            [here, fleet].map(|it| it.rates.get(key).copied().unwrap_or_default());
+        // The totals are older than this proxy's own part of them, and lack it while it is alone.
+        let fleet_rates =
+            Rates { reads: others.reads.max(rates.reads), writes: others.writes.max(rates.writes) };
+        heat.update(rates, here.threshold, now);
+        fleet_heat.update(fleet_rates, fleet.threshold, now);
+        ([heat, fleet_heat] != [Heat::default(); 2]).then(|| HotKey {
+            key: key.clone(),
+            rates,
+            fleet_rates,
+            here: heat,
+            in_fleet: fleet_heat,
+        })
     });
     let mut hot: Vec<_> = hot.collect();
-    hot.sort_unstable_by(|left, right| right.rates.total().total_cmp(&left.rates.total()));
+    hot.sort_unstable_by(|left, right| {
+        right.fleet_rates.total().total_cmp(&left.fleet_rates.total())
+    });
     hot.truncate(MAX_HOT_KEYS);
     hot
 }
@@ -120,9 +160,19 @@ mod tests {
     #[test]
     fn the_rates_of_workers_add_up() {
         let rates = [reads("a", 600.0), reads("b", 900.0), reads("c", 5000.0), reads("a", 600.0)];
-        let hot = rank(&[], rates.iter(), 1000.0, Instant::now());
+        let hot = rank(&[], &Load::sum(rates, 1000.0), &Load::sum([], f32::MAX), Instant::now());
         let hot: Vec<_> = hot.iter().map(|hot| (hot.key.clone(), hot.rates)).collect();
         assert_eq!(hot, [reads("c", 5000.0), reads("a", 1200.0)]);
+    }
+
+    #[test]
+    fn a_key_can_be_hot_in_the_fleet_alone() {
+        let here = Load::sum([reads("a", 400.0), reads("b", 400.0)], 1000.0);
+        let fleet = Load::sum([reads("a", 8000.0), reads("b", 4000.0), reads("c", 6000.0)], 5000.0);
+        let hot = rank(&[], &here, &fleet, Instant::now());
+        assert!(hot.iter().all(|it| it.is_read_hot() && !it.is_read_hot_here()));
+        let rates = hot.iter().map(|it| (it.key[0], it.rates.reads, it.fleet_rates.reads));
+        assert_eq!(Vec::from_iter(rates), [(b'a', 400.0, 8000.0), (b'c', 0.0, 6000.0)]);
     }
 
     #[test]
@@ -131,7 +181,8 @@ mod tests {
         let (start, mut hot, mut seen) = (Instant::now(), Vec::new(), String::new());
         for (second, rate) in (0..).zip(each_second) {
             let now = start + Duration::from_secs(second);
-            hot = rank(&hot, [reads("a", rate as f32)].iter(), 1000.0, now);
+            let here = Load::sum([reads("a", rate as f32)], 1000.0);
+            hot = rank(&hot, &here, &Load::sum([], f32::MAX), now);
             seen.push(if hot.is_empty() { '-' } else { 'H' });
         }
         assert_eq!(seen, "-HHHHHHHH--");

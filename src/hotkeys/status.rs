@@ -21,6 +21,8 @@ pub enum Obstacle {
     ClusterUsers,
     #[error("it is hot by its writes, which cannot be spread")]
     OnlyWritten,
+    #[error("it is hot in the fleet, but this proxy reads it too rarely to gain from spreading it")]
+    TooFewReads,
     #[error("it matches hot_keys.never")]
     Never,
     #[error("none of its reads so far could be answered by anything but the original")]
@@ -54,8 +56,9 @@ impl Status {
     pub fn significance(&self) -> u8 {
         match self {
             Self::LeftAlone(Obstacle::NoSuitableRead) => 0,
-            Self::LeftAlone(_) => 1,
-            Self::Cached | Self::Copied(_) => 2,
+            Self::LeftAlone(Obstacle::TooFewReads) => 1,
+            Self::LeftAlone(_) => 2,
+            Self::Cached | Self::Copied(_) => 3,
         }
     }
 }

@@ -155,6 +155,10 @@ impl Timings {
         totals
     }
 
+    pub fn requests(&self) -> u64 {
+        self.totals().values().map(Timing::requests).sum()
+    }
+
     pub fn totals(&self) -> BTreeMap<String, Timing> {
         let mut totals = BTreeMap::<_, Timing>::new();
         for (label, member) in self.members.lock().iter() {

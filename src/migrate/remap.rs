@@ -7,9 +7,10 @@ use futures_util::future::try_join_all;
 use super::hidden::HiddenKeys;
 use super::report::{Key, KeyResult, Report, keys, progress_bar};
 use super::transfer::{Source, Transfer};
-use super::{Error, native_databases, peers};
+use super::{Error, native_databases};
 use crate::cluster::{Gateway, Query};
 use crate::config::KeyspaceSettings;
+use crate::fleet::disagreement;
 use crate::keyspace::slot_of;
 use crate::resp::Reply;
 
@@ -40,7 +41,10 @@ pub async fn remap(
     // This also stops a run without the usual --config, which would undo every pin.
     if options.apply
         && !options.force
-        && peers::disagreement(&gateway.cluster.discovery, keyspace).await?.is_some()
+        && disagreement(&gateway.cluster.discovery, keyspace)
+            .await
+            .map_err(|_| Error::UnknownProxies)?
+            .is_some()
     {
         return Err(Error::OtherProxies);
     }
@@ -82,7 +86,7 @@ pub async fn problems(
         let (count, example) = found?;
         Some(format!("{setting} hides {}{scope}, such as {example}; {remedy}", keys(count)))
     });
-    let disagreement = peers::disagreement(&gateway.cluster.discovery, keyspace).await;
+    let disagreement = disagreement(&gateway.cluster.discovery, keyspace).await;
     Ok(hidden.chain(disagreement.ok().flatten()).collect())
 }
 

@@ -37,7 +37,8 @@ use crate::admin;
 use crate::client::Clients;
 use crate::cluster::{Dialer, Discovery, Refresher};
 use crate::config::{ConfigError, ListenAddress, Settings};
-use crate::execute::Services;
+use crate::execute::{Services, pubsub};
+use crate::fleet;
 use crate::metrics::Metrics;
 use crate::migrate;
 
@@ -108,15 +109,17 @@ impl Server {
 
         let outcome = runtime.block_on(async {
             let services = Services::new(live.clone(), discovery.clone());
-            let clients = Clients::new(services.clone());
+            let (clients, fleet) = (Clients::new(services.clone()), services.fleet.clone());
+            runtime
+                .spawn_local(pubsub::announce_subscribers(services.pubsub.clone(), fleet.clone()));
             let count = live.borrow().workers;
             let workers = Workers::start(count, listeners, &admission, &clients)?;
             let draining = CancellationToken::new();
             if let Some(listener) = admin {
                 runtime.spawn_local(admin::serve(listener, services, draining.clone()));
             }
-            let keyspace = live.borrow().keyspace.clone();
-            runtime.spawn_local(migrate::watch_other_proxies(discovery.clone(), keyspace));
+            let membership = runtime.spawn_local(fleet::take_part(fleet.clone()));
+            runtime.spawn_local(warn_of_native_databases(discovery.clone()));
             systemd::announce_start();
             let life = async {
                 loop {
@@ -129,8 +132,13 @@ impl Server {
                 let drain = live.borrow().drain;
                 tracing::info!("stopping within {}", humantime::format_duration(drain));
                 draining.cancel();
+                let stopped = async {
+                    workers.drain(Instant::now() + drain).await;
+                    membership.abort();
+                    fleet.leave().await;
+                };
                 tokio::select! {
-                    () = workers.drain(Instant::now() + drain) => tracing::info!("stopped"),
+                    () = stopped => tracing::info!("stopped"),
                     () = stop.recv() => tracing::warn!("stopped at once by a second signal"),
                 }
             };
@@ -156,6 +164,11 @@ impl Server {
             self.admin_address().map_or("off".into(), |address| format!("http://{address}")),
         )
     }
+}
+
+async fn warn_of_native_databases(discovery: Arc<Discovery>) {
+    discovery.until_ready().await;
+    migrate::native_databases(&discovery).await.inspect(|problem| tracing::warn!("{problem}"));
 }
 
 struct StopSignals([Signal; 2]);

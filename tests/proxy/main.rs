@@ -11,6 +11,7 @@ mod chaos;
 mod command_names;
 mod databases;
 mod faults;
+mod fleet;
 mod hot_keys;
 mod imports;
 mod layers;

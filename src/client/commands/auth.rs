@@ -63,7 +63,8 @@ pub async fn hello(
     if let Some((username, password)) = credentials {
         log_in(client, context, username, password).await?;
     }
-    if !client.session.is_authenticated() {
+    // Libraries greet their Sentinels too, and often have no password for those.
+    if !client.session.is_authenticated() && context.settings().clients.sentinel.is_none() {
         return Err(Reply::error(
             "NOAUTH HELLO must be called with the client already authenticated, otherwise the \
              HELLO <proto> AUTH <user> <pass> option can be used to authenticate the client and \

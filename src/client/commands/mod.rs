@@ -4,6 +4,7 @@ mod auth;
 mod list;
 mod local;
 mod operation;
+pub mod sentinel;
 mod unknown;
 
 pub use auth::{NOAUTH, verify};

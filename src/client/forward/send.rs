@@ -34,12 +34,53 @@ impl Sender<'_> {
             wide::note_written(self.context, key);
         }
         self.context.executor.hot_keys.observe(key, effect_of(label));
-        if label.is_write || !self.client.worker().detours_reads.get() {
-            self.send(label, set, Way::Plain, piece_of(request));
-        } else {
-            self.read(label, set, Way::Plain, request);
+        if self.client.worker().detours[usize::from(label.is_write)].get() {
+            return self.detour(label, set, request);
         }
+        self.send(label, set, Way::Plain, piece_of(request));
         Some(())
+    }
+
+    /// Like the end of [`Self::sole`], when a request need not go to its owner by itself.
+    #[inline(never)]
+    fn detour(self, label: Label, set: LinkSet, request: Request<'_>) -> Sent {
+        let (socket, gateway) = (&self.client.socket, &self.context.gateway);
+        if !label.is_write
+            && socket.worker.detours_reads.get()
+            && self.read_elsewhere(label, Way::Plain, request)
+        {
+            return Some(());
+        }
+        if socket.worker.combines.get() {
+            let combiner = &self.context.executor.hot_keys.combiner;
+            let booking =
+                combiner.book(label.command?, request, || gateway.direct_link(set, label.slot));
+            combiner.make_way(socket.id, label.slot, booking.as_ref())?;
+            if let Some(booking) = booking {
+                match socket.pipeline(|it| it.send(label, set, Way::Plain, request.raw().len())) {
+                    Ok(ticket) => combiner.send(
+                        booking,
+                        (socket.id, label.slot),
+                        request,
+                        self.client.clone(),
+                        ticket,
+                    ),
+                    Err(ticket) => set_aside(socket, ticket, piece_of(request), Fate::NotRun, 0),
+                }
+                return Some(());
+            }
+        }
+        self.send(label, set, Way::Plain, piece_of(request));
+        Some(())
+    }
+
+    /// Sends the client's requests that wait to be combined in these slots.
+    fn make_way(self, mut slots: impl Iterator<Item = Slot>) -> Sent {
+        let (socket, combiner) = (&self.client.socket, &self.context.executor.hot_keys.combiner);
+        match socket.worker.combines.get() {
+            true => slots.try_for_each(|slot| combiner.make_way(socket.id, slot, None)),
+            false => Some(()),
+        }
     }
 
     /// Like [`Self::sole`], when the key needs its stored name.
@@ -64,10 +105,11 @@ impl Sender<'_> {
         let label = Label { slot, is_message: kind == Kind::Publish, ..label };
         let likeness = (call.key_positions.len() > 1).then(|| likeness_of(call));
         let set = self.admit(label, likeness, call.view(), [slot].into_iter())?;
+        self.make_way([slot].into_iter())?;
         let mut way = if likeness.is_some() { Way::Fragile(likeness) } else { Way::Plain };
         context.before_sending(call);
-        if !label.is_write && !is_script && self.client.worker().detours_reads.get() {
-            self.read(label, set, way, call.view());
+        let detours = !label.is_write && !is_script && self.client.worker().detours_reads.get();
+        if detours && self.read_elsewhere(label, way, call.view()) {
             return Some(());
         }
         // The end of an outage could make a script's refusal look like its own error.
@@ -86,6 +128,7 @@ impl Sender<'_> {
     pub fn split(self, label: Label, request: Request<'_>, split: Split) -> Sent {
         let (context, socket) = (self.context, &self.client.socket);
         let set = self.admit(label, None, request, split.parts().map(|part| part.slot()))?;
+        self.make_way(split.parts().map(|part| part.slot()))?;
         let detours = !label.is_write && socket.worker.detours_reads.get();
         let whole = socket.pipeline(|it| it.reserve(label, Way::Plain));
         let (name, mut encoded, mut ready) =
@@ -104,9 +147,13 @@ impl Sender<'_> {
             if encoded.len() >= LARGE {
                 self.send(label, set, way, Piece::Large(&std::mem::take(&mut encoded).into()));
             } else if detours {
-                let route =
-                    |part: Request<'_>| ready.extend(self.route_read(label, set, way, part));
-                context.executor.parse_again(&encoded, route);
+                context.executor.parse_again(&encoded, |part| {
+                    match self.route_read(label, way, part) {
+                        Route::Owner => self.send(label, set, way, piece_of(part)),
+                        Route::Cached(ticket, reply) => ready.push((ticket, reply)),
+                        Route::Elsewhere => {}
+                    }
+                });
             } else {
                 self.send(label, set, way, Piece::Small(&encoded));
             }
@@ -190,21 +237,19 @@ impl Sender<'_> {
         }
     }
 
+    /// Returns false if the read is left to the owner.
     #[inline(never)]
-    fn read(self, label: Label, set: LinkSet, way: Way, request: Request<'_>) {
-        if let Some((ticket, reply)) = self.route_read(label, set, way, request) {
-            answer(self.client, ticket, request.raw(), &reply, 0);
+    fn read_elsewhere(self, label: Label, way: Way, request: Request<'_>) -> bool {
+        match self.route_read(label, way, request) {
+            Route::Owner => return false,
+            Route::Cached(ticket, reply) => answer(self.client, ticket, request.raw(), &reply, 0),
+            Route::Elsewhere => {}
         }
+        true
     }
 
-    /// Sends a read to a hot key's copy, a replica or the owner, or returns the cached reply.
-    fn route_read(
-        self,
-        label: Label,
-        set: LinkSet,
-        way: Way,
-        request: Request<'_>,
-    ) -> Option<(Ticket, Reply)> {
+    /// Sends a read to a hot key's copy or a replica if it can, or finds the cached reply.
+    fn route_read(self, label: Label, way: Way, request: Request<'_>) -> Route {
         let (Self { client, context }, slot) = (self, label.slot);
         let (socket, gateway) = (&client.socket, &context.gateway);
         let is_free = client.may_detour() && !socket.pipeline(|it| it.is_written(slot));
@@ -221,7 +266,7 @@ impl Sender<'_> {
                     slot,
                 ) {
                     HotRead::Owner => {}
-                    HotRead::Ready(reply) => return Some((reserve(Way::Plain), reply)),
+                    HotRead::Ready(reply) => return Route::Cached(reserve(Way::Plain), reply),
                     HotRead::Later(reply) => {
                         let (client, ticket, began) =
                             (client.clone(), reserve(Way::Fragile(None)), socket.worker.now());
@@ -229,7 +274,7 @@ impl Sender<'_> {
                             let reply = reply.await;
                             answer(&client, ticket, &[], &reply, client.worker().now() - began);
                         });
-                        return None;
+                        return Route::Elsewhere;
                     }
                 }
             }
@@ -243,12 +288,17 @@ impl Sender<'_> {
                     socket.pipeline(|it| it.send(label, LinkSet::REPLICA, way, bytes));
                 let read = ReplicaRead { receiver: client.clone(), has_many_keys: !has_one_key };
                 replica.send(piece_of(request), Rc::new(read), ticket);
-                return None;
+                return Route::Elsewhere;
             }
         }
-        self.send(label, set, way, piece_of(request));
-        None
+        Route::Owner
     }
+}
+
+enum Route {
+    Owner,
+    Cached(Ticket, Reply),
+    Elsewhere,
 }
 
 #[inline]

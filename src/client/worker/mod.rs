@@ -35,6 +35,10 @@ pub struct Worker {
     unknown_timing: OnceCell<Arc<Timing>>,
     /// A read may go elsewhere than to its key's owner.
     pub detours_reads: Cell<bool>,
+    /// `hot_keys.combine` is on, or has been, so that requests may still wait in a lane.
+    pub combines: Cell<bool>,
+    /// Either of the two, for reads and for writes.
+    pub detours: [Cell<bool>; 2],
     /// The nodes hang up on large replies.
     pub nodes_have_limits: Cell<bool>,
     pub slowlog: Gate,
@@ -60,6 +64,8 @@ impl Worker {
             timings: vec![OnceCell::new(); CommandTable::CAPACITY].into(),
             unknown_timing: OnceCell::new(),
             detours_reads: Cell::new(false),
+            combines: Cell::new(false),
+            detours: Default::default(),
             nodes_have_limits: Cell::new(false),
             slowlog: Gate::default(),
             scratch: Cell::default(),
@@ -83,6 +89,9 @@ impl Worker {
         self.nodes_have_limits.set(self.executor.cluster.client_memory().is_some());
         self.detours_reads
             .set(self.executor.spreads_hot_keys || settings.cluster.read_from != ReadFrom::Master);
+        self.combines.update(|combines| combines || settings.hot_keys.combine);
+        self.detours[0].set(self.combines.get() || self.detours_reads.get());
+        self.detours[1].set(self.combines.get());
         self.executor.cluster.reactor.pacer.set_limit(settings.batch_interval);
         self.executor.cluster.reactor.fit_spares_to(settings.clients.memory_limit);
         self.slowlog.renew(&settings.clients);

@@ -27,6 +27,8 @@ pub struct State {
     pub(super) small: Arc<Account>,
     /// How often large work has given its memory back.
     pub(super) vacated: AtomicU64,
+    /// This proxy's moves that have ended in some way, and so may have left something behind.
+    pub(super) ended_moves: AtomicU64,
     pub emulations: LoggedCounter,
     pub refusals: LoggedCounter,
     pub copied_bytes: IntCounter,
@@ -47,6 +49,7 @@ impl State {
             nodes: Accounts::default(),
             small: Arc::default(),
             vacated: AtomicU64::new(0),
+            ended_moves: AtomicU64::new(0),
             emulations: logged(
                 "cross_slot_emulations_total",
                 "Commands with keys in several slots that ran in steps rather than atomically.",

@@ -10,12 +10,13 @@ use std::time::Duration;
 use prometheus::IntGauge;
 use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::checkpoint::{Checkpoints, Counter};
 use super::loss::{Loss, node_timeout};
 use super::topic::Topic;
 use crate::cluster::{Cluster, DialError, Node, Profile, info_field, serve_pipe};
+use crate::fleet::name_subscriber;
 use crate::net::{Signal, Turn, Wire, in_turns};
 use crate::resp::{Protocol, Reply, RespWrite};
 
@@ -239,7 +240,16 @@ impl Feed {
     /// Returns why the connection ended.
     async fn serve(self: &Rc<Self>, listener: Weak<dyn Listener>) -> DialError {
         let (dialer, profile) = (self.cluster.discovery.dialer(), Profile::own(Protocol::Resp3));
-        let connection = match Box::pin(self.node.connect(&dialer, &profile)).await {
+        let connecting = async {
+            let mut connection = self.node.connect(&dialer, &profile).await?;
+            timeout(
+                dialer.settings.timeout,
+                name_subscriber(&mut connection, &self.cluster.discovery),
+            )
+            .await??;
+            Ok(connection)
+        };
+        let connection = match Box::pin(connecting).await {
             Ok(connection) => connection,
             Err(error) => return error,
         };

@@ -13,6 +13,8 @@
 //! A subscriber that may have missed a message is disconnected: see [`Recipient::disconnect`].
 
 mod account;
+mod announced;
+mod announcer;
 mod checkpoint;
 mod counts;
 mod events;
@@ -21,6 +23,7 @@ mod feeds;
 mod gate;
 mod hub;
 mod loss;
+mod markers;
 mod outage;
 mod overlap;
 mod publish;
@@ -34,6 +37,7 @@ mod topics;
 mod tracking;
 mod upstream;
 
+pub use announcer::announce_subscribers;
 pub use counts::{amend_publish, query};
 pub use gate::Recipient;
 pub use hub::Hub;

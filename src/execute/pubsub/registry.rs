@@ -9,6 +9,8 @@ use std::sync::{Arc, Mutex, PoisonError, RwLock, RwLockReadGuard};
 use bytes::Bytes;
 use prometheus::{IntCounter, IntGauge};
 
+use super::announced::Announced;
+use super::markers::Held;
 use super::topic::{Family, Topic};
 use crate::keyspace::glob_matches;
 use crate::metrics::Metrics;
@@ -22,6 +24,7 @@ pub struct Registry {
     pub(super) budget: Arc<Budget>,
     /// By family.
     usage: RwLock<[BTreeMap<Bytes, Usage>; 3]>,
+    pub(super) markers: Announced,
     heavy: Mutex<VecDeque<Topic>>,
     subscriptions: [IntGauge; 3],
     pub(super) messages: IntCounter,
@@ -38,6 +41,12 @@ struct Usage {
     subscribers: usize,
     /// The id of each upstream's node.
     upstreams: Vec<Arc<str>>,
+}
+
+impl Usage {
+    fn markers(&self, topic: &Topic) -> Held {
+        Held::new(topic, self.subscribers, &self.upstreams)
+    }
 }
 
 #[derive(Clone, Copy, Default)]
@@ -74,6 +83,7 @@ impl Registry {
         Arc::new(Self {
             budget,
             usage: RwLock::default(),
+            markers: Announced::default(),
             heavy: Mutex::default(),
             subscriptions: Family::ALL.map(|it| subscriptions.with_label_values(&[it.label()])),
             messages: metrics.counter(
@@ -110,6 +120,17 @@ impl Registry {
         let usage = self.read();
         let subscribed = usage[family as usize].iter().filter(|(_, usage)| usage.subscribers > 0);
         subscribed.map(|(name, _)| name.clone()).collect()
+    }
+
+    pub(super) fn has_subscribers(&self) -> bool {
+        self.subscriptions.iter().any(|count| count.get() > 0)
+    }
+
+    pub(super) fn markers_for(&self, topic: &Topic) -> Held {
+        self.read()[topic.family as usize]
+            .get(&topic.name)
+            .map(|it| it.markers(topic))
+            .unwrap_or_default()
     }
 
     pub(super) fn add_subscriber(&self, topic: &Topic) {
@@ -174,7 +195,11 @@ impl Registry {
         let mut families = self.usage.write().unwrap_or_else(PoisonError::into_inner);
         let family = &mut families[topic.family as usize];
         let usage = family.entry(topic.name.clone()).or_default();
+        let before = usage.markers(topic);
         change(usage);
+        if usage.markers(topic) != before {
+            self.markers.outdate(topic);
+        }
         if usage.subscribers == 0 && usage.upstreams.is_empty() {
             family.remove(&topic.name);
         }

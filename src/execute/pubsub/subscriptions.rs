@@ -205,6 +205,7 @@ impl Change {
         } else {
             self.let_go().await;
         }
+        self.subscriptions.topics.feeds.registry.markers.settle().await;
         Ok((Reply::from_raw(std::mem::take(&mut self.confirmations)), self.gate.open()))
     }
 

@@ -77,6 +77,35 @@ fn redis_py() {
     run("redis_py_app.py", "slotmux");
 }
 
+fn run_through_sentinel(file: &str) {
+    let cluster = Cluster::start();
+    let proxy = Proxy::with_config(&cluster, "clients: {sentinel: main, password: secret}");
+    Program::start(file, &format!("redis://:secret@{}", proxy.address())).finish();
+    assert_eq!(cluster.client_for("found").call("GET found"), "yes");
+}
+
+#[test]
+#[ignore = "needs Python packages; `make test-all` installs them"]
+fn redis_py_through_sentinel() {
+    run_through_sentinel("sentinel_app.py");
+}
+
+#[test]
+#[ignore = "needs Node.js and npm packages; `make test-all` installs the packages"]
+fn ioredis_through_sentinel() {
+    run_through_sentinel("sentinel_app.js");
+}
+
+#[test]
+#[ignore = "needs Node.js and npm packages; `make test-all` installs the packages"]
+fn socket_io_over_two_proxies() {
+    let cluster = Cluster::start();
+    let proxies = [(); 2].map(|()| Proxy::start(&cluster));
+    let urls = proxies.each_ref().map(|proxy| format!("redis://{}", proxy.address()));
+    Program::start("socket_io_app.js", &urls.join(" ")).finish();
+    proxies.iter().for_each(|proxy| assert_no_unexpected_error(proxy, &cluster));
+}
+
 #[test]
 #[ignore = "needs Python packages; `make test-all` installs them"]
 fn django_cache() {

@@ -50,6 +50,41 @@ fn any_shares_reads_between_master_and_replica() {
     });
 }
 
+/// Waits until a whole pipeline of reads goes to one node.
+#[track_caller]
+fn wait_until_all_reads_go_to(cluster: &Cluster, proxy: &Proxy, node: usize) {
+    eventually("the node serves all reads", || {
+        let before = cluster.calls_on(node, "get");
+        assert_eq!(proxy.client().pipeline(["GET a"; 40]), ["1"; 40]);
+        cluster.calls_on(node, "get") == before + 40
+    });
+}
+
+#[test]
+fn nearest_reads_from_the_node_with_the_shortest_round_trip() {
+    let (_, cluster) = start("replica", &[]);
+    let relays = [0, 1].map(|node| cluster.put_behind_relay(node));
+    let proxy = Proxy::with_config(&cluster, "cluster: {read_from: nearest, zone: nowhere}");
+    for near in [1, 0] {
+        relays[near].slow_down(Duration::ZERO);
+        relays[1 - near].slow_down(Duration::from_millis(50));
+        wait_until_all_reads_go_to(&cluster, &proxy, near);
+    }
+}
+
+#[test]
+#[ignore = "needs availability-zone"]
+fn nearest_prefers_the_own_zone_on_valkey_9() {
+    let (_, cluster) = start("replica", &[]);
+    let relay = cluster.put_behind_relay(1);
+    relay.slow_down(Duration::from_millis(20));
+    cluster.client(1).ok("CONFIG SET availability-zone east");
+    let proxy = Proxy::with_config(&cluster, "cluster: {read_from: nearest, zone: east}");
+    wait_until_all_reads_go_to(&cluster, &proxy, 1);
+    cluster.client(1).ok("CONFIG SET availability-zone west");
+    wait_until_all_reads_go_to(&cluster, &proxy, 0);
+}
+
 #[test]
 fn hot_keys_are_filled_from_the_master() {
     let (_, cluster) = start("replica", &[]);

@@ -2,6 +2,7 @@
 
 mod cache;
 mod coherence;
+mod combining;
 mod copies;
 mod deaf_relay;
 mod detection;

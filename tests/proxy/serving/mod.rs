@@ -8,6 +8,7 @@ mod fan_out;
 mod protocol;
 pub mod random;
 mod redirects;
+mod sentinel;
 mod settings;
 mod shared_links;
 mod standalone_face;

@@ -30,6 +30,7 @@ mod mover;
 mod rescue;
 mod steps;
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use futures_util::future::try_join3;
@@ -88,7 +89,9 @@ pub async fn run(context: &Context, call: &Call) -> Result<Reply, Reply> {
         let recorded = Intent { fingerprint: Some(fingerprint), ..intent.clone() };
         let steps = Move::begin(context, recorded, (permit, capacity));
         let mover = Mover { context, steps: &steps, time_limit, may_start_over: number == 0 };
-        let (reply, ending) = mover.carry_out().await?;
+        let outcome = mover.carry_out().await;
+        context.services().across.ended_moves.fetch_add(1, Relaxed);
+        let (reply, ending) = outcome?;
         let excess = steps.excess_size.get();
         steps.memory.take();
         let clearing = spawn_local(async move {

@@ -1,5 +1,6 @@
 //! Finishes the moves that their movers did not.
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use futures_util::future::{join_all, try_join_all};
@@ -20,6 +21,9 @@ const ROUND_INTERVAL: std::ops::Range<u64> = 25..35;
 /// live one is safe, but wasted.
 const GRACE: Duration = Duration::from_secs(1);
 
+/// After so many requests a proxy looks anyway, as one that never was a member may have died.
+const BUSY: u64 = 1000;
+
 /// Runs for the life of the process.
 pub async fn finish_abandoned_moves(caller: Caller) {
     let cluster = caller.cluster();
@@ -27,22 +31,55 @@ pub async fn finish_abandoned_moves(caller: Caller) {
         cluster.changed().await;
     }
     loop {
-        let context = caller.context();
+        let (context, before) = (caller.context(), Signs::read(&caller));
         let next_round = sleep(Duration::from_secs(fastrand::u64(ROUND_INTERVAL)));
-        let journals = Journal::all().filter(|journal| journal.is_reachable(cluster));
-        let outcomes = join_all(journals.map(|journal| inspect(&context, journal))).await;
-        if let Some(error) = outcomes.into_iter().find_map(Result::err) {
+        let journals = Journal::all().map(async |journal| {
+            Ok(journal.is_reachable(cluster) && inspect(&context, journal).await?)
+        });
+        let outcomes: Vec<Result<_, Reply>> = join_all(journals).await;
+        if let Some(error) = outcomes.iter().find_map(|it| it.as_ref().err()) {
             tracing::debug!("could not look for abandoned moves: {}", error.text());
         }
+        drop(context);
         next_round.await;
+        let was_clean = outcomes.iter().all(|it| *it == Ok(true));
+        while was_clean && !Signs::read(&caller).call_for_round(&before) {
+            sleep(GRACE).await;
+        }
     }
 }
 
-async fn inspect(context: &Context, journal: Journal) -> Result<(), Reply> {
-    let ids = journal.ids(context).await?;
-    if !ids.is_empty() {
-        sleep(GRACE).await;
+/// What an idle proxy goes by, to save itself the rounds that would find nothing.
+struct Signs {
+    requests: u64,
+    own_moves: u64,
+    lost_proxies: Option<u64>,
+}
+
+impl Signs {
+    fn read(caller: &Caller) -> Self {
+        let services = caller.services();
+        Self {
+            requests: services.discovery.metrics.commands.requests(),
+            own_moves: services.across.ended_moves.load(Relaxed),
+            lost_proxies: services.fleet.losses(),
+        }
     }
+
+    fn call_for_round(&self, before: &Self) -> bool {
+        self.requests >= before.requests + BUSY
+            || self.own_moves != before.own_moves
+            || self.lost_proxies.is_none_or(|lost| lost != before.lost_proxies.unwrap_or(0))
+    }
+}
+
+/// Returns whether the journal was empty.
+async fn inspect(context: &Context, journal: Journal) -> Result<bool, Reply> {
+    let ids = journal.ids(context).await?;
+    if ids.is_empty() {
+        return Ok(true);
+    }
+    sleep(GRACE).await;
     let rescues = journal.intents(context, ids).await?.into_iter().map(async |(id, intent)| {
         let [source, destination] = intent.keys().map(quoted);
         match finish(context, Move::resume(context, journal, id, intent)).await {
@@ -58,7 +95,7 @@ async fn inspect(context: &Context, journal: Journal) -> Result<(), Reply> {
         }
     });
     concurrently(rescues).collect::<()>().await;
-    Ok(())
+    Ok(false)
 }
 
 /// Called before a flush of one database, or of all, so that no unfinished move brings data back.

@@ -1,0 +1,168 @@
+//! What this proxy knows of the fleet. All threads may ask.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use prometheus::IntGauge;
+use serde_json::{Value, json};
+use tokio::time::{Instant, timeout};
+
+use super::layouts;
+use super::members::{self, Member};
+use super::records::{Moment, Problem, Records};
+use super::sums::Sums;
+use crate::cluster::Discovery;
+use crate::config::KeyspaceSettings;
+
+const MOST_LISTED: usize = 1000;
+/// How long the admin port waits for the records.
+const PATIENCE: Duration = Duration::from_secs(1);
+
+pub struct Fleet {
+    pub discovery: Arc<Discovery>,
+    pub(super) records: Records,
+    pub(super) own: Member,
+    pub sums: Sums,
+    pub(super) known: Mutex<Known>,
+    /// Set by whoever needs the list of members to be current.
+    pub(super) is_watched: AtomicBool,
+    /// Its entry is then renewed often, so that they stop counting soon after it has died.
+    pub has_subscribers: AtomicBool,
+    pub(super) losses: AtomicU64,
+    pub(super) gauges: Gauges,
+}
+
+#[derive(Default)]
+pub(super) struct Known {
+    pub members: Vec<Member>,
+    /// The layouts of older proxies, each with the end of its claim.
+    pub older: Vec<(String, Moment)>,
+    pub problem: Option<Problem>,
+    pub listed_at: Option<Instant>,
+}
+
+pub(super) struct Gauges {
+    pub size: IntGauge,
+    pub older: IntGauge,
+    pub up: IntGauge,
+    pub mismatches: IntGauge,
+}
+
+impl Fleet {
+    pub fn new(discovery: Arc<Discovery>, keyspace: &KeyspaceSettings) -> Arc<Self> {
+        let gauge = |name, help| discovery.metrics.gauge(name, help);
+        let gauges = Gauges {
+            size: gauge("fleet_members", "Proxies that serve this cluster, this one included."),
+            older: gauge(
+                "fleet_older_proxies",
+                "Whether proxies run that are too old to be members.",
+            ),
+            up: gauge("fleet_up", "Whether this proxy can keep its entry in the fleet's list."),
+            mismatches: gauge(
+                "keyspace_mismatches",
+                "Other sets of pins and databases that running proxies use on this cluster.",
+            ),
+        };
+        gauges.size.set(1);
+        Arc::new(Self {
+            records: Records::new(discovery.clone()),
+            own: Member::this_proxy(discovery.proxy_id.clone(), layouts::describe(keyspace)),
+            discovery,
+            has_subscribers: AtomicBool::new(false),
+            sums: Sums::default(),
+            known: Mutex::default(),
+            is_watched: AtomicBool::new(false),
+            losses: AtomicU64::new(0),
+            gauges,
+        })
+    }
+
+    /// The number of members, this proxy included.
+    pub fn size(&self) -> usize {
+        self.gauges.size.get() as usize
+    }
+
+    /// Has the list of members read within a second, and not only once in a period.
+    pub fn watch(&self) {
+        self.is_watched.store(true, Relaxed);
+    }
+
+    /// Changes whenever a proxy may have ended. `None` if one could do so unnoticed.
+    pub fn losses(&self) -> Option<u64> {
+        let knows_all = self.gauges.up.get() == 1 && self.gauges.older.get() == 0;
+        knows_all.then(|| self.losses.load(Relaxed))
+    }
+
+    /// Tells the others that this proxy has stopped.
+    pub async fn leave(&self) {
+        if self.gauges.up.get() == 1 {
+            // If this fails, the entry lapses.
+            let _ = timeout(PATIENCE / 4, members::write(&self.records, &self.own, members::LEFT))
+                .await;
+        }
+    }
+
+    /// Reads the totals of [`Sums`], which a proxy with nothing to add does not follow. Returns
+    /// whether there was a need to.
+    pub async fn catch_up_on_sums(self: &Arc<Self>) -> bool {
+        let is_behind = self.sums.latest().is_none() && self.gauges.up.get() == 1;
+        if is_behind {
+            self.briefly(async |fleet| {
+                if fleet.size() == 1 {
+                    fleet.list_members().await?;
+                }
+                fleet.sums.read(&fleet.records).await
+            })
+            .await;
+        }
+        is_behind
+    }
+
+    /// The body of `/fleet`.
+    pub async fn report(self: &Arc<Self>) -> Value {
+        if self.known.lock().listed_at.is_none_or(|at| at.elapsed() > PATIENCE) {
+            self.known.lock().listed_at = Some(Instant::now());
+            self.briefly(async |fleet| fleet.list_members().await).await;
+        }
+        let (known, own) = (self.known.lock(), &self.own);
+        let others = known.members.iter().filter(|member| member.id != own.id);
+        let members = [own].into_iter().chain(others).map(|member| {
+            let mut row = json!(member);
+            row["agrees"] = json!(member.layout == own.layout);
+            row["is_self"] = json!(member.id == own.id);
+            row
+        });
+        let members = Vec::from_iter(members);
+        let older =
+            |(layout, _): &(String, _)| json!({"layout": layout, "agrees": *layout == own.layout});
+        json!({
+            "id": own.id,
+            "problem": known.problem.as_ref().map(Problem::to_string),
+            "size": if members.len() < MOST_LISTED { members.len() } else { self.size() },
+            "members": members,
+            "older_proxies": Vec::from_iter(known.older.iter().map(older)),
+        })
+    }
+
+    async fn list_members(&self) -> Result<(), Problem> {
+        let now = self.records.now().await?;
+        let entries = members::read(&self.records, MOST_LISTED).await?.into_iter();
+        let mut members = Vec::from_iter(entries.filter(|it| it.end > now).map(|it| it.member));
+        members.sort_by(|left, right| (&left.host, &left.id).cmp(&(&right.host, &right.id)));
+        self.gauges.size.set(self.size().max(members.len()) as i64);
+        self.known.lock().members = members;
+        Ok(())
+    }
+
+    /// Work that takes longer goes on by itself, as cancelling it would cost the connection.
+    async fn briefly(
+        self: &Arc<Self>,
+        work: impl AsyncFnOnce(&Self) -> Result<(), Problem> + 'static,
+    ) {
+        let fleet = self.clone();
+        let _ =
+            timeout(PATIENCE, tokio::task::spawn_local(async move { work(&fleet).await })).await;
+    }
+}
