@@ -53,6 +53,22 @@ groups:
         annotations:
           summary: "Proxies with different pins or databases see different keys."
 
+      - alert: SlotmuxOutOfFleet
+        expr: slotmux_fleet_up == 0 and slotmux_cluster_up == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} cannot keep its entry in the fleet. /fleet says why."
+
+      - alert: SlotmuxMixedVersions
+        expr: |
+          count by (job) (count by (job, version) (slotmux_build_info)) > 1
+          or max by (job) (slotmux_fleet_older_proxies) > 0
+        for: 1h
+        labels: {severity: info}
+        annotations:
+          summary: "The proxies run different versions. /fleet lists them."
+
       # A command's series begins with its first refusal, which increase() alone would miss.
       - alert: SlotmuxRefusesCrossSlot
         expr: |
@@ -74,7 +90,7 @@ groups:
         for: 30m
         labels: {severity: info}
         annotations:
-          summary: "One key takes many writes, which nothing can spread. /hotkeys names it."
+          summary: "One key takes many writes, which only its master can serve. /hotkeys names it."
 
   - name: slotmux-cluster
     rules:

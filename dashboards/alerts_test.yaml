@@ -168,7 +168,46 @@ tests:
         exp_alerts:
           - exp_labels: {severity: info, job: j}
             exp_annotations:
-              summary: "One key takes many writes, which nothing can spread. /hotkeys names it."
+              summary: "One key takes many writes, which only its master can serve. /hotkeys names it."
+
+  - name: a proxy is out of the fleet only if the cluster is not to blame
+    interval: 1m
+    input_series:
+      - series: 'slotmux_fleet_up{job="j", instance="p"}'
+        values: 0x20
+      - series: 'slotmux_cluster_up{job="j", instance="p"}'
+        values: 0x4 1x15
+    alert_rule_test:
+      - {eval_time: 12m, alertname: SlotmuxOutOfFleet, exp_alerts: []}
+      - eval_time: 16m
+        alertname: SlotmuxOutOfFleet
+        exp_alerts:
+          - exp_labels: {severity: warning, job: j, instance: p}
+            exp_annotations:
+              summary: "p cannot keep its entry in the fleet. /fleet says why."
+
+  - name: an upgrade may take an hour
+    interval: 1m
+    input_series:
+      - series: 'slotmux_build_info{job="j", instance="p", version="1"}'
+        values: 1x70
+      - series: 'slotmux_build_info{job="j", instance="q", version="2"}'
+        values: 1x70
+      - series: 'slotmux_fleet_older_proxies{job="k", instance="r"}'
+        values: 1x70
+      - series: 'slotmux_fleet_older_proxies{job="done", instance="s"}'
+        values: 1x30 0x40
+    alert_rule_test:
+      - {eval_time: 50m, alertname: SlotmuxMixedVersions, exp_alerts: []}
+      - eval_time: 65m
+        alertname: SlotmuxMixedVersions
+        exp_alerts:
+          - exp_labels: {severity: info, job: j}
+            exp_annotations:
+              summary: "The proxies run different versions. /fleet lists them."
+          - exp_labels: {severity: info, job: k}
+            exp_annotations:
+              summary: "The proxies run different versions. /fleet lists them."
 
   - name: the cluster is down when no proxy finds it up
     interval: 1m

@@ -168,8 +168,10 @@ impl HealthPoller {
             }
             Err(error) => (Reading::Silent(error.to_string()), None),
         };
-        // An idle proxy rarely reads the topology, so a death or a return may be news to it.
-        if matches!(reading, Reading::Silent(_)) != node.failed {
+        // An idle proxy rarely reads the topology, so a death or a failover may be news to it.
+        let has_other_role = matches!(&reading, Reading::Answered(health)
+            if health.replication_link_up.is_some() != node.master_id.is_some());
+        if has_other_role || matches!(reading, Reading::Silent(_)) != node.failed {
             discovery.refresh_soon();
         }
         if let Some(probe) = self.probes.borrow_mut().get_mut(&node.id) {

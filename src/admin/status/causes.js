@@ -12,14 +12,14 @@ const FULL = 0.98;
 
 // The worst come first.
 export function causesOf(status) {
-  const causes = [...ofCluster(status), ...ofNodes(status), ...ofProxy(status)];
+  const causes = [...ofCluster(status), ...ofNodes(status), ...ofProxy(status), ...ofFleet(status)];
   return ["bad", "warn"].flatMap((level) => causes.filter((cause) => cause[0] === level));
 }
 
 function* ofCluster({ topology, shards }) {
   if (topology.problem) yield ["bad", sentence(topology.problem)];
-  for (const { address, down, slotCount, failed, problem } of shards) {
-    if (!down) continue;
+  const lost = shards.filter((shard) => shard.down);
+  for (const { address, slotCount, failed, problem } of lost.slice(0, MOST_NAMED)) {
     const what = failed ? "has failed" : `does not answer${problem ? ` (${problem})` : ""}`;
     yield ["bad", `Master ${address} ${what}, so nothing serves its ${counted(slotCount, "slot")}.`];
   }
@@ -40,7 +40,7 @@ function* ofNodes({ topology, shards, dead }) {
     ["warn", `Refusing new connections (${refusing[0]?.problem})`, refusing],
     ["warn", "No replica to take over from", owners.filter(isAlone)],
     ["warn", "Not in sync with its master", topology.nodes.filter(isCutOff)],
-    ["warn", "Down", dead],
+    ["warn", "Down until restarted or forgotten", dead],
   ];
   for (const [level, text, nodes] of kinds) {
     if (nodes.length > 0) yield [level, `${text}: ${some(nodes.map((node) => node.address))}.`];
@@ -65,9 +65,17 @@ function* ofProxy({ topology, scrape }) {
   if (scrape.sum("held_requests") > 0 && scrape.earlier?.sum("held_requests") > 0) {
     yield ["warn", "Requests are held until their slots are served again."];
   }
-  if (scrape.sum("keyspace_mismatches") > 0) {
-    yield ["bad", "Other proxies have other pins or databases, and so see other keys."];
+}
+
+function* ofFleet({ fleet, topology }) {
+  const disagrees = ({ agrees }) => !agrees;
+  const names = fleet.members.filter(disagrees).map(({ host, id }) => host || id);
+  if (fleet.older_proxies.some(disagrees)) names.unshift("older proxies");
+  if (names.length > 0) {
+    yield ["bad", `Other pins or databases, and so other keys, are in use on: ${some(names)}.`];
   }
+  // A cluster that is down is cause enough.
+  if (fleet.problem && topology.up) yield ["warn", sentence(fleet.problem)];
 }
 
 function some(names) {
@@ -76,5 +84,5 @@ function some(names) {
 }
 
 function sentence(text) {
-  return `${text[0].toUpperCase()}${text.slice(1)}.`;
+  return `${text[0].toUpperCase()}${text.slice(1).replace(/\.$/, "")}.`;
 }

@@ -5,9 +5,8 @@ import { UNKNOWN, bytes, counted, element, fill, keyed, milliseconds, table, who
 const SVG = "http://www.w3.org/2000/svg";
 
 export function showSections(status) {
-  for (const show of [summary, slotMap, shardTable, hotKeyTables, crossSlotTable, eventTable]) {
-    show(status);
-  }
+  const sections = [summary, slotMap, shardTable, hotKeyTables, crossSlotTable, fleetTable, eventTable];
+  for (const show of sections) show(status);
 }
 
 function masterLabel(address, shards) {
@@ -110,8 +109,14 @@ function shardTable({ shards, scrape }) {
   fill("shards", table(columns, shards, ({ id }) => id, "The cluster has not been reached yet."));
 }
 
-function hotKeyTables({ hotKeys: { mode, threshold, keys, large_replies }, shards }) {
-  fill("hot-key-mode", `mode ${mode}, hot from ${whole(threshold)} requests per second`);
+function hotKeyTables({ hotKeys, shards, fleet }) {
+  const { mode, threshold, fleet_threshold, keys, large_replies } = hotKeys;
+  const limits = `${whole(threshold)} requests per second here, or ${whole(fleet_threshold)} in the fleet`;
+  fill("hot-key-mode", `mode ${mode}, hot from ${limits}`);
+  const rates = (field) => (key) => {
+    const all = fleet.size > 1 ? `fleet ${whole(key[`fleet_${field}`])}` : "";
+    return element("div", "", whole(key[field]), element("small", "total", all));
+  };
   const label = (address) => masterLabel(address, shards);
   const relief = ({ action, copies, reason }) => {
     if (action === "copies") return element("div", "nodes", ...copies.map(label));
@@ -126,8 +131,8 @@ function hotKeyTables({ hotKeys: { mode, threshold, keys, large_replies }, shard
   const identity = ({ db, slot, name }) => `${db} ${slot} ${name}`;
   const hot = [
     ["Key", name],
-    ["Reads/s", (key) => whole(key.reads_per_second), "number"],
-    ["Writes/s", (key) => whole(key.writes_per_second), "number"],
+    ["Reads/s", rates("reads_per_second"), "number"],
+    ["Writes/s", rates("writes_per_second"), "number"],
     ...place,
     ["Copies", relief, "below"],
   ];
@@ -166,6 +171,31 @@ function crossSlotTable({ crossSlot, scrape }) {
   ];
   const identity = ({ name, labels }) => `${name} ${labels.command}`;
   fill("cross-slot", table(columns, used, identity, "No command has been emulated or refused."));
+}
+
+function fleetTable({ fleet: { size, members, older_proxies } }) {
+  const versions = [...Map.groupBy(members, ({ version }) => version)].sort();
+  const counts = versions.map(([version, { length }]) => `${whole(length)} on ${version}`);
+  const parts = [counted(size, "proxy", "proxies"), ...(versions.length > 1 ? counts : [])];
+  if (size > members.length) parts.push(`${whole(members.length)} listed`);
+  if (older_proxies.length > 0) parts.push("and older ones");
+  fill("fleet-size", parts.join(", "));
+
+  const older = older_proxies.map((group) => ({ ...group, host: "Older proxies", id: "" }));
+  const rank = ({ agrees, is_self, id }) => (agrees ? (is_self || !id ? 1 : 2) : 0);
+  const byName = (left, right) => left.host.localeCompare(right.host, "en", { numeric: true });
+  const rows = [...members, ...older].sort((a, b) => rank(a) - rank(b) || byName(a, b));
+  const host = ({ host, is_self }) =>
+    element("span", "", host, element("span", "quiet", is_self ? " (this one)" : ""));
+  const layout = ({ agrees, layout }) =>
+    element("span", agrees ? "quiet" : "bad", agrees ? "same" : `differs: ${layout}`);
+  const columns = [
+    ["Host", host],
+    ["Id", ({ id }) => element("code", "quiet", id), "extra"],
+    ["Version", ({ version }) => version ?? "unknown"],
+    ["Pins and databases", layout],
+  ];
+  fill("fleet", table(columns, rows, ({ id, layout }) => id || layout, "No proxy is known yet."));
 }
 
 function eventTable({ topology: { events } }) {

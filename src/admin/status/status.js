@@ -72,11 +72,11 @@ async function refresh(earlier) {
   const began = performance.now();
   let scrape;
   try {
-    const paths = ["metrics", "topology", "hotkeys", "crossslot"];
+    const paths = ["metrics", "topology", "hotkeys", "crossslot", "fleet"];
     const [metrics, ...pages] = await Promise.all(paths.map(read));
-    const [topology, hotKeys, crossSlot] = pages.map((page) => JSON.parse(page));
+    const [topology, hotKeys, crossSlot, fleet] = pages.map((page) => JSON.parse(page));
     scrape = new Scrape(metrics, earlier);
-    const status = { scrape, topology, hotKeys, crossSlot, ...shardsOf(topology) };
+    const status = { scrape, topology, hotKeys, crossSlot, fleet, ...shardsOf(topology) };
     showSections(status);
     const causes = causesOf(status);
     const level = causes[0]?.[0] ?? "good";

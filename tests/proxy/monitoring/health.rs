@@ -57,7 +57,8 @@ fn the_process_describes_itself() {
 fn a_replica_shows_its_lag_and_then_its_promotion() {
     let plan = ClusterPlan { masters: 1, replicas_per_master: 1, ..ClusterPlan::default() };
     let cluster = Cluster::with_plan(plan);
-    let proxy = Proxy::with_config(&cluster, QUICK);
+    // Only the polls can tell it of the failover.
+    let proxy = Proxy::with_config(&cluster, "cluster: {health_poll: 50ms, refresh: 1h}");
     let lag = || gauge(&proxy, &cluster, "replication_lag_bytes", 1);
     eventually("the replica is in sync", || lag() == Some(0));
 

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use super::browser::Page;
+use super::json_at;
 use super::load::{HOT_KEY, with_loaded_proxy};
 use crate::support::*;
 
@@ -190,6 +191,32 @@ fn shards_keep_their_colours_through_a_failover_and_a_reshard() {
     page.wait_for("#dead-nodes", &from.to_string());
     page.wait_for("#events", &format!("{} became a master", cluster.address(heir)));
     assert_eq!(colours(&mut page, [heir, 1, 2]), before);
+}
+
+#[test]
+#[ignore = "needs chromium"]
+fn the_page_shows_the_fleet_its_rates_and_who_disagrees() {
+    let cluster = Cluster::start();
+    let settings = "hot_keys: {threshold: 1000000, fleet_threshold: 20}";
+    let [shown, busy] = [(); 2].map(|()| Proxy::with_config(&cluster, settings));
+    let (mut page, mut clients) = (Page::of(&shown), [shown.client(), busy.client()]);
+    page.wait_for("#fleet-size", "2 proxies");
+    assert_eq!(page.text("#fleet").matches(env!("CARGO_PKG_VERSION")).count(), 2);
+    assert_eq!(page.text("#fleet").matches("(this one)").count(), 1);
+
+    eventually("the key has a higher rate in the fleet than here", || {
+        clients[0].pipeline(["GET a"; 10]);
+        clients[1].pipeline(["GET a"; 200]);
+        let reads = page.text("#hot-keys td:nth-child(2)").replace(',', "");
+        let rates =
+            reads.split_once("fleet ").map(|(here, all)| [here, all].map(str::parse::<u32>));
+        matches!(rates, Some([Ok(here), Ok(all)]) if here < all)
+    });
+
+    let other = Proxy::with_config(&cluster, "keyspace: {databases: 4}");
+    page.wait_for_cause("bad", "Other pins or databases");
+    let id = json_at(&other, "/fleet")["id"].as_str().unwrap().to_owned();
+    page.wait_for(&format!("#fleet [data-key='{id}']:first-child .bad"), "databases=4");
 }
 
 #[test]
