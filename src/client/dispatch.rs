@@ -153,7 +153,10 @@ impl<'a> Dispatcher<'a> {
             return self.reply(label, question.map_or_else(|error| error, answer));
         }
         if !self.client.session.is_authenticated() {
-            return self.reply(label, NOAUTH);
+            // Libraries try out newer commands on a Sentinel, and give it up if it wants a password.
+            let is_sentinel = self.context.settings().clients.sentinel.is_some();
+            let unknown = || commands::unknown_here(self.context.commands(), request);
+            return self.reply(label, if is_sentinel { unknown() } else { NOAUTH });
         }
         let (client, request) = (self.client.clone(), request.to_buf());
         Flow::Run(Box::pin(async move {

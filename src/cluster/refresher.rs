@@ -21,6 +21,8 @@ const DEADLINE: Duration = Duration::from_secs(3);
 /// How long a node has before the next one is asked as well.
 const HEAD_START: Duration = Duration::from_millis(100);
 const CALM_HEAD_START: Duration = Duration::from_millis(300);
+/// With a shorter `cluster.refresh`, the connections to all nodes stay open, so each gets its turn.
+const CALM_PERIOD: Duration = Duration::from_secs(1);
 /// The time between refreshes while requests wait for one.
 const URGENT_PAUSE: Duration = Duration::from_millis(60);
 /// The time before a refresh that nothing waits for, and between those of a cluster in trouble.
@@ -96,7 +98,8 @@ impl Refresher {
         let is_wanted = demand.soon.swap(false, Relaxed) | demand.urgent.swap(false, Relaxed);
         let (dialer, mut view) = (self.discovery.dialer(), View::clone(&self.discovery.view()));
         dialer.kept.tidy(|id| self.learner.doubt(Some(id)));
-        let is_calm = !is_wanted && view.problem.is_none();
+        let is_calm =
+            !is_wanted && view.problem.is_none() && dialer.settings.refresh >= CALM_PERIOD;
         let report = self.find_report(&dialer, &view.topology, is_calm).await;
         let label = if report.is_ok() { "ok" } else { "failed" };
         self.discovery.counters.refreshes.with_label_values(&[label]).inc();

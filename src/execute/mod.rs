@@ -47,6 +47,8 @@ pub fn start(services: Arc<Services>) -> Rc<Executor> {
     if !executor.services.chores_are_taken.swap(true, Relaxed) {
         spawn_local(across::finish_abandoned_moves(executor.own_caller()));
         spawn_local(scripts::spread_functions(executor.own_caller()));
+        let fleet = executor.services.fleet.clone();
+        spawn_local(pubsub::announce_subscribers(executor.hub.clone(), fleet));
     }
     executor
 }

@@ -37,7 +37,7 @@ use crate::admin;
 use crate::client::Clients;
 use crate::cluster::{Dialer, Discovery, Refresher};
 use crate::config::{ConfigError, ListenAddress, Settings};
-use crate::execute::{Services, pubsub};
+use crate::execute::Services;
 use crate::fleet;
 use crate::metrics::Metrics;
 use crate::migrate;
@@ -110,8 +110,6 @@ impl Server {
         let outcome = runtime.block_on(async {
             let services = Services::new(live.clone(), discovery.clone());
             let (clients, fleet) = (Clients::new(services.clone()), services.fleet.clone());
-            runtime
-                .spawn_local(pubsub::announce_subscribers(services.pubsub.clone(), fleet.clone()));
             let count = live.borrow().workers;
             let workers = Workers::start(count, listeners, &admission, &clients)?;
             let draining = CancellationToken::new();

@@ -7,6 +7,11 @@ from redis import Redis
 from rq import Queue, Worker, get_current_job
 
 
+class PromptWorker(Worker):
+    def unsubscribe(self):
+        """On any server, RQ can otherwise wait a minute for its listening thread to end."""
+
+
 def record(number):
     get_current_job().connection.rpush("done", number)
     return number
@@ -32,6 +37,7 @@ def main():
     connection = Redis.from_url(URL)
     high, default = (Queue(name, connection=connection) for name in ("high", "default"))
     command = ["rq.cli", "worker", "--url", URL, "--quiet", "--with-scheduler"]
+    command += ["--worker-class", "rq_app.PromptWorker"]
     # A worker of one queue waits in BLMOVE, and a worker of several in BLPOP.
     with worker(*command, "default"), worker(*command, "high", "default"):
         wait_until(lambda: Worker.count(connection=connection) == 2)

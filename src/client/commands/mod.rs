@@ -10,4 +10,4 @@ mod unknown;
 pub use auth::{NOAUTH, verify};
 pub use local::ping;
 pub use operation::Operation;
-pub use unknown::{is_http_request_line, learn_command};
+pub use unknown::{is_http_request_line, learn_command, unknown_here};

@@ -3,6 +3,7 @@
 use futures_util::future::join4;
 
 use crate::cluster::{Hold, Query, Retry};
+use crate::command::CommandTable;
 use crate::execute::Caller;
 use crate::resp::{Reply, Request, RequestBuf};
 
@@ -14,14 +15,12 @@ const QUOTED_BYTES: usize = 128;
 pub async fn learn_command(proxy: &Caller, request: &RequestBuf) -> Result<(), Reply> {
     let (gateway, cluster) = (&proxy.gateway, proxy.cluster());
     let is_known = || cluster.view().commands.find(request.view()).is_some();
-    let excerpt = request.view().args().take(QUOTED_BYTES / 2);
-    let mut excerpt: Vec<_> = excerpt.map(|arg| &arg[..arg.len().min(QUOTED_BYTES)]).collect();
+    let mut excerpt = excerpt_of(request.view());
     // A node compares names up to a zero byte. It could take this one for RESET, QUIT or POST,
     // which act on the shared connection even inside MULTI.
     let name: Vec<_> = excerpt[0].iter().map(|&it| if it == 0 { b' ' } else { it }).collect();
     excerpt[0] = &name;
-    let family = cluster.view().commands.named(&String::from_utf8_lossy(&name));
-    let words = if family.is_some_and(|it| it.flags.container) { 2 } else { 1 };
+    let words = words_in_name(&cluster.view().commands, &name);
     let full_name = excerpt[..words.min(excerpt.len())].join(&b'|');
     let mut retry = Retry::new(gateway, cluster.any_slot());
     loop {
@@ -64,6 +63,21 @@ pub async fn learn_command(proxy: &Caller, request: &RequestBuf) -> Result<(), R
         hold.pause("the nodes do not all list the command").await?;
     }
     Ok(())
+}
+
+/// The error as far as the table tells, for a client on whose behalf no node is asked.
+pub fn unknown_here(commands: &CommandTable, request: Request<'_>) -> Reply {
+    let excerpt = excerpt_of(request);
+    unknown_error(&excerpt, words_in_name(commands, excerpt[0]))
+}
+
+fn excerpt_of(request: Request<'_>) -> Vec<&[u8]> {
+    request.args().take(QUOTED_BYTES / 2).map(|arg| &arg[..arg.len().min(QUOTED_BYTES)]).collect()
+}
+
+fn words_in_name(commands: &CommandTable, first: &[u8]) -> usize {
+    let family = commands.named(&String::from_utf8_lossy(first));
+    if family.is_some_and(|it| it.flags.container) { 2 } else { 1 }
 }
 
 /// A server's error for a name of this many words that it does not know.

@@ -66,10 +66,6 @@ impl Announced {
             .then(|| state.held.get(topic).map_or(0, |it| it.difference))
     }
 
-    pub fn holds_any(&self) -> bool {
-        !self.state.lock().held.is_empty()
-    }
-
     /// The oldest outdated topics, with the markers that the node has for them.
     pub fn take_outdated(&self, most: usize) -> Vec<(Topic, Held)> {
         let state = &mut *self.state.lock();
@@ -97,7 +93,7 @@ impl Announced {
         next.is_some()
     }
 
-    /// The connection has ended, and the markers with it.
+    /// The node no longer has the markers.
     pub fn start_over(&self) {
         let state = &mut *self.state.lock();
         let held = std::mem::take(&mut state.held).into_keys();

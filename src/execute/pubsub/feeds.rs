@@ -45,14 +45,18 @@ impl Feeds {
         Self { cluster, registry, round_ended, has_heavy_events, listener, feeds, have_dropped_one }
     }
 
-    /// The main feed of each node that is not known to be silent.
+    /// `None` if the node is known to be silent.
+    pub fn main(&self, node: &Rc<Node>) -> Option<Rc<Feed>> {
+        self.get(node, Lane::Main)
+    }
+
     pub fn to_every_node(&self) -> Vec<Rc<Feed>> {
-        self.cluster.nodes().iter().filter_map(|node| self.get(node, Lane::Main)).collect()
+        self.cluster.nodes().iter().filter_map(|node| self.main(node)).collect()
     }
 
     /// The feed for a channel or pattern, unless the node is known to be silent.
     pub fn for_topic(&self, node: &Rc<Node>, topic: &Topic) -> Option<Rc<Feed>> {
-        let main = self.get(node, Lane::Main)?;
+        let main = self.main(node)?;
         match self.have_dropped_one.borrow().contains(&node.index) {
             true if self.registry.is_heavy(topic) => Some(Lane::Heavy),
             true if self.has_heavy_events.get() => Some(Lane::Quiet),

@@ -59,9 +59,9 @@ impl Hub {
         let (mut checked, mut reviewed) = ((Instant::now(), 0), (Instant::now(), 0));
         loop {
             if topics.is_empty() {
-                if timeout(LINGER, topics.added.notified()).await.is_err() {
+                let is_unused = timeout(LINGER, topics.added.notified()).await.is_err();
+                if is_unused && !feeds.registry.has_subscribers() {
                     feeds.close_all();
-                    topics.added.notified().await;
                 }
                 continue;
             }

@@ -61,8 +61,9 @@ fn the_page_shows_the_cluster_and_key_names_as_they_were_written() {
 
         page.set_width(375);
         let overflows = "it => it.scrollWidth > it.clientWidth";
-        let any = format!("[...document.querySelectorAll('html, .table')].some({overflows})");
-        assert_eq!(page.eval(&any), false, "nothing is off the side of a phone");
+        let wide = format!("[...document.querySelectorAll('html, .table')].filter({overflows})");
+        let names = format!("{wide}.map(it => it.id || it.tagName).join()");
+        assert_eq!(page.eval(&names), "", "nothing is off the side of a phone");
         let bottom = "document.querySelector('#summary').getBoundingClientRect().bottom";
         assert_eq!(page.eval(&format!("{bottom} < innerHeight")), true);
     });
