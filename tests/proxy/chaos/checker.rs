@@ -136,6 +136,13 @@ impl<'a> Checker<'a> {
             Fate::Answered(_) => Violation::Foreign,
             Fate::Failed(text) if !text.starts_with("ERR slotmux: ") => Violation::Leaked,
             Fate::Failed(_) if disruptions.any(|it| !it.kills_a_proxy) => return,
+            // A waiter's timeout is shorter than a planned change can hold it.
+            Fate::Failed(text)
+                if text.ends_with("its own timeout ran out first")
+                    && self.history.handovers.iter().any(|it| operation.overlaps(it)) =>
+            {
+                return;
+            }
             Fate::Disconnected if disruptions.any(|it| it.kills_a_proxy) => return,
             _ => Violation::Unprovoked,
         };

@@ -16,6 +16,8 @@ pub struct History {
     pub disruptions: Vec<Disruption>,
     /// When nodes were killed or frozen, or the links between them were replaced.
     pub crashes: Vec<RangeInclusive<Instant>>,
+    /// When slots changed hands by plan.
+    pub handovers: Vec<RangeInclusive<Instant>>,
     pub atomic_migrations: Vec<RangeInclusive<Instant>>,
     pub exposures: Vec<Exposure>,
     /// When the cluster bus could lose or delay what was published on the channels of some slots.

@@ -66,7 +66,7 @@ impl<'a> Checker<'a> {
             |it: &RangeInclusive<Instant>| (*it.start()..*it.end() + TOLD_WITHIN).contains(&end);
         let is_explained = match subscription.kind {
             // It cannot always follow its slot without a gap.
-            Kind::ShardChannels => true,
+            Kind::ShardChannels => history.handovers.iter().any(explains),
             // An importer does not mark where the events of its own clients begin.
             Kind::KeyEvents | Kind::KeyspacePattern => {
                 history.atomic_migrations.iter().any(explains)

@@ -45,12 +45,7 @@ fn promises_hold_under_chaos() {
     while totals.is_empty() || start.elapsed() < duration {
         let mut events = EVENTS;
         rng.shuffle(&mut events);
-        let mut round =
-            arena.play(rng.u64(100_000..1_000_000), &events, Duration::from_millis(200));
-        // Subscribers still meet rare races, which are for `make chaos` to find.
-        if duration.is_zero() {
-            round.history.subscriptions.clear();
-        }
+        let round = arena.play(rng.u64(100_000..1_000_000), &events, Duration::from_millis(200));
         let checker = Checker::check(&round.history);
         if !checker.findings.is_empty() {
             explain(&checker);

@@ -105,6 +105,9 @@ impl Nemesis<'_> {
                 .exposures
                 .push(Exposure { time: time.clone(), slots: (0..16384).collect() });
         }
+        if matches!(event, Failover | Reshard | Resize) {
+            self.history.handovers.push(time.clone());
+        }
         if !went_to_plan || !matches!(event, RestartReplica | Failover | Reshard | Resize) {
             self.history.disruptions.push(Disruption { time, kills_a_proxy: event == KillProxy });
         }

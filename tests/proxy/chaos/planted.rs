@@ -257,12 +257,13 @@ fn what_a_subscriber_misses_or_hears_amiss_is_caught() {
     for kind in [Kind::Channels, Kind::Pattern, Kind::ShardChannels] {
         assert_caught(Violation::Reordered, |it| subscription(it, kind).tokens.reverse());
     }
-    for kind in [Kind::Pattern, Kind::KeyEvents] {
+    for kind in KINDS {
         assert_caught(Violation::Unprovoked, |it| subscription(it, kind).was_closed = true);
     }
     assert_caught(Violation::Unprovoked, |it| {
         subscription(it, Kind::Channels).was_closed = true;
-        it.atomic_migrations = vec![it.subscriptions[0].time.clone()];
+        it.handovers = vec![subscription(it, Kind::Channels).time.clone()];
+        it.atomic_migrations = it.handovers.clone();
     });
 }
 
@@ -281,6 +282,7 @@ fn only_a_timely_disconnection_or_a_crash_at_its_time_excuses_a_missed_message()
         let subscription = subscription(&mut history, Kind::ShardChannels);
         subscription.was_closed = closed.is_some();
         subscription.time = *subscription.time.start()..=closed.unwrap_or(sent);
+        history.handovers = Vec::from_iter(closed.map(|moment| moment..=moment));
         history.crashes = Vec::from_iter(crash.map(|moment| moment..=moment));
         assert_eq!(Checker::check(&history).findings.is_empty(), is_excused);
     }
