@@ -63,7 +63,8 @@ keyspace:
   databases: 16
   pins: []                  # keys kept in one slot, so that scripts and WATCH can span them
   # pins:
-  #   - {name: bull, prefixes: ["bull:"]}
+  #   - {name: rq, prefixes: ["rq:"]}
+  #   - {name: bull, groups: ["bull:*:"]}   # one slot for each queue
   #   - {name: celery, database: 2}
   gather_limit: 64mb        # data that one emulated command may copy between slots
   module_commands: []       # those without keys that cover the whole cluster, such as ["ft.*"]

@@ -4,6 +4,7 @@
 //! `docs/architecture.md` has the module map.
 
 mod admin;
+mod advice;
 pub mod cli;
 mod client;
 mod cluster;
@@ -17,5 +18,6 @@ pub mod keyspace;
 mod metrics;
 mod migrate;
 mod net;
+mod plan;
 pub mod resp;
 mod server;

@@ -4,6 +4,7 @@ mod check;
 mod demo;
 mod denials;
 mod migrate;
+mod plan;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -32,6 +33,8 @@ enum Action {
     Check(Flags),
     /// Start a throwaway local cluster and a proxy before it, on port 6380
     Demo(Flags),
+    /// Watch a standalone server's traffic, and print the settings that it needs on a cluster
+    Plan(crate::plan::Options),
     /// Move the keys that the keyspace settings hide to their new stored names
     Remap {
         #[command(flatten)]
@@ -56,6 +59,7 @@ pub fn main() -> ExitCode {
         None => serve(&arguments.flags),
         Some(Action::Check(flags)) => check::run(&flags),
         Some(Action::Demo(flags)) => demo::run(&flags),
+        Some(Action::Plan(options)) => plan::run(&options),
         Some(Action::Remap { options, flags }) => {
             migrate::run(&flags, crate::migrate::remap, &options)
         }

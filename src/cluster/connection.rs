@@ -85,7 +85,7 @@ impl Connection {
             && self.frames.read_buffer().is_empty()
     }
 
-    pub(super) fn into_stream(self) -> Stream {
+    pub fn into_stream(self) -> Stream {
         self.frames.into_inner()
     }
 }

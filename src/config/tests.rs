@@ -231,6 +231,18 @@ fn mistakes_give_the_line_the_key_and_what_was_expected() {
             "4: keyspace.pins: pins \"a\" and \"b\" overlap",
         ),
         (
+            "keyspace:\n  pins:\n  - name: a\n    groups:\n    - 'a:*'\n    - 'b:*:*'",
+            "6: keyspace.pins: expected a group pattern with exactly one `*`",
+        ),
+        (
+            "keyspace:\n  pins:\n  - {name: a, groups: []}",
+            "3: keyspace.pins: expected a group pattern",
+        ),
+        (
+            "keyspace:\n  pins:\n  - {name: a, groups: ['a:*:', 'a:b*']}",
+            "3: keyspace.pins: the group pattern \"a:*:\" overlaps",
+        ),
+        (
             "keyspace:\n  pins:\n  - {name: a, database: 16}",
             "3: keyspace.pins: expected a database below",
         ),

@@ -16,7 +16,7 @@ use super::address::parse_local;
 use super::error::Mistake;
 use super::yaml::{Value, Yaml};
 use super::{Address, ListenAddress, Secret};
-use crate::keyspace::Pin;
+use crate::keyspace::{GroupPattern, Pin};
 
 /// Far beyond any use, and short enough to add to an `Instant` without overflow.
 const LONGEST_DURATION: Duration = Duration::from_secs(365 * 24 * 3600);
@@ -205,13 +205,14 @@ impl Yaml {
     }
 
     pub fn pin(&self) -> Result<Pin, Mistake> {
-        let (mut name, mut database, mut prefixes) = (None, None, None);
+        let (mut name, mut database, mut prefixes, mut groups) = (None, None, None, None);
         for [field, value] in self.entries()? {
             let repeated = match field.text()? {
                 "name" => name.replace(value.text()?).is_some(),
                 "database" => database.replace(value.number(0..=u32::MAX)?).is_some(),
                 "prefixes" => prefixes.replace(value.byte_strings()?).is_some(),
-                _ => return Err(field.expected("one of name, database, prefixes")),
+                "groups" => groups.replace(value.group_patterns()?).is_some(),
+                _ => return Err(field.expected("one of name, database, prefixes, groups")),
             };
             if repeated {
                 return Err(field.mistake("expected each key of a pin once"));
@@ -221,7 +222,21 @@ impl Yaml {
             name: name.ok_or_else(|| self.mistake("expected a name for the pin"))?.to_owned(),
             database: database.unwrap_or(0),
             prefixes: prefixes.unwrap_or_default(),
+            groups: groups.unwrap_or_default(),
         })
+    }
+
+    fn group_patterns(&self) -> Result<Vec<GroupPattern>, Mistake> {
+        const EXPECTED: &str = "a group pattern with exactly one `*`, such as \"bull:*:\"";
+        // Without one, the pin would take its whole database.
+        if self.items().is_empty() {
+            return Err(self.mistake(format!("expected {EXPECTED}")));
+        }
+        let parse = |item: &Yaml| {
+            let text = item.text()?;
+            text.parse().map_err(|()| item.mistake(format!("expected {EXPECTED}, found {text:?}")))
+        };
+        self.items().iter().map(parse).collect()
     }
 
     /// `parse` gets the text trimmed and in lower case.

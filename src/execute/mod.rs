@@ -32,7 +32,8 @@ use crate::command::{Call, Command, Kind, Wide};
 use crate::keyspace::is_reserved;
 use crate::net::LARGE;
 use crate::resp::Reply;
-use checks::{NO_ROUTE, check_length, check_module, check_supported};
+pub use checks::NO_ROUTE;
+use checks::{check_length, check_module, check_supported};
 
 pub use crate::net::{Budget, Pressure, Reservation};
 pub use checks::{reserved_name_error, unsupported};

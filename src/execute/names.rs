@@ -5,6 +5,7 @@ use std::borrow::Cow;
 use memchr::{memchr, memmem};
 
 use super::{Context, across, reserved_name_error};
+use crate::advice::{Member, Tie};
 use crate::command::{AcrossSlots, Call, Command, KeyLayout, Kind, sort_options};
 use crate::keyspace::{Names, RESERVED, is_reserved, parse_stored, slot_of};
 use crate::resp::{Reply, Request, RequestBuf, RespWrite, split_aggregate, split_frame};
@@ -108,7 +109,9 @@ fn sort_with_stored_patterns(context: &Context, call: &Call) -> Result<RequestBu
         let stored_start = names.stored(db, start);
         if !names.decides_slot(db, start) || slot_of(&stored_start) != slot_of(&args[1]) {
             let keys = [&args[1][..], &names.stored(db, pattern)];
-            return Err(across::refuse(context, &call.command.name, &keys));
+            let members = call.keys().map(Member::key).chain([Member::start(start)]).collect();
+            let remedy = across::remedy_for(context, Tie { db, members, ..Tie::default() });
+            return Err(across::refuse_with(context, &call.command.name, &keys, &remedy));
         }
         args[index] = [&stored_start, rest].concat().into();
     }

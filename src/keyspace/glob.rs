@@ -39,8 +39,8 @@ pub fn key_matches(pattern: &[u8], key: &[u8]) -> bool {
 }
 
 /// Bytes that every match of `pattern` starts with.
-pub(super) fn literal_prefix(pattern: &[u8]) -> &[u8] {
-    pattern.split(|byte| b"*?[]\\".contains(byte)).next().unwrap_or_default()
+pub fn literal_prefix(pattern: &[u8]) -> &[u8] {
+    pattern.split(|byte| b"*?[\\".contains(byte)).next().unwrap_or_default()
 }
 
 fn skip_stars(mut pattern: &[u8]) -> &[u8] {

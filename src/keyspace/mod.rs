@@ -1,13 +1,15 @@
 //! Key names: the slot they hash to, the name they are stored under, and the patterns they match.
 
 mod glob;
+mod group;
 mod names;
 mod pin;
 mod reserved;
 mod shown;
 mod slot;
 
-pub(crate) use glob::{glob_matches, key_matches};
+pub(crate) use glob::{glob_matches, key_matches, literal_prefix};
+pub(crate) use group::GroupPattern;
 pub(crate) use names::{Names, parse_stored};
 pub(crate) use pin::Pin;
 pub use reserved::own_key;
@@ -18,7 +20,7 @@ pub(crate) use slot::{SLOT_COUNT, Slot, hash_tag, slot_of};
 
 /// Property tests use a fixed seed, so a failure repeats.
 #[cfg(test)]
-fn seeded(cases: u32) -> proptest::test_runner::Config {
+pub(crate) fn seeded(cases: u32) -> proptest::test_runner::Config {
     proptest::test_runner::Config {
         cases,
         rng_seed: proptest::test_runner::RngSeed::Fixed(16384),

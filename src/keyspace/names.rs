@@ -7,8 +7,10 @@
 //! | database 0, no pin | `KEY`                 |
 //! | database N, no pin | `__slotmux:N:{T}KEY`  |
 //! | covered by pin P   | `__slotmux:{P}:N:KEY` |
+//! | in a group         | `__slotmux:N:{T}KEY`  |
 //!
 //! T is [`tag_for_slot`] of the key's own slot, so keys that share a slot do so in every database.
+//! In a group it is that of the group's name, and N may be 0.
 
 use std::borrow::Cow;
 use std::collections::BTreeSet;
@@ -16,7 +18,7 @@ use std::collections::BTreeSet;
 use super::glob::literal_prefix;
 use super::pin::{self, Pin, PinError};
 use super::reserved::tagged_name;
-use super::{RESERVED, hash_tag, is_reserved, slot_of, tag_for_slot};
+use super::{GroupPattern, RESERVED, Slot, hash_tag, is_reserved, slot_of, tag_for_slot};
 
 const FORMAT_VERSION: u8 = 1;
 
@@ -42,8 +44,12 @@ impl Names {
 
     /// Whether all keys that begin with `start` are stored in one slot, behind the same prefix.
     pub fn decides_slot(&self, db: u32, start: &[u8]) -> bool {
-        self.pin_of(db, start).is_some()
-            || hash_tag(start).is_some() && !self.pins.iter().any(|it| it.covers_some(db, start))
+        match self.place_of(db, start) {
+            Some((_, group)) => group.is_none_or(|group| group.decides_slot(start)),
+            None => {
+                hash_tag(start).is_some() && !self.pins.iter().any(|it| it.covers_some(db, start))
+            }
+        }
     }
 
     /// Whether every key of `db` is stored under its own name.
@@ -52,17 +58,42 @@ impl Names {
         db == 0 && self.pins.iter().all(|pin| pin.database != 0)
     }
 
-    #[inline]
     pub fn pin_of(&self, db: u32, key: &[u8]) -> Option<&Pin> {
-        self.pins.iter().find(|pin| pin.covers(db, key))
+        Some(self.place_of(db, key)?.0)
+    }
+
+    /// The pin that covers a key, with the pattern that does if the key is in a group.
+    #[inline]
+    pub fn place_of(&self, db: u32, key: &[u8]) -> Option<(&Pin, Option<&GroupPattern>)> {
+        self.pins_in(db).find_map(|pin| {
+            if pin.own_prefixes().any(|prefix| key.starts_with(prefix)) {
+                return Some((pin, None));
+            }
+            Some((pin, Some(pin.groups.iter().find(|group| key.starts_with(&group.start))?)))
+        })
     }
 
     #[inline]
     pub fn stored<'a>(&self, db: u32, key: &'a [u8]) -> Cow<'a, [u8]> {
-        match self.pin_of(db, key) {
-            Some(pin) => pin.stored(key).into(),
-            None if db == 0 => key.into(),
-            None => tagged_name(itoa::Buffer::new().format(db), slot_of(key), key).into(),
+        match self.form_of(db, key) {
+            Form::Plain => key.into(),
+            Form::Tagged(slot) => Self::tagged(db, slot, key).into(),
+            Form::Pinned(pin) => pin.stored(key).into(),
+        }
+    }
+
+    /// The stored name of a key of `slot` that is in a group, or in a numbered database and no pin.
+    pub fn tagged(db: u32, slot: Slot, key: &[u8]) -> Vec<u8> {
+        tagged_name(itoa::Buffer::new().format(db), slot, key)
+    }
+
+    #[inline]
+    fn form_of(&self, db: u32, key: &[u8]) -> Form<&Pin> {
+        match self.place_of(db, key) {
+            Some((pin, None)) => Form::Pinned(pin),
+            Some((_, Some(group))) => Form::Tagged(slot_of(group.name_in(key))),
+            None if db == 0 => Form::Plain,
+            None => Form::Tagged(slot_of(key)),
         }
     }
 
@@ -70,9 +101,14 @@ impl Names {
     ///
     /// `None` for slotmux's own keys, and for keys written under other pins, which these hide.
     pub fn original<'a>(&self, stored: &'a [u8]) -> Option<(u32, &'a [u8])> {
-        let StoredName { pin, db, key } = StoredName::parse(stored)?;
-        let current_pin = self.pin_of(db, key).map(|pin| pin.name.as_bytes());
-        (pin == current_pin).then_some((db, key))
+        let StoredName { form, db, key } = StoredName::parse(stored)?;
+        let is_current = match (form, self.form_of(db, key)) {
+            (Form::Plain, Form::Plain) => true,
+            (Form::Tagged(slot), Form::Tagged(current)) => slot == current,
+            (Form::Pinned(name), Form::Pinned(pin)) => name == pin.name.as_bytes(),
+            _ => false,
+        };
+        is_current.then_some((db, key))
     }
 
     /// A MATCH pattern that lets through the stored name of each key of `db` that matches
@@ -83,12 +119,12 @@ impl Names {
         let pattern = pattern.unwrap_or(b"*");
         let start = literal_prefix(pattern);
         let partly_pinned = self.pins.iter().any(|pin| pin.covers_some(db, start));
-        let before_key = match (self.pin_of(db, start), db, partly_pinned) {
-            (Some(pin), _, _) => pin.stored_prefix(),
+        let before_key = match (self.place_of(db, start), db, partly_pinned) {
+            (Some((pin, None)), _, _) => pin.stored_prefix(),
             (None, 0, _) if pattern == b"*" => return None,
             (None, 0, false) => Vec::new(),
             (None, 0, true) => b"*".to_vec(),
-            (None, _, false) => format!("__slotmux:{db}:{{????}}").into_bytes(),
+            (Some(_), _, _) | (None, _, false) => format!("__slotmux:{db}:{{????}}").into_bytes(),
             (None, _, true) => format!("__slotmux*:{db}:*").into_bytes(),
         };
         Some([&before_key, pattern].concat())
@@ -105,6 +141,9 @@ impl Names {
                 hash.update(format!("{}:", prefix.len()).as_bytes());
                 hash.update(prefix);
             }
+            for pattern in BTreeSet::from_iter(pin.groups.iter().map(GroupPattern::to_string)) {
+                hash.update(format!("*{}:{pattern}", pattern.len()).as_bytes());
+            }
         }
         let mut digest = hash.digest().to_string();
         digest.truncate(16);
@@ -117,8 +156,15 @@ pub fn parse_stored(stored: &[u8]) -> Option<(u32, &[u8])> {
     StoredName::parse(stored).map(|name| (name.db, name.key))
 }
 
+/// What precedes a key in its stored name.
+enum Form<P> {
+    Plain,
+    Tagged(Slot),
+    Pinned(P),
+}
+
 struct StoredName<'a> {
-    pin: Option<&'a [u8]>,
+    form: Form<&'a [u8]>,
     db: u32,
     key: &'a [u8],
 }
@@ -126,7 +172,7 @@ struct StoredName<'a> {
 impl<'a> StoredName<'a> {
     fn parse(stored: &'a [u8]) -> Option<Self> {
         let name = match stored.strip_prefix(RESERVED) {
-            None => Self { pin: None, db: 0, key: stored },
+            None => Self { form: Form::Plain, db: 0, key: stored },
             Some([b'{', rest @ ..]) => Self::parse_pinned(rest)?,
             Some(rest) => Self::parse_numbered(rest)?,
         };
@@ -138,7 +184,7 @@ impl<'a> StoredName<'a> {
         let (braced, rest) = split_at_colon(text)?;
         let pin = braced.strip_suffix(b"}").filter(|name| pin::is_pin_name(name))?;
         let (db, key) = split_database(rest)?;
-        Some(Self { pin: Some(pin), db, key })
+        Some(Self { form: Form::Pinned(pin), db, key })
     }
 
     /// Parses `N:{T}KEY`.
@@ -146,7 +192,8 @@ impl<'a> StoredName<'a> {
         let (db, rest) = split_database(text)?;
         let (tag, rest) = rest.strip_prefix(b"{")?.split_first_chunk()?;
         let key = rest.strip_prefix(b"}")?;
-        (db != 0 && *tag == tag_for_slot(slot_of(key))).then_some(Self { pin: None, db, key })
+        let slot = slot_of(tag);
+        (*tag == tag_for_slot(slot)).then_some(Self { form: Form::Tagged(slot), db, key })
     }
 }
 
@@ -172,8 +219,12 @@ mod tests {
     use crate::keyspace::pin::tests::pin;
 
     fn pinned() -> Names {
-        let pins =
-            vec![pin("bull", 0, &["b:", "aa"]), pin("rq", 1, &["b:"]), pin("celery", 2, &[])];
+        let pins = vec![
+            pin("bull", 0, &["b:", "aa"]),
+            pin("rq", 1, &["b:", "a*"]),
+            pin("celery", 2, &[]),
+            pin("groups", 0, &["ab*:", ":*}:"]),
+        ];
         Names::new(pins).unwrap()
     }
 
@@ -181,7 +232,10 @@ mod tests {
     fn the_stored_format_is_fixed() {
         for (db, key, stored) in [
             (0, "a", "a"),
-            (1, "a", "__slotmux:1:{0ays}a"),
+            (3, "a", "__slotmux:3:{0ays}a"),
+            (0, "aba:1", "__slotmux:0:{0ays}aba:1"),
+            (0, "abx{a}:1", "__slotmux:0:{0ays}abx{a}:1"),
+            (1, "aa", "__slotmux:1:{0ays}aa"),
             (15, "{a}:q", "__slotmux:15:{0ays}{a}:q"),
             (0, "b:1", "__slotmux:{bull}:0:b:1"),
             (1, "b:{a}", "__slotmux:{rq}:1:b:{a}"),
@@ -207,6 +261,10 @@ mod tests {
             ("__slotmux:2:{0ays}a", 2, "a"),
             ("__slotmux:{gone}:0:b:1", 0, "b:1"),
             ("__slotmux:{bull}:0:z", 0, "z"),
+            ("__slotmux:0:{0ays}a", 0, "a"),
+            ("__slotmux:3:{0000}a", 3, "a"),
+            ("__slotmux:1:{0ays}a", 1, "a"),
+            ("aba:1", 0, "aba:1"),
         ] {
             assert_eq!(pinned().original(stored.as_bytes()), None);
             assert_eq!(parse_stored(stored.as_bytes()), Some((db, key.as_bytes())));
@@ -218,11 +276,10 @@ mod tests {
         for stored in [
             "__slotmux:",
             "a:__slotmux:copy",
-            "__slotmux:0:{0ays}a",
             "__slotmux:01:{0ays}a",
             "__slotmux:+1:{0ays}a",
             "__slotmux:4294967297:{0ays}a",
-            "__slotmux:1:{0000}a",
+            "__slotmux:1:{zzzz}a",
             "__slotmux:1:{0a",
             "__slotmux:{}:0:a",
             "__slotmux:{bull}:0",
@@ -240,6 +297,7 @@ mod tests {
             (0, Some("b:*"), Some("__slotmux:{bull}:0:b:*")),
             (0, Some("b*"), Some("*b*")),
             (1, None, Some("__slotmux*:1:**")),
+            (0, Some("abc:*"), Some("__slotmux:0:{????}abc:*")),
             (2, None, Some("__slotmux:{celery}:2:*")),
             (3, Some("a?"), Some("__slotmux:3:{????}a?")),
         ] {
@@ -255,7 +313,12 @@ mod tests {
         let both = of(&[first, second.clone()]);
         assert_eq!(both, "c44d40dbb44a3968");
         assert_eq!(both, of(&[second.clone(), pin("a", 0, &["y", "x"])]));
-        for changed in [pin("c", 0, &["x", "y"]), pin("a", 2, &["x", "y"]), pin("a", 0, &["xy"])] {
+        for changed in [
+            pin("c", 0, &["x", "y"]),
+            pin("a", 2, &["x", "y"]),
+            pin("a", 0, &["xy"]),
+            pin("a", 0, &["x", "y*"]),
+        ] {
             assert_ne!(both, of(&[changed, second.clone()]));
         }
     }
@@ -268,7 +331,20 @@ mod tests {
             let (names, key) = (pinned(), key.as_bytes());
             let stored = names.stored(db, key);
             prop_assert_eq!(names.original(&stored), Some((db, key)));
-            prop_assert_eq!(slot_of(&stored), names.pin_of(db, key).map_or(slot_of(key), Pin::slot));
+            let slot = match names.place_of(db, key) {
+                Some((pin, group)) => group.map_or(pin.slot(), |it| slot_of(it.name_in(key))),
+                None => slot_of(key),
+            };
+            prop_assert_eq!(slot_of(&stored), slot);
+        }
+
+        #[test]
+        fn a_start_that_decides_the_slot_does_so_for_every_key(
+            db in 0..4_u32, start in "(ab|:|a)?[a:{}]{0,5}", rest in "[ab:{}]{0,3}",
+        ) {
+            let (names, key) = (pinned(), start.clone() + &rest);
+            let slot = |key: &str| slot_of(&names.stored(db, key.as_bytes()));
+            prop_assert!(!names.decides_slot(db, start.as_bytes()) || slot(&start) == slot(&key));
         }
 
         #[test]

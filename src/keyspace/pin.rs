@@ -1,13 +1,15 @@
-//! Pins: sets of keys that are stored in one slot.
+//! Pins: sets of keys that are stored in one slot, or in one slot for each of their groups.
 
-use super::{RESERVED, Slot, slot_of};
+use super::{GroupPattern, RESERVED, Slot, slot_of};
 
-/// The keys of one database that start with one of `prefixes`, or all of them if there is none.
-#[derive(Clone, Debug, PartialEq, Eq)]
+/// The keys of one database that start with one of `prefixes` or match one of `groups`, or all of
+/// them if it has neither.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Pin {
     pub name: String,
     pub database: u32,
     pub prefixes: Vec<Vec<u8>>,
+    pub groups: Vec<GroupPattern>,
 }
 
 /// Why a list of pins is invalid. `index` is the position of the pin at fault.
@@ -18,7 +20,7 @@ pub struct PinError {
 }
 
 impl Pin {
-    /// The slot that holds all of the pin's keys.
+    /// The slot of the pin's keys that are in no group.
     pub fn slot(&self) -> Slot {
         slot_of(self.name.as_bytes())
     }
@@ -34,27 +36,36 @@ impl Pin {
         [RESERVED, b"{", self.name.as_bytes(), b"}:", database, b":", key].concat()
     }
 
-    pub(super) fn covers(&self, db: u32, key: &[u8]) -> bool {
-        self.database == db && self.any_prefix(|prefix| key.starts_with(prefix))
+    /// The prefixes of the keys in the pin's own slot. That of a whole database is empty.
+    pub fn own_prefixes(&self) -> impl Iterator<Item = &[u8]> {
+        let is_whole = self.prefixes.is_empty() && self.groups.is_empty();
+        self.prefixes.iter().map(Vec::as_slice).chain(is_whole.then_some(&b""[..]))
+    }
+
+    /// What the keys that it covers begin with.
+    pub fn starts(&self) -> impl Iterator<Item = &[u8]> {
+        self.own_prefixes().chain(self.groups.iter().map(|group| &group.start[..]))
     }
 
     /// Whether the pin covers at least one key of `db` that begins with `start`.
     pub(super) fn covers_some(&self, db: u32, start: &[u8]) -> bool {
-        self.database == db
-            && self.any_prefix(|prefix| start.starts_with(prefix) || prefix.starts_with(start))
-    }
-
-    /// Listing no prefix is the same as listing the empty one.
-    fn any_prefix(&self, test: impl Fn(&[u8]) -> bool) -> bool {
-        if self.prefixes.is_empty() {
-            return test(b"");
-        }
-        self.prefixes.iter().any(|prefix| test(prefix))
+        self.database == db && self.starts().any(|own| overlap(own, start))
     }
 
     fn overlaps(&self, other: &Pin) -> bool {
-        self.any_prefix(|prefix| other.covers_some(self.database, prefix))
+        self.starts().any(|start| other.covers_some(self.database, start))
     }
+
+    /// A pattern that shares keys with another entry of this pin, which leaves their slot in doubt.
+    fn ambiguous_group(&self) -> Option<&GroupPattern> {
+        let sharers =
+            |it: &GroupPattern| self.starts().filter(|own| overlap(own, &it.start)).count();
+        self.groups.iter().find(|group| sharers(group) > 1)
+    }
+}
+
+fn overlap(one: &[u8], other: &[u8]) -> bool {
+    one.starts_with(other) || other.starts_with(one)
 }
 
 pub(super) fn is_pin_name(name: &[u8]) -> bool {
@@ -71,6 +82,12 @@ pub(super) fn validate(pins: &[Pin]) -> Result<(), PinError> {
             format!("expected a name of its own for each pin, found {name:?} twice")
         } else if let Some(Pin { name: other, .. }) = earlier.iter().find(|it| it.overlaps(pin)) {
             format!("pins {other:?} and {name:?} overlap; expected at most one pin to cover a key")
+        } else if let Some(group) = pin.ambiguous_group() {
+            format!(
+                "the group pattern {:?} overlaps another pattern or prefix of pin {name:?}; \
+                 expected each key to match one at most",
+                group.to_string()
+            )
         } else {
             continue;
         };
@@ -83,11 +100,14 @@ pub(super) fn validate(pins: &[Pin]) -> Result<(), PinError> {
 pub(super) mod tests {
     use super::*;
 
-    pub fn pin(name: &str, database: u32, prefixes: &[&str]) -> Pin {
+    /// An entry with a star is a group pattern.
+    pub fn pin(name: &str, database: u32, entries: &[&str]) -> Pin {
+        let (groups, prefixes): (Vec<&str>, _) = entries.iter().partition(|it| it.contains('*'));
         Pin {
             name: name.into(),
             database,
-            prefixes: prefixes.iter().map(|&prefix| prefix.into()).collect(),
+            prefixes: prefixes.into_iter().map(Vec::from).collect(),
+            groups: groups.into_iter().map(|it| it.parse().unwrap()).collect(),
         }
     }
 
@@ -105,12 +125,23 @@ pub(super) mod tests {
     }
 
     #[test]
+    fn a_key_matches_one_pattern_of_a_pin_at_most() {
+        for entries in [["a:*", "a:*"], ["a:*:", "a:*."], ["a:*", "a:b:*"], ["a:b", "a:*"]] {
+            assert!(fails(&[pin("a", 0, &entries)], 0, "overlaps"), "{entries:?}");
+        }
+        assert_eq!(validate(&[pin("a", 0, &["lock:*", "lock-signal:*", "locks"])]), Ok(()));
+    }
+
+    #[test]
     fn two_pins_may_not_cover_one_key() {
         for (other, overlaps) in [
             (pin("b", 0, &["job:"]), true),
             (pin("b", 0, &["x", "job:mail"]), true),
             (pin("b", 0, &["j"]), true),
             (pin("b", 0, &[]), true),
+            (pin("b", 0, &["job:a:*:"]), true),
+            (pin("b", 0, &["*:"]), true),
+            (pin("b", 0, &["jobs:*:"]), false),
             (pin("b", 0, &["jobs"]), false),
             (pin("b", 1, &[]), false),
         ] {

@@ -1,7 +1,5 @@
 //! `slotmux import`: copies a standalone server's databases, and only reads from that server.
 
-use std::fmt::Display;
-use std::path::PathBuf;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -10,11 +8,12 @@ use tokio::time::timeout;
 use super::Error;
 use super::hidden::SCAN_COUNT;
 use super::report::{Key, KeyResult, Report, progress_bar};
+use super::standalone::{SourceAccess, database_sizes, unreadable};
 use super::transfer::{Source, Transfer};
-use crate::cluster::{Connection, DialError, Dialer, Gateway, Query};
-use crate::config::{ClusterSettings, KeyspaceSettings, Secret};
+use crate::cluster::{Connection, Gateway, Query};
+use crate::config::KeyspaceSettings;
 use crate::execute::wide::split_page;
-use crate::resp::{Protocol, Reply};
+use crate::resp::Reply;
 
 /// For one reply, which may be the dump of a very large value.
 const DEADLINE: Duration = Duration::from_secs(120);
@@ -30,12 +29,8 @@ pub struct ImportOptions {
     /// Copy only this database; may be repeated
     #[arg(long = "database", value_name = "N")]
     pub databases: Vec<u32>,
-    /// A file with the server's password, in place of one in the URL
-    #[arg(long, value_name = "FILE")]
-    pub source_password_file: Option<PathBuf>,
-    /// PEM certificates to trust for the server, in place of the system's roots; turns TLS on
-    #[arg(long, value_name = "FILE")]
-    pub source_ca_file: Option<PathBuf>,
+    #[command(flatten)]
+    pub access: SourceAccess,
 }
 
 /// Copies each key to the database of the same number, under the name that `keyspace` gives it.
@@ -68,45 +63,13 @@ pub async fn import(
     Ok(transfer.report)
 }
 
-/// Reads the lines of INFO such as `db2:keys=10,expires=0`.
-pub(super) fn database_sizes(info: &str) -> Vec<(u32, u64)> {
-    let sizes = info.lines().filter_map(|line| {
-        let (db, counts) = line.strip_prefix("db")?.split_once(":keys=")?;
-        Some((db.parse().ok()?, counts.split(',').next()?.parse().ok()?))
-    });
-    sizes.collect()
-}
-
 struct Standalone(Connection);
 
 impl Standalone {
     async fn connect(options: &ImportOptions) -> Result<Self, Error> {
-        let mut settings = ClusterSettings::for_server(&options.url).map_err(unreadable)?;
-        if let Some(path) = &options.source_password_file {
-            let password = Secret::File(path.clone()).read().map_err(unreadable)?;
-            settings.password = Some(Secret::Inline(password));
-        }
-        if let Some(path) = &options.source_ca_file {
-            settings.tls.get_or_insert_default().ca_file = Some(path.clone());
-        }
-        let (address, deadline) = (settings.seeds[0].clone(), settings.timeout);
-        let dialer = Dialer::new(settings).map_err(unreadable)?;
-        let dial = async { timeout(deadline, dialer.dial(&address, Protocol::Resp2)).await? };
-        let problem = match dial.await {
-            Ok((_, greeting))
-                if greeting.field("mode").is_some_and(|it| it.text() == "cluster")
-                    && (options.databases.is_empty() || options.databases.contains(&0)) =>
-            {
-                "it is a cluster node; expected a standalone server, or --database with a number \
-                 other than 0"
-                    .into()
-            }
-            Ok((connection, _)) => return Ok(Self(connection)),
-            Err(DialError::OwnCredentials(code)) => format!("it wants other credentials ({code})"),
-            Err(DialError::TooOld(_)) => "it lacks HELLO; expected Redis 6.0 or later".into(),
-            Err(error) => error.to_string(),
-        };
-        Err(unreadable(format!("{address}: {problem}")))
+        let copies_first = options.databases.is_empty() || options.databases.contains(&0);
+        let expected = "a standalone server, or --database with a number other than 0";
+        options.access.connect(&options.url, copies_first.then_some(expected)).await.map(Self)
     }
 
     async fn call(&mut self, command: &[&str]) -> Result<Reply, Error> {
@@ -150,8 +113,4 @@ async fn within_deadline<T>(step: impl Future<Output = std::io::Result<T>>) -> R
     let result =
         timeout(DEADLINE, step).await.map_err(|_| unreadable("it did not answer in time"))?;
     result.map_err(unreadable)
-}
-
-fn unreadable(why: impl Display) -> Error {
-    Error::Source(why.to_string())
 }

@@ -10,10 +10,13 @@ mod import;
 mod native;
 mod remap;
 mod report;
+mod standalone;
 mod transfer;
 
 pub use error::Error;
+pub use hidden::hidden_by_pins;
 pub use import::{ImportOptions, import};
 pub use native::native_databases;
 pub use remap::{RemapOptions, problems, remap};
 pub use report::Report;
+pub use standalone::{SourceAccess, database_sizes, unreadable};

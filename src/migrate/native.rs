@@ -4,8 +4,8 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::import::database_sizes;
 use super::report::keys;
+use super::standalone::database_sizes;
 use crate::cluster::{Connection, DialError, Discovery};
 
 const DEADLINE: Duration = Duration::from_secs(10);

@@ -117,7 +117,7 @@ impl Server {
                 runtime.spawn_local(admin::serve(listener, services, draining.clone()));
             }
             let membership = runtime.spawn_local(fleet::take_part(fleet.clone()));
-            runtime.spawn_local(warn_of_native_databases(discovery.clone()));
+            runtime.spawn_local(warn_of_unseen_keys(discovery.clone(), live.borrow().clone()));
             systemd::announce_start();
             let life = async {
                 loop {
@@ -164,9 +164,11 @@ impl Server {
     }
 }
 
-async fn warn_of_native_databases(discovery: Arc<Discovery>) {
+async fn warn_of_unseen_keys(discovery: Arc<Discovery>, settings: Arc<Settings>) {
     discovery.until_ready().await;
     migrate::native_databases(&discovery).await.inspect(|problem| tracing::warn!("{problem}"));
+    let hidden = migrate::hidden_by_pins(&discovery, &settings.keyspace).await;
+    hidden.inspect(|problem| tracing::warn!("{problem}"));
 }
 
 struct StopSignals([Signal; 2]);

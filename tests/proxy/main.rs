@@ -19,6 +19,7 @@ mod life_cycle;
 mod migrating;
 mod monitoring;
 mod neighbours;
+mod plan;
 mod pubsub;
 mod released;
 mod scripts;

@@ -1,134 +1,114 @@
-//! Suggests the pin that would keep some keys in one slot.
+//! Tells a client how its keys could be brought into one slot.
 
-use std::collections::BTreeSet;
-use std::fmt;
+use std::cell::RefCell;
+use std::hash::{BuildHasher, Hash, Hasher};
 
-use crate::keyspace::{Names, Pin};
+use crate::advice::{Anchor, Bystanders, Entry, Member, Tie, Ties, solve};
+use crate::execute::Context;
+use crate::keyspace::{Names, Pin, hash_tag};
 
-/// Keys of more kinds than this are taken to have nothing in common.
-const MOST_PREFIXES: usize = 4;
-const LONGEST_PREFIX: usize = 32;
+const REQUEST_BYTES: usize = 128 << 10;
+/// Of a request's keys, this many are looked at.
+const MOST_KEYS: usize = 256;
 
-pub struct Suggestion {
-    pin: Pin,
-    /// The names of the pins that it takes in.
-    replaces: Vec<String>,
+/// Remembers the kind of keys that a request needs in one slot, by the names that its client knows.
+pub fn note_together<'a>(context: &Context, keys: impl Iterator<Item = &'a [u8]> + Clone) {
+    thread_local!(static RECENT: RefCell<[u64; 256]> = const { RefCell::new([0; 256]) });
+    let first_word =
+        |key: &'a [u8]| &key[..key.iter().take_while(|it| it.is_ascii_alphabetic()).count()];
+    let keys = keys.take(MOST_KEYS);
+    let mut words = keys.clone().map(first_word);
+    // Keys that begin alike end up in one pin anyway.
+    let first = words.next();
+    if words.all(|word| Some(word) == first) || !keys.clone().any(|key| hash_tag(key).is_some()) {
+        return;
+    }
+    let mut hasher = ahash::RandomState::with_seed(0).build_hasher();
+    context.db.hash(&mut hasher);
+    keys.clone().for_each(|key| first_word(key).hash(&mut hasher));
+    let digest = hasher.finish();
+    if RECENT.with_borrow_mut(|it| std::mem::replace(&mut it[digest as usize % 256], digest))
+        != digest
+    {
+        let tie =
+            Tie { db: context.db, members: keys.map(Member::key).collect(), ..Tie::default() };
+        if tie.holds_by_itself() {
+            context.services().across.tagged.lock().add((), tie);
+        }
+    }
 }
 
-/// `None` if the stored keys are in several databases, which no pin spans.
-pub fn suggest_pin(names: &Names, keys: &[&[u8]]) -> Option<Suggestion> {
-    let keys: Vec<_> = keys.iter().filter_map(|key| names.original(key)).collect();
-    let database = keys.first()?.0;
-    if keys.iter().any(|(db, _)| *db != database) {
-        return None;
+/// For keys by their stored names.
+pub fn remedy(context: &Context, keys: &[&[u8]]) -> String {
+    let (mut tie, mut keys) =
+        (Tie::default(), keys.iter().filter_map(|key| context.names().original(key)).peekable());
+    tie.db = keys.peek().map_or(context.db, |(db, _)| *db);
+    let mut strays = 0;
+    for (db, key) in keys {
+        if db != tie.db {
+            return "the keys are in different databases, which keyspace.pins keeps apart".into();
+        }
+        // Past the limit, only keys that begin otherwise than those before can change the advice.
+        let is_stray = || tie.members.last().is_some_and(|last| last.name.get(..3) != key.get(..3));
+        if tie.members.len() < MOST_KEYS || strays < MOST_KEYS && is_stray() {
+            strays += usize::from(tie.members.len() >= MOST_KEYS);
+            tie.members.push(Member::key(key));
+        }
     }
-    let unpinned = keys.iter().filter(|(db, key)| names.pin_of(*db, key).is_none());
-    let mut prefixes: BTreeSet<_> = unpinned.map(|(_, key)| family_of(key)).collect();
-    // A numbered database usually belongs to one application, so it is pinned whole more readily.
-    if prefixes.len() > if database == 0 { MOST_PREFIXES } else { 1 } {
-        prefixes = [&b""[..]].into();
-    }
-    let is_involved = |pin: &&Pin| {
-        let overlaps = |own: &Vec<u8>| prefixes.iter().any(|prefix| own.starts_with(prefix));
-        pin.database == database && pin.prefixes.iter().any(overlaps)
-            || keys.iter().any(|(db, key)| names.pin_of(*db, key) == Some(pin))
+    remedy_for(context, tie)
+}
+
+pub fn remedy_for(context: &Context, tie: Tie) -> String {
+    let (names, db) = (context.names(), tie.db);
+    let by_tag = match tie.anchor {
+        Anchor::DeclaredKey
+            if tie.members.iter().any(|it| names.pin_of(db, &it.name).is_some()) =>
+        {
+            ""
+        }
+        Anchor::DeclaredKey => "give the keys one hash tag, or ",
+        _ => "declare the keys and give them one hash tag, or ",
     };
-    let replaced: Vec<_> = names.pins().iter().filter(is_involved).collect();
-    prefixes.extend(replaced.iter().flat_map(|pin| &pin.prefixes).map(Vec::as_slice));
-    let mut prefixes: Vec<_> = prefixes.into_iter().map(Vec::from).collect();
-    prefixes.dedup_by(|longer, shorter| longer.starts_with(shorter));
-    prefixes.retain(|prefix| !prefix.is_empty());
-    let name = match replaced.first() {
-        Some(pin) => pin.name.clone(),
-        None => unused_name(names, database, &prefixes)?,
-    };
-    let replaces = replaced.iter().map(|pin| pin.name.clone()).collect();
-    Some(Suggestion { pin: Pin { name, database, prefixes }, replaces })
-}
-
-/// What a key has in common with the others of its kind: its first segment, such as `bull:`.
-/// It ends early at a wildcard of SORT, and at a byte that settings cannot hold.
-fn family_of(key: &[u8]) -> &[u8] {
-    let is_plain = |byte: &&u8| byte.is_ascii_graphic() && **byte != b'*';
-    let plain = &key[..key.iter().take(LONGEST_PREFIX).take_while(is_plain).count()];
-    plain.split_inclusive(|byte| b":_-./".contains(byte)).next().unwrap_or_default()
-}
-
-fn unused_name(names: &Names, database: u32, prefixes: &[Vec<u8>]) -> Option<String> {
-    let letters = prefixes.iter().take(1).flatten().filter(|byte| byte.is_ascii_alphabetic());
-    let mut stem: String = letters.take(LONGEST_PREFIX / 2).map(|byte| char::from(*byte)).collect();
-    if stem.is_empty() {
-        stem = format!("db{database}");
+    let mut ties = Ties::new(REQUEST_BYTES, |(), ()| {});
+    let has_work = |tie: &&Tie| tie.db == db && tie.holds_under(names);
+    let working = Vec::from_iter(
+        context.services().across.tagged.lock().iter().map(|it| it.1).filter(has_work).cloned(),
+    );
+    for tie in [tie].into_iter().chain(working) {
+        ties.add((), tie);
     }
-    let numbered = (2..).map(|number| format!("{stem}-{number}"));
-    let is_unused = |name: &String| names.pins().iter().all(|pin| pin.name != *name);
-    std::iter::once(stem.clone()).chain(numbered).find(is_unused)
-}
-
-impl fmt::Display for Suggestion {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(out, "put {{name: {}", self.pin.name)?;
-        if self.pin.database != 0 || self.pin.prefixes.is_empty() {
-            write!(out, ", database: {}", self.pin.database)?;
-        }
-        if !self.pin.prefixes.is_empty() {
-            let prefixes = self.pin.prefixes.iter().map(|prefix| String::from_utf8_lossy(prefix));
-            write!(out, ", prefixes: {}", serde_json::Value::from_iter(prefixes))?;
-        }
-        write!(out, "}} in keyspace.pins")?;
-        if !self.replaces.is_empty() {
-            write!(out, " in place of {}", self.replaces.join(" and "))?;
-        }
-        Ok(())
+    let mut taken = Vec::from_iter(names.pins().iter().map(|pin| pin.name.clone()));
+    let pins = solve(db, &ties, names, &Bystanders::default(), &mut taken);
+    match changes(names, db, &pins) {
+        Some(changes) => format!(
+            "{by_tag}{changes}; if such keys exist already, `slotmux remap` must then move them"
+        ),
+        None => format!("{by_tag}pass one of the keys in KEYS"),
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn names() -> Names {
-        let pin = |name: &str, database, prefix: &str| Pin {
-            name: name.into(),
-            database,
-            prefixes: vec![prefix.into()],
+fn changes(names: &Names, db: u32, pins: &[Pin]) -> Option<String> {
+    let is_in = |pins: &[Pin], pin: &Pin| {
+        let covers = |wide: &Pin, narrow: &Pin| {
+            narrow.starts().all(|it| wide.starts().any(|start| it.starts_with(start)))
         };
-        Names::new(vec![pin("rq", 0, "rq:"), pin("mail", 0, "job:mail:"), pin("bull", 3, "bull:")])
-            .unwrap()
+        let has_groups = |other: &Pin| other.groups.len() == pin.groups.len();
+        pins.iter()
+            .any(|it| it.name == pin.name && covers(it, pin) && covers(pin, it) && has_groups(it))
+    };
+    let added = Vec::from_iter(pins.iter().filter(|pin| !is_in(names.pins(), pin)));
+    let replaced =
+        Vec::from_iter(names.pins_in(db).filter(|pin| !is_in(pins, pin)).map(|pin| &pin.name[..]));
+    let has_unlike_keys = added.first()?.prefixes.len() > 1;
+    let entries = Vec::from_iter(added.iter().map(|pin| Entry(pin).to_string()));
+    let mut text = format!("put {} in keyspace.pins", entries.join(" and "));
+    if !replaced.is_empty() {
+        text += &format!(" in place of {}", replaced.join(" and "));
     }
-
-    #[test]
-    fn the_suggested_pin_is_valid_and_covers_the_keys() {
-        for (db, keys, expected) in [
-            (0, "lock:q:wait lock:q:active", r#"{name: lock, prefixes: ["lock:"]}"#),
-            (0, "ids weight_*", r#"{name: ids, prefixes: ["ids","weight_"]}"#),
-            (0, "bull:a bull:b", r#"{name: bull-2, prefixes: ["bull:"]}"#),
-            (0, "rq:a lock:a", r#"{name: rq, prefixes: ["lock:","rq:"]} of rq"#),
-            (0, "job:a job:b", r#"{name: mail, prefixes: ["job:"]} of mail"#),
-            (0, "a b c d e", "{name: rq, database: 0} of rq and mail"),
-            (1, "celery celery\x06\x163", r#"{name: celery, database: 1, prefixes: ["celery"]}"#),
-            (1, "celery unacked", "{name: db1, database: 1}"),
-            (1, "é:a é:b", "{name: db1, database: 1}"),
-            (1, "\":a \":b", r#"{name: db1, database: 1, prefixes: ["\":"]}"#),
-        ] {
-            let names = names();
-            let keys: Vec<_> = keys.split(' ').map(str::as_bytes).collect();
-            let stored: Vec<_> = keys.iter().map(|key| names.stored(db, key)).collect();
-            let suggestion =
-                suggest_pin(&names, &stored.iter().map(|key| &**key).collect::<Vec<_>>()).unwrap();
-            let text = suggestion.to_string().replace(" in keyspace.pins", "");
-            assert_eq!(text.replace(" in place", ""), format!("put {expected}"));
-
-            let mut pins = names.pins().to_vec();
-            pins.retain(|pin| !suggestion.replaces.contains(&pin.name));
-            pins.push(suggestion.pin.clone());
-            let adopted = Names::new(pins).unwrap();
-            assert!(keys.iter().all(|key| adopted.pin_of(db, key) == Some(&suggestion.pin)));
-        }
+    // A numbered database often belongs to one application, of which this was one request.
+    if db != 0 && has_unlike_keys && pins.len() == 1 && replaced.is_empty() {
+        let whole = Pin { name: format!("db{db}"), database: db, ..Pin::default() };
+        text += &format!(" (or, if more keys share no prefix, {} in keyspace.pins)", Entry(&whole));
     }
-
-    #[test]
-    fn no_pin_spans_databases() {
-        assert!(suggest_pin(&names(), &[b"a", &names().stored(1, b"b")]).is_none());
-    }
+    Some(text)
 }

@@ -5,8 +5,8 @@ use std::rc::Rc;
 
 use bytes::Bytes;
 
+use super::advice::remedy;
 use super::large_query::LargeQuery;
-use super::report::remedy;
 use crate::cluster::{Effect, Failure, Gateway, Query};
 use crate::execute::Context;
 use crate::keyspace::slot_of;

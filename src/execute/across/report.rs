@@ -1,6 +1,6 @@
 //! Tells operators and clients what was not atomic, and what was refused.
 
-use super::advice::suggest_pin;
+use super::advice::remedy;
 use super::state::Example;
 use crate::config::CrossSlot;
 use crate::execute::Context;
@@ -9,12 +9,15 @@ use crate::resp::{Fault, Reply};
 
 /// The CROSSSLOT error for `command` on these stored keys, with the pin that would help. Counted.
 pub fn refuse(context: &Context, command: &str, keys: &[&[u8]]) -> Reply {
+    refuse_with(context, command, keys, &remedy(context, keys))
+}
+
+pub fn refuse_with(context: &Context, command: &str, keys: &[&[u8]], remedy: &str) -> Reply {
     let keyspace = &context.settings().keyspace;
     let because = match keyspace.cross_slot {
         CrossSlot::Emulate => "",
         CrossSlot::Refuse => " (keyspace.cross_slot is refuse)",
     };
-    let remedy = remedy(context, keys);
     context.services().across.refusals.count(command, || {
         let logged = two_of(keys, quoted).join(" and ");
         tracing::warn!("{command} was refused across slots{because}, as on {logged}: {remedy}");
@@ -43,14 +46,6 @@ pub fn note_emulation(context: &Context, command: &str, keys: &[&[u8]]) {
         tracing::info!("{command} ran across slots, as on {logged}, and so was {advice}");
         Example { keys: two_of(keys, readable), advice }
     });
-}
-
-/// How these stored keys could be brought into one slot.
-pub fn remedy(context: &Context, keys: &[&[u8]]) -> String {
-    match suggest_pin(context.names(), keys) {
-        Some(pin) => format!("give the keys one hash tag, or {pin}"),
-        None => "the keys are in different databases, which keyspace.pins keeps apart".into(),
-    }
 }
 
 /// Two keys of different slots, by the names that clients know.

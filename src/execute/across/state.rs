@@ -6,21 +6,26 @@ use std::sync::atomic::AtomicU64;
 use std::time::{Duration, Instant};
 
 use dashmap::DashMap;
+use parking_lot::Mutex;
 use prometheus::{IntCounter, IntCounterVec, IntGauge};
 use serde::Serialize;
 use tokio::sync::Semaphore;
 
 use super::lines::Lines;
+use crate::advice::Ties;
 use crate::cluster::{Account, Accounts};
 use crate::metrics::Metrics;
 
 /// The destinations that one process watches, each on a connection. Further commands do without.
 const MAX_WATCHES: usize = 32;
+const TAGGED_BYTES: usize = 32 << 10;
 /// The least time between two log lines about one command.
 const LOG_INTERVAL: Duration = Duration::from_secs(60);
 
 pub struct State {
     pub(super) lines: Lines,
+    /// Keys that clients keep together by hash tags. A pin on only some of them would part them.
+    pub(super) tagged: Mutex<Ties>,
     pub(super) watches: Arc<Semaphore>,
     /// The memory that large work takes on each node, and that small work takes in the proxy.
     pub(super) nodes: Accounts,
@@ -45,6 +50,7 @@ impl State {
         };
         Self {
             lines: Lines::default(),
+            tagged: Mutex::new(Ties::new(TAGGED_BYTES, |(), ()| {})),
             watches: Arc::new(Semaphore::new(MAX_WATCHES)),
             nodes: Accounts::default(),
             small: Arc::default(),

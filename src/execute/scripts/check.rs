@@ -7,7 +7,7 @@ use super::lua::{Argument, Condition, List, Part, Quantity, Site, Text};
 use super::wrapping::{FCALL, FIRST_KEY, Home};
 use crate::command::{Call, Command, CommandTable, Reach};
 use crate::execute::Context;
-use crate::keyspace::{Slot, hash_tag, is_reserved, slot_of};
+use crate::keyspace::{Slot, hash_tag, is_reserved, literal_prefix, slot_of};
 use crate::resp::RequestBuf;
 
 /// No more of a name is looked at, and no more of a command's arguments.
@@ -94,7 +94,7 @@ impl<'a> Check<'a> {
         self.analysis.always_needs_prelude
             || self.has_vague_options.get()
             || self.acts.iter().any(|(act, ..)| !matches!(act, Act::Uses(_)))
-            || self.used_keys().any(is_reserved)
+            || self.known_keys().any(|(key, _)| is_reserved(key))
     }
 
     /// Nothing watches a function as it runs, so what is in doubt is refused.
@@ -141,18 +141,19 @@ impl<'a> Check<'a> {
         Ok(())
     }
 
-    /// The first key of another slot that it may use, as far as its name is known.
-    pub fn stray_key(&self) -> Option<&[u8]> {
-        let is_stray = |name: &&[u8]| !name.is_empty() && Some(slot_of(name)) != self.home.slot;
-        self.used_keys().find(is_stray)
-    }
-
-    fn used_keys(&self) -> impl Iterator<Item = &[u8]> {
+    /// The keys that it may use, as far as their names are known, each with whether that is whole.
+    pub fn known_keys(&self) -> impl Iterator<Item = (&[u8], bool)> {
         let keys = self.acts.iter().flat_map(|(act, ..)| match act {
             Act::Uses(keys) => &keys[..],
             _ => &[],
         });
-        keys.map(|key| &key.start[..])
+        keys.filter(|key| !key.start.is_empty()).map(|key| (&key.start[..], key.is_whole))
+    }
+
+    /// Whether every key that begins with `start` is pinned, and in one slot.
+    fn is_in_known_pin(&self, start: &[u8]) -> bool {
+        let (names, db) = (self.context.names(), self.context.db);
+        names.pin_of(db, start).is_some() && names.decides_slot(db, start)
     }
 
     fn check(&self, act: &Act) -> Result<(), Violation> {
@@ -161,7 +162,8 @@ impl<'a> Check<'a> {
             Act::Forbidden(name) => Err(Violation::Command(name.to_string())),
             Act::Lists(pattern) if is_reserved(&pattern.start) => Err(Violation::Reserved),
             Act::Lists(pattern) => {
-                let is_settled = pattern.is_whole || literal_start(&pattern.start) != pattern.start;
+                let is_settled =
+                    pattern.is_whole || literal_prefix(&pattern.start) != pattern.start;
                 match self.slot_of(pattern) {
                     Some(slot) if Some(slot) == self.home.slot => Ok(()),
                     None if !is_settled => Ok(()),
@@ -169,7 +171,7 @@ impl<'a> Check<'a> {
                 }
             }
             Act::Uses(keys) => keys.iter().try_for_each(|key| {
-                let is_placed = key.is_whole || names.pin_of(db, &key.start).is_some();
+                let is_placed = key.is_whole || self.is_in_known_pin(&key.start);
                 let is_outside = || Some(slot_of(&names.stored(db, &key.start))) != self.home.slot;
                 // A function's keys are not mapped, so it can use those of any slot on its node.
                 let is_mapped = !names.is_identity(db) && self.call.command.kind != FCALL;
@@ -185,8 +187,7 @@ impl<'a> Check<'a> {
         }
     }
 
-    /// A script without keys runs where its first pinned key or its first pattern is, or else in
-    /// the pin that an argument or one of its strings belongs to, or else in its database's only pin.
+    /// A script without keys runs where its first pinned key or its first pattern is.
     fn find_home(&self) -> Home {
         let (names, db) = (self.context.names(), self.context.db);
         let is_pinned = |name: &&[u8]| names.pin_of(db, name).is_some();
@@ -194,7 +195,7 @@ impl<'a> Check<'a> {
         // Its start leads to the slot, also with more after it.
         let pattern = self.acts.iter().find_map(|(act, ..)| match act {
             Act::Lists(pattern) if self.slot_of(pattern).is_some() => {
-                Some(literal_start(&pattern.start))
+                Some(literal_prefix(&pattern.start))
                     .filter(|it| is_pinned(it) || hash_tag(it).is_some())
             }
             _ => None,
@@ -204,15 +205,30 @@ impl<'a> Check<'a> {
             let guarded = self.call.keys().find(is_pinned).or(pattern).map(stored);
             return Home { slot, guarded: guarded.filter(|name| Some(slot_of(name)) == slot) };
         }
-        let pin = self.used_keys().find(is_pinned);
-        let mut pins = names.pins_in(db);
-        let guarded = match (pin, pattern) {
-            (None, Some(pattern)) => Some(stored(pattern)),
-            _ => (pin.into_iter().chain(self.words()).find_map(|word| names.pin_of(db, word)))
-                .or(pins.next().filter(|_| pins.next().is_none()))
-                .map(|pin| stored(pin.prefixes.first().map_or(&[], |prefix| prefix))),
+        let is_placed = |(key, is_whole): &(&[u8], bool)| {
+            *is_whole && is_pinned(key) || self.is_in_known_pin(key)
         };
+        let used = self.known_keys().find(is_placed).map(|(key, _)| key);
+        let guarded = used.or(pattern).or_else(|| self.likely_pinned_key()).map(stored);
         Home { slot: guarded.as_deref().map(slot_of), guarded }
+    }
+
+    /// A guess from the script's words, or else the database's only pin. The order of the pins
+    /// plays no part.
+    fn likely_pinned_key(&self) -> Option<&[u8]> {
+        let (names, db) = (self.context.names(), self.context.db);
+        let only_pin_that_extends = |word: &[u8]| {
+            let prefixes = names.pins_in(db).map(|pin| pin.own_prefixes());
+            let mut found = prefixes.filter_map(|it| it.filter(|it| it.starts_with(word)).min());
+            found.next().filter(|_| found.next().is_none())
+        };
+        let is_key = |word: &&[u8]| {
+            names.place_of(db, word).and_then(|it| it.1).is_some_and(|it| *word != it.start)
+        };
+        let mut arguments = self.call.view().args().skip(FIRST_KEY);
+        (arguments.find(|word| self.is_in_known_pin(word) || is_key(word)))
+            .or_else(|| self.words().find(|word| self.is_in_known_pin(word)))
+            .or_else(|| self.words().chain([&b""[..]]).find_map(only_pin_that_extends))
     }
 
     /// The arguments and the strings of the code.
@@ -224,7 +240,7 @@ impl<'a> Check<'a> {
     /// The slot of all keys that match a pattern, if they have one.
     fn slot_of(&self, pattern: &Value) -> Option<Slot> {
         let (names, db, start) =
-            (self.context.names(), self.context.db, literal_start(&pattern.start));
+            (self.context.names(), self.context.db, literal_prefix(&pattern.start));
         let is_confined =
             pattern.is_whole && start == pattern.start || names.decides_slot(db, start);
         is_confined.then(|| slot_of(&names.stored(db, start)))
@@ -366,8 +382,4 @@ impl<'a> Check<'a> {
             List::Arguments => self.call.view().get(FIRST_KEY + keys + index),
         }
     }
-}
-
-pub fn literal_start(pattern: &[u8]) -> &[u8] {
-    pattern.split(|byte| b"*?[\\".contains(byte)).next().unwrap_or_default()
 }

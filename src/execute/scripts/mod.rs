@@ -36,7 +36,7 @@ use self::store::{LONG_SCRIPT, Script};
 use self::wrapping::{EVAL, EVALSHA, FCALL, FIRST_KEY, marked_digest};
 use super::checks::from_own_lua;
 use super::names::{stored_args, without_stored_prefixes};
-use super::{Caller, Context, unsupported};
+use super::{Caller, Context, across, unsupported};
 use crate::command::{Call, Command, Kind, Scripting, Wide};
 use crate::keyspace::is_reserved;
 use crate::resp::{Reply, Request, RequestBuf};
@@ -54,6 +54,7 @@ pub fn prepare(context: &Context, call: Call) -> Result<Call, Reply> {
     if request.integer(FIRST_KEY - 1) != Some(call.key_positions.len() as i64) {
         return Ok(call);
     }
+    across::note_together(context, call.keys());
     if call.command.kind == FCALL {
         return check_function(context, &call).map(|()| call);
     }

@@ -12,7 +12,7 @@ do
   local own, declared, slot, plain = ARGV[tail - 4] + 0, ARGV[tail - 3] + 0, ARGV[tail - 2], ARGV[tail - 1]
   local db, pins = ARGV[tail - 5], {unpack(ARGV, own + 1, tail - 6)}
   local is_plain = db == '0' and #pins == 0
-  local stored, layouts, problem = {}, {}
+  local stored, layouts, problem, last_here = {}, {}
 
   local function original(name)
     return sub(name, match(name, '^__slotmux:{.-}:%d+:()') or match(name, '^__slotmux:%d+:{....}()') or 1)
@@ -35,6 +35,19 @@ do
     return find(info or '', 'cluster_size:1%s')
   end
 
+  -- By CRC-16/XMODEM of the hash tag. Only a tag settles the slot of a name that is not whole.
+  local function is_here(text, is_whole)
+    local hashed, crc, xor = match(text, '^[^{]*{([^}]+)}') or is_whole and text, 0, bit.bxor
+    if not hashed or hashed == last_here then return hashed end
+    for i = 1, #hashed do
+      local x = xor((crc - crc % 256) / 256, string.byte(hashed, i))
+      x = xor(x, (x - x % 16) / 16)
+      crc = xor(crc * 256, x * 4096, x * 32, x) % 65536
+    end
+    last_here = crc % 16384 == slot + 0 and hashed
+    return last_here
+  end
+
   -- The stored form of a key. With `start` it is a pattern, and `start` matches its literal part.
   local function store(key, start)
     local name = type(key) == 'number' and string.format('%.17g', key) or key
@@ -43,26 +56,24 @@ do
       return refuse("key names that contain '__slotmux:' are reserved")
     end
     if is_plain and not start then return name end
-    local text, prefix = start and match(name, start) or name
-    for i = 1, #pins, 2 do
+    local text, prefix, group = start and match(name, start) or name
+    for i = 1, #pins, 3 do
       local pinned = pins[i]
       if sub(text, 1, #pinned) == pinned then
-        prefix = pins[i + 1] ~= '' and pins[i + 1]
+        prefix, group = pins[i + 1] ~= '' and pins[i + 1], pins[i + 2] ~= '' and i
         break
       elseif start and text ~= name and sub(pinned, 1, #text) == text then
         prefix = false
       end
     end
-    if prefix == nil then
-      -- CRC-16/XMODEM of the hash tag. Only a tag settles the slot of a pattern.
-      local hashed, crc = match(text, '^[^{]*{([^}]+)}') or text == name and text, 0
-      local xor = bit.bxor
-      for i = 1, hashed and #hashed or 0 do
-        local x = xor((crc - crc % 256) / 256, string.byte(hashed, i))
-        x = xor(x, (x - x % 16) / 16)
-        crc = xor(crc * 256, x * 4096, x * 32, x) % 65536
-      end
-      prefix = hashed and crc % 16384 == slot + 0 and plain
+    if group then
+      local rest, ending = sub(text, #pins[group] + 1), sub(pins[group + 2], 2)
+      local at = ending ~= '' and find(rest, ending, 1, true)
+      local is_whole = at or text == name
+      rest = sub(rest, 1, at and at - 1 or is_whole and -1 or -math.max(#ending, 1))
+      prefix = is_here(rest, is_whole) and prefix
+    elseif prefix == nil then
+      prefix = is_here(text, text == name) and plain
     end
     if not prefix then
       if is_plain and has_one_shard() then return name end

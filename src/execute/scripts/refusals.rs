@@ -2,13 +2,14 @@
 
 use memchr::memmem;
 
-use super::check::{Check, Violation, literal_start};
+use super::check::{Check, Violation};
 use super::prepared::{analysis_of, without_prelude};
-use super::wrapping::{FCALL, is_guard};
+use super::wrapping::{FCALL, FIRST_KEY, is_guard};
+use crate::advice::{Anchor, Member, Tie};
 use crate::command::Call;
 use crate::execute::{Context, across};
-use crate::keyspace::readable;
-use crate::resp::{Reply, Request};
+use crate::keyspace::{is_reserved, literal_prefix, readable};
+use crate::resp::{Reply, Request, RequestBuf};
 
 /// As the prelude words them too.
 const START: &str = "ERR slotmux: ";
@@ -41,10 +42,11 @@ impl Violation {
                 readable(name.as_bytes())
             ),
             Self::Outside(name) => {
-                let stored = context.names().stored(context.db, literal_start(name));
-                let remedy = across::remedy(context, &[keys, &[&stored[..]]].concat());
+                let start = literal_prefix(name);
+                let used = if start == name { Member::key(name) } else { Member::start(start) };
+                let remedy = across::remedy_for(context, tie_of(context, call, keys, Some(used)));
                 let by_eval = if call.command.kind == FCALL { " and use EVAL" } else { "" };
-                format!("{USED}{}{OUTSIDE}; {remedy}{by_eval}", readable(name))
+                format!("{}; {remedy}{by_eval}", blame(context, keys, name))
             }
             Self::Reserved => RESERVED.into(),
             Self::Pinned(name) => format!(
@@ -84,9 +86,7 @@ pub fn explain(context: &Context, request: Request<'_>, error: &[u8]) -> Option<
         ELSEWHERE.iter().any(|phrase| text.contains(phrase)).then_some(())?;
         let why = format!(
             "a key that the script does not declare is in another slot, or its slot is migrating; {}",
-            remedy_for_undeclared(context, &call).unwrap_or_else(|| {
-                "give its keys one hash tag, or cover them with one entry of keyspace.pins".into()
-            })
+            remedy_for_undeclared(context, &call, &keys)
         );
         across::note_refusal(context, &command.name, &keys, &why);
         format!("{text}. slotmux: {why}")
@@ -94,12 +94,54 @@ pub fn explain(context: &Context, request: Request<'_>, error: &[u8]) -> Option<
     Some([b"-", why.as_bytes(), place].concat())
 }
 
+/// Names the key that a pin leaves out, which may be a declared one.
+fn blame(context: &Context, declared: &[&[u8]], used: &[u8]) -> String {
+    let names = context.names();
+    let mut declared = declared.iter().filter_map(|key| names.original(key));
+    match (
+        declared.find(|(db, key)| names.pin_of(*db, key).is_none()),
+        names.pin_of(context.db, used),
+    ) {
+        (Some((_, key)), Some(pin)) => format!(
+            "the script declares '{}', which is outside the slot of the keys that it uses in the pin {}",
+            readable(key),
+            pin.name
+        ),
+        _ => format!("{USED}{}{OUTSIDE}", readable(used)),
+    }
+}
+
 /// The node does not say which key it lacks, but the text of the script may.
-fn remedy_for_undeclared(context: &Context, call: &Call) -> Option<String> {
-    context.has_plain_names().then_some(())?;
-    let analysis = analysis_of(context, call)?;
-    let call = without_prelude(context, call).unwrap_or_else(|| call.clone());
-    let run = Check::new(context, &call, &analysis);
-    let keys: Vec<_> = call.keys().chain([run.stray_key()?]).collect();
-    Some(across::remedy(context, &keys))
+fn remedy_for_undeclared(context: &Context, call: &Call, declared: &[&[u8]]) -> String {
+    let tie = tie_of(context, call, declared, None);
+    if tie.members.is_empty()
+        || tie.anchor == Anchor::DeclaredKey && tie.holds_under(context.names())
+    {
+        return "give its keys one hash tag, or cover them with one entry of keyspace.pins, which \
+                `slotmux plan` can work out; if such keys exist already, `slotmux remap` must then \
+                move them"
+            .into();
+    }
+    across::remedy_for(context, tie)
+}
+
+/// The keys that a script declares, the one that it `used`, and those that its text shows.
+fn tie_of(context: &Context, call: &Call, declared: &[&[u8]], used: Option<Member>) -> Tie {
+    let originals =
+        Vec::from_iter(declared.iter().filter_map(|key| Some(context.names().original(key)?.1)));
+    let mut members = Vec::from_iter(originals.iter().copied().map(Member::key).chain(used));
+    if let Some(analysis) = analysis_of(context, call) {
+        // The check reads the call as its client wrote it.
+        let call = without_prelude(context, call).unwrap_or_else(|| call.clone());
+        let mut args = Vec::from_iter(call.view().args());
+        args.iter_mut().skip(FIRST_KEY).zip(&originals).for_each(|(arg, key)| *arg = key);
+        let call = Call::new(call.command, RequestBuf::new(&args));
+        let check = Check::new(context, &call, &analysis);
+        let shown = check.known_keys().filter(|(name, _)| !is_reserved(name));
+        members.extend(shown.map(
+            |(name, is_whole)| if is_whole { Member::key(name) } else { Member::start(name) },
+        ));
+    }
+    let anchor = if declared.is_empty() { Anchor::Nothing } else { Anchor::DeclaredKey };
+    Tie { db: context.db, members, anchor }
 }

@@ -6,7 +6,8 @@
 //!
 //! ```text
 //! EVALSHA <wrapped> <count> <stored key>... [<guard> <guard>] <argument>...
-//!         (<pinned prefix> <its stored prefix; empty if in another slot>)...
+//!         (<pinned prefix> <its stored prefix; empty if in another slot> <empty>
+//!          | <start of a group pattern> <stored prefix of the slot's groups> <rest of the pattern>)...
 //!         <database> <argument count> <key count> <slot> <stored prefix of unpinned keys> <mark>
 //! ```
 //!
@@ -17,7 +18,7 @@ use std::borrow::Cow;
 use super::digest::{Digest, hex, parse_digest};
 use crate::command::{Call, Kind, Script};
 use crate::execute::names::{Args, stored_args};
-use crate::keyspace::{Names, Pin, RESERVED, Slot, slot_of, tag_for_slot};
+use crate::keyspace::{Names, Pin, RESERVED, Slot, slot_of};
 use crate::resp::{Request, RequestBuf};
 
 pub const EVAL: Kind = Kind::Script(Script::Eval);
@@ -72,18 +73,22 @@ pub fn wrap(
 
 fn describe<'a>(pin: &'a Pin, slot: Option<Slot>, args: &mut Args<'a>) {
     let stored = if Some(pin.slot()) == slot { pin.stored_prefix() } else { Vec::new() };
-    let whole_database = pin.prefixes.is_empty().then_some(&b""[..]);
-    for prefix in pin.prefixes.iter().map(Vec::as_slice).chain(whole_database) {
-        args.extend([prefix.into(), stored.clone().into()]);
+    for prefix in pin.own_prefixes() {
+        args.extend([prefix.into(), stored.clone().into(), Cow::default()]);
+    }
+    for group in &pin.groups {
+        let stored = slot.map(|slot| Names::tagged(pin.database, slot, b"")).unwrap_or_default();
+        args.extend([
+            group.start[..].into(),
+            stored.into(),
+            [b"*", &group.end[..]].concat().into(),
+        ]);
     }
 }
 
 /// What precedes the unpinned keys of `slot` in their stored names.
 fn plain_prefix(db: u32, slot: Slot) -> Vec<u8> {
-    let sample = tag_for_slot(slot);
-    let mut stored = Names::default().stored(db, &sample).into_owned();
-    stored.truncate(stored.len() - sample.len());
-    stored
+    if db == 0 { Vec::new() } else { Names::tagged(db, slot, b"") }
 }
 
 fn number(value: impl itoa::Integer) -> Cow<'static, [u8]> {

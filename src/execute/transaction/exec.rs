@@ -10,7 +10,7 @@ use crate::cluster::Query;
 use crate::command::Call;
 use crate::config::CrossSlot;
 use crate::execute::{Context, across, scripts};
-use crate::keyspace::slot_of;
+use crate::keyspace::{parse_stored, slot_of};
 use crate::resp::Reply;
 
 /// The real transactions of one EXEC that are in flight at a time.
@@ -119,6 +119,11 @@ fn check_atomicity(
     let on_keys = |step: &&Step| matches!(step.route, Route::Barrier { touches_keys: true });
     let parts = || phases.iter().flat_map(|phase| &phase.parts);
     if parts().count() + barriers().filter(on_keys).count() <= 1 && !watch.spans_slots {
+        if !watch.keys.is_empty() {
+            let queued = steps.iter().filter_map(Step::prepared).flat_map(Call::keys);
+            let stored = watch.keys.iter().map(Vec::as_slice).chain(queued);
+            across::note_together(context, stored.filter_map(|key| Some(parse_stored(key)?.1)));
+        }
         return Ok(());
     }
     let settings = context.settings();

@@ -3,6 +3,7 @@
 //! The programs in `tests/applications` check their own results. These tests run them with the
 //! settings in `config`, and check that no error reply went unnoticed.
 
+mod planned;
 mod program;
 
 use self::program::Program;
@@ -146,6 +147,37 @@ fn node_redis() {
 #[ignore = "needs Node.js and npm packages; `make test-all` installs the packages"]
 fn bullmq() {
     run_disturbed("bullmq_app.js", "bullmq", "", "bull");
+}
+
+#[test]
+#[ignore = "needs Node.js and npm packages; `make test-all` installs the packages"]
+fn thirty_bullmq_queues_land_on_all_masters() {
+    let cluster = Cluster::start();
+    let proxy = start_proxy(&cluster, "bullmq-queues");
+    Program::start("bullmq_queues_app.js", &format!("redis://{}", proxy.address())).finish();
+    assert_no_unexpected_error(&proxy, &cluster);
+    let queues =
+        cluster.masters().into_iter().map(|it| cluster.client(it).ok("KEYS *:meta").items().len());
+    let queues = Vec::from_iter(queues);
+    assert!(queues.iter().sum::<usize>() == 30 && !queues.contains(&0), "{queues:?}");
+}
+
+#[test]
+#[ignore = "needs Python packages; `make test-all` installs them"]
+fn dramatiq() {
+    run("dramatiq_app.py", "dramatiq");
+}
+
+#[test]
+#[ignore = "needs Python packages; `make test-all` installs them"]
+fn django_channels() {
+    run("channels_app.py", "channels");
+}
+
+#[test]
+#[ignore = "needs Debian's php-cli, php-redis and php-laravel-framework"]
+fn laravel_queue() {
+    run("laravel_queue_app.php", "laravel");
 }
 
 #[test]

@@ -2,6 +2,7 @@
 
 mod between;
 mod counting;
+mod groups;
 mod moving;
 mod names;
 mod pins;

@@ -157,7 +157,7 @@ mod tests {
     use crate::keyspace::{Pin, glob_matches};
 
     fn names() -> Names {
-        let pin = Pin { name: "jobs".into(), database: 0, prefixes: vec![b"b:".to_vec()] };
+        let pin = Pin { name: "jobs".into(), prefixes: vec![b"b:".to_vec()], ..Pin::default() };
         Names::new(vec![pin]).unwrap()
     }
 
