@@ -28,8 +28,7 @@ pub struct Options {
     /// What to measure
     ///
     /// speed and memory compare all proxies. instructions and neighbours compare this build with
-    /// the peers whose name starts with slotmux. hot-keys, growth and failover measure this build
-    /// alone.
+    /// the peers whose name starts with slotmux. The others measure this build alone.
     #[arg(
         long,
         value_delimiter = ',',

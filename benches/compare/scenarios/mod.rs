@@ -1,12 +1,14 @@
 //! What can be measured. A new scenario is a file here and a row in [`ALL`].
 
 mod failover;
+mod fleet;
 mod growth;
 mod hot_keys;
 mod instructions;
 mod memory;
 pub mod neighbours;
 mod paced;
+mod plan;
 pub mod speed;
 
 use crate::Result;
@@ -27,4 +29,6 @@ pub const ALL: &[Scenario] = &[
     Scenario { name: "failover", run: failover::run },
     Scenario { name: "instructions", run: instructions::run },
     Scenario { name: "neighbours", run: neighbours::run },
+    Scenario { name: "fleet", run: fleet::run },
+    Scenario { name: "plan", run: plan::run },
 ];
