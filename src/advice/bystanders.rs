@@ -74,14 +74,18 @@ fn under<'a>(sorted: &'a [Vec<u8>], prefix: &[u8]) -> &'a [Vec<u8>] {
     &later[..later.partition_point(|key| key.starts_with(prefix))]
 }
 
-/// What the keys of a member's kind begin with. That of `app:queue:mail` is `app:queue:`, but
-/// `app:total` stands for itself, as everything may begin with `app:`.
-fn family(member: &Member, fixed: usize) -> &[u8] {
+/// What the keys of a member's kind begin with, and whether further segments may follow. That of
+/// `app:queue:mail` is `app:queue:`, but `app:total` stands for itself, as all may begin with `app:`.
+fn family(member: &Member, fixed: usize) -> (&[u8], bool) {
     let start = &member.name[..fixed];
     let is_deep = start.iter().filter(|byte| is_major(**byte)).count() > 1;
-    if fixed == member.name.len() && is_deep { &start[..last_segment_start(start)] } else { start }
+    match fixed == member.name.len() && member.is_whole && is_deep {
+        true => (&start[..last_segment_start(start)], false),
+        false => (start, true),
+    }
 }
 
-fn is_among(families: &BTreeSet<&[u8]>, key: &[u8]) -> bool {
-    (0..=key.len()).any(|length| families.contains(&key[..length]))
+fn is_among(families: &BTreeSet<(&[u8], bool)>, key: &[u8]) -> bool {
+    families.contains(&(&key[..last_segment_start(key)], false))
+        || (0..=key.len()).any(|length| families.contains(&(&key[..length], true)))
 }

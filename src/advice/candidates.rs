@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use std::collections::BTreeSet;
 
 use super::Tie;
-use super::words::{boundaries, common_length, is_major, is_separator, is_writable};
+use super::words::{boundaries, common_length, fixed_length, is_major, is_separator, is_writable};
 use crate::keyspace::GroupPattern;
 
 /// A name is looked for at this many places, and may have this many words.
@@ -72,6 +72,10 @@ fn candidate<'a>(
             (is_end && *end.get_or_insert(next) == next).then_some(())?;
         }
         has_id |= fixed < start + name.len();
+        // In `day:2026-12-10` the dash does not end the id.
+        if fixed < start + name.len() && tail.first().is_some_and(|next| !is_major(*next)) {
+            (fixed_length(&tail[1..]) + 1 == tail.len()).then_some(())?;
+        }
         if fixed == member.name.len() && member.is_whole {
             fixed_tails.insert(tail);
             plain_members += 1;

@@ -6,6 +6,7 @@
 mod bystanders;
 mod candidates;
 mod entry;
+mod names;
 mod rules;
 mod solver;
 #[cfg(test)]

@@ -55,6 +55,21 @@ fn the_narrowest_pins_are_found() {
         ("rq:job:1 rq:queue:mail", "rq:"),
         ("stock_apple stock_pear", "stock_"),
         ("key1 key2", "key"),
+        (":1:lock:17 :1:signal:17", ":1:lock:* :1:signal:*"),
+        (
+            "shop:eu-west-1:lock:17 shop:eu-west-1:signal:17",
+            "shop:eu-west-1:lock:* shop:eu-west-1:signal:*",
+        ),
+        ("b2bshop:orders b2bshop:stock:17", "b2bshop:"),
+        ("day:2026-12-10 day:2026-12-11", "day:"),
+        ("acct:ann:total acct:bob:total", "acct:"),
+        ("app:lock:a app:signal:a, app:lock:b app:signal:b", "app:lock:* app:signal:*"),
+        (
+            "in:ann@x.org:a in:ann@x.org:b, in:bob@x.org:a in:bob@x.org:b, in:cy@x.org:a in:cy@x.org:b",
+            "in:*:",
+        ),
+        ("t:ann:u:1:a t:ann:u:1:b, t:bob:u:2:a t:bob:u:2:b, t:cy:u:1:a t:cy:u:1:b", "t:*:"),
+        ("{ann}:a total, {bob}:a total, {cy}:a total", "total {"),
         ("q:mail 1700000001", "0 1 2 3 4 5 6 7 8 9 q:"),
         ("q:{a} q:{b}", "q:"),
         ("ids weight_*", "ids weight_"),
@@ -76,6 +91,8 @@ fn bystanders_stay_spread() {
     for (ties, others, expected) in [
         ("app:stock:1 app:orders", "app:cache:", "app:orders app:stock:"),
         ("app:lock:a app:lock:b", "app:cache:", "app:lock:"),
+        ("app:prod:orders app:prod:stock:1", "app:prod:cache:", "app:prod:orders app:prod:stock:"),
+        ("app:prod:queue app:prod:running", "app:prod:cache:", "app:prod:queue app:prod:running"),
         ("bull:mail:wait bull:mail:id", "bull:idle:", "bull:*:"),
     ] {
         let mut sample = Vec::from_iter((0..50).map(|it| format!("{others}{it}").into_bytes()));

@@ -48,6 +48,11 @@ impl<Label: Clone + Eq + Hash, Tally: Default> Ties<Label, Tally> {
         boundaries(fixed).find(|at| self.before_ids.contains(&fixed[..*at])).unwrap_or(fixed.len())
     }
 
+    /// Whether several words have been seen after this prefix.
+    pub(super) fn varies_after(&self, prefix: &[u8]) -> bool {
+        self.alternatives.get(prefix).is_some_and(|words| words.len() > 1)
+    }
+
     /// `None` if even the widest kinds do not fit.
     pub fn add(&mut self, label: Label, mut tie: Tie) -> Option<&mut Tally> {
         let mut key = (label, self.reduce(&mut tie));

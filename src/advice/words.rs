@@ -35,18 +35,22 @@ pub fn last_segment_start(key: &[u8]) -> usize {
 pub fn fixed_length(key: &[u8]) -> usize {
     let start = &key[..key.len().min(LONGEST_FIXED)];
     let text = start.utf8_chunks().next().map_or("", |chunk| chunk.valid());
-    let is_odd = |letter: char| letter.is_control() || letter == '*';
+    let is_odd = |letter: char| {
+        letter.is_control() || "*\u{2028}\u{2029}\u{feff}\u{fffe}\u{ffff}".contains(letter)
+    };
     let plain = &key[..text.find(is_odd).unwrap_or(text.len())];
-    let Some(id) = boundaries(plain).find(|at| is_id(first_word(&plain[*at..]))) else {
+    let Some(id) =
+        boundaries(plain).find(|at| is_id(first_word(&plain[*at..])) && !is_label(plain, *at))
+    else {
         return plain.len();
     };
     let segment = last_segment_start(&plain[..id]);
-    let is_label = |word: &[u8]| word.len() >= 3 && word.iter().all(u8::is_ascii_lowercase);
+    let is_plain_word = |word: &[u8]| word.len() >= 3 && word.iter().all(u8::is_ascii_lowercase);
     let word = first_word(&plain[id..]);
     let letters = word.iter().take_while(|byte| !byte.is_ascii_digit()).count();
     let is_numbered = word[letters..].iter().all(u8::is_ascii_digit) && letters < word.len();
     let mut before = plain[segment..id].split(|byte| is_separator(*byte));
-    if segment > 0 && !before.all(|word| word.is_empty() || is_label(word)) {
+    if segment > 0 && !before.all(|word| word.is_empty() || is_plain_word(word)) {
         // A random id can have separators in it.
         segment
     } else if id == 0 && is_numbered && !word[..letters].iter().all(u8::is_ascii_hexdigit) {
@@ -54,6 +58,22 @@ pub fn fixed_length(key: &[u8]) -> usize {
     } else {
         id
     }
+}
+
+/// Whether the word at this place only looks like an id, as in `:1:`, `eu-west-1:` and `b2bshop:`.
+fn is_label(key: &[u8], at: usize) -> bool {
+    let word = first_word(&key[at..]);
+    let digits = word.iter().filter(|byte| byte.is_ascii_digit()).count();
+    let is_in_namespace = key.get(at + word.len()).is_some_and(|byte| is_major(*byte));
+    let is_small_number = digits == word.len() && digits <= 2;
+    let is_name =
+        digits == 1 && word.iter().all(|it| it.is_ascii_lowercase() || it.is_ascii_digit());
+    is_in_namespace
+        && match at {
+            0 => is_name && word[0].is_ascii_lowercase(),
+            1 => is_small_number && is_major(key[0]) && key[0] != b'{',
+            _ => is_small_number && key[at - 1] == b'-',
+        }
 }
 
 /// Tells `17`, `9f3ac01d` and `VqXaPzLmRtKe` from `mail`, `v2` and `oauth2`.
@@ -92,6 +112,8 @@ mod tests {
             ("celery\x06\x163", "celery"),
             ("weight_*", "weight_"),
             ("17:cart", ""),
+            (":1:lock:17", ":1:lock:"),
+            ("b2bshop:eu-west-1:17", "b2bshop:eu-west-1:"),
         ] {
             assert_eq!(&key[..fixed_length(key.as_bytes())], fixed);
         }

@@ -10,11 +10,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::denials;
-use super::migrate::{block_on, own_gateway};
+use super::migrate::own_gateway;
 use crate::cluster::{Dialer, Discovery, NodeInfo, Refresher, View};
 use crate::command::DenyList;
 use crate::config::{Flags, ListenAddress, ReadFrom, Settings};
 use crate::migrate;
+use crate::net::block_on;
 use crate::resp::Reply;
 use crate::server::{Descriptors, Fallible, OneLine, are_anonymous, is_this_host};
 
@@ -116,12 +117,13 @@ async fn denied_commands(dialer: &Dialer, view: &View, report: &Report) {
     let ask = async |mut it, _| denials::denied_commands(&mut it, &view.commands).await;
     let answers = dialer.visit(view.topology.owners(), NODE_DEADLINE, ask).await;
     match answers.into_iter().collect::<Result<Option<Vec<_>>, _>>().map(|it| Some(it?.concat())) {
-        Ok(Some(denied)) if denied.is_empty() => report.ok("the nodes allow what the proxy uses"),
-        Ok(Some(denied)) => denials::explain(&denied).for_each(|cost| report.warning(cost)),
-        Ok(None) => report.warning(
-            "the nodes refuse MULTI: transactions and commands across slots fail, and other \
+        _ if view.facts.transaction_denial.is_some() => report.warning(
+            "the nodes refuse MULTI or EXEC: transactions and commands across slots fail, and other \
              refused commands cannot be looked for",
         ),
+        Ok(Some(denied)) if denied.is_empty() => report.ok("the nodes allow what the proxy uses"),
+        Ok(Some(denied)) => denials::explain(&denied).for_each(|cost| report.warning(cost)),
+        Ok(None) => report.warning("the nodes do not queue commands, so refused ones cannot be looked for"),
         Err(error) => report.warning(format_args!("cannot look for refused commands: {error}")),
     }
 }

@@ -5,13 +5,12 @@ use std::process::ExitCode;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use tokio::runtime::LocalRuntime;
 use tokio::task::spawn_local;
 
 use crate::cluster::{Cluster, Dialer, Discovery, Gateway, Profile, Refresher};
 use crate::config::{Flags, KeyspaceSettings};
 use crate::migrate::{Error, Report};
-use crate::net::Reactor;
+use crate::net::{Reactor, block_on};
 use crate::server::Fallible;
 
 pub fn run<Options>(
@@ -31,14 +30,6 @@ pub fn run<Options>(
     let report = report?;
     write!(io::stdout(), "{report}")?;
     Ok(if report.is_clean() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
-}
-
-pub fn block_on<T>(work: impl Future<Output = T>) -> io::Result<T> {
-    let runtime = LocalRuntime::new()?;
-    let output = runtime.block_on(work);
-    // A name lookup that timed out may still be running.
-    runtime.shutdown_background();
-    Ok(output)
 }
 
 /// A way into the cluster that follows its changes for as long as the runtime lives.

@@ -175,7 +175,10 @@ impl<'a> Dispatcher<'a> {
         }
         let greets_sentinel = || {
             self.context.settings().clients.sentinel.is_some()
-                && matches!(command.kind, Kind::Local(Local::ClientSetInfo | Local::ClientSetName))
+                && matches!(
+                    command.kind,
+                    Kind::Local(Local::ClientSetInfo | Local::ClientSetName | Local::Ping)
+                )
         };
         if !self.client.session.is_authenticated() && !command.flags.no_auth && !greets_sentinel() {
             return Err(NOAUTH);
@@ -233,6 +236,7 @@ impl<'a> Dispatcher<'a> {
                 client.subscriber.change(context, kind, call()).then_some(()).into()
             }
             Kind::Local(_) | Kind::Wide(_) | Kind::Refused(_) | Kind::Unlisted => operation(),
+            Kind::Script(_) if scripts::may_echo_a_migration(request) => operation(),
             _ if is_large && is_fan_out || command.blocks(request) => operation(),
             _ => match execute::prepare(context, call()) {
                 Ok(_) if needs_approval && command.kind == Kind::BetweenDatabases => operation(),

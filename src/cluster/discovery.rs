@@ -45,6 +45,8 @@ pub struct ServerFacts {
     pub client_memory: Option<usize>,
     /// `maxmemory`, in bytes.
     pub max_memory: Option<usize>,
+    /// A master's error, if it refuses MULTI or EXEC to the proxy's own user.
+    pub transaction_denial: Option<Reply>,
 }
 
 impl Default for ServerFacts {
@@ -88,7 +90,7 @@ impl ServerFacts {
         let client_memory = hard_and_soft.filter_map(positive).chain(all_clients).min();
         let node_timeout =
             number("cluster-node-timeout").map(|it| Duration::from_millis(it as u64));
-        Self { greeting, limits, node_timeout, client_memory, max_memory }
+        Self { greeting, limits, node_timeout, client_memory, max_memory, transaction_denial: None }
     }
 
     /// Orders servers by version, and then by their number of modules.
@@ -112,6 +114,7 @@ impl ServerFacts {
             node_timeout: self.node_timeout.max(other.node_timeout),
             client_memory: least(self.client_memory, other.client_memory),
             max_memory: least(self.max_memory, other.max_memory),
+            transaction_denial: self.transaction_denial.or(other.transaction_denial),
         }
     }
 }

@@ -9,6 +9,12 @@ use super::routes::Routes;
 use super::{Connection, Outcome, Query, Reason, Refusal, Target};
 use crate::resp::Reply;
 
+/// The outcome of a transaction on a node that has begun to refuse MULTI since it was last asked.
+pub(super) const UNWRAPPED: Reply = Reply::fixed(
+    b"-ERR slotmux: the outcome is unknown: a node refused MULTI, so the commands behind it may have \
+      run one by one; allow MULTI and EXEC to the proxy's user\r\n",
+);
+
 /// Folds the errors among the replies to a query's commands into its outcome.
 #[derive(Default)]
 pub(super) struct Errors {
@@ -27,6 +33,9 @@ impl Errors {
     pub fn note_earlier(&mut self, reply: &[u8]) {
         let Some(error) = reply.strip_prefix(b"-") else { return };
         match (&self.earlier, Reason::in_reply(reply)) {
+            (None, None) if error.ends_with(b" run the 'multi' command\r\n") => {
+                self.earlier = Some(Exception::Aborted(UNWRAPPED));
+            }
             (Some(Exception::Refused(_)), _) | (Some(_), None) => {}
             (_, Some(reason)) => self.earlier = Some(Exception::Refused(reason)),
             (None, None) => {
@@ -45,6 +54,9 @@ impl Errors {
         let exception = match self.earlier.take() {
             _ if !last_reply.starts_with(b"-") => None,
             refused @ Some(Exception::Refused(_)) => refused,
+            Some(Exception::Aborted(error)) if error == UNWRAPPED => {
+                Some(Exception::Aborted(error))
+            }
             aborted if last_reply.ends_with(b"because of previous errors.\r\n") => aborted,
             _ => Reason::in_reply(last_reply).map(Exception::Refused),
         };

@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use tokio::time::{Instant, timeout};
 
+use super::exchange::UNWRAPPED;
 use super::idle::IdleConnections;
 use super::node::Trouble;
 use super::routes::Routes;
@@ -103,10 +104,25 @@ impl Gateway {
         query: &Query,
         outcome: Outcome,
     ) -> Result<Result<Reply, Refusal>, Failure> {
-        if let Outcome::Lost = outcome {
-            after_loss(query.effect).map_err(|failure| self.cluster.count(failure))?;
+        match &outcome {
+            Outcome::Lost => after_loss(query.effect).map_err(|it| self.cluster.count(it))?,
+            Outcome::Replied(reply) if *reply == UNWRAPPED => {
+                self.cluster.discovery.relearn_commands()
+            }
+            _ => {}
         }
         Ok(outcome.or_refusal(node))
+    }
+
+    /// The error for a query of several commands, if it must not be sent. Without MULTI they would
+    /// run one by one, and without EXEC the next client's would be queued behind them.
+    pub fn refuse_transaction(&self, commands: u32) -> Option<Reply> {
+        let denial =
+            (commands > 1).then(|| self.cluster.view().facts.transaction_denial.clone())??;
+        // Other users have rights of their own, which were checked.
+        (self.profile.user.is_none() || denial.is_error_of("ERR")).then(|| {
+            Reply::error("NOPERM slotmux needs MULTI and EXEC for this, and the nodes refuse one of them; nothing was run")
+        })
     }
 
     /// One attempt on one node. The query is queued before this returns.
@@ -116,7 +132,7 @@ impl Gateway {
         query: &Query,
         asking: bool,
     ) -> impl Future<Output = Outcome> + use<> {
-        Self::ask_on(self.link(node), node, query, asking, false)
+        self.ask_on(self.link(node), node, query, asking, false)
     }
 
     /// Like [`Self::ask`], for a query that may overtake others.
@@ -132,7 +148,7 @@ impl Gateway {
             Effect::Read => LinkSet::HEAVY,
             Effect::Write => self.free_private_set().unwrap_or(LinkSet::OVERFLOW),
         };
-        Self::ask_on(self.link_in(set, &target.node), &target.node, query, target.asking, is_script)
+        self.ask_on(self.link_in(set, &target.node), &target.node, query, target.asking, is_script)
     }
 
     /// A private set that no request is using.
@@ -145,18 +161,22 @@ impl Gateway {
     }
 
     fn ask_on(
+        &self,
         link: Option<Rc<Link>>,
         node: &Rc<Node>,
         query: &Query,
         asking: bool,
         is_script: bool,
     ) -> impl Future<Output = Outcome> + use<> {
-        let call = link.map(|link| link.call(query, asking, is_script));
-        let call = call.ok_or_else(|| node.unavailable("it cannot be reached"));
+        let call = match (self.refuse_transaction(query.commands), link) {
+            (Some(error), _) => Err(Outcome::Replied(error)),
+            (None, Some(link)) => Ok(link.call(query, asking, is_script)),
+            (None, None) => Err(Outcome::Refused(node.unavailable("it cannot be reached"))),
+        };
         async {
             match call {
                 Ok(call) => call.await,
-                Err(refusal) => Outcome::Refused(refusal),
+                Err(outcome) => outcome,
             }
         }
     }

@@ -12,6 +12,7 @@ use tokio::time::{Instant, sleep_until, timeout};
 use super::dialer::unless_denied;
 use super::{
     Connection, DialError, Dialer, NodeInfo, ServerFacts, Topology, View, builtin_commands,
+    is_denial,
 };
 use crate::resp::{Protocol, Reply};
 
@@ -43,6 +44,8 @@ struct Master {
     error: Option<String>,
     last_asked: Option<Instant>,
     is_due: bool,
+    /// More than routine has made it due.
+    is_doubted: bool,
     is_being_asked: bool,
 }
 
@@ -68,6 +71,7 @@ impl Learner {
                 error: None,
                 last_asked: None,
                 is_due: true,
+                is_doubted: true,
                 is_being_asked: false,
             });
             (master.info, master.owns_slots) = (info.clone(), owners.contains(&info.id));
@@ -78,7 +82,9 @@ impl Learner {
     /// Has a master asked again, or all of them.
     pub fn doubt(&mut self, id: Option<&str>) {
         let masters = self.masters.values_mut();
-        masters.filter(|it| id.is_none_or(|id| id == it.info.id)).for_each(|it| it.is_due = true);
+        for master in masters.filter(|it| id.is_none_or(|id| id == it.info.id)) {
+            (master.is_due, master.is_doubted) = (true, true);
+        }
     }
 
     /// Has those of the `eligible` masters asked again that have been left alone for longest. If one
@@ -133,8 +139,11 @@ impl Learner {
             }
             (master.is_due, master.is_being_asked, master.last_asked) = (false, true, Some(now));
             let (dialer, info, catalogs) = (dialer.clone(), master.info.clone(), catalogs.clone());
+            let has_transactions =
+                master.lesson.as_ref().is_some_and(|it| it.facts.transaction_denial.is_none());
+            let tries_transaction = std::mem::take(&mut master.is_doubted) || !has_transactions;
             self.questions.spawn(async move {
-                let lesson = ask(&dialer, &info, &catalogs).await;
+                let lesson = ask(&dialer, &info, &catalogs, tries_transaction).await;
                 (info.id, lesson)
             });
         }
@@ -147,11 +156,14 @@ impl Learner {
         master.is_being_asked = false;
         master.error = answer.as_ref().err().map(DialError::to_string);
         let Ok(lesson) = answer else {
-            master.is_due = true;
+            (master.is_due, master.is_doubted) = (true, true);
             return was_blocked != self.obstacle().is_some();
         };
-        let differs =
-            |old: &Lesson| old.config != lesson.config || old.catalog.build != lesson.catalog.build;
+        let differs = |old: &Lesson| {
+            old.config != lesson.config
+                || old.catalog.build != lesson.catalog.build
+                || old.facts.transaction_denial != lesson.facts.transaction_denial
+        };
         let has_changed = master.lesson.as_ref().map(differs);
         master.lesson = Some(lesson);
         if has_changed == Some(true) {
@@ -216,6 +228,7 @@ async fn ask(
     dialer: &Dialer,
     master: &NodeInfo,
     catalogs: &[Arc<Catalog>],
+    tries_transaction: bool,
 ) -> Result<Lesson, DialError> {
     let questions = async {
         let (mut connection, greeting) = match dialer.kept.take(&master.id, &master.address) {
@@ -241,8 +254,17 @@ async fn ask(
             Arc::new(Catalog { build, commands })
         }
     };
-    dialer.kept.put(&master.id, &master.address, connection);
-    Ok(Lesson { facts: ServerFacts::read(greeting, &config), config, catalog })
+    let mut facts = ServerFacts::read(greeting, &config);
+    if tries_transaction {
+        let replies = timeout(DEADLINE, connection.call_all([&["MULTI"], &["EXEC"]])).await??;
+        let is_refusal = |it: &Reply| is_denial(it) || it.text().contains("because of: NOPERM");
+        facts.transaction_denial = replies.into_iter().find(is_refusal);
+    }
+    // It may have been left inside the transaction.
+    if facts.transaction_denial.is_none() {
+        dialer.kept.put(&master.id, &master.address, connection);
+    }
+    Ok(Lesson { facts, config, catalog })
 }
 
 async fn commands_of(connection: &mut Connection) -> Result<Option<Reply>, DialError> {

@@ -193,6 +193,9 @@ impl Lease {
         query: &Query,
         give_up: impl Future<Output = ()>,
     ) -> Option<Outcome> {
+        if let Some(error) = self.loan.gateway.refuse_transaction(query.commands) {
+            return Some(Outcome::Replied(error));
+        }
         let (target, cluster) =
             (Target { node: self.node.clone(), asking: self.asking }, &self.loan.gateway.cluster);
         tokio::select! {

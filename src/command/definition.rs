@@ -118,8 +118,8 @@ impl Command {
         self.arity.unsigned_abs() as usize
     }
 
-    /// Appends the places of the request's keys. A malformed key count yields none: the server
-    /// rejects such a request wherever it is sent.
+    /// Appends the places of the request's keys. A malformed key count yields one at most, and
+    /// the server rejects the request.
     pub fn find_keys(&self, request: Request<'_>, found: &mut Vec<KeyPosition>) {
         self.keys.find(request, found);
     }

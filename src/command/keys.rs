@@ -186,7 +186,14 @@ impl KeySpec {
                 (begin, end.checked_add_signed(last as isize)?, step)
             }
             Extent::Counted { count_at, first, step } => {
-                let keys = u32::try_from(request.integer(begin + count_at)?).ok()? as usize;
+                // A node routes by a count such as `1.0` or `+1`, and only then rejects it.
+                let is_misspelled = || {
+                    let digits = request.get(begin + count_at)?.trim_ascii_start();
+                    let digits = digits.strip_prefix(b"+").unwrap_or(digits);
+                    digits.iter().find(|byte| **byte != b'0')?.is_ascii_digit().then_some(1)
+                };
+                let keys = request.integer(begin + count_at).or_else(is_misspelled)?;
+                let keys = u32::try_from(keys).ok()? as usize;
                 (begin + first, begin + first + keys.checked_sub(1)? * step, step)
             }
         };

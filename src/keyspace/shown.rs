@@ -25,7 +25,7 @@ fn visible(bytes: &[u8]) -> String {
     for chunk in bytes.utf8_chunks() {
         for letter in chunk.valid().chars() {
             // These take no room, or change the direction of the text around them.
-            let is_hidden = matches!(letter, '\u{200b}' | '\u{200e}' | '\u{200f}' | '\u{feff}'
+            let is_hidden = matches!(letter, '\u{200b}' | '\u{200e}' | '\u{200f}' | '\u{feff}' | '\u{fffe}' | '\u{ffff}'
                 | '\u{2028}'..='\u{202e}' | '\u{2060}'..='\u{2069}');
             if is_hidden || letter.is_control() {
                 text += &escaped(letter.to_string().as_bytes());

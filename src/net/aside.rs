@@ -1,4 +1,17 @@
-//! Keeps long work off the workers.
+//! Work that is not done on a worker.
+
+use std::io;
+
+use tokio::runtime::LocalRuntime;
+
+/// For a subcommand, which has no workers.
+pub fn block_on<T>(work: impl Future<Output = T>) -> io::Result<T> {
+    let runtime = LocalRuntime::new()?;
+    let output = runtime.block_on(work);
+    // A name lookup that timed out may still be running.
+    runtime.shutdown_background();
+    Ok(output)
+}
 
 /// Does work on another thread if it is long, so that the worker's other clients need not wait.
 pub async fn aside_if<T: Send + 'static>(

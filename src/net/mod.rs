@@ -15,7 +15,7 @@ mod stream;
 mod turns;
 mod wire;
 
-pub use aside::aside_if;
+pub use aside::{aside_if, block_on};
 pub use budget::{Budget, Charge, Pressure, Reservation};
 pub use inbox::Inbox;
 pub use piece::{LARGE, Piece};

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use crate::advice::Tie;
+use crate::advice::{Member, Tie};
 use crate::keyspace::{readable, slot_of};
 
 const MOST_CLIENTS: usize = 12;
@@ -97,5 +97,10 @@ pub fn two_keys(tie: &Tie) -> Vec<String> {
     let slot = first.map(|first| slot_of(&first.name));
     let other = tie.members.iter().rfind(|member| Some(slot_of(&member.name)) != slot);
     let shown = first.into_iter().chain(other);
-    shown.map(|it| readable(&it.name) + if it.is_whole { "" } else { "*" }).collect()
+    let show = |member: &Member| match member {
+        Member { name, is_whole: false } => readable(name) + "*",
+        Member { name, .. } if name.is_empty() => "the empty key".into(),
+        Member { name, .. } => readable(name),
+    };
+    shown.map(show).collect()
 }

@@ -12,7 +12,6 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::{sleep, timeout};
 
-use super::survey::{self, Survey};
 use crate::cluster::{Connection, info_field};
 use crate::migrate::{Error, SourceAccess, unreadable};
 use crate::net::Stream;
@@ -34,18 +33,13 @@ pub enum Event {
     Output(Vec<u8>, OwnedSemaphorePermit),
 }
 
-pub struct Ending {
-    /// Why it did not listen to the end.
-    pub cut_short: Option<String>,
-    pub survey: Option<Survey>,
-}
-
+/// Returns why it did not listen to the end, if it did not.
 pub async fn listen(
     url: &str,
     access: &SourceAccess,
     duration: Option<Duration>,
     events: Sender<Event>,
-) -> Result<Ending, Error> {
+) -> Result<Option<String>, Error> {
     // Ctrl-Z would stop the reading and leave the connection open, so it ends the plan too.
     let kinds = [libc::SIGINT, libc::SIGTERM, libc::SIGTSTP].map(SignalKind::from_raw);
     let mut control = access.connect(url, Some("a standalone server")).await?;
@@ -73,12 +67,7 @@ pub async fn listen(
     if cut_short.is_none() && promptly(send(&mut stream, b"QUIT\r\n")).await.is_ok() {
         let _ = timeout(TO_DRAIN, relay(&mut stream, &events, &room)).await;
     }
-    drop((stream, events));
-    let survey = match access.connect(url, None).await {
-        Ok(connection) => survey::take(connection).await,
-        Err(_) => None,
-    };
-    Ok(Ending { cut_short, survey })
+    Ok(cut_short)
 }
 
 async fn start(stream: &mut Stream) -> Result<(), Error> {

@@ -5,29 +5,28 @@ use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use tokio::runtime::LocalRuntime;
-
 use super::lines::Lines;
 use super::listener::{Event, listen};
 use super::outcome::Plan;
+use super::survey;
 use super::traffic::Traffic;
 use crate::migrate::{Error, SourceAccess, unreadable};
 
 pub fn watch(url: &str, access: &SourceAccess, duration: Option<Duration>) -> Result<Plan, Error> {
     let (sender, events) = mpsc::channel();
     thread::scope(|scope| {
-        let listener = scope.spawn(|| {
-            let runtime = LocalRuntime::new().map_err(unreadable)?;
-            let ending = runtime.block_on(listen(url, access, duration, sender));
-            runtime.shutdown_background();
-            ending
-        });
+        let listener = scope.spawn(|| block_on(listen(url, access, duration, sender))?);
         let traffic = follow(&events, duration);
-        let ending = listener.join().map_err(|_| unreadable("the reading failed"))??;
-        let cut_short =
-            ending.cut_short.map(|why| format!("the plan covers less than was asked: {why}"));
-        Ok(Plan::new(traffic, ending.survey, cut_short))
+        let cut_short = listener.join().map_err(|_| unreadable("the reading failed"))??;
+        let cut_short = cut_short.map(|why| format!("the plan covers less than was asked: {why}"));
+        let used = traffic.samples.uses();
+        let survey = async { survey::take(access.connect(url, None).await.ok()?, &used).await };
+        Ok(Plan::new(traffic, block_on(survey)?, cut_short))
     })
+}
+
+fn block_on<T>(work: impl Future<Output = T>) -> Result<T, Error> {
+    crate::net::block_on(work).map_err(unreadable)
 }
 
 fn follow(events: &Receiver<Event>, duration: Option<Duration>) -> Traffic {

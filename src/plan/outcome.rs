@@ -10,6 +10,7 @@ use super::shares::{self, Shares, rounded};
 use super::survey::Survey;
 use super::traffic::Traffic;
 use crate::advice::{Anchor, Bystanders, Tie, solve};
+use crate::command::KeyLayout;
 use crate::config::KeyspaceSettings;
 use crate::keyspace::{Names, Pin, readable};
 
@@ -165,6 +166,7 @@ fn reason(traffic: &Traffic, names: &Names, pin: &Pin) -> String {
 }
 
 fn findings(mut traffic: Traffic, names: &Names) -> Vec<Finding> {
+    let is_sort = |name| traffic.table.named(name).is_some_and(|it| it.keys == KeyLayout::Sort);
     let mut ties = Vec::from_iter(traffic.tied.iter().chain(traffic.loose.iter()));
     ties.sort_by_key(|(label, tie, _)| (*label, *tie));
     for (&(command, verdict), tie, tally) in ties {
@@ -174,6 +176,9 @@ fn findings(mut traffic: Traffic, names: &Names) -> Vec<Finding> {
             Verdict::RefusedWithoutPins if tie.holds_by_itself() => continue,
             Verdict::RefusedWithoutPins if tie.anchor != Anchor::DeclaredKey => {
                 "the script declares no key"
+            }
+            Verdict::RefusedWithoutPins if is_sort(command) => {
+                "its patterns form other keys; they also need Redis 8 or Valkey 9, as a cluster of Redis 7 refuses them"
             }
             Verdict::RefusedWithoutPins => "its keys are in several slots",
             Verdict::Refused
@@ -198,6 +203,7 @@ fn unknowns(traffic: &Traffic, survey: Option<&Survey>) -> Vec<String> {
         "Code that did not run, such as a nightly job or the handling of a failure, may need more.".to_owned(),
         "MONITOR does not show administrative commands such as CONFIG, which may need clients.allow_admin.".into(),
         "Whether a transaction without WATCH must be atomic. If so, pin its keys.".into(),
+        "The commands of a watched transaction that was aborted each time.".into(),
     ];
     unknowns.push(match survey {
         Some(Survey { keys, total }) if (keys.len() as u64) < *total => {

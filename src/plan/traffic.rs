@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use ahash::RandomState;
+use ahash::{AHashMap, RandomState};
 
 use super::findings::{Findings, Tally, Verdict};
 use super::lines::Line;
@@ -22,14 +22,17 @@ const TIE_BYTES: usize = 6 << 20;
 /// A script or transaction with more keys is reduced to examples as it goes.
 const MOST_MEMBERS: usize = 1024;
 const MOST_NAMED: usize = 20;
+const MOST_SCRIPTS: usize = 4096;
 
 /// A command's name, and what becomes of it if its keys are in several slots.
 pub type Label = (&'static str, Verdict);
 
 pub struct Traffic {
-    table: CommandTable,
+    pub table: CommandTable,
     sessions: Sessions,
     script: Option<RunningScript>,
+    /// By a digest of the script, a key that it has used without being given it.
+    built_keys: AHashMap<(u32, u64), Member>,
     hasher: RandomState,
     /// Keys that must share a slot.
     pub tied: Ties<Label, Tally>,
@@ -52,6 +55,9 @@ pub struct Traffic {
 
 struct RunningScript {
     command: &'static Command,
+    /// A digest of its text or its name.
+    id: u64,
+    address: Vec<u8>,
     client: String,
     keys: Gathered,
     /// Digests of the arguments, if it declares no key.
@@ -69,6 +75,7 @@ impl Traffic {
             table,
             sessions: Sessions::default(),
             script: None,
+            built_keys: AHashMap::new(),
             hasher: RandomState::new(),
             tied: Ties::new(TIE_BYTES, Tally::merge),
             loose: Ties::new(TIE_BYTES, Tally::merge),
@@ -229,9 +236,15 @@ impl Traffic {
         let arguments =
             line.args.iter().skip(3).take(MOST_MEMBERS).map(|it| self.hasher.hash_one(it));
         let arguments = call.key_positions.is_empty().then(|| arguments.collect());
-        let (command, client) = (call.command, self.describe(line));
-        self.script =
-            Some(RunningScript { command, client, keys, arguments, has_key_in_arguments: false });
+        self.script = Some(RunningScript {
+            command: call.command,
+            id: self.hasher.hash_one(line.args[1]),
+            address: line.client.into(),
+            client: self.describe(line),
+            keys,
+            arguments,
+            has_key_in_arguments: false,
+        });
     }
 
     fn observe_in_script(&mut self, line: &Line<'_>, call: &Call) {
@@ -263,19 +276,29 @@ impl Traffic {
     }
 
     fn end_script(&mut self) {
-        let Some(RunningScript { command, client, keys, arguments, has_key_in_arguments }) =
-            self.script.take()
-        else {
-            return;
-        };
-        let anchor = match arguments {
+        let Some(script) = self.script.take() else { return };
+        let RunningScript { command, client, keys: Gathered { mut tie, .. }, .. } = script;
+        tie.anchor = match script.arguments {
             None => Anchor::DeclaredKey,
-            Some(_) if has_key_in_arguments => Anchor::Argument,
+            Some(_) if script.has_key_in_arguments => Anchor::Argument,
             Some(_) => Anchor::Nothing,
         };
+        let now = self.span.map_or(0.0, |(_, last)| last);
+        if let Some(session) = self.sessions.get(&script.address, now).filter(|it| it.is_in_multi) {
+            tie.members.iter().for_each(|member| session.keys.add(tie.db, member.clone()));
+            tie.members.iter().for_each(|member| self.sessions.account_for_key(&member.name));
+        }
+        // A proxy may be unable to tell such a script's calls apart, so all go to one pin.
+        if let Some(first) = tie.members.first().filter(|_| tie.anchor == Anchor::Nothing)
+            && (self.built_keys.len() < MOST_SCRIPTS
+                || self.built_keys.contains_key(&(tie.db, script.id)))
+        {
+            let earlier = self.built_keys.entry((tie.db, script.id)).or_insert(first.clone());
+            tie.members.push(earlier.clone());
+        }
         let is_function = command.kind == Kind::Script(Script::Function);
         let verdict = if is_function { Verdict::Refused } else { Verdict::RefusedWithoutPins };
-        self.record((&command.name, verdict), Tie { anchor, ..keys.tie }, &client);
+        self.record((&command.name, verdict), tie, &client);
     }
 
     fn record(&mut self, label: Label, tie: Tie, client: &str) {

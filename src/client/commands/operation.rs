@@ -31,6 +31,7 @@ impl Operation {
         let place = (!lets_pushes_pass).then(reserve);
         let interrupt = blocks.then(|| socket.block());
         let request = call.request.clone();
+        let was_off = client.session.are_replies_off();
 
         let selected = context.in_database(client.transaction.selected().unwrap_or(context.db));
         let approval = match blocks.then(|| Timeout::start(&call)) {
@@ -50,10 +51,12 @@ impl Operation {
         };
 
         socket.unblock();
-        if matches!(command.kind, Kind::Local(Local::ClientReply | Local::Reset))
-            && !reply.is_error()
-        {
-            is_silent = client.session.is_silent();
+        // RESET undoes CLIENT REPLY OFF for its own reply, but not a SKIP.
+        match command.kind {
+            _ if reply.is_error() => {}
+            Kind::Local(Local::ClientReply) => is_silent = client.session.is_silent(),
+            Kind::Local(Local::Reset) if was_off => is_silent = false,
+            _ => {}
         }
         let micros = worker.now() - began;
         // Time spent waiting for data says nothing about the proxy or the cluster.

@@ -132,6 +132,10 @@ impl Session {
         self.replies.get() != Replies::On
     }
 
+    pub fn are_replies_off(&self) -> bool {
+        self.replies.get() == Replies::Off
+    }
+
     /// CLIENT REPLY.
     pub fn set_replies(&self, request: Request<'_>) -> Result<(), Reply> {
         if !request.is(2, "skip") {

@@ -134,6 +134,9 @@ impl LargeQuery {
 
     /// `None` if the connection ended before all was sent, so that the last command did not run.
     pub async fn exchange(&self, gateway: &Gateway, lease: &mut Lease) -> Option<Outcome> {
+        if let Some(error) = gateway.refuse_transaction(self.commands) {
+            return Some(Outcome::Replied(error));
+        }
         let patience = gateway.cluster.discovery.dialer().settings.timeout;
         let asking = std::mem::take(&mut lease.asking).then(|| Query::read(&["ASKING"]).bytes);
         // A small piece at the end, such as a lone MULTI, is not worth a write of its own.

@@ -2,6 +2,7 @@
 
 use super::advice::remedy;
 use super::state::Example;
+use crate::command::{Kind, Script};
 use crate::config::CrossSlot;
 use crate::execute::Context;
 use crate::keyspace::{parse_stored, quoted, readable, slot_of};
@@ -9,7 +10,13 @@ use crate::resp::{Fault, Reply};
 
 /// The CROSSSLOT error for `command` on these stored keys, with the pin that would help. Counted.
 pub fn refuse(context: &Context, command: &str, keys: &[&[u8]]) -> Reply {
-    refuse_with(context, command, keys, &remedy(context, keys))
+    let is_function = context
+        .commands()
+        .named(command)
+        .is_some_and(|it| it.kind == Kind::Script(Script::Function));
+    let by_eval =
+        if is_function { "; a function cannot use pinned keys, so also use EVAL" } else { "" };
+    refuse_with(context, command, keys, &(remedy(context, keys) + by_eval))
 }
 
 pub fn refuse_with(context: &Context, command: &str, keys: &[&[u8]], remedy: &str) -> Reply {

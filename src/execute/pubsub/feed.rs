@@ -23,7 +23,8 @@ use crate::resp::{Protocol, Reply, RespWrite};
 /// Silence is counted in ticks and not read from the clock, so that a pause of the proxy itself
 /// is not held against the node.
 const TICK: Duration = Duration::from_millis(100);
-const TICKS_BETWEEN_SURVEYS: u32 = 3;
+/// An eighth of `cluster-node-timeout`, within these bounds. Every worker of a fleet asks every node.
+const TICKS_BETWEEN_SURVEYS: (u32, u32) = (3, 20);
 const TICKS_UNTIL_DOUBTFUL: u32 = 5;
 const TICKS_UNTIL_SILENT: u32 = 20;
 /// Nodes ping one another within half of `cluster-node-timeout`, give or take this.
@@ -312,10 +313,15 @@ impl Feed {
                 let is_brief = silent_ticks < TICKS_UNTIL_SILENT;
                 self.set_health(if is_brief { Health::Doubtful } else { Health::Silent });
                 self.cluster.discovery.refresh_soon();
-            } else if tick.is_multiple_of(TICKS_BETWEEN_SURVEYS) {
+            } else if tick.is_multiple_of(self.ticks_between_surveys()) {
                 self.survey();
             }
         }
+    }
+
+    fn ticks_between_surveys(&self) -> u32 {
+        let (least, most) = TICKS_BETWEEN_SURVEYS;
+        (node_timeout(&self.cluster).div_duration_f32(8 * TICK) as u32).clamp(least, most)
     }
 
     /// A subscriber sends no keys, so no redirect would tell it of a new or lost node.

@@ -43,7 +43,7 @@ use crate::resp::{Reply, Request, RequestBuf};
 
 pub use in_multi::{Bodies, approve_digests, fetch_bodies, missing_body};
 pub use prepared::{may_use_undeclared_keys, needs_whole_slot, send_body_ahead, without_prelude};
-pub use run::{Finding, claims_not_to_have_run, retry, run, verify};
+pub use run::{Finding, claims_not_to_have_run, may_echo_a_migration, retry, run, verify};
 pub use store::Store;
 pub use wrapping::is_guarded;
 

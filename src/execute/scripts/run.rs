@@ -13,7 +13,7 @@ use crate::cluster::{Failure, Gateway, Outcome, Query, Reason, Refusal, Retry, T
 use crate::command::{Call, Command, Kind};
 use crate::execute::{Context, slot_for};
 use crate::keyspace::{Slot, own_key};
-use crate::resp::{Reply, RequestBuf};
+use crate::resp::{Reply, Request, RequestBuf};
 
 /// As Redis and as Valkey say it.
 pub const NO_SCRIPT: [&[u8]; 2] =
@@ -37,6 +37,17 @@ pub fn claims_not_to_have_run(command: &Command, reply: &[u8]) -> bool {
             || reply == NO_FUNCTION
             || forbids_bodies(reply)
             || Reason::in_reply(reply).is_some())
+}
+
+/// Whether an argument reads like the refusal of a migrating slot. A script that deletes one of its
+/// keys there and returns that text makes the node say the same, so no later check can tell. Such a
+/// call is [`run`] only once the node accepts its keys, and its reply is believed.
+pub fn may_echo_a_migration(request: Request<'_>) -> bool {
+    request.args().any(is_about_migration)
+}
+
+fn is_about_migration(text: &[u8]) -> bool {
+    text.starts_with(b"ASK ") || text.starts_with(b"TRYAGAIN Multiple keys")
 }
 
 /// A user may be allowed EVALSHA but not EVAL.
@@ -158,6 +169,10 @@ pub async fn retry(
     Ok(by(&context.gateway))
 }
 
+fn is_echo(call: &Call, error: &[u8]) -> bool {
+    is_about_migration(error) && call.view().args().any(|arg| arg == error.trim_ascii_end())
+}
+
 /// The reply to `call`, which stands for `original`, or the error by which the node says what it
 /// lacks.
 async fn send(
@@ -183,6 +198,9 @@ async fn send(
             Ok(_) => {}
         }
         let finding = match retry.attempt(&target, &query, true).await? {
+            Ok(reply) if reply.is_error() && is_echo(original, &reply.raw()[1..]) => {
+                Finding::Ran(reply)
+            }
             Ok(reply) => verify(context, &target, call, reply).await,
             Err(refusal) => Finding::Refused(refusal),
         };

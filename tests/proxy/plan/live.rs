@@ -93,6 +93,30 @@ fn the_report_names_commands_clients_and_keys() {
 }
 
 #[test]
+fn keys_that_a_script_builds_join_its_transaction_and_its_other_calls() {
+    let run = |mut client: Client| {
+        let decodes = "return redis.call('incr', cjson.decode(ARGV[1]).key)";
+        client.pipeline([
+            eval(decodes, r#"0 {"key":"one:1"}"#),
+            eval(decodes, r#"0 {"key":"two:1"}"#),
+            "SELECT 1".into(),
+            "WATCH version:1".into(),
+            "MULTI".into(),
+            eval("return redis.call('incr', 'count:' .. ARGV[1])", "0 1"),
+            "EXEC".into(),
+        ])
+    };
+    let server = Server::start(&[]).unwrap();
+    let planning = Planning::start(&server, &[]);
+    let expected = run(Client::of_server(&server));
+    let cluster = Cluster::start();
+    assert_eq!(
+        run(Proxy::with_config(&cluster, &planning.interrupt().stdout()).client()),
+        expected
+    );
+}
+
+#[test]
 fn it_ends_by_itself_and_takes_a_password_that_it_never_shows() {
     let server = Server::start(&["--requirepass", "hunter2"]).unwrap();
     let (address, file) = (server.address().to_string(), server.directory().join("password"));

@@ -53,6 +53,20 @@ fn it_runs_once_whatever_the_text() {
 }
 
 #[test]
+fn it_runs_once_if_its_own_deletion_makes_the_text_true() {
+    let cluster = Cluster::start();
+    let proxy = Proxy::with_config(&cluster, "cluster: {hold: 1s}");
+    let (mut client, text) =
+        (proxy.client(), "TRYAGAIN Multiple keys request during rehashing of slot");
+    client.ok("MSET {a}runs 0 {a}job 1");
+    let migration = cluster.begin_migration(slot_of("a"), 0);
+    let body = format!("redis.call('del', KEYS[2]) {BODY}");
+    assert_eq!(client.call(["EVAL", &body, "2", "{a}runs", "{a}job", text]).error(), text);
+    migration.finish();
+    assert_eq!(client.call("GET {a}runs"), "1");
+}
+
+#[test]
 fn it_runs_once_after_a_real_redirect_and_during_a_migration() {
     let cluster = Cluster::start();
     let proxy = Proxy::with_config(&cluster, "cluster: {hold: 1s}");

@@ -129,5 +129,6 @@ fn reply_off_and_skip_silence_replies_but_run_the_commands() {
                     CLIENT REPLY SKIP\r\nINCR c\r\nINCR c\r\nCLIENT REPLY ON\r\nMGET a b c\r\n";
         assert_eq!(pair.check_raw(off, 3)[2].texts(), ["5", "6", "2"]);
         pair.check_raw(b"CLIENT REPLY OFF\r\nRESET\r\nECHO heard\r\n", 2);
+        pair.check_raw(b"CLIENT REPLY SKIP\r\nRESET\r\nECHO heard\r\n", 1);
     });
 }

@@ -131,6 +131,9 @@ fn mistakes_get_the_servers_own_error() {
          OBJECT ENCODING
          ZUNION 0 a
          ZUNION many a
+         ZUNION 1.0 a
+         ZMPOP 01 a MIN
+         EVAL return(1) +1 a
          ZUNION 5 a
          LMPOP -1 a LEFT
          XREAD COUNT 1 a

@@ -3,6 +3,7 @@
 mod across_slots;
 mod cluster_events;
 mod databases;
+mod denied;
 mod one_slot;
 mod random;
 mod scripts;
