@@ -12,7 +12,7 @@ use super::registry::Registry;
 use super::socket::Peer;
 use super::state::Client;
 use super::worker::DropReason;
-use crate::command::{Call, Command, DenyList, Kind, Local, Sentinel, Wide, is_http};
+use crate::command::{Call, Command, DenyList, Kind, Local, Sentinel, is_http};
 use crate::execute::fan_out::{self, Split};
 use crate::execute::{self, Context, rights, scripts};
 use crate::keyspace::is_reserved;
@@ -299,9 +299,8 @@ impl<'a> Dispatcher<'a> {
 }
 
 fn touches_data(command: &Command) -> bool {
-    use Wide::{DbSize, FlushAll, FlushDb, Keys, RandomKey, Scan};
     match command.kind {
-        Kind::Wide(wide) => matches!(wide, Scan | Keys | DbSize | RandomKey | FlushDb | FlushAll),
+        Kind::Wide(wide) => wide.touches_keys(),
         Kind::Local(_) | Kind::AnyMaster | Kind::Refused(_) | Kind::Unlisted => false,
         _ => true,
     }

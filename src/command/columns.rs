@@ -175,6 +175,13 @@ pub enum Wide {
     Module,
 }
 
+impl Wide {
+    pub fn touches_keys(self) -> bool {
+        use Wide::{DbSize, FlushAll, FlushDb, Keys, Module, RandomKey, Scan};
+        matches!(self, Scan | Keys | DbSize | RandomKey | FlushDb | FlushAll | Module)
+    }
+}
+
 /// The subcommands of SLOWLOG and COMMANDLOG.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Log {

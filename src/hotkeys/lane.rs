@@ -5,10 +5,13 @@
 
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
+use std::time::Duration;
 
 use ahash::AHashMap;
 use bytes::Bytes;
 use prometheus::IntCounter;
+use tokio::sync::Notify;
+use tokio::time::timeout;
 
 use crate::cluster::{Delivery, Link, Outcome, Reason, Receiver, Refusal};
 use crate::net::{Piece, Reactor};
@@ -20,6 +23,10 @@ const TRUST: u64 = 1_000_000;
 /// The most requests that one reply is handed to, so that doing so holds up no other client.
 const MOST_READS: usize = 256;
 const MOST_INCREMENTS: usize = 4096;
+/// A near node answers before many increments have gathered. So a sum waits this long for as many
+/// clients as the last one found busy, up to this number. A lone client never waits.
+const LINGER: Duration = Duration::from_millis(1);
+const MOST_AWAITED: usize = 12;
 
 /// One client's request.
 pub struct Passenger {
@@ -60,6 +67,8 @@ pub struct Lane {
     proven: RefCell<AHashMap<usize, u64>>,
     rests_until: Cell<u64>,
     is_scheduled: Cell<bool>,
+    awaited_clients: Cell<usize>,
+    has_filled: Notify,
     saved: IntCounter,
 }
 
@@ -81,6 +90,8 @@ impl Lane {
             proven: RefCell::default(),
             rests_until: Cell::new(0),
             is_scheduled: Cell::new(false),
+            awaited_clients: Cell::new(0),
+            has_filled: Notify::new(),
             saved,
         })
     }
@@ -120,6 +131,13 @@ impl Lane {
         self.sum.update(|sum| sum + passenger.amount);
         self.waiting.borrow_mut().push(passenger);
         self.schedule();
+        if self.is_full() {
+            self.has_filled.notify_waiters();
+        }
+    }
+
+    fn is_full(&self) -> bool {
+        self.seats.borrow().len() >= self.awaited_clients.get()
     }
 
     /// Sends a client's waiting requests by themselves, ahead of its next one.
@@ -155,9 +173,15 @@ impl Lane {
 
     /// The new task runs after all that are ready in this turn.
     fn schedule(self: &Rc<Self>) {
-        if self.in_flight.borrow().is_empty() && !self.is_scheduled.replace(true) {
+        let is_ready = self.in_flight.borrow().is_empty() && !self.waiting.borrow().is_empty();
+        if is_ready && !self.is_scheduled.replace(true) {
             let lane = self.clone();
-            tokio::task::spawn_local(async move { lane.depart() });
+            tokio::task::spawn_local(async move {
+                if !lane.is_full() {
+                    let _ = timeout(LINGER, lane.has_filled.notified()).await;
+                }
+                lane.depart();
+            });
         }
     }
 
@@ -214,6 +238,12 @@ impl Lane {
 impl Receiver for Lane {
     fn receive(self: Rc<Self>, _: u64, Delivery { outcome, .. }: Delivery<'_>) {
         let passengers = self.in_flight.take();
+        if self.carrier.is_some() {
+            let is_unseated =
+                passengers.first().is_some_and(|it| self.seats(it.client) == Seats::default());
+            let busy_clients = self.seats.borrow().len() + usize::from(is_unseated);
+            self.awaited_clients.set(busy_clients.min(MOST_AWAITED));
+        }
         passengers.iter().for_each(|it| self.reseat(it.client, |seats| seats.in_flight = 0));
         let (is_sum, others) =
             (self.carrier.is_some() && passengers.len() > 1, passengers.len() - 1);

@@ -174,18 +174,7 @@ impl Traffic {
             let ties = if session.is_watching { &mut self.tied } else { &mut self.loose };
             ties.shrink(&mut session.keys.tie, MOST_MEMBERS / 2);
         }
-        let is_on_all_keys = matches!(
-            command.kind,
-            Kind::Wide(
-                Wide::Scan
-                    | Wide::Keys
-                    | Wide::DbSize
-                    | Wide::RandomKey
-                    | Wide::FlushDb
-                    | Wide::FlushAll
-            )
-        );
-        if session.is_watching && is_on_all_keys {
+        if session.is_watching && matches!(command.kind, Kind::Wide(wide) if wide.touches_keys()) {
             self.refuse(line, command, "it cannot be atomic with watched keys; send it by itself");
         }
         call.keys().take(MOST_MEMBERS).for_each(|key| self.sessions.account_for_key(key));

@@ -55,15 +55,7 @@ impl Step {
             Kind::Wide(Wide::Scripting(_) | Wide::ConfigSet) => {
                 Route::Barrier { touches_keys: false }
             }
-            Kind::Wide(
-                Wide::Scan
-                | Wide::Keys
-                | Wide::DbSize
-                | Wide::RandomKey
-                | Wide::FlushDb
-                | Wide::FlushAll
-                | Wide::Module,
-            ) => Route::Barrier { touches_keys: true },
+            Kind::Wide(wide) if wide.touches_keys() => Route::Barrier { touches_keys: true },
             Kind::Local(_) | Kind::Wide(_) => Route::Aside,
             _ => match execute::prepare(context, call.clone()) {
                 // The prelude can be put before a script only once that has been loaded.
