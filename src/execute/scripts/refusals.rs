@@ -103,9 +103,10 @@ fn blame(context: &Context, declared: &[&[u8]], used: &[u8]) -> String {
         names.pin_of(context.db, used),
     ) {
         (Some((_, key)), Some(pin)) => format!(
-            "the script declares '{}', which is outside the slot of the keys that it uses in the pin {}",
-            readable(key),
-            pin.name
+            "the pin {} does not cover the declared key '{}', so the script's pinned keys are \
+             outside the slot of its KEYS",
+            pin.name,
+            readable(key)
         ),
         _ => format!("{USED}{}{OUTSIDE}", readable(used)),
     }

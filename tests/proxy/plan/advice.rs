@@ -45,7 +45,7 @@ fn the_key_that_a_pin_leaves_out_is_blamed() {
         &[eval(BUILDS_KEYS, "1 dramatiq mail")],
         r#"{name: jobs, prefixes: ["dramatiq"]}"#,
     );
-    assert_says(&error, "declares 'dramatiq', which is outside");
+    assert_says(&error, "does not cover the declared key 'dramatiq'");
 }
 
 #[test]
