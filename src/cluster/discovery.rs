@@ -93,6 +93,10 @@ impl ServerFacts {
         Self { greeting, limits, node_timeout, client_memory, max_memory, transaction_denial: None }
     }
 
+    pub fn is_valkey(&self) -> bool {
+        self.greeting.field("server").is_some_and(|server| server.text() == "valkey")
+    }
+
     /// Orders servers by version, and then by their number of modules.
     pub(super) fn rank(&self) -> (Vec<u32>, usize) {
         let field = |name| self.greeting.field(name);

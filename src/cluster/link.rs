@@ -116,6 +116,7 @@ pub struct Link {
     is_closed: Cell<bool>,
     pub(super) closed: CancellationToken,
     last_progress: Cell<u64>,
+    last_prompt: Cell<u64>,
     sent_at_last_check: Cell<u64>,
     /// Since when the node has been both silent and without slots.
     pub(super) needless_since: Cell<Option<Instant>>,
@@ -135,6 +136,7 @@ impl Link {
         Rc::new(Self {
             node,
             set,
+            last_prompt: Cell::new(0),
             last_progress: Cell::new(reactor.now()),
             wire: Wire::new(reactor),
             queue: RefCell::new(Queue::new(reply_budget)),
@@ -462,6 +464,18 @@ impl Link {
         for held in self.held_back.take() {
             let (request, outcome) = (Piece::of(&held.request), Outcome::Refused(refusal.clone()));
             self.finish(held.requester, request, outcome, self.wire.reactor().now());
+        }
+    }
+
+    /// After a pause, as in a failover, Valkey 9.1 leaves the rest of a long pipeline unread until
+    /// more arrives.
+    pub(super) fn prompt_if_silent(&self) {
+        const PATIENCE: Duration = Duration::from_millis(300);
+        let now = self.wire.reactor().now();
+        let since_prompt = Duration::from_micros(now - self.last_prompt.get());
+        if self.silence().is_some_and(|silence| silence.min(since_prompt) >= PATIENCE) {
+            self.last_prompt.set(now);
+            drop(self.call(&Query::read(&["PING"]), false, false));
         }
     }
 

@@ -98,6 +98,8 @@ impl Cluster {
                 gateway.successors(link).iter().chain([link]).for_each(|link| link.close(&why));
             } else if link.set != LinkSet::MAIN && link.idle_time() > IDLE_LIFETIME {
                 link.close("it is not in use");
+            } else if !link.is_idle() && self.view().facts.is_valkey() {
+                link.prompt_if_silent();
             }
         }
         links.iter().any(|link| !link.is_idle())

@@ -4,9 +4,11 @@
 use std::collections::{BTreeSet, HashSet};
 use std::rc::Rc;
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::future::{join_all, try_join, try_join3};
+use tokio::time::timeout;
 
 use super::events::names::is_node_local;
 use super::markers;
@@ -22,6 +24,9 @@ use crate::resp::{Reply, RespWrite, parse_integer, split_aggregate};
 /// The markers of so many channels are asked for in one command.
 const CHANNELS_AT_ONCE: usize = 64;
 const ATTEMPTS: usize = 4;
+/// A node reads and runs so many bytes of a client's requests at once.
+const ONE_READ: usize = 12 << 10;
+const RECOUNT_DEADLINE: Duration = Duration::from_secs(2);
 
 /// Corrects the count in the reply to an encoded PUBLISH or SPUBLISH.
 pub fn amend_publish(
@@ -104,13 +109,54 @@ async fn count(context: &Context, call: &Call, family: Family) -> Result<Reply, 
 /// For each channel of a PUBSUB NUMSUB or SHARDNUMSUB, the sum over all nodes.
 async fn sum_counts(context: &Context, question: &Query) -> Result<Vec<i64>, Reply> {
     let mut sums = Vec::new();
-    for (_, answer) in ask_every_node(context, question).await? {
-        for (index, (_, count)) in answer.pairs().enumerate() {
+    for (node, answer) in ask_every_node(context, question).await? {
+        for (index, (name, count)) in answer.pairs().enumerate() {
             sums.resize(sums.len().max(index + 1), 0);
-            sums[index] += i64::from(count.as_integer().unwrap_or(0) as u32);
+            sums[index] += match as_count(&count) {
+                Some(count) => count,
+                None => Box::pin(recount(context, &node, &name)).await?,
+            };
         }
     }
     Ok(sums)
+}
+
+fn as_count(reply: &Reply) -> Option<i64> {
+    u32::try_from(reply.as_integer()?).ok().map(i64::from)
+}
+
+/// Valkey 9.1 answers with an address while it resizes a channel's table of subscribers, as at 8, 15
+/// or 29 of them. Each change to the table takes that a step further. Those of one write are made
+/// together, so that nobody else counts the extra subscriber.
+async fn recount(context: &Context, node: &Rc<Node>, name: &Reply) -> Result<i64, Reply> {
+    let (name, mut requests) = (name.as_bytes().unwrap_or_default(), Vec::new());
+    let changes = (ONE_READ / (2 * name.len() + 64)).max(1) * 2;
+    for verb in [&b"SUBSCRIBE"[..], b"UNSUBSCRIBE"].into_iter().cycle().take(changes) {
+        requests.put_strings(&[verb, name]);
+    }
+    requests.put_strings(&[&b"PUBSUB"[..], b"NUMSUB", name]);
+    let attempts = async {
+        let mut connection = context.plain_gateway().connect(node).await.ok()?;
+        loop {
+            connection.send(&requests).await.ok()?;
+            let answer = loop {
+                let reply = connection.receive().await.ok()?.into_result().ok()?;
+                if reply.elements().count() == 2 {
+                    break reply;
+                }
+            };
+            if let Some(count) = as_count(&answer.elements().last()?) {
+                return Some(count);
+            }
+        }
+    };
+    let count = timeout(RECOUNT_DEADLINE, attempts).await.ok().flatten();
+    count.ok_or_else(|| {
+        Reply::refusal(format!(
+            "node {} gave an impossible number of subscribers; try again",
+            node.address
+        ))
+    })
 }
 
 async fn count_markers(

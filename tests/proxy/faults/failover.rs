@@ -127,6 +127,19 @@ fn adding_and_removing_a_shard_costs_no_error() {
 
 #[test]
 #[ignore = "needs Redis 8 or Valkey 9"]
+fn a_long_transaction_outlasts_a_pause_on_newer_servers() {
+    let cluster = Cluster::start();
+    let proxy = Proxy::with_config(&cluster, "cluster: {timeout: 5s}");
+    let (mut client, set) = (proxy.client(), format!("SET a {}", "x".repeat(20_000)));
+    for _ in 0..3 {
+        cluster.client_for("a").ok("CLIENT PAUSE 200 WRITE");
+        let replies = client.pipeline([&["MULTI"], &[&set[..]; 8][..], &["EXEC"]].concat());
+        assert_eq!(replies[9].items().len(), 8);
+    }
+}
+
+#[test]
+#[ignore = "needs Redis 8 or Valkey 9"]
 fn atomic_slot_migration_costs_no_error_on_newer_servers() {
     let cluster = Cluster::start();
     assert!(cluster.migrates_atomically(), "this server migrates slots key by key only");

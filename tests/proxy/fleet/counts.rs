@@ -25,6 +25,12 @@ fn count(proxy: &Proxy, channel: &str) -> i64 {
     proxy.client().ok(["PUBSUB", "NUMSUB", channel]).items()[1].integer()
 }
 
+/// Valkey 9.1 can answer with an address in place of a count.
+fn is_impossible(reply: &Value) -> bool {
+    let is_huge = |it: &Value| matches!(it, Value::Integer(count) if *count > u32::MAX.into());
+    matches!(reply, Value::Array(items) if items.iter().any(is_huge))
+}
+
 fn subscribe(proxy: &Proxy, channel: &str, clients: usize) -> Vec<Client> {
     let mut clients = Vec::from_iter((0..clients).map(|_| proxy.client()));
     clients.iter_mut().for_each(|client| drop(client.ok(["SUBSCRIBE", channel])));
@@ -50,10 +56,22 @@ fn every_proxy_counts_all_subscribers_once_they_are_confirmed() {
             if question.contains("CHANNELS") {
                 let sorted = |names: Value| std::collections::BTreeSet::from_iter(names.texts());
                 assert_eq!(sorted(ours), sorted(theirs), "step {step}: {question}");
-            } else {
+            } else if !is_impossible(&theirs) {
                 assert_eq!(ours, theirs, "step {step}: {question}");
             }
         }
+    }
+}
+
+#[test]
+#[ignore = "needs Redis 8 or Valkey 9"]
+fn a_count_is_right_whatever_the_number_on_one_node_on_newer_servers() {
+    let cluster = Cluster::start();
+    let (proxy, mut direct) = (Proxy::start(&cluster), Vec::new());
+    for expected in 1..=64 {
+        direct.push(cluster.client(0));
+        direct.last_mut().unwrap().ok("SUBSCRIBE news");
+        assert_eq!(count(&proxy, "news"), expected);
     }
 }
 
