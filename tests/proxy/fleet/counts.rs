@@ -83,6 +83,9 @@ fn counts_outlast_a_flush_a_full_cluster_and_lost_connections() {
     let subscribers = [subscribe(&first, "news", 5), subscribe(&first, &long, 3)];
     cluster.on_every_node("FLUSHALL");
     cluster.on_every_node("CONFIG SET maxmemory 1");
+    assert_eq!((count(&second, "news"), count(&second, &long)), (5, 3));
+    // Redis 8 takes no subscription while it is full.
+    cluster.on_every_node("CONFIG SET maxmemory 0");
     let more = subscribe(&first, "news", 2);
     assert_eq!((count(&second, "news"), count(&second, &long)), (7, 3));
 
