@@ -21,3 +21,4 @@ pub use entry::Entry;
 pub use solver::solve;
 pub use tie::{Anchor, Member, Tie};
 pub use ties::Ties;
+pub use words::common_length;

@@ -1,6 +1,6 @@
 //! Keys that must share a slot.
 
-use crate::keyspace::{Names, hash_tag, slot_of};
+use crate::keyspace::{Names, hash_tag, literal_prefix, slot_of};
 
 /// The rest of a longer name is replaced by its digest.
 const LONGEST_NAME: usize = 400;
@@ -41,6 +41,12 @@ impl Member {
 
     pub fn start(start: &[u8]) -> Self {
         Self { name: start[..start.len().min(LONGEST_NAME)].into(), is_whole: false }
+    }
+
+    /// Stands for the keys that a glob matches.
+    pub fn matching(pattern: &[u8]) -> Self {
+        let start = literal_prefix(pattern);
+        if start == pattern { Self::key(start) } else { Self::start(start) }
     }
 
     /// What decides its slot where no pin covers it.

@@ -45,7 +45,7 @@ impl<Label: Clone + Eq + Hash, Tally: Default> Ties<Label, Tally> {
         if self.before_ids.is_empty() {
             return fixed.len();
         }
-        boundaries(fixed).find(|at| self.before_ids.contains(&fixed[..*at])).unwrap_or(fixed.len())
+        first_id(&self.before_ids, fixed).unwrap_or(fixed.len())
     }
 
     /// Whether several words have been seen after this prefix.
@@ -141,16 +141,13 @@ impl<Label: Clone + Eq + Hash, Tally: Default> Ties<Label, Tally> {
 
     /// Takes the words with the most alternatives for ids. False if no word is left.
     fn coarsen(&mut self) -> bool {
-        let is_fixed =
-            |prefix: &[u8]| !boundaries(prefix).any(|at| self.before_ids.contains(&prefix[..at]));
-        self.alternatives.retain(|prefix, _| is_fixed(prefix));
+        self.alternatives.retain(|prefix, _| first_id(&self.before_ids, prefix).is_none());
         let weights =
             || self.alternatives.iter().map(|(prefix, seen)| (prefix, weight(prefix, seen)));
         let Some(most) = weights().map(|(_, weight)| weight).max() else { return false };
         let widest = weights().filter(|(_, weight)| weight * 2 > most || most == 0);
         self.before_ids.extend(widest.map(|(prefix, _)| prefix.clone()));
-        let is_fixed =
-            |prefix: &[u8]| !boundaries(prefix).any(|at| self.before_ids.contains(&prefix[..at]));
+        let is_fixed = |prefix: &[u8]| first_id(&self.before_ids, prefix).is_none();
         self.alternatives.retain(|prefix, _| is_fixed(prefix));
         let shadowed = |prefix: &[u8]| !prefix.is_empty() && !is_fixed(&prefix[..prefix.len() - 1]);
         self.before_ids = self.before_ids.iter().filter(|it| !shadowed(it)).cloned().collect();
@@ -167,6 +164,11 @@ impl<Label: Clone + Eq + Hash, Tally: Default> Ties<Label, Tally> {
         }
         true
     }
+}
+
+/// Where the first id of a name begins.
+fn first_id(before_ids: &AHashSet<Vec<u8>>, name: &[u8]) -> Option<usize> {
+    boundaries(name).find(|at| before_ids.contains(&name[..*at]))
 }
 
 /// Taking first words for ids pins whole databases, so that comes last.

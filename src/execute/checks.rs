@@ -3,7 +3,7 @@
 use super::Context;
 use crate::command::{Call, Command, Kind, Wide};
 use crate::config::HotKeyMode;
-use crate::keyspace::glob_matches;
+use crate::keyspace::{RESERVED_NAME, glob_matches};
 use crate::net::LARGE;
 use crate::resp::{Fault, Reply};
 
@@ -69,7 +69,7 @@ pub fn check_length(context: &Context, arg: &[u8]) -> Result<(), Reply> {
 }
 
 pub fn reserved_name_error() -> Reply {
-    Reply::refusal("key names that contain '__slotmux:' are reserved")
+    Reply::refusal(RESERVED_NAME)
 }
 
 pub fn unsupported(command: &Command, reason: &str) -> Reply {

@@ -100,10 +100,10 @@ pub async fn check_databases(
     mut wanted: Range<u32>,
 ) -> Result<(), Reply> {
     // A login may have waited for the cluster, so no earlier snapshot will do.
-    let greeting = context.context().facts().greeting.clone();
-    let field = |name| greeting.field(name).map(|value| value.text()).unwrap_or_default();
-    let version: Vec<u32> = field("version").split('.').flat_map(str::parse).collect();
-    if wanted.end <= 1 || field("server") != "valkey" || version[..] < [9, 1][..] {
+    let facts = context.context().facts().clone();
+    let version = facts.greeting.field("version").map(|value| value.text()).unwrap_or_default();
+    let version: Vec<u32> = version.split('.').flat_map(str::parse).collect();
+    if wanted.end <= 1 || !facts.is_valkey() || version[..] < [9, 1][..] {
         return Ok(());
     }
     let question = Query::read(&[&b"ACL"[..], b"GETUSER", username]);

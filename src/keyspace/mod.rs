@@ -13,7 +13,7 @@ pub(crate) use group::GroupPattern;
 pub(crate) use names::{Names, parse_stored};
 pub(crate) use pin::Pin;
 pub use reserved::own_key;
-pub(crate) use reserved::{RESERVED, is_reserved};
+pub(crate) use reserved::{RESERVED, RESERVED_NAME, is_reserved};
 pub(crate) use shown::{quoted, readable};
 pub use slot::tag_for_slot;
 pub(crate) use slot::{SLOT_COUNT, Slot, hash_tag, slot_of};

@@ -9,6 +9,8 @@ use super::{Slot, tag_for_slot};
 
 /// Clients can neither see nor use a name that contains this.
 pub const RESERVED: &[u8] = b"__slotmux:";
+/// Why such a name is refused. The prelude of scripts uses the same words.
+pub const RESERVED_NAME: &str = "key names that contain '__slotmux:' are reserved";
 
 #[inline(always)]
 pub fn is_reserved(name: &[u8]) -> bool {

@@ -3,12 +3,10 @@
 use std::rc::Rc;
 use std::time::Duration;
 
-use tokio::time::timeout;
-
 use super::Error;
 use super::hidden::SCAN_COUNT;
 use super::report::{Key, KeyResult, Report, progress_bar};
-use super::standalone::{SourceAccess, database_sizes, unreadable};
+use super::standalone::{SourceAccess, answered_within, database_sizes, unreadable};
 use super::transfer::{Source, Transfer};
 use crate::cluster::{Connection, Gateway, Query};
 use crate::config::KeyspaceSettings;
@@ -110,7 +108,5 @@ impl Source for Standalone {
 }
 
 async fn within_deadline<T>(step: impl Future<Output = std::io::Result<T>>) -> Result<T, Error> {
-    let result =
-        timeout(DEADLINE, step).await.map_err(|_| unreadable("it did not answer in time"))?;
-    result.map_err(unreadable)
+    answered_within(DEADLINE, step).await
 }

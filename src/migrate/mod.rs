@@ -19,4 +19,4 @@ pub use import::{ImportOptions, import};
 pub use native::native_databases;
 pub use remap::{RemapOptions, problems, remap};
 pub use report::Report;
-pub use standalone::{SourceAccess, database_sizes, unreadable};
+pub use standalone::{SourceAccess, answered_within, database_sizes, unreadable};

@@ -2,6 +2,7 @@
 
 use std::fmt::Display;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use tokio::time::timeout;
 
@@ -57,6 +58,15 @@ pub fn database_sizes(info: &str) -> Vec<(u32, u64)> {
         Some((db.parse().ok()?, counts.split(',').next()?.parse().ok()?))
     });
     sizes.collect()
+}
+
+pub async fn answered_within<T>(
+    deadline: Duration,
+    step: impl Future<Output = std::io::Result<T>>,
+) -> Result<T, Error> {
+    let result =
+        timeout(deadline, step).await.map_err(|_| unreadable("it did not answer in time"))?;
+    result.map_err(unreadable)
 }
 
 pub fn unreadable(why: impl Display) -> Error {

@@ -13,7 +13,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::{sleep, timeout};
 
 use crate::cluster::{Connection, info_field};
-use crate::migrate::{Error, SourceAccess, unreadable};
+use crate::migrate::{Error, SourceAccess, answered_within, unreadable};
 use crate::net::Stream;
 use crate::resp::Reply;
 
@@ -140,7 +140,5 @@ async fn guard(mut connection: Connection, id: &str, limit: u64) -> String {
 }
 
 async fn promptly<T>(step: impl Future<Output = std::io::Result<T>>) -> Result<T, Error> {
-    let result =
-        timeout(PATIENCE, step).await.map_err(|_| unreadable("it did not answer in time"))?;
-    result.map_err(unreadable)
+    answered_within(PATIENCE, step).await
 }

@@ -9,7 +9,7 @@ use super::samples::{MOST_NAMED, SAMPLE_SIZE, SampledKey, keep_largest};
 use super::shares::{self, Shares, rounded};
 use super::survey::Survey;
 use super::traffic::Traffic;
-use crate::advice::{Anchor, Bystanders, Tie, solve};
+use crate::advice::{Anchor, Bystanders, Tie, common_length, solve};
 use crate::command::KeyLayout;
 use crate::config::KeyspaceSettings;
 use crate::keyspace::{Names, Pin, readable};
@@ -148,13 +148,8 @@ fn reason(traffic: &Traffic, names: &Names, pin: &Pin) -> String {
     let commands = Vec::from_iter(commands).join(", ").replace("EXEC", "WATCH with EXEC");
     let calls: u64 = ties.iter().map(|(.., tally)| tally.count).sum();
     // Keys that differ early show best why the pin is as wide as it is.
-    let likeness = |keys: &[String]| {
-        keys[0]
-            .bytes()
-            .zip(keys[keys.len() - 1].bytes())
-            .take_while(|(one, other)| one == other)
-            .count()
-    };
+    let likeness =
+        |keys: &[String]| common_length(keys[0].as_bytes(), keys[keys.len() - 1].as_bytes());
     let examples = ties.iter().map(|(_, tie, _)| (tie.holds_by_itself(), two_keys(tie)));
     let example =
         examples.min_by_key(|(holds, keys)| (*holds, keys.len() < 2, likeness(keys), keys.clone()));

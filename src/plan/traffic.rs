@@ -15,7 +15,7 @@ use crate::command::{
     sort_options,
 };
 use crate::execute::NO_ROUTE;
-use crate::keyspace::{is_reserved, literal_prefix, readable};
+use crate::keyspace::{RESERVED_NAME, is_reserved, readable};
 use crate::resp::{Reply, RequestBuf};
 
 const TIE_BYTES: usize = 6 << 20;
@@ -128,7 +128,7 @@ impl Traffic {
             }
         }
         if call.keys().any(is_reserved) {
-            self.refuse(&line, command, "key names that contain '__slotmux:' are reserved");
+            self.refuse(&line, command, RESERVED_NAME);
         } else if is_in_script {
             self.observe_in_script(&line, &call);
         } else {
@@ -324,16 +324,12 @@ impl Traffic {
 /// The keys that a call finds by a pattern.
 fn patterns(call: &Call) -> Vec<Member> {
     let request = call.view();
-    let glob = |pattern: &[u8]| match literal_prefix(pattern) {
-        start if start == pattern => Member::key(start),
-        start => Member::start(start),
-    };
     match call.command.reach() {
-        Reach::Keys => vec![glob(request.arg(1))],
+        Reach::Keys => vec![Member::matching(request.arg(1))],
         Reach::Scan => {
             let option =
                 (2..request.arg_count()).step_by(2).rfind(|index| request.is(*index, "match"));
-            vec![glob(option.and_then(|index| request.get(index + 1)).unwrap_or(b"*"))]
+            vec![Member::matching(option.and_then(|index| request.get(index + 1)).unwrap_or(b"*"))]
         }
         _ if call.command.keys == KeyLayout::Sort => {
             let patterns =

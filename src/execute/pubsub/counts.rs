@@ -14,7 +14,7 @@ use super::events::names::is_node_local;
 use super::markers;
 use super::registry::HEAVY_BYTES;
 use super::topic::{Family, Topic};
-use crate::cluster::{Hold, Node, Outcome, Profile, Query};
+use crate::cluster::{Hold, Node, Outcome, Query};
 use crate::command::{Call, Command, Listing};
 use crate::execute::names::split_bulk;
 use crate::execute::{Caller, Context};
@@ -263,7 +263,7 @@ async fn ask_nodes(
 /// A node that the cluster has failed is left out: its subscribers have moved on. Any other that
 /// cannot be reached may have some, so it is waited for.
 async fn ask_every_node(context: &Context, question: &Query) -> Result<Answers, Reply> {
-    let gateway = context.cluster().gateway(&Profile::default());
+    let gateway = context.plain_gateway();
     let ask = async |node: Rc<Node>| {
         let mut hold = Hold::new(context.cluster());
         while !node.is_written_off() {

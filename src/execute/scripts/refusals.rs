@@ -8,7 +8,7 @@ use super::wrapping::{FCALL, FIRST_KEY, is_guard};
 use crate::advice::{Anchor, Member, Tie};
 use crate::command::Call;
 use crate::execute::{Context, across};
-use crate::keyspace::{is_reserved, literal_prefix, readable};
+use crate::keyspace::{RESERVED_NAME, is_reserved, readable};
 use crate::resp::{Reply, Request, RequestBuf};
 
 /// As the prelude words them too.
@@ -16,7 +16,6 @@ const START: &str = "ERR slotmux: ";
 const CANNOT_CALL: &str = "a script cannot call '";
 const USED: &str = "the script used '";
 const OUTSIDE: &str = "', which is outside the slot of its KEYS";
-const RESERVED: &str = "key names that contain '__slotmux:' are reserved";
 
 /// How the servers say that a key is out of a script's reach.
 const ELSEWHERE: [&str; 3] = [
@@ -42,13 +41,12 @@ impl Violation {
                 readable(name.as_bytes())
             ),
             Self::Outside(name) => {
-                let start = literal_prefix(name);
-                let used = if start == name { Member::key(name) } else { Member::start(start) };
+                let used = Member::matching(name);
                 let remedy = across::remedy_for(context, tie_of(context, call, keys, Some(used)));
                 let by_eval = if call.command.kind == FCALL { " and use EVAL" } else { "" };
                 format!("{}; {remedy}{by_eval}", blame(context, keys, name))
             }
-            Self::Reserved => RESERVED.into(),
+            Self::Reserved => RESERVED_NAME.into(),
             Self::Pinned(name) => format!(
                 "the function may use '{}', and a function cannot be given the names that \
                  keyspace.pins stores keys under; use EVAL",
@@ -78,7 +76,7 @@ pub fn explain(context: &Context, request: Request<'_>, error: &[u8]) -> Option<
         let violation = match (inside(CANNOT_CALL, "'"), inside(USED, OUTSIDE)) {
             (Some(name), _) => Violation::Command(String::from_utf8_lossy(name).into()),
             (_, Some(name)) => Violation::Outside(name.into()),
-            _ => (own == RESERVED.as_bytes()).then_some(Violation::Reserved)?,
+            _ => (own == RESERVED_NAME.as_bytes()).then_some(Violation::Reserved)?,
         };
         format!("{START}{}", violation.report(context, &call, &keys))
     } else {

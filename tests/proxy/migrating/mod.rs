@@ -22,11 +22,6 @@ fn run(cluster: &Cluster, settings: &str, args: &[&str], code: i32) -> String {
     run.output()
 }
 
-#[track_caller]
-fn assert_says(output: &str, text: &str) {
-    assert!(output.contains(text), "expected {text:?} in:\n{output}");
-}
-
 /// Every name on the masters, sorted, bar the list of proxies' settings.
 fn stored_names(cluster: &Cluster) -> Vec<String> {
     let names = cluster.masters().into_iter().flat_map(|node| {

@@ -2,10 +2,6 @@
 
 use super::*;
 
-fn eval(script: &str, rest: &str) -> Command {
-    Command::new("EVAL").arg(script).args(rest.split(' '))
-}
-
 fn with_pins(cluster: &Cluster, pins: &str) -> Proxy {
     Proxy::with_config(cluster, &format!("keyspace: {{pins: [{pins}]}}"))
 }

@@ -6,10 +6,6 @@ use super::*;
 
 const UNDECLARED: &str = "return redis.call('incr', KEYS[1] .. ':count')";
 
-fn eval(script: &str, rest: &str) -> Command {
-    Command::new("EVAL").arg(script).args(rest.split(' '))
-}
-
 /// Returns the replies. `run` varies the ids.
 fn application(mut client: Client, run: usize) -> Vec<Value> {
     let mut commands = Vec::new();

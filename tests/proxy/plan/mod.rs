@@ -4,6 +4,7 @@ mod advice;
 mod capture;
 mod live;
 
+use crate::scripts::eval;
 use crate::support::*;
 
 /// A `slotmux plan` that listens.
@@ -34,9 +35,4 @@ impl Planning {
 /// The entries of a settings file, without their comments.
 fn pins_in(settings: &str) -> Vec<&str> {
     settings.lines().filter_map(|line| line.strip_prefix("    - ")).collect()
-}
-
-#[track_caller]
-fn assert_says(output: &str, text: &str) {
-    assert!(output.contains(text), "expected {text:?} in:\n{output}");
 }

@@ -13,7 +13,7 @@ mod users;
 use crate::support::Command;
 
 /// `rest` is the key count, the keys and the arguments.
-fn eval(script: &str, rest: &str) -> Command {
+pub fn eval(script: &str, rest: &str) -> Command {
     Command::from(["EVAL", script]).args(rest.split_whitespace())
 }
 

@@ -36,3 +36,8 @@ fn aimed(tool: &str, address: SocketAddr) -> process::Command {
     command.args(["-h", &address.ip().to_string(), "-p", &address.port().to_string()]);
     command
 }
+
+#[track_caller]
+pub fn assert_says(output: &str, text: &str) {
+    assert!(output.contains(text), "expected {text:?} in:\n{output}");
+}

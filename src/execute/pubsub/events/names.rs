@@ -5,7 +5,7 @@
 use bytes::Bytes;
 
 use crate::execute::pubsub::topic::{Family, Message, Topic};
-use crate::keyspace::Names;
+use crate::keyspace::{Names, literal_prefix};
 use crate::resp::parse_integer;
 
 /// Redis 8.8's notifications about hash fields, which are not mapped.
@@ -89,7 +89,7 @@ fn channel_subject(style: Style, channel: &[u8], names: &Names) -> Option<Vec<u8
 }
 
 fn pattern_subject(style: Style, pattern: &[u8], names: &Names) -> Option<Vec<u8>> {
-    let literal = pattern.split(|byte| b"*?[\\".contains(byte)).next()?;
+    let literal = literal_prefix(pattern);
     if !literal.starts_with(style.start()) && !style.start().starts_with(literal) {
         return None;
     }
