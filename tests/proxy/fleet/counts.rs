@@ -21,7 +21,7 @@ const QUESTIONS: [&str; 6] = [
     "PUBSUB SHARDCHANNELS",
 ];
 
-fn count(proxy: &Proxy, channel: &str) -> i64 {
+pub fn count(proxy: &Proxy, channel: &str) -> i64 {
     proxy.client().ok(["PUBSUB", "NUMSUB", channel]).items()[1].integer()
 }
 
@@ -31,7 +31,7 @@ fn is_impossible(reply: &Value) -> bool {
     matches!(reply, Value::Array(items) if items.iter().any(is_huge))
 }
 
-fn subscribe(proxy: &Proxy, channel: &str, clients: usize) -> Vec<Client> {
+pub fn subscribe(proxy: &Proxy, channel: &str, clients: usize) -> Vec<Client> {
     let mut clients = Vec::from_iter((0..clients).map(|_| proxy.client()));
     clients.iter_mut().for_each(|client| drop(client.ok(["SUBSCRIBE", channel])));
     clients

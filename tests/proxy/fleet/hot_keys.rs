@@ -11,13 +11,13 @@ fn start(cluster: &Cluster, mode: &str) -> Proxy {
 }
 
 /// What `/hotkeys` says of the key `a`; null if it is not listed.
-fn row(proxy: &Proxy) -> Json {
+pub fn row(proxy: &Proxy) -> Json {
     let keys = page(proxy, "/hotkeys")["keys"].clone();
     keys.as_array().unwrap().iter().find(|row| row["key"] == "a").cloned().unwrap_or_default()
 }
 
 /// At most 160 requests a second through each client.
-fn load(clients: &mut [Client], request: &str) -> Vec<Value> {
+pub fn load(clients: &mut [Client], request: &str) -> Vec<Value> {
     std::thread::sleep(Duration::from_millis(100));
     clients.iter_mut().flat_map(|client| client.pipeline([request; 16])).collect()
 }

@@ -30,6 +30,23 @@ fn members_come_and_go_and_write_themselves_back() {
     eventually("their entries are removed", || listed() == 2);
 }
 
+#[test]
+fn evicted_entries_are_written_back() {
+    let cluster = Cluster::with_plan(ClusterPlan::default());
+    let proxies = [(); 2].map(|()| Proxy::with_config(&cluster, BRISK));
+    let mut node = cluster.client(0);
+    let listing = format!("ZCARD __slotmux:keyspace:{}members", tag());
+    eventually("both are listed", || node.call(&*listing) == 2);
+    node.ok("CONFIG SET maxmemory-policy volatile-ttl maxmemory 1");
+    eventually("the list is evicted", || node.call(&*listing) == 0);
+    proxies[0].wait_for_metric("slotmux_fleet_up", &[], 0);
+    assert_eq!(proxies[0].client().pipeline(["SET a 1", "GET a"]), ["OK", "1"]);
+
+    node.ok("CONFIG SET maxmemory 0");
+    eventually("both have written their entries back", || node.call(&*listing) == 2);
+    proxies.iter().for_each(|proxy| wait_for_size(proxy, 2));
+}
+
 /// The tag of slot 0.
 fn tag() -> String {
     format!("{{{}}}", String::from_utf8_lossy(&slotmux::keyspace::tag_for_slot(0)))

@@ -4,6 +4,7 @@ mod counts;
 mod hot_keys;
 mod idle;
 mod members;
+mod rights;
 
 use serde_json::Value as Json;
 

@@ -97,21 +97,12 @@ fn the_password_comes_from_the_url_or_a_file_and_is_never_shown() {
 
 #[test]
 fn a_tls_source_is_verified_against_the_given_certificates() {
-    let (cluster, directory) = (Cluster::start(), tempfile::tempdir().unwrap());
-    let [cert, key] = ["cert", "key"].map(|name| directory.path().join(name).display().to_string());
-    let mut openssl = std::process::Command::new("openssl");
-    openssl.args("req -x509 -nodes -newkey ed25519 -subj /CN=source".split(' '));
-    openssl.args(["-addext", "subjectAltName=IP:127.0.0.1", "-out", &cert, "-keyout", &key]);
-    run_program(openssl.args(["-addext", "basicConstraints=CA:FALSE"]), b"");
-    let port = Port::reserve().unwrap();
-    let listener = ["--tls-port", &port.number().to_string(), "--tls-auth-clients", "no"];
-    let (_server, mut client, _) =
-        source(&[listener, ["--tls-cert-file", &cert, "--tls-key-file", &key]].concat());
-    client.ok("SET a 1");
+    let (cluster, source) = (Cluster::start(), TlsServer::start());
+    Client::of_server(&source.server).ok("SET a 1");
 
-    let url = format!("rediss://{}", port.address());
-    assert_says(&run(&cluster, NO_PINS, &["import", &url, "--apply"], 1), "certificate");
-    run(&cluster, NO_PINS, &["import", &url, "--apply", "--source-ca-file", &cert], 0);
+    let (url, cert) = (&source.url, &source.certificate);
+    assert_says(&run(&cluster, NO_PINS, &["import", url, "--apply"], 1), "certificate");
+    run(&cluster, NO_PINS, &["import", url, "--apply", "--source-ca-file", cert], 0);
     assert_eq!(stored_names(&cluster), ["a"]);
 }
 

@@ -85,6 +85,14 @@ fn the_narrowest_setting_is_advised() {
 }
 
 #[test]
+fn no_pin_is_advised_for_keys_of_different_databases() {
+    let cluster = Cluster::start();
+    let proxy = Proxy::start(&cluster);
+    let replies = proxy.client().pipeline(["WATCH a", "SELECT 1", "MULTI", "INCR b", "EXEC"]);
+    assert_says(replies[4].error(), "the keys are in different databases");
+}
+
+#[test]
 fn a_proxy_warns_at_its_start_of_keys_that_its_pins_hide() {
     let cluster = Cluster::start();
     Proxy::start(&cluster).client().ok("SET job:1 x");

@@ -132,6 +132,18 @@ fn it_ends_by_itself_and_takes_a_password_that_it_never_shows() {
 }
 
 #[test]
+fn a_tls_source_is_verified_and_followed() {
+    let source = TlsServer::start();
+    let refused = Launcher::new().args(["plan", &source.url]).run();
+    assert_eq!(refused.wait_for_exit().code(), Some(1));
+    assert_says(&refused.output(), "certificate");
+
+    let planning = Planning::of(&source.url, &["--source-ca-file", &source.certificate]);
+    Client::of_server(&source.server).ok(eval("return 1", "2 job:1 job:2"));
+    assert_says(&pins_in(&planning.interrupt().stdout()).concat(), "job:");
+}
+
+#[test]
 fn a_lost_server_leaves_a_partial_plan_and_a_failure() {
     let server = Server::start(&[]).unwrap();
     let Planning(run) = Planning::start(&server, &[]);

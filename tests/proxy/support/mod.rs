@@ -22,6 +22,7 @@ mod pool;
 mod proxy;
 mod relay;
 mod self_test;
+mod tls;
 mod tools;
 mod topology;
 mod value;
@@ -30,6 +31,6 @@ mod wait;
 pub use slotmux::demo::{ClusterPlan, Port, Server};
 
 pub use self::{
-    client::*, cluster::*, command::*, differential::*, proxy::*, relay::*, tools::*, topology::*,
-    value::*, wait::*,
+    client::*, cluster::*, command::*, differential::*, proxy::*, relay::*, tls::*, tools::*,
+    topology::*, value::*, wait::*,
 };
