@@ -10,6 +10,10 @@ workers: auto               # the CPUs available, at most 8; or a number
 batch_interval: 200us       # a busy worker gathers requests for up to this long; 0s never does
 drain: 10s                  # time to finish requests after SIGTERM
 
+source: null                # a standalone server to serve from until `slotmux switch`
+source_password_file: null  # its password, or that of an export's target
+source_ca_file: null        # certificates to trust for it; turns TLS on
+
 log:
   level: info               # error | warn | info | debug | trace
   format: text              # text | json

@@ -90,7 +90,9 @@ impl Admin {
         let view = self.services.discovery.view();
         if self.draining.is_cancelled() {
             text(StatusCode::SERVICE_UNAVAILABLE, "shutting down")
-        } else if view.is_ready {
+        } else if view.is_ready
+            && self.services.fleet.knows_home.load(std::sync::atomic::Ordering::Relaxed)
+        {
             text(StatusCode::OK, "ok")
         } else {
             // The reason can quote a node's error, and with it a user name.

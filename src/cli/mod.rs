@@ -13,7 +13,7 @@ use clap::{CommandFactory, Parser, Subcommand};
 use clap_complete::Shell;
 
 use crate::config::Flags;
-use crate::migrate::{ImportOptions, RemapOptions};
+use crate::migrate::{ExportOptions, FOLLOWER, ImportOptions, RemapOptions, SwitchOptions};
 use crate::server::{Fallible, Server};
 
 /// Makes a Redis or Valkey Cluster look like one standalone server.
@@ -49,12 +49,35 @@ enum Action {
         #[command(flatten)]
         flags: Flags,
     },
+    /// Copy the cluster's databases to a standalone server
+    Export {
+        #[command(flatten)]
+        options: ExportOptions,
+        #[command(flatten)]
+        flags: Flags,
+    },
+    /// Move every proxy to the copy that `import`, `export` or `remap` keeps with --follow
+    Switch {
+        #[command(flatten)]
+        options: SwitchOptions,
+        #[command(flatten)]
+        flags: Flags,
+    },
     /// Print a script that completes slotmux's arguments in a shell
     Completions { shell: Shell },
 }
 
 pub fn main() -> ExitCode {
     let arguments = Arguments::parse();
+    if let Some(
+        Action::Remap { options: RemapOptions { following, .. }, .. }
+        | Action::Import { options: ImportOptions { following, .. }, .. }
+        | Action::Export { options: ExportOptions { following, .. }, .. },
+    ) = &arguments.action
+        && following.follow
+    {
+        crate::cluster::Identity::as_role(FOLLOWER);
+    }
     let outcome = match arguments.action {
         None => serve(&arguments.flags),
         Some(Action::Check(flags)) => check::run(&flags),
@@ -65,6 +88,12 @@ pub fn main() -> ExitCode {
         }
         Some(Action::Import { options, flags }) => {
             migrate::run(&flags, crate::migrate::import, &options)
+        }
+        Some(Action::Export { options, flags }) => {
+            migrate::run(&flags, crate::migrate::export, &options)
+        }
+        Some(Action::Switch { options, flags }) => {
+            migrate::run(&flags, crate::migrate::switch, &options)
         }
         Some(Action::Completions { shell }) => print_completions(shell),
     };

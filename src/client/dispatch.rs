@@ -51,7 +51,9 @@ enum Mode {
 impl Mode {
     #[inline]
     fn of(client: &Client, context: &Context) -> Self {
-        match client.is_plain() && !client.worker().shared.monitors.are_listening() {
+        let worker = client.worker();
+        let is_ordinary = worker.gate.is_open() && !context.is_standalone();
+        match is_ordinary && client.is_plain() && !worker.shared.monitors.are_listening() {
             true if context.has_plain_names() => Self::Direct,
             true => Self::Mapped,
             false => Self::General,
@@ -114,6 +116,9 @@ impl<'a> Dispatcher<'a> {
         let label = Label { is_silent, ..Label::of(command) };
         let flow = match self.check(command, request, is_denied) {
             Err(error) => self.reply(label, client.transaction.abort(Some(command), error)),
+            Ok(()) if client.worker().gate.holds(command) => {
+                return self.hold(label, command, request);
+            }
             Ok(()) => {
                 let flow = self.route(label, command, request);
                 if self.mode == Mode::General && !matches!(flow, Flow::Park) {
@@ -129,6 +134,22 @@ impl<'a> Dispatcher<'a> {
             client.session.end_skip();
         }
         flow
+    }
+
+    /// Dispatches a request again when the gate has opened.
+    #[cold]
+    fn hold(&self, label: Label, command: &'static Command, request: Request<'_>) -> Flow {
+        let (client, request) = (self.client.clone(), request.to_buf());
+        let hold = self.context.settings().cluster.hold;
+        Flow::Run(Box::pin(async move {
+            let Err(failure) = client.worker().gate.pass(command, hold).await else {
+                return Some(request);
+            };
+            let error = client.worker().executor.cluster.count(failure).into();
+            client.reply_at_once(label, client.transaction.abort(Some(command), error));
+            client.session.end_skip();
+            None
+        }))
     }
 
     /// The command that a request names, if `clients.deny` covers it.
@@ -239,6 +260,9 @@ impl<'a> Dispatcher<'a> {
             Kind::Script(_) if scripts::may_echo_a_migration(request) => operation(),
             _ if is_large && is_fan_out || command.blocks(request) => operation(),
             _ => match execute::prepare(context, call()) {
+                Ok(prepared) if context.is_standalone() => {
+                    self.forward_prepared(label, command, &prepared)
+                }
                 Ok(_) if needs_approval && command.kind == Kind::BetweenDatabases => operation(),
                 Ok(prepared) if command.flags.hides_keys && prepared.fans_out() => operation(),
                 Ok(prepared) if prepared.spans_slots() && (has_user || !is_fan_out) => operation(),
@@ -251,8 +275,8 @@ impl<'a> Dispatcher<'a> {
     fn forward_prepared(&self, label: Label, command: &Command, call: &Call) -> Flow {
         let needs_amending = !self.context.has_plain_names() || command.needs_amending();
         let label = Label { needs_amending, ..label };
-        let sent = match call.command.fans_out().then(|| Split::by_slot(call.command, call.view()))
-        {
+        let is_split = call.command.fans_out() && !self.context.is_standalone();
+        let sent = match is_split.then(|| Split::by_slot(call.command, call.view())) {
             None => self.sender().call(label, call),
             Some(Ok(split)) => self.sender().split(label, call.view(), split),
             Some(Err(error)) => return self.reply(label, error),

@@ -29,6 +29,7 @@ mod ordering;
 mod registry;
 mod socket;
 mod state;
+mod switching;
 mod upkeep;
 mod worker;
 

@@ -13,7 +13,7 @@ use super::worker::{Shared, Worker};
 use crate::execute::Services;
 
 /// A question from a client of any worker. Each client has at most one open.
-type Question = Box<dyn FnOnce(&Registry) + Send>;
+type Question = Box<dyn FnOnce(&Rc<Registry>) + Send>;
 
 /// The clients of the process.
 pub struct Clients {
@@ -24,6 +24,32 @@ pub struct Clients {
 impl Clients {
     pub fn new(services: Arc<Services>) -> Arc<Self> {
         Arc::new(Self { shared: Shared::new(services), mailboxes: Mutex::default() })
+    }
+
+    /// Runs a task on every worker, and waits for all of them.
+    pub(super) async fn on_workers(
+        &self,
+        work: impl AsyncFnOnce(Rc<Registry>) + Copy + Send + 'static,
+    ) {
+        let mailboxes = || self.mailboxes.lock().unwrap_or_else(PoisonError::into_inner).clone();
+        let count = self.shared.services.settings.borrow().workers;
+        // Only at the start of the process can one be missing.
+        while mailboxes().len() < count {
+            tokio::time::sleep(std::time::Duration::from_millis(1)).await;
+        }
+        let (running, mut ended) = mpsc::channel::<()>(1);
+        for mailbox in mailboxes() {
+            let running = running.clone();
+            let _ = mailbox.send(Box::new(move |registry| {
+                let registry = registry.clone();
+                tokio::task::spawn_local(async move {
+                    work(registry).await;
+                    drop(running);
+                });
+            }));
+        }
+        drop(running);
+        ended.recv().await;
     }
 }
 
@@ -73,10 +99,14 @@ impl Registry {
         self.members.borrow().get(&id).cloned()
     }
 
+    /// Also those that have gone while their requests still run.
+    pub fn members(&self) -> Vec<Rc<Client>> {
+        self.members.borrow().values().cloned().collect()
+    }
+
     /// Those that are still connected, in the order of their ids.
     pub fn connected(&self) -> impl Iterator<Item = Rc<Client>> + use<> {
-        let members = Vec::from_iter(self.members.borrow().values().cloned());
-        members.into_iter().filter(|client| !client.socket.is_killed())
+        self.members().into_iter().filter(|client| !client.socket.is_killed())
     }
 
     /// Runs `visit` on every client of every worker, and collects what it returns.

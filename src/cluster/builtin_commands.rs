@@ -26,6 +26,30 @@ pub fn reply() -> Reply {
     list(entries)
 }
 
+/// Redis 6 lists no key specifications and no subcommands. So its commands are taken from here, and
+/// only the others, such as those of modules, from the places of their keys.
+pub fn with_key_specifications(commands: Reply) -> Reply {
+    const OLD_FIELDS: usize = 7;
+    if commands.elements().any(|it| it.elements().count() > OLD_FIELDS) {
+        return commands;
+    }
+    let others = commands.elements().filter_map(|command| {
+        let [name, arity, flags, first, last, step, ..] = &Vec::from_iter(command.elements())[..]
+        else {
+            return None;
+        };
+        let [arity, first, last, step] = [arity, first, last, step].map(Reply::as_integer);
+        let mut words = Vec::from_iter([arity?.to_string(), "module".into()]);
+        words.extend(flags.elements().map(|flag| flag.text()));
+        let (first, last) = (first?, last?);
+        let last = if last < 0 { last } else { last - first };
+        words.extend((first > 0).then_some(format!("RW:{first}:range:{last}:{}:0", step?)));
+        Some(entry(&name.text(), &words.join(" "), list([])))
+    });
+    // A later entry replaces an earlier one.
+    list(others.chain(reply().elements()))
+}
+
 fn entry(name: &str, words: &str, subcommands: Reply) -> Reply {
     let (arity, words) = words.split_once(' ').unwrap_or((words, ""));
     let (specs, words): (Vec<_>, Vec<_>) = words.split(' ').partition(|word| word.contains(':'));

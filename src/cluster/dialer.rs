@@ -40,12 +40,40 @@ pub struct Profile {
     pub user: Option<Credentials>,
     /// Whether the node reports changes to the keys that are read. Needs RESP3.
     pub tracking: bool,
+    /// Zero, except on a standalone server.
+    pub db: u32,
 }
 
 impl Profile {
     /// The proxy's own user, without tracking.
     pub fn own(protocol: Protocol) -> Self {
         Self { protocol, ..Self::default() }
+    }
+}
+
+/// The name that a process gives to its connections. By it, others end the subscriptions of one
+/// that has frozen, and a switch finds the proxies that are no members.
+pub struct Identity {
+    pub id: String,
+    pub connection_name: String,
+}
+
+static IDENTITY: std::sync::OnceLock<Identity> = std::sync::OnceLock::new();
+
+impl Identity {
+    pub const PROXY: &str = "slotmux";
+    pub const TOOL: &str = "slotmux-tool";
+
+    /// The first call decides the role.
+    pub fn as_role(role: &str) -> &'static Self {
+        IDENTITY.get_or_init(|| {
+            let id = format!("{:016x}", fastrand::u64(..));
+            Self { connection_name: format!("{role}:{id}"), id }
+        })
+    }
+
+    pub fn own() -> &'static Self {
+        Self::as_role(Self::TOOL)
     }
 }
 
@@ -64,6 +92,10 @@ pub enum DialError {
     UserCredentials(Reply),
     #[error("it is a standalone server, not a cluster node (cluster-enabled is off)")]
     NotACluster,
+    #[error("it is a cluster node; expected a standalone server")]
+    NotStandalone,
+    #[error("the proxies have switched to another copy of the keys")]
+    Outdated,
     #[error("it runs {0}; slotmux needs Redis 7.0, Valkey 7.2 or later")]
     TooOld(String),
     #[error(
@@ -133,7 +165,7 @@ impl Dialer {
             let password = password.as_deref().unwrap_or_default();
             hello.extend([b"AUTH", username.unwrap_or("default").as_bytes(), password]);
         }
-        hello.extend([&b"SETNAME"[..], b"slotmux"]);
+        hello.extend([&b"SETNAME"[..], Identity::own().connection_name.as_bytes()]);
         let greeting = match connection.call(&hello).await {
             Err(_) if self.tls.is_none() && Box::pin(speaks_tls(address)).await => {
                 return Err(DialError::TlsPort);
@@ -160,6 +192,14 @@ impl Dialer {
     ) -> Result<(Connection, Reply), DialError> {
         let (connection, greeting) = self.dial(address, protocol).await?;
         let field = |name| greeting.field(name).map(|value| value.text()).unwrap_or_default();
+        if self.settings.is_standalone {
+            let is_node = field("mode") == "cluster";
+            return if is_node {
+                Err(DialError::NotStandalone)
+            } else {
+                Ok((connection, greeting))
+            };
+        }
         let version = field("version");
         if version.split('.').next().and_then(|major| major.parse().ok()) < Some(7u32) {
             return Err(DialError::TooOld(format!("version {version}")));
@@ -176,10 +216,19 @@ impl Dialer {
         node: &NodeInfo,
         protocol: Protocol,
     ) -> Result<(Connection, Reply), DialError> {
+        self.check_side(&node.id)?;
         let (mut connection, greeting) = self.dial_node(&node.address, protocol).await?;
-        let id = connection.call(&["CLUSTER", "MYID"]).await?;
-        connection.prove_id(id, &node.id).await?;
+        if !self.settings.is_standalone {
+            let id = connection.call(&["CLUSTER", "MYID"]).await?;
+            connection.prove_id(id, &node.id).await?;
+        }
         Ok((connection, greeting))
+    }
+
+    /// After a switch, a node of the other side must not be given this side's password.
+    pub(super) fn check_side(&self, id: &str) -> Result<(), DialError> {
+        let is_own = id.starts_with(super::standalone::ID_START) == self.settings.is_standalone;
+        is_own.then_some(()).ok_or(DialError::Outdated)
     }
 
     /// Gives `ask` a new connection to each node, with its greeting. The answers are in order.

@@ -28,6 +28,8 @@ pub struct View {
     pub problem: Option<String>,
     /// The cluster has been seen whole, and has not been unable to serve for `cluster.hold` since.
     pub is_ready: bool,
+    /// The only node is a standalone server.
+    pub is_standalone: bool,
 }
 
 /// A node raises a smaller `maxmemory-clients` to this.
@@ -47,6 +49,8 @@ pub struct ServerFacts {
     pub max_memory: Option<usize>,
     /// A master's error, if it refuses MULTI or EXEC to the proxy's own user.
     pub transaction_denial: Option<Reply>,
+    /// The number of a standalone server's databases.
+    pub databases: Option<u32>,
 }
 
 impl Default for ServerFacts {
@@ -90,7 +94,15 @@ impl ServerFacts {
         let client_memory = hard_and_soft.filter_map(positive).chain(all_clients).min();
         let node_timeout =
             number("cluster-node-timeout").map(|it| Duration::from_millis(it as u64));
-        Self { greeting, limits, node_timeout, client_memory, max_memory, transaction_denial: None }
+        Self {
+            greeting,
+            limits,
+            node_timeout,
+            client_memory,
+            max_memory,
+            transaction_denial: None,
+            databases: None,
+        }
     }
 
     pub fn is_valkey(&self) -> bool {
@@ -98,7 +110,7 @@ impl ServerFacts {
     }
 
     /// Orders servers by version, and then by their number of modules.
-    pub(super) fn rank(&self) -> (Vec<u32>, usize) {
+    pub fn rank(&self) -> (Vec<u32>, usize) {
         let field = |name| self.greeting.field(name);
         let version = field("version").map(|version| version.text()).unwrap_or_default();
         let modules = field("modules").map_or(0, |modules| modules.elements().count());
@@ -119,6 +131,7 @@ impl ServerFacts {
             client_memory: least(self.client_memory, other.client_memory),
             max_memory: least(self.max_memory, other.max_memory),
             transaction_denial: self.transaction_denial.or(other.transaction_denial),
+            databases: self.databases,
         }
     }
 }
@@ -129,8 +142,7 @@ fn positive(text: &str) -> Option<usize> {
 }
 
 pub struct Discovery {
-    /// Tells this process from other proxies.
-    pub proxy_id: String,
+    pub assurance: super::assurance::Assurance,
     dialer: ArcSwap<Dialer>,
     pub(super) view: watch::Sender<Arc<View>>,
     pub(super) demand: Demand,
@@ -223,11 +235,19 @@ impl Counters {
 
 impl Discovery {
     pub fn new(dialer: Dialer, metrics: Arc<Metrics>) -> Arc<Self> {
+        Self::with_dialer(dialer.into(), metrics)
+    }
+
+    fn with_dialer(dialer: Arc<Dialer>, metrics: Arc<Metrics>) -> Arc<Self> {
         let problem = Some("the cluster has not been reached yet".into());
         Arc::new(Self {
-            proxy_id: format!("{:016x}", fastrand::u64(..)),
-            dialer: ArcSwap::from_pointee(dialer),
-            view: watch::Sender::new(Arc::new(View { problem, ..View::default() })),
+            assurance: Default::default(),
+            view: watch::Sender::new(Arc::new(View {
+                problem,
+                is_standalone: dialer.settings.is_standalone,
+                ..View::default()
+            })),
+            dialer: ArcSwap::new(dialer),
             demand: Demand::default(),
             capacities: Registry::default(),
             events: Events::default(),
@@ -249,6 +269,29 @@ impl Discovery {
 
     pub fn view(&self) -> Arc<View> {
         self.view.borrow().clone()
+    }
+
+    /// One that knows the same, and has metrics of its own.
+    pub fn copy(&self) -> Arc<Self> {
+        let copy = Self::with_dialer(self.dialer(), Arc::default());
+        copy.view.send_replace(self.view());
+        copy
+    }
+
+    /// Leads to the nodes of `other` from now on. No refresher may be running for this one.
+    pub fn take_over(&self, other: &Self) {
+        let mut view = View::clone(&other.view());
+        // Commands keep their indexes, by which they are counted.
+        let mut commands = CommandTable::clone(&self.view().commands);
+        commands.replace_with(&view.commands);
+        view.commands = Arc::new(commands);
+        self.dialer.store(other.dialer());
+        self.view.send_replace(Arc::new(view));
+    }
+
+    /// Whether the nodes have been asked at least once, with whatever result.
+    pub fn has_refreshed(&self) -> bool {
+        ["ok", "failed"].iter().any(|it| self.counters.refreshes.with_label_values(&[it]).get() > 0)
     }
 
     pub async fn until_ready(&self) {
@@ -273,6 +316,7 @@ impl Discovery {
 
     /// A node has hung up or restarted, so it may be another version when it answers again.
     pub fn relearn_from(&self, id: &str) {
+        self.assurance.doubt();
         self.demand.doubt(Some(id.into()));
     }
 

@@ -29,6 +29,11 @@ pub enum Failure {
     #[error("the command did not run: the cluster no longer accepts this user's credentials")]
     UserRevoked,
     #[error(
+        "the command did not run: the other proxies switched to another copy of the keys while \
+         this one was out of touch; send it again"
+    )]
+    Outdated,
+    #[error(
         "the node closed the connection each time that this read was sent, also when it was sent \
          alone; its reply is probably over client-output-buffer-limit or maxmemory-clients"
     )]
@@ -51,7 +56,9 @@ impl Failure {
     pub fn fault(&self) -> Fault {
         match self {
             Self::OutcomeUnknown => Fault::Lost,
-            Self::HoldExpired { .. } | Self::StillBusy | Self::TooSlow(_) => Fault::Unavailable,
+            Self::HoldExpired { .. } | Self::StillBusy | Self::TooSlow(_) | Self::Outdated => {
+                Fault::Unavailable
+            }
             Self::WouldReorder | Self::NoLease(_) | Self::UserRevoked | Self::EndsConnection => {
                 Fault::Refused
             }
@@ -67,6 +74,7 @@ impl Failure {
             Self::OutcomeUnknown => "outcome_unknown",
             Self::HoldExpired { .. } | Self::StillBusy => "hold_expired",
             Self::WouldReorder => "order",
+            Self::Outdated => "outdated",
             Self::NoLease(_) => "leases",
             Self::UserRevoked => "user_revoked",
             Self::EndsConnection => "ends_connection",

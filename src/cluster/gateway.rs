@@ -265,7 +265,8 @@ impl Gateway {
         as_replica: bool,
     ) -> Result<(Connection, Option<Connection>), DialError> {
         // The proxy's own user sets the connection up, so a client's needs no rights for that.
-        let (dialer, own) = (self.cluster.discovery.dialer(), Profile::own(self.profile.protocol));
+        let own = Profile { db: self.profile.db, ..Profile::own(self.profile.protocol) };
+        let dialer = self.cluster.discovery.dialer();
         let mut connection = node.connect(&dialer, &own).await?;
         if as_replica {
             DialError::check("READONLY", connection.call(&["READONLY"]).await?)?;

@@ -233,7 +233,7 @@ async fn ask(
     let questions = async {
         let (mut connection, greeting) = match dialer.kept.take(&master.id, &master.address) {
             Some(mut connection) => {
-                let greeting = DialError::check("HELLO", connection.call(&["HELLO"]).await?)?;
+                let greeting = DialError::check("HELLO", connection.call(&["HELLO", "2"]).await?)?;
                 (connection, greeting)
             }
             None => dialer.dial_member(master, Protocol::Resp2).await?,
@@ -242,7 +242,10 @@ async fn ask(
         Ok::<_, DialError>((connection, greeting, answers))
     };
     let (mut connection, greeting, [config, count]) = timeout(DEADLINE, questions).await??;
-    let config = unless_denied("CONFIG GET", config)?.unwrap_or(Reply::array(&[]));
+    let config = match config.is_error() && dialer.settings.is_standalone {
+        true => timeout(DEADLINE, settings_one_by_one(&mut connection)).await??,
+        false => unless_denied("CONFIG GET", config)?.unwrap_or(Reply::array(&[])),
+    };
     let [server, version, modules] = ["server", "version", "modules"].map(|it| greeting.field(it));
     let build = [server, version, modules, unless_denied("COMMAND COUNT", count)?];
     let catalog = match catalogs.iter().find(|catalog| catalog.build == build) {
@@ -255,6 +258,9 @@ async fn ask(
         }
     };
     let mut facts = ServerFacts::read(greeting, &config);
+    if dialer.settings.is_standalone {
+        facts.databases = Some(timeout(DEADLINE, connection.select_last_database()).await?? + 1);
+    }
     if tries_transaction {
         let replies = timeout(DEADLINE, connection.call_all([&["MULTI"], &["EXEC"]])).await??;
         let is_refusal = |it: &Reply| is_denial(it) || it.text().contains("because of: NOPERM");
@@ -267,9 +273,18 @@ async fn ask(
     Ok(Lesson { facts, config, catalog })
 }
 
+/// As Redis 6 wants them asked for.
+async fn settings_one_by_one(connection: &mut Connection) -> std::io::Result<Reply> {
+    let mut pairs = Vec::new();
+    for name in &ServerFacts::QUESTION[2..] {
+        pairs.extend(connection.call(&["CONFIG", "GET", name]).await?.elements());
+    }
+    Ok(Reply::array(&pairs))
+}
+
 async fn commands_of(connection: &mut Connection) -> Result<Option<Reply>, DialError> {
     match unless_denied("COMMAND", connection.call(&["COMMAND"]).await?)? {
         None => unless_denied("COMMAND INFO", connection.call(&["COMMAND", "INFO"]).await?),
-        commands => Ok(commands),
+        Some(commands) => Ok(Some(builtin_commands::with_key_specifications(commands))),
     }
 }

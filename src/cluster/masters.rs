@@ -106,9 +106,14 @@ impl Cluster {
     /// too late for a command that has none. So this asks the masters, until they agree with it.
     pub async fn survey(self: &Rc<Self>) -> Result<Survey, Failure> {
         let (gateway, mut hold) = (self.gateway(&Profile::default()), Hold::new(self));
-        let question = Query::read(&["CLUSTER", "NODES"]);
         loop {
             let masters = self.masters();
+            let question = match masters.first().filter(|_| self.view().is_standalone) {
+                Some(server) => {
+                    Query::read(&["PING", &super::standalone::node_line(&server.address)])
+                }
+                None => Query::read(&["CLUSTER", "NODES"]),
+            };
             let answers =
                 join_all(masters.iter().map(|it| gateway.ask(it, &question, false))).await;
             match self.compile(masters, answers) {

@@ -5,6 +5,7 @@
 //! protocol version. [`Gateway::run`] is the primitive that slower features are built on, and
 //! `policy.rs` is the one place that decides what a redirect or a lost connection leads to.
 
+mod assurance;
 pub(crate) mod builtin_commands;
 mod capacity;
 mod connection;
@@ -38,6 +39,7 @@ mod replicas;
 mod report;
 mod retry;
 mod routes;
+mod standalone;
 mod suspects;
 mod throttle;
 mod topology;
@@ -46,7 +48,7 @@ mod watches;
 mod window;
 
 pub use connection::Connection;
-pub use dialer::{Credentials, DialError, Dialer, Profile};
+pub use dialer::{Credentials, DialError, Dialer, Identity, Profile};
 pub use discovery::{Discovery, ServerFacts, View};
 pub use failure::Failure;
 pub use gateway::{Cluster, Gateway};

@@ -166,13 +166,28 @@ impl Node {
         dialer: &Dialer,
         profile: &Profile,
     ) -> Result<Connection, DialError> {
+        dialer.check_side(&self.id)?;
+        self.discovery.assurance.confirm().await;
+        if self.discovery.assurance.is_outdated() {
+            return Err(DialError::Outdated);
+        }
         self.capacity.admit_dial()?;
         let handshake = async {
             let earlier_id = self.last_client_id.get();
             let (mut connection, _) = dialer.dial_node(&self.address, profile.protocol).await?;
-            let [id, info] =
-                connection.call_all([&["CLUSTER", "MYID"], &["INFO", "server", "clients"]]).await?;
-            connection.prove_id(id, &self.id).await?;
+            let info = if dialer.settings.is_standalone {
+                if profile.db != 0 {
+                    let reply = connection.call(&["SELECT", &profile.db.to_string()]).await?;
+                    DialError::check("SELECT", reply)?;
+                }
+                // Redis 6 takes one section at most.
+                connection.call(&["INFO"]).await?
+            } else {
+                let questions: [&[_]; 2] = [&["CLUSTER", "MYID"], &["INFO", "server", "clients"]];
+                let [id, info] = connection.call_all(questions).await?;
+                connection.prove_id(id, &self.id).await?;
+                info
+            };
             self.capacity.note_success(&info.text());
             self.last_client_id.set(connection.id);
             let has_restarted = match info_field(&info.text(), "run_id") {

@@ -104,6 +104,7 @@ impl Refresher {
         let label = if report.is_ok() { "ok" } else { "failed" };
         self.discovery.counters.refreshes.with_label_values(&[label]).inc();
         self.failure = report.map(|report| self.adopt(report.topology, &mut view)).err();
+        // The view may come from another refresher, and then serves until the masters have answered.
         if self.failure.is_none() && view.facts.greeting.field("version").is_none() {
             self.learner.start(&dialer).await;
         }
@@ -196,7 +197,10 @@ impl Refresher {
                     "its view of the cluster is outdated".into()
                 }
             };
-            problem.get_or_insert(format!("cannot reach the cluster through {address}: {reason}"));
+            problem.get_or_insert(match dialer.settings.is_standalone {
+                true => format!("cannot reach the standalone server {address}: {reason}"),
+                false => format!("cannot reach the cluster through {address}: {reason}"),
+            });
         }
     }
 
@@ -265,6 +269,9 @@ impl Refresher {
             return;
         }
         let event = view.problem.clone().unwrap_or_else(|| {
+            if let Some(server) = topology.nodes.first().filter(|_| view.is_standalone) {
+                return format!("the standalone server {} is up", server.address);
+            }
             let (masters, nodes) = (topology.owners().count(), topology.nodes.len());
             format!("the cluster is up: {masters} masters, {nodes} nodes")
         });

@@ -32,6 +32,14 @@ impl Report {
             Some(connection) => connection,
             None => dialer.dial_node(address, Protocol::Resp2).await?.0,
         };
+        if dialer.settings.is_standalone {
+            DialError::check("PING", connection.call(&["PING"]).await?)?;
+            let (nodes, none) =
+                (Reply::bulk(super::standalone::node_line(address)), Reply::bulk(""));
+            let topology = Topology::parse([&none, &nodes, &none], address, &dialer.settings);
+            dialer.kept.put(&own_id(&nodes), address, connection);
+            return Ok(Self { reporter_id: own_id(&nodes), topology });
+        }
         let questions: [&[_]; 3] =
             [&["CLUSTER", "INFO"], &["CLUSTER", "NODES"], &["CLUSTER", "SLOTS"]];
         let [info, nodes, slots] = connection.call_all(questions).await?;

@@ -42,6 +42,9 @@ impl Retry {
             if self.gateway.is_revoked() {
                 return Err(cluster.count(Failure::UserRevoked));
             }
+            if cluster.discovery.assurance.is_outdated() {
+                return Err(cluster.count(Failure::Outdated));
+            }
             let asking = self.importer.is_some();
             match self.importer.take().or_else(|| cluster.owner(self.slot)) {
                 Some(node) if self.gateway.can_reach(&node) => return Ok(Target { node, asking }),

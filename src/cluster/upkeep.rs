@@ -51,6 +51,11 @@ impl Cluster {
         cluster
     }
 
+    /// Does not wait for the thread's own task to notice a new view.
+    pub fn catch_up(&self) {
+        self.adopt(self.discovery.view());
+    }
+
     fn all_gateways(&self) -> Vec<Rc<Gateway>> {
         self.gateways.borrow().values().chain(&*self.revoked.borrow()).cloned().collect()
     }

@@ -39,6 +39,8 @@ pub struct Flags {
     pub pairs: bool,
     /// As a write, it usually answers with stored values rather than with a status or a count.
     pub returns_data: bool,
+    /// It is refused only because a cluster has several nodes.
+    pub suits_standalone: bool,
     /// A subcommand of CLIENT.
     pub about_client: bool,
 }

@@ -153,6 +153,17 @@ impl Command {
             || self.keys == KeyLayout::Sort
     }
 
+    /// Whether a client that has just sent it counts as one that writes.
+    pub fn may_change_keys(&self) -> bool {
+        let is_migration = self.flags.suits_standalone && !self.keys.is_empty();
+        match self.kind {
+            Kind::Local(local) => local == Local::Exec,
+            Kind::Script(_) => !self.flags.read_only && !self.flags.read_only_script,
+            Kind::Publish => true,
+            _ => !is_migration && self.categories.iter().any(|it| it == "@write"),
+        }
+    }
+
     pub fn reach(&self) -> Reach {
         match self.kind {
             Kind::Local(Local::ClusterDisabled) => Reach::Cluster,

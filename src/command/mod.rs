@@ -23,5 +23,6 @@ pub(crate) use keys::{
 };
 pub(crate) use sentinel::Sentinel;
 pub(crate) use special::take_of;
+pub(crate) use special::{changes_streams_unreported, swaps_databases};
 pub use table::CommandTable;
 pub(crate) use table::is_http;

@@ -46,6 +46,7 @@ const STREAMS: Column = Across(AcrossSlots::Streams);
 const ANY_MASTER: Column = Is(Kind::AnyMaster);
 const ONE_NODE: Column = refused("it concerns a single node; connect to that node directly");
 
+const STANDALONE: Column = Flag(|it| it.suits_standalone = true);
 const CONNECTION: &str = "@connection";
 const TRANSACTION: &str = "@transaction";
 const ADMIN: &str = "@admin @dangerous";
@@ -253,14 +254,14 @@ const ROWS: &[(&str, &[Column])] = &[
 
     // Refused.
     ("acl|log memory|doctor memory|malloc-stats client|pause client|unpause commandlog hotkeys \
-      debug shutdown pfdebug", &[ONE_NODE]),
+      debug shutdown pfdebug", &[ONE_NODE, STANDALONE]),
     ("script|debug client|no-touch client|import-source",
         &[refused("it would affect the other clients that share a connection to the node")]),
     ("sync psync replconf replicaof slaveof failover",
         &[refused("replication belongs to the cluster; connect to a node directly")]),
     ("migrate restore-asking",
-        &[refused("it moves keys behind the proxy's back; use DUMP and RESTORE"), SecretFrom(1)]),
-    ("swapdb", &[refused("a database is part of each key's stored name")]),
+        &[refused("it moves keys behind the proxy's back; use DUMP and RESTORE"), SecretFrom(1), STANDALONE]),
+    ("swapdb", &[refused("a database is part of each key's stored name"), STANDALONE]),
 ];
 
 fn rows() -> impl Iterator<Item = (&'static str, &'static [Column])> {
@@ -297,6 +298,19 @@ pub fn uses_index(name: &str) -> bool {
         }
         _ => false,
     }
+}
+
+/// Whether a command can change a stream without the server reporting that to those who track it.
+pub fn changes_streams_unreported(name: &str) -> bool {
+    let is_reported_or_harmless =
+        ["xadd", "xdel", "xtrim", "xread", "xrange", "xrevrange", "xlen", "xpending"]
+            .contains(&name);
+    name.starts_with('x') && !is_reported_or_harmless && !name.starts_with("xinfo")
+}
+
+/// Whether it changes which database every key is in, which is not reported either.
+pub fn swaps_databases(name: &str) -> bool {
+    name == "swapdb"
 }
 
 /// Whether a write is likely to answer with stored values. The words cover modules' commands too.

@@ -72,6 +72,12 @@ impl CommandTable {
         known.filter(|it| is_own(it)).for_each(|it| self.enter(it));
     }
 
+    /// Takes on the commands of another table, which may have given them other indexes.
+    pub fn replace_with(&mut self, other: &Self) {
+        self.forget();
+        other.by_name.values().for_each(|command| self.define(Command::clone(command)));
+    }
+
     /// Adds the commands of a `COMMAND` reply, and redefines those that it describes otherwise.
     pub fn learn(&mut self, entries: &Reply) {
         for entry in entries.elements() {

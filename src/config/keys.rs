@@ -46,6 +46,9 @@ pub(super) static KEYS: &[Key] = &[
     key!(workers, |value| value.auto_or_count(1024)?.unwrap_or_else(automatic_workers)),
     key!(batch_interval, |value| value.short_duration()?),
     key!(drain, |value| value.duration()?),
+    key!(source, |value| Some(value.text()?.parse().map_err(|problem: &str| value.mistake(problem))?)),
+    key!(source_password_file, |value| Some(value.password_file()?)),
+    key!(source_ca_file, |value| Some(value.path()?)),
     key!(log.level, |value| value.log_level()?),
     key!(log.format, |value| value.choice()?),
 

@@ -21,6 +21,15 @@ pub struct Flags {
     /// A node of the cluster: host:port, or a redis:// or rediss:// URL; may be repeated
     #[arg(long, value_name = "ADDR|URL")]
     pub seed: Vec<String>,
+    /// Serve from this standalone server until `slotmux switch`: host:port or a URL
+    #[arg(long, value_name = "ADDR|URL")]
+    pub source: Option<String>,
+    /// A file with the standalone server's password, in place of one in its URL
+    #[arg(long, value_name = "FILE", alias = "target-password-file")]
+    pub source_password_file: Option<String>,
+    /// PEM certificates to trust for the standalone server, in place of the system's; turns TLS on
+    #[arg(long, value_name = "FILE", alias = "target-ca-file")]
+    pub source_ca_file: Option<String>,
     /// Where metrics, probes and status are served over HTTP, or "off"
     #[arg(long, value_name = "ADDR")]
     pub admin: Option<String>,
@@ -56,6 +65,9 @@ impl Flags {
         Some(match key.path {
             "listen" => ("listen", Some(self.listen.join(","))),
             "cluster.seeds" => ("seed", Some(self.seed.join(","))),
+            "source" => ("source", self.source.clone()),
+            "source_password_file" => ("source-password-file", self.source_password_file.clone()),
+            "source_ca_file" => ("source-ca-file", self.source_ca_file.clone()),
             "admin" => ("admin", self.admin.clone()),
             "workers" => ("workers", self.workers.clone()),
             "hot_keys.mode" => ("hot-keys", self.hot_keys.clone()),

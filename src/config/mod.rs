@@ -11,6 +11,7 @@ mod load;
 mod reload;
 mod secret;
 mod seeds;
+mod server;
 mod settings;
 #[cfg(test)]
 mod tests;
@@ -22,6 +23,7 @@ pub(crate) use address::{Address, ListenAddress};
 pub(crate) use error::ConfigError;
 pub(crate) use load::Flags;
 pub(crate) use secret::Secret;
+pub(crate) use server::ServerUrl;
 pub(crate) use settings::{
     AdminRemote, AuthMode, ClientSettings, ClusterSettings, CrossSlot, HotKeyMode,
     KeyspaceSettings, LogFormat, LogSettings, ReadFrom, Settings,

@@ -18,6 +18,11 @@ impl Settings {
         if new.clients.auth != self.clients.auth {
             new.clients.password.clone_from(&self.clients.password);
         }
+        new.in_force.clone_from(&self.in_force);
+        // Only a switch changes where the keys are, so dropping a source that was left needs nothing.
+        if new.source.is_some() || self.in_force.server.is_some() {
+            keep!(source);
+        }
         keep!(listen);
         keep!(admin);
         keep!(workers);

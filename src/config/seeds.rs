@@ -89,12 +89,12 @@ fn agree<T: Clone + PartialEq>(setting: &mut Option<T>, from_url: &Option<T>) ->
     from_url.as_ref().is_none_or(|value| setting.get_or_insert_with(|| value.clone()) == value)
 }
 
-impl super::ClusterSettings {
-    /// How to reach the one server that a seed names, such as the source of an import.
-    pub fn for_server(seed: &str) -> Result<Self, &'static str> {
-        let Seed { address, username, password, tls, .. } = Seed::parse(0, seed)?;
-        let tls = (tls == Some(true)).then(super::ClusterTls::default);
-        Ok(Self { seeds: vec![address], username, password, tls, ..Self::default() })
+impl std::str::FromStr for super::server::ServerUrl {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let Seed { address, username, password, tls, .. } = Seed::parse(0, text)?;
+        Ok(Self { address, username, password, tls: tls == Some(true) })
     }
 }
 

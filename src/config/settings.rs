@@ -6,8 +6,9 @@ use std::time::Duration;
 
 use clap::ValueEnum;
 
+use super::server::ServerUrl;
 use super::{Address, ClientTls, ClusterTls, ListenAddress, Secret};
-use crate::keyspace::Names;
+use crate::keyspace::{Layout, Names};
 
 const MB: usize = 1 << 20;
 const GB: usize = 1 << 30;
@@ -37,12 +38,39 @@ section!(Settings {
     batch_interval: Duration = Duration::from_micros(200),
     /// Time to finish requests after SIGTERM.
     drain: Duration = Duration::from_secs(10),
+    /// The standalone server that clients are served from until the switch.
+    source: Option<ServerUrl> = None,
+    source_password_file: Option<Secret> = None,
+    source_ca_file: Option<std::path::PathBuf> = None,
     log: LogSettings = LogSettings::default(),
     cluster: ClusterSettings = ClusterSettings::default(),
     clients: ClientSettings = ClientSettings::default(),
     keyspace: KeyspaceSettings = KeyspaceSettings::default(),
     hot_keys: HotKeySettings = HotKeySettings::default(),
+    in_force: InForce = InForce::default(),
 });
+
+// What the fleet has decided. No key sets it, and a reload keeps it.
+section!(InForce {
+    /// The standalone server that clients are served from, if it is not the cluster.
+    server: Option<ServerUrl> = None,
+    /// Counts this proxy's switches. Nothing that was prepared before one may run after it.
+    switches: u64 = 0,
+    /// Counts the fleet's switches that have left a layout, and so have voided SCAN cursors.
+    renamings: u64 = 0,
+    /// The layout that a follower is copying to.
+    upcoming: Option<Layout> = None,
+});
+
+impl KeyspaceSettings {
+    pub fn layout(&self) -> Layout {
+        Layout { databases: self.databases, names: self.names.clone() }
+    }
+
+    pub fn set_layout(&mut self, layout: Layout) {
+        Layout { databases: self.databases, names: self.names } = layout;
+    }
+}
 
 /// The CPUs that the process may use, capped because each worker has its own node connections.
 pub(super) fn automatic_workers() -> usize {
@@ -69,6 +97,8 @@ pub enum LogFormat {
 }
 
 section!(ClusterSettings {
+    /// The only seed is a standalone server, which counts as a cluster of one node. No key sets it.
+    is_standalone: bool = false,
     seeds: Vec<Address> = Vec::new(),
     username: Option<String> = None,
     password: Option<Secret> = None,

@@ -8,6 +8,7 @@ use crate::net::LARGE;
 use crate::resp::{Fault, Reply};
 
 pub const EVENTS: &str = "notify-keyspace-events";
+pub const ADMIN: &str = "it administers the servers; set clients.allow_admin to allow it";
 pub const NO_ROUTE: &str = "it has no keys to route it by";
 
 /// Refuses a command that would cover one shard only, or keys that the client must not see.
@@ -38,7 +39,6 @@ pub fn check_module(context: &Context, command: &Command) -> Result<(), Reply> {
 
 /// Refuses a command that is not served, or that the settings do not allow.
 pub fn check_supported(context: &Context, call: &Call) -> Result<(), Reply> {
-    const ADMIN: &str = "it administers the servers; set clients.allow_admin to allow it";
     let reason = match call.command.kind {
         Kind::Refused(reason) => reason,
         Kind::Unlisted => NO_ROUTE,

@@ -17,6 +17,7 @@ use crate::fleet::Fleet;
 use crate::hotkeys::{self, HotKeys};
 use crate::keyspace::{Names, Slot, key_matches, slot_of};
 use crate::net::Reactor;
+use crate::resp::Reply;
 use crate::resp::{Limits, Parsed, Protocol, Request, RequestParser};
 
 /// Shared by all threads.
@@ -30,6 +31,7 @@ pub struct Services {
     pub pubsub: Arc<pubsub::Registry>,
     pub across: across::State,
     pub key_counts: Arc<wide::KeyCounts>,
+    pub objections: super::rehearsal::Objections,
     /// The ids of the replicas that are yet to be given `notify-keyspace-events`.
     pub(super) replicas_without_events: DashSet<String>,
     /// The version of the latest survey that a SCAN made.
@@ -42,7 +44,7 @@ impl Services {
     pub fn new(settings: LiveSettings, discovery: Arc<Discovery>) -> Arc<Self> {
         let metrics = &discovery.metrics;
         let budget = super::Budget::new(settings.clone(), metrics);
-        let fleet = Fleet::new(discovery.clone(), &settings.borrow().keyspace);
+        let fleet = Fleet::new(discovery.clone(), &settings.borrow());
         Arc::new(Self {
             hot_keys: hotkeys::Registry::new(
                 settings.clone(),
@@ -56,6 +58,7 @@ impl Services {
             budget,
             across: across::State::new(metrics),
             key_counts: Arc::default(),
+            objections: super::rehearsal::Objections::new(metrics),
             replicas_without_events: DashSet::new(),
             scanned_version: AtomicU64::new(0),
             chores_are_taken: AtomicBool::new(false),
@@ -132,7 +135,7 @@ impl Executor {
     }
 
     #[cold]
-    fn renew_snapshot(&self) {
+    pub fn renew_snapshot(&self) {
         let snapshot =
             Rc::new(Snapshot::new(self.services.settings.borrow().clone(), self.cluster.view()));
         self.snapshot.replace((self.cluster.generation(), snapshot.clone()));
@@ -220,6 +223,31 @@ impl Context {
         &self.snapshot.settings
     }
 
+    /// Whether clients are served from a standalone server, which takes every command as it is.
+    #[inline]
+    pub fn is_standalone(&self) -> bool {
+        self.snapshot.view.is_standalone
+    }
+
+    /// Notes it if `check` fails under the layout that is to come, and not under the present one.
+    pub fn rehearse(&self, command: &str, check: impl Fn(&Self) -> Result<(), Reply>) {
+        let Some(snapshot) = self.snapshot.rehearsal.clone() else { return };
+        let refusal = |snapshot| {
+            let error = check(&Self { caller: self.caller.clone(), snapshot }).err();
+            error.filter(|it| it.fault().is_some() || it.is_error_of("CROSSSLOT"))
+        };
+        if let Some(error) = refusal(snapshot)
+            && (self.is_standalone() || refusal(self.snapshot.quiet().into()).is_none())
+        {
+            self.services().objections.note(command, &error);
+        }
+    }
+
+    pub fn databases(&self) -> u32 {
+        let of_server = self.facts().databases.filter(|_| self.is_standalone());
+        of_server.unwrap_or(self.settings().keyspace.databases)
+    }
+
     pub fn names(&self) -> &Names {
         self.snapshot.names()
     }
@@ -247,6 +275,8 @@ impl Context {
 /// The slot that a prepared call goes to, if it goes to one.
 pub fn slot_for(context: &Context, call: &Call) -> Slot {
     match call.command.kind {
+        // With one slot for all, a client's requests keep their order whatever their keys.
+        _ if context.is_standalone() => 0,
         Kind::Publish => slot_of(call.view().arg(1)),
         _ => call.slot().unwrap_or_else(|| context.cluster().any_slot()),
     }

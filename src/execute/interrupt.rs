@@ -14,6 +14,8 @@ pub enum Cause {
     Timeout,
     /// CLIENT UNBLOCK with ERROR: answer with [`Interrupt::UNBLOCKED`].
     Error,
+    /// The proxies are switching: answer as if the time had run out, and the command is run again.
+    Switch,
 }
 
 #[derive(Default)]
@@ -27,7 +29,7 @@ impl Interrupt {
         Reply::fixed(b"-UNBLOCKED client unblocked via CLIENT UNBLOCK\r\n");
 
     pub fn raise(&self, cause: Cause) {
-        if self.cause.get() != Some(Cause::ClientLeft) {
+        if self.cause.get().is_none_or(|it| it != Cause::ClientLeft && cause != Cause::Switch) {
             self.cause.set(Some(cause));
         }
         self.token.cancel();

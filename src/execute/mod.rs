@@ -14,9 +14,11 @@ mod hooks;
 mod interrupt;
 pub mod names;
 pub mod pubsub;
+mod rehearsal;
 pub mod rights;
 pub mod scripts;
 mod snapshot;
+pub mod standalone;
 pub mod transaction;
 pub mod wait;
 pub mod wide;
@@ -32,6 +34,7 @@ use crate::command::{Call, Command, Kind, Wide};
 use crate::keyspace::is_reserved;
 use crate::net::LARGE;
 use crate::resp::Reply;
+pub use across::has_unfinished_moves;
 pub use checks::NO_ROUTE;
 use checks::{check_length, check_module, check_supported};
 
@@ -59,6 +62,20 @@ pub fn prepare(context: &Context, call: Call) -> Result<Call, Reply> {
     if call.keys().any(is_reserved) {
         return Err(reserved_name_error());
     }
+    if context.snapshot.rehearsal.is_some() {
+        let as_it_is = context.is_standalone().then(|| standalone::prepare(context, call.clone()));
+        let as_it_is = as_it_is.transpose()?;
+        if !call.command.is_simple() {
+            context.rehearse(&call.command.name, |context| try_out(context, &call));
+        }
+        if let Some(call) = as_it_is {
+            return Ok(call);
+        }
+    }
+    prepare_for_cluster(context, call)
+}
+
+fn prepare_for_cluster(context: &Context, call: Call) -> Result<Call, Reply> {
     check_module(context, call.command)?;
     check_supported(context, &call)?;
     let call = match call.command.kind {
@@ -76,16 +93,42 @@ pub fn prepare(context: &Context, call: Call) -> Result<Call, Reply> {
     Ok(call)
 }
 
+/// Fails if a client's call is refused whatever its keys hold.
+fn try_out(context: &Context, call: &Call) -> Result<(), Reply> {
+    match prepare_for_cluster(context, call.clone())? {
+        it if it.spans_slots() && !it.fans_out() => across::check(context, &it),
+        _ => Ok(()),
+    }
+}
+
+/// An XREAD with its `$` looked up, so that it can be sent again after a switch.
+pub async fn with_last_ids(context: &Context, call: Call) -> Call {
+    let resolved = async {
+        let prepared = names::to_stored(context, call.clone())?;
+        across::resolve_last_ids(context, &prepared).await
+    };
+    let Ok(resolved) = resolved.await else { return call };
+    let mut args = Vec::from_iter(resolved.view().args());
+    call.key_positions.iter().for_each(|key| args[key.index] = call.view().arg(key.index));
+    Call { request: crate::resp::RequestBuf::new(&args), ..call.clone() }
+}
+
 /// Runs a prepared call of any kind but `Local`. Without `interrupt`, a call that spans slots does
 /// not wait for data, as inside MULTI.
 pub async fn run(context: &Context, call: &Call, interrupt: Option<&Interrupt>) -> Reply {
     let command = call.command;
     let result = match (command.kind, interrupt) {
+        (Kind::Refused(_), ..) if context.is_standalone() => standalone::run(context, call).await,
         (Kind::Refused(_) | Kind::Unlisted | Kind::Local(_), ..) => {
             Err(unsupported(command, NO_ROUTE))
         }
         (Kind::Wide(Wide::Scripting(it)), ..) => scripts::administer(context, it, call).await,
         (Kind::Wide(Wide::PubSubQuery(it)), ..) => Ok(pubsub::query(context, it, call).await),
+        (kind, interrupt) if context.is_standalone() => match interrupt {
+            Some(interrupt) => blocking::run(context, call, interrupt).await,
+            None if matches!(kind, Kind::Script(_)) => scripts::run(context, call).await,
+            None => standalone::run(context, call).await,
+        },
         (Kind::Wide(wide), ..) if wide != Wide::Module => wide::run(context, wide, call).await,
         _ if call.fans_out() => fan_out::run(context, call).await,
         _ if call.spans_slots() => across::run(context, call, interrupt).await,
@@ -105,6 +148,9 @@ pub fn amend(caller: &Caller, command: &Command, request: &[u8], reply: &[u8]) -
     match command.kind {
         Kind::Publish => pubsub::amend_publish(caller, command, request, reply),
         Kind::Script(_) => scripts::amend(caller, request, reply),
+        Kind::Wide(wide) if caller.cluster().view().is_standalone => {
+            standalone::amend(&caller.context(), wide, reply)
+        }
         _ => names::to_original(command, reply),
     }
 }

@@ -88,7 +88,7 @@ fn database_at(context: &Context, request: Request<'_>, index: usize) -> Result<
 }
 
 pub fn database_numbered(context: &Context, number: i64) -> Result<u32, Reply> {
-    let known = u32::try_from(number).ok().filter(|db| *db < context.settings().keyspace.databases);
+    let known = u32::try_from(number).ok().filter(|db| *db < context.databases());
     known.ok_or_else(|| Reply::error("ERR DB index is out of range"))
 }
 

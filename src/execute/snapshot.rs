@@ -19,6 +19,9 @@ pub struct Snapshot {
     pub allowed: Arc<CommandTable>,
     /// On a client's request: the nodes' limits and `clients.query_limit`.
     pub limits: Limits,
+    /// That of a cluster which the keys may be switched to, to find out what it would refuse.
+    pub rehearsal: Option<std::rc::Rc<Snapshot>>,
+    pub is_rehearsal: bool,
 }
 
 impl Snapshot {
@@ -29,11 +32,30 @@ impl Snapshot {
             [] => view.commands.clone(),
             rules => Arc::new(view.commands.without(DenyList(rules))),
         };
-        Self { settings, view, allowed, limits }
+        let mut snapshot =
+            Self { settings, view, allowed, limits, rehearsal: None, is_rehearsal: false };
+        snapshot.rehearsal = snapshot.for_rehearsal().map(Into::into);
+        snapshot
+    }
+
+    fn for_rehearsal(&self) -> Option<Self> {
+        let own = || self.view.is_standalone.then(|| self.settings.keyspace.layout());
+        let layout = self.settings.in_force.upcoming.clone().or_else(own)?;
+        let mut settings = Settings::clone(&self.settings);
+        settings.keyspace.set_layout(layout);
+        let view = View { is_standalone: false, ..View::clone(&self.view) };
+        Some(Self { settings: settings.into(), view: view.into(), ..self.quiet() })
+    }
+
+    /// A copy under which refusals are neither counted nor logged.
+    pub fn quiet(&self) -> Self {
+        let (settings, view, allowed) =
+            (self.settings.clone(), self.view.clone(), self.allowed.clone());
+        Self { settings, view, allowed, rehearsal: None, is_rehearsal: true, ..*self }
     }
 
     /// Where each key is stored.
     pub fn names(&self) -> &Names {
-        &self.settings.keyspace.names
+        if self.view.is_standalone { Names::native() } else { &self.settings.keyspace.names }
     }
 }

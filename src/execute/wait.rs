@@ -70,6 +70,12 @@ impl WriteLog {
         }
     }
 
+    /// For a switch, which has waited for the replicas of the new masters.
+    pub fn clear(&self) {
+        self.shards.take();
+        self.loss.take();
+    }
+
     #[cold]
     fn write_off(&self, written: Written) {
         if written.known.iter().all(|acks| acks.replicas == 0) {

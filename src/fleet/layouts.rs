@@ -21,9 +21,9 @@ pub struct Claim {
     pub is_of_older_proxy: bool,
 }
 
-pub fn describe(keyspace: &KeyspaceSettings) -> String {
-    let (names, databases) = (&keyspace.names, keyspace.databases);
-    format!("databases={databases} pins={} digest={}", names.pins().len(), names.fingerprint())
+/// For a layout that a switch has left.
+pub async fn withdraw(records: &Records, layout: &str) -> Result<(), Problem> {
+    records.call(&[command!["ZADD", key(""), "XX", "0.5", layout]]).await.map(drop)
 }
 
 pub async fn read(records: &Records) -> Result<Vec<Claim>, Problem> {
@@ -61,6 +61,10 @@ pub async fn renew(
     Ok(())
 }
 
+pub async fn has_older_proxies(records: &Records) -> Result<bool, Problem> {
+    Ok(read(records).await?.iter().any(|claim| claim.is_of_older_proxy))
+}
+
 /// The other layouts, sorted.
 pub fn others(claims: &[Claim], own: &str) -> Vec<String> {
     let mut others = Vec::from_iter(claims.iter().map(|claim| claim.layout.clone()));
@@ -81,7 +85,7 @@ pub async fn disagreement(
     discovery: &Arc<Discovery>,
     keyspace: &KeyspaceSettings,
 ) -> Result<Option<String>, Problem> {
-    let own = describe(keyspace);
+    let own = keyspace.layout().to_string();
     let others = others(&read(&Records::new(discovery.clone())).await?, &own);
     Ok((!others.is_empty()).then(|| explain(&own, &others)))
 }

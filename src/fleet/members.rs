@@ -6,9 +6,12 @@ use serde::Serialize;
 
 use super::records::{Moment, Problem, Records, after, command, key};
 
+use super::home::Home;
+
 const NAME: &str = "members";
 /// No entry is written for longer, so the list may expire this long after its last renewal.
 pub const LONGEST_TERM: Duration = Duration::from_secs(30);
+pub const SHORTEST_TERM: Duration = Duration::from_secs(5);
 /// The score of a proxy that has stopped.
 pub const LEFT: Moment = 0;
 
@@ -18,17 +21,30 @@ pub struct Member {
     pub version: String,
     pub host: String,
     pub layout: String,
+    /// Missing if it is too old to switch.
+    #[serde(skip)]
+    pub home: Option<Home>,
 }
 
 impl Member {
-    pub fn this_proxy(id: String, layout: String) -> Self {
+    pub fn this_proxy(settings: &crate::config::Settings) -> Self {
+        let (id, layout) =
+            (crate::cluster::Identity::own().id.clone(), settings.keyspace.layout().to_string());
+        let home = Some(Home::in_force(settings));
         let host = std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default();
-        Self { id, version: env!("CARGO_PKG_VERSION").into(), host: host.trim().into(), layout }
+        Self {
+            id,
+            version: env!("CARGO_PKG_VERSION").into(),
+            host: host.trim().into(),
+            layout,
+            home,
+        }
     }
 
     fn encode(&self) -> String {
-        let Self { id, version, host, layout } = self;
-        format!("id {id}\nversion {version}\nhost {host}\nlayout {layout}")
+        let Self { id, version, host, layout, home } = self;
+        let home = serde_json::to_string(home).unwrap_or_default();
+        format!("id {id}\nversion {version}\nhost {host}\nlayout {layout}\nhome {home}")
     }
 
     /// Lines that a later release adds are passed over.
@@ -38,7 +54,7 @@ impl Member {
             value.unwrap_or_default().to_owned()
         };
         let [id, version, host, layout] = ["id", "version", "host", "layout"].map(field);
-        Self { id, version, host, layout }
+        Self { id, version, host, layout, home: serde_json::from_str(&field("home")).ok() }
     }
 }
 
@@ -57,6 +73,13 @@ pub async fn read(records: &Records, most: usize) -> Result<Vec<Entry>, Problem>
         text: text.as_bytes().unwrap_or_default().into(),
     });
     Ok(entries.collect())
+}
+
+/// All whose entries have not lapsed.
+pub async fn living(records: &Records) -> Result<Vec<Member>, Problem> {
+    let range = format!("({} +inf BYSCORE", records.now().await?);
+    let entries = records.scored(NAME, &range).await?;
+    Ok(entries.iter().map(|(text, _)| Member::decode(&text.text())).collect())
 }
 
 /// Lapsed entries included.
@@ -87,7 +110,7 @@ mod tests {
 
     #[test]
     fn an_entry_reads_back_and_may_have_further_lines() {
-        let member = Member::this_proxy("7f".into(), "databases=16 pins=0 digest=1".into());
+        let member = Member::this_proxy(&Default::default());
         assert_eq!(Member::decode(&member.encode()), member);
         assert_eq!(Member::decode(&format!("idle yes\n{}\nzone a", member.encode())), member);
     }

@@ -6,6 +6,7 @@ use std::time::Duration;
 use tokio::sync::Mutex;
 use tokio::time::{Instant, timeout};
 
+use crate::cluster::Dialer;
 use crate::cluster::{Connection, Discovery, is_denial};
 use crate::keyspace::{Slot, own_key};
 use crate::resp::{Protocol, Reply, RespWrite};
@@ -58,11 +59,13 @@ impl Word for i64 {
 pub enum Problem {
     #[error("the proxy's cluster user may not run {0} on the keys __slotmux:keyspace:*")]
     Denied(String),
-    #[error("the master of slot {SLOT} cannot be used: {0}")]
+    #[error("{0}")]
     Unavailable(String),
+    #[error("the record of switches was written by a later release; upgrade this one")]
+    Unreadable,
 }
 
-fn unavailable(why: impl ToString) -> Problem {
+pub(super) fn unavailable(why: impl ToString) -> Problem {
     Problem::Unavailable(why.to_string())
 }
 
@@ -74,13 +77,61 @@ struct Session {
 
 /// On a link, a write that the node pauses would hold up clients. So this has a connection of its own.
 pub struct Records {
-    discovery: Arc<Discovery>,
+    place: Place,
     session: Mutex<Option<Session>>,
+}
+
+enum Place {
+    /// While clients are served from a standalone server, another discovery follows the cluster.
+    Slot(Arc<arc_swap::ArcSwap<Discovery>>, Slot),
+    /// Its last database, where few applications look.
+    Server(Arc<Dialer>),
 }
 
 impl Records {
     pub fn new(discovery: Arc<Discovery>) -> Self {
-        Self { discovery, session: Mutex::default() }
+        Self::at(Place::Slot(Arc::new(discovery.into()), SLOT))
+    }
+
+    pub fn on_server(dialer: Arc<Dialer>) -> Self {
+        Self::at(Place::Server(dialer))
+    }
+
+    fn at(place: Place) -> Self {
+        Self { place, session: Mutex::default() }
+    }
+
+    /// Another slot of the same cluster.
+    pub(super) fn in_slot(&self, slot: Slot) -> Self {
+        Self::at(match &self.place {
+            Place::Slot(discovery, _) => Place::Slot(discovery.clone(), slot),
+            Place::Server(dialer) => Place::Server(dialer.clone()),
+        })
+    }
+
+    pub fn find_cluster_by(&self, other: Arc<Discovery>) {
+        if let Place::Slot(discovery, _) = &self.place {
+            discovery.store(other);
+        }
+    }
+
+    pub(super) fn key(&self, name: &str) -> Vec<u8> {
+        let slot = if let Place::Slot(_, slot) = self.place { slot } else { SLOT };
+        own_key(slot, "keyspace", name.as_bytes())
+    }
+
+    pub(super) fn hang_up(&self) {
+        drop(self.session.try_lock().map(|mut kept| kept.take()));
+    }
+
+    /// Changes when the server restarts. Empty if it does not tell.
+    pub async fn run_id(&self) -> Result<String, Problem> {
+        match self.call(&[command!["INFO", "server"]]).await {
+            Err(Problem::Denied(_)) => Ok(String::new()),
+            info => {
+                Ok(crate::cluster::info_field(&info?.text(), "run_id").unwrap_or_default().into())
+            }
+        }
     }
 
     pub async fn now(&self) -> Result<Moment, Problem> {
@@ -131,10 +182,48 @@ impl Records {
         if is_denial(&reply) {
             return Err(Problem::Denied(String::from_utf8_lossy(command).into()));
         }
-        if reply.is_error_of("MOVED") {
-            self.discovery.refresh_soon();
-        }
-        reply.into_result().map_err(|error| unavailable(error.text()))
+        reply.into_result().map_err(|error| self.trouble(error.text()))
+    }
+
+    fn trouble(&self, why: impl std::fmt::Display) -> Problem {
+        unavailable(match &self.place {
+            Place::Slot(discovery, slot) => {
+                discovery.load().refresh_soon();
+                format!("the master of slot {slot} cannot be used: {why}")
+            }
+            Place::Server(dialer) => {
+                format!("the standalone server {} cannot be used: {why}", dialer.settings.seeds[0])
+            }
+        })
+    }
+
+    /// The kept session if it leads to the right server, or else a new one.
+    async fn open(&self, kept: Option<Session>) -> Result<Session, Box<dyn std::error::Error>> {
+        let usable = |id: &str| {
+            kept.and_then(|mut it| (it.node_id == id && it.connection.is_quiet()).then_some(it))
+        };
+        let (node_id, connection) = match &self.place {
+            Place::Slot(discovery, slot) => {
+                let (topology, dialer) =
+                    (discovery.load().view().topology.clone(), discovery.load().dialer());
+                let range = topology.ranges.iter().find(|range| range.slots.contains(slot));
+                let owner = &topology.nodes[range.ok_or("it has none")?.owner];
+                if let Some(session) = usable(&owner.id) {
+                    return Ok(session);
+                }
+                (owner.id.clone(), dialer.dial_member(owner, Protocol::Resp2).await?.0)
+            }
+            Place::Server(dialer) => {
+                if let Some(session) = usable("") {
+                    return Ok(session);
+                }
+                let mut connection =
+                    dialer.dial_node(&dialer.settings.seeds[0], Protocol::Resp2).await?.0;
+                connection.select_last_database().await?;
+                (String::new(), connection)
+            }
+        };
+        Ok(Session { node_id, connection, clock: None })
     }
 
     /// The connection is kept only if `work` has read all of its replies.
@@ -144,24 +233,11 @@ impl Records {
     ) -> Result<T, Problem> {
         let attempt = async {
             let mut kept = self.session.lock().await;
-            let (topology, dialer) =
-                (self.discovery.view().topology.clone(), self.discovery.dialer());
-            let range = topology.ranges.iter().find(|range| range.slots.contains(&SLOT));
-            let owner = &topology.nodes[range.ok_or_else(|| unavailable("it has none"))?.owner];
-            let usable = kept.take_if(|it| it.node_id == owner.id && it.connection.is_quiet());
-            *kept = None;
-            let mut session = match usable {
-                Some(session) => session,
-                None => {
-                    let dialled = dialer.dial_member(owner, Protocol::Resp2).await;
-                    let connection = dialled.map_err(unavailable)?.0;
-                    Session { node_id: owner.id.clone(), connection, clock: None }
-                }
-            };
-            let result = work(&mut session).await.map_err(unavailable)?;
+            let mut session = self.open(kept.take()).await.map_err(|why| self.trouble(why))?;
+            let result = work(&mut session).await.map_err(|why| self.trouble(why))?;
             *kept = Some(session);
             result
         };
-        timeout(DEADLINE, attempt).await.map_err(|_| unavailable("it did not answer in time"))?
+        timeout(DEADLINE, attempt).await.map_err(|_| self.trouble("it did not answer in time"))?
     }
 }

@@ -14,7 +14,7 @@ use super::members::{self, Member};
 use super::records::{Moment, Problem, Records};
 use super::sums::Sums;
 use crate::cluster::Discovery;
-use crate::config::KeyspaceSettings;
+use crate::config::Settings;
 
 const MOST_LISTED: usize = 1000;
 /// How long the admin port waits for the records.
@@ -22,8 +22,14 @@ const PATIENCE: Duration = Duration::from_secs(1);
 
 pub struct Fleet {
     pub discovery: Arc<Discovery>,
-    pub(super) records: Records,
-    pub(super) own: Member,
+    pub records: Arc<Records>,
+    pub(super) own: arc_swap::ArcSwap<Member>,
+    /// What a running follower has last reported.
+    pub follower: Mutex<Option<super::board::Progress>>,
+    /// This proxy knows of a switch or a follower.
+    pub has_record: AtomicBool,
+    /// It has read where the keys are, and so may serve.
+    pub knows_home: AtomicBool,
     pub sums: Sums,
     pub(super) known: Mutex<Known>,
     /// Set by whoever needs the list of members to be current.
@@ -51,7 +57,7 @@ pub(super) struct Gauges {
 }
 
 impl Fleet {
-    pub fn new(discovery: Arc<Discovery>, keyspace: &KeyspaceSettings) -> Arc<Self> {
+    pub fn new(discovery: Arc<Discovery>, settings: &Settings) -> Arc<Self> {
         let gauge = |name, help| discovery.metrics.gauge(name, help);
         let gauges = Gauges {
             size: gauge("fleet_members", "Proxies that serve this cluster, this one included."),
@@ -67,8 +73,11 @@ impl Fleet {
         };
         gauges.size.set(1);
         Arc::new(Self {
-            records: Records::new(discovery.clone()),
-            own: Member::this_proxy(discovery.proxy_id.clone(), layouts::describe(keyspace)),
+            records: Records::new(discovery.clone()).into(),
+            own: Arc::new(Member::this_proxy(settings)).into(),
+            follower: Mutex::default(),
+            has_record: AtomicBool::new(false),
+            knows_home: AtomicBool::new(false),
             discovery,
             has_subscribers: AtomicBool::new(false),
             sums: Sums::default(),
@@ -95,12 +104,41 @@ impl Fleet {
         knows_all.then(|| self.losses.load(Relaxed))
     }
 
+    /// Writes this proxy's entry now, with these settings. If that fails, the upkeep does it later.
+    pub async fn announce(&self, settings: &Settings) {
+        let own = Arc::new(Member::this_proxy(settings));
+        let former = self.own.swap(own.clone());
+        let announcement = async {
+            let end = super::records::after(self.records.now().await?, members::SHORTEST_TERM);
+            members::write(&self.records, &own, end).await?;
+            if former != own {
+                members::write(&self.records, &former, members::LEFT).await?;
+            }
+            if former.layout != own.layout {
+                layouts::withdraw(&self.records, &former.layout).await?;
+            }
+            Ok::<_, Problem>(())
+        };
+        let _ = timeout(PATIENCE / 2, announcement).await;
+    }
+
+    /// After a flush: waits until the record of switches has been written back.
+    pub async fn restore_record(&self) {
+        if self.has_record.load(Relaxed) {
+            self.discovery.assurance.doubt();
+            self.discovery.assurance.confirm().await;
+        }
+    }
+
     /// Tells the others that this proxy has stopped.
     pub async fn leave(&self) {
         if self.gauges.up.get() == 1 {
             // If this fails, the entry lapses.
-            let _ = timeout(PATIENCE / 4, members::write(&self.records, &self.own, members::LEFT))
-                .await;
+            let _ = timeout(
+                PATIENCE / 4,
+                members::write(&self.records, &self.own.load_full(), members::LEFT),
+            )
+            .await;
         }
     }
 
@@ -126,11 +164,12 @@ impl Fleet {
             self.known.lock().listed_at = Some(Instant::now());
             self.briefly(async |fleet| fleet.list_members().await).await;
         }
-        let (known, own) = (self.known.lock(), &self.own);
+        let (known, own) = (self.known.lock(), &*self.own.load_full());
         let others = known.members.iter().filter(|member| member.id != own.id);
         let members = [own].into_iter().chain(others).map(|member| {
             let mut row = json!(member);
             row["agrees"] = json!(member.layout == own.layout);
+            row["serves_from"] = json!(member.home.as_ref().map(ToString::to_string));
             row["is_self"] = json!(member.id == own.id);
             row
         });
@@ -142,6 +181,7 @@ impl Fleet {
             "problem": known.problem.as_ref().map(Problem::to_string),
             "size": if members.len() < MOST_LISTED { members.len() } else { self.size() },
             "members": members,
+            "follower": *self.follower.lock(),
             "older_proxies": Vec::from_iter(known.older.iter().map(older)),
         })
     }

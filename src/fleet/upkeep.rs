@@ -14,10 +14,11 @@ use super::members::{self, Entry, LEFT};
 use super::records::{Moment, Problem, after};
 use super::{Fleet, layouts};
 
+use super::members::SHORTEST_TERM;
+
 const TICK: Duration = Duration::from_millis(100);
 const SHORTEST_PERIOD: Duration = Duration::from_millis(500);
 const LONGEST_PERIOD: Duration = Duration::from_secs(10);
-const SHORTEST_TERM: Duration = Duration::from_secs(5);
 /// The time between two looks at a list that is watched, or two attempts after an outage.
 const QUICK: Duration = Duration::from_secs(1);
 /// How long an entry must stay lapsed while the list can be written, for its proxy to count as dead.
@@ -35,6 +36,11 @@ pub async fn take_part(fleet: Arc<Fleet>) {
     tokio::join!(Upkeep::new(&fleet).run(), adding_up);
 }
 
+/// The time between two routine looks at the records.
+pub fn period(fleet: &Fleet) -> Duration {
+    fleet.discovery.dialer().settings.refresh.clamp(SHORTEST_PERIOD, LONGEST_PERIOD)
+}
+
 struct Upkeep<'a> {
     fleet: &'a Arc<Fleet>,
     next_round: Instant,
@@ -47,6 +53,8 @@ struct Upkeep<'a> {
     lapsed: HashMap<String, (Moment, Instant)>,
     other_layouts: Vec<String>,
     has_warned: bool,
+    /// What the own entry last said.
+    written: Option<Arc<members::Member>>,
 }
 
 impl<'a> Upkeep<'a> {
@@ -60,6 +68,7 @@ impl<'a> Upkeep<'a> {
             lapsed: HashMap::new(),
             other_layouts: Vec::new(),
             has_warned: false,
+            written: None,
         }
     }
 
@@ -68,7 +77,7 @@ impl<'a> Upkeep<'a> {
             let problem = self.do_what_is_due().await.err();
             let pause = match &problem {
                 None => TICK,
-                Some(Problem::Unavailable(_)) => self.period().min(2 * QUICK),
+                Some(Problem::Unavailable(_) | Problem::Unreadable) => self.period().min(2 * QUICK),
                 Some(denial) => {
                     if !std::mem::replace(&mut self.has_warned, true) {
                         tracing::warn!(
@@ -90,7 +99,7 @@ impl<'a> Upkeep<'a> {
     }
 
     fn period(&self) -> Duration {
-        self.fleet.discovery.dialer().settings.refresh.clamp(SHORTEST_PERIOD, LONGEST_PERIOD)
+        period(&self.fleet)
     }
 
     async fn do_what_is_due(&mut self) -> Result<(), Problem> {
@@ -108,7 +117,9 @@ impl<'a> Upkeep<'a> {
             written_for == term
                 && at.elapsed() < term.saturating_sub(LONGEST_PERIOD).max(term * 2 / 5)
         };
-        if !self.renewed.is_some_and(is_fresh) {
+        let is_current =
+            self.written.as_ref().is_some_and(|it| Arc::ptr_eq(it, &self.fleet.own.load()));
+        if !self.renewed.is_some_and(is_fresh) || !is_current {
             self.renew(term).await?;
         }
         let is_wanted = || !self.lapsed.is_empty() || self.fleet.is_watched.swap(false, Relaxed);
@@ -120,6 +131,7 @@ impl<'a> Upkeep<'a> {
 
     async fn compare_layouts(&mut self) -> Result<(), Problem> {
         let Fleet { records, own, gauges, known, .. } = &**self.fleet;
+        let own = own.load_full();
         let (claims, now) = (layouts::read(records).await?, records.now().await?);
         let others = layouts::others(&claims, &own.layout);
         if others != self.other_layouts {
@@ -145,6 +157,7 @@ impl<'a> Upkeep<'a> {
 
     async fn renew(&mut self, term: Duration) -> Result<(), Problem> {
         let Fleet { records, own, losses, .. } = &**self.fleet;
+        let own = self.written.insert(own.load_full());
         let was_missing = members::write(records, own, after(records.now().await?, term)).await?;
         if self.renewed.replace((Instant::now(), term)).is_some() && was_missing {
             // The entry of a dead proxy may have gone with it.
@@ -157,6 +170,7 @@ impl<'a> Upkeep<'a> {
     /// Counts the members, and removes the dead.
     async fn look(&mut self, term: Duration) -> Result<(), Problem> {
         let Fleet { records, own, gauges, .. } = &**self.fleet;
+        let own = own.load_full();
         self.looked_at = Instant::now();
         let (entries, now) = (members::read(records, MOST_READ).await?, records.now().await?);
         let is_whole = entries.len() < MOST_READ;

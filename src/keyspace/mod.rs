@@ -2,6 +2,7 @@
 
 mod glob;
 mod group;
+mod layout;
 mod names;
 mod pin;
 mod reserved;
@@ -10,6 +11,7 @@ mod slot;
 
 pub(crate) use glob::{glob_matches, key_matches, literal_prefix};
 pub(crate) use group::GroupPattern;
+pub(crate) use layout::Layout;
 pub(crate) use names::{Names, parse_stored};
 pub(crate) use pin::Pin;
 pub use reserved::own_key;

@@ -26,12 +26,23 @@ const FORMAT_VERSION: u8 = 1;
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Names {
     pins: Vec<Pin>,
+    is_native: bool,
 }
 
 impl Names {
     pub fn new(pins: Vec<Pin>) -> Result<Names, PinError> {
         pin::validate(&pins)?;
-        Ok(Names { pins })
+        Ok(Names { pins, is_native: false })
+    }
+
+    /// Those of a standalone server, which has databases of its own.
+    pub fn native() -> &'static Names {
+        static NATIVE: Names = Names { pins: Vec::new(), is_native: true };
+        &NATIVE
+    }
+
+    pub fn is_native(&self) -> bool {
+        self.is_native
     }
 
     pub fn pins(&self) -> &[Pin] {
@@ -55,7 +66,7 @@ impl Names {
     /// Whether every key of `db` is stored under its own name.
     #[inline]
     pub fn is_identity(&self, db: u32) -> bool {
-        db == 0 && self.pins.iter().all(|pin| pin.database != 0)
+        db == 0 && self.pins.iter().all(|pin| pin.database != 0) || self.is_native
     }
 
     pub fn pin_of(&self, db: u32, key: &[u8]) -> Option<&Pin> {
@@ -92,7 +103,7 @@ impl Names {
         match self.place_of(db, key) {
             Some((pin, None)) => Form::Pinned(pin),
             Some((_, Some(group))) => Form::Tagged(slot_of(group.name_in(key))),
-            None if db == 0 => Form::Plain,
+            None if db == 0 || self.is_native => Form::Plain,
             None => Form::Tagged(slot_of(key)),
         }
     }

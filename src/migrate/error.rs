@@ -7,6 +7,11 @@ use crate::resp::Reply;
 pub enum Error {
     #[error("the cluster failed: {0}")]
     Cluster(String),
+    #[error("{0}")]
+    Unavailable(String),
+    /// Trying again will not help.
+    #[error("{0}")]
+    Refused(String),
     #[error("cannot read the source: {0}")]
     Source(String),
     #[error(
@@ -39,11 +44,23 @@ impl From<Failure> for Error {
     }
 }
 
+impl From<crate::fleet::Problem> for Error {
+    fn from(problem: crate::fleet::Problem) -> Self {
+        match problem {
+            crate::fleet::Problem::Unavailable(why) => Self::Unavailable(why),
+            other => Self::Refused(other.to_string()),
+        }
+    }
+}
+
 /// A node's error reply.
 impl From<Reply> for Error {
     fn from(error: Reply) -> Self {
         if error.is_error_of("ERR DUMP payload version") {
             return Self::DumpFormat;
+        }
+        if crate::cluster::is_denial(&error) {
+            return Self::Refused(format!("a server refused: {}", error.text()));
         }
         Self::Cluster(error.text())
     }

@@ -4,16 +4,17 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use super::Error;
+use super::follow::{Direction, Ending, FollowOptions, Job};
 use super::hidden::SCAN_COUNT;
-use super::report::{Key, KeyResult, Report, progress_bar};
-use super::standalone::{SourceAccess, answered_within, database_sizes, unreadable};
+use super::report::{Key, KeyResult, progress_bar};
+use super::standalone::{answered_within, connect, database_sizes, unreadable};
 use super::transfer::{Source, Transfer};
 use crate::cluster::{Connection, Gateway, Query};
-use crate::config::KeyspaceSettings;
+use crate::config::Settings;
 use crate::execute::wide::split_page;
 use crate::resp::Reply;
 
-/// For one reply, which may be the dump of a very large value.
+/// For one batch, which may be the dump of a very large value.
 const DEADLINE: Duration = Duration::from_secs(120);
 
 /// Not `Debug`, as the URL can hold a password.
@@ -25,25 +26,34 @@ pub struct ImportOptions {
     #[arg(long)]
     pub apply: bool,
     /// Copy only this database; may be repeated
-    #[arg(long = "database", value_name = "N")]
+    #[arg(long = "database", value_name = "N", conflicts_with_all = ["follow", "replace"])]
     pub databases: Vec<u32>,
     #[command(flatten)]
-    pub access: SourceAccess,
+    pub following: FollowOptions,
 }
 
 /// Copies each key to the database of the same number, under the name that `keyspace` gives it.
 pub async fn import(
     gateway: &Rc<Gateway>,
-    keyspace: &KeyspaceSettings,
+    settings: &Settings,
     options: &ImportOptions,
-) -> Result<Report, Error> {
-    let mut source = Standalone::connect(options).await?;
+) -> Result<Ending, Error> {
+    let following = &options.following;
+    if following.follow || following.replace || following.discard {
+        let job = Job { cluster: gateway, settings, options: following, apply: options.apply };
+        return job.run(Direction::Import(options.url.parse().map_err(unreadable)?)).await;
+    }
+    let (mut source, keyspace) =
+        (Standalone::connect(settings, options).await?, &settings.keyspace);
     let mut sizes = database_sizes(&source.call(&["INFO", "keyspace"]).await?.text());
     sizes.retain(|(db, _)| options.databases.is_empty() || options.databases.contains(db));
     if let Some(&(db, _)) = sizes.iter().find(|(db, _)| *db >= keyspace.databases) {
         return Err(Error::TooFewDatabases { db, databases: keyspace.databases });
     }
-    let mut transfer = Transfer::new(gateway, keyspace, options.apply);
+    if options.apply {
+        Job::make_way(gateway, settings, false).await?;
+    }
+    let mut transfer = Transfer::new(gateway, keyspace, options.apply, following.rate);
     let progress = progress_bar(sizes.iter().map(|(_, keys)| keys).sum());
     for (db, _) in sizes {
         source.call(&["SELECT", &db.to_string()]).await?;
@@ -58,16 +68,17 @@ pub async fn import(
             next = (cursor != 0).then_some(cursor);
         }
     }
-    Ok(transfer.report)
+    Ok(transfer.report.into())
 }
 
 struct Standalone(Connection);
 
 impl Standalone {
-    async fn connect(options: &ImportOptions) -> Result<Self, Error> {
+    async fn connect(settings: &Settings, options: &ImportOptions) -> Result<Self, Error> {
         let copies_first = options.databases.is_empty() || options.databases.contains(&0);
         let expected = "a standalone server, or --database with a number other than 0";
-        options.access.connect(&options.url, copies_first.then_some(expected)).await.map(Self)
+        let server = settings.for_server(&options.url.parse().map_err(unreadable)?);
+        connect(server, copies_first.then_some(expected)).await.map(Self)
     }
 
     async fn call(&mut self, command: &[&str]) -> Result<Reply, Error> {
@@ -88,13 +99,19 @@ impl Source for Standalone {
         let requests: Vec<_> = queries.iter().map(|query| &query.bytes[..]).collect();
         within_deadline(self.0.send(&requests.concat())).await?;
         let mut replies = Vec::new();
-        for query in &queries {
-            // EXEC would only say that an earlier command was refused, and not why.
-            for _ in 1..query.commands {
-                within_deadline(self.0.receive()).await?.into_result().map_err(Self::error)?;
+        let receive_all = async {
+            for query in &queries {
+                // EXEC would only say that an earlier command was refused, and not why.
+                for _ in 1..query.commands {
+                    if let Err(error) = self.0.receive().await?.into_result() {
+                        return Ok(Err(error));
+                    }
+                }
+                replies.push(self.0.receive().await?);
             }
-            replies.push(within_deadline(self.0.receive()).await?);
-        }
+            Ok(Ok(()))
+        };
+        within_deadline(receive_all).await?.map_err(Self::error)?;
         Ok(replies)
     }
 

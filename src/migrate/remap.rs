@@ -4,8 +4,9 @@ use std::rc::Rc;
 
 use futures_util::future::try_join_all;
 
+use super::follow::{Direction, Ending, FollowOptions, Job};
 use super::hidden::HiddenKeys;
-use super::report::{Key, KeyResult, Report, keys, progress_bar};
+use super::report::{Key, KeyResult, keys, progress_bar};
 use super::transfer::{Source, Transfer};
 use super::{Error, native_databases};
 use crate::cluster::{Gateway, Query};
@@ -30,14 +31,23 @@ pub struct RemapOptions {
     /// Move them even while proxies with other keyspace settings are running
     #[arg(long, requires = "apply")]
     pub force: bool,
+    #[command(flatten)]
+    pub following: FollowOptions,
 }
 
 /// Moves each key that `keyspace` hides to the name under which clients see it.
 pub async fn remap(
     gateway: &Rc<Gateway>,
-    keyspace: &KeyspaceSettings,
+    settings: &crate::config::Settings,
     options: &RemapOptions,
-) -> Result<Report, Error> {
+) -> Result<Ending, Error> {
+    let (keyspace, following) = (&settings.keyspace, &options.following);
+    if following.follow || following.discard {
+        let job = Job { cluster: gateway, settings, options: following, apply: options.apply };
+        return job.run(Direction::Remap).await;
+    } else if following.replace {
+        return Err(Error::Refused("--replace needs --follow".into()));
+    }
     // This also stops a run without the usual --config, which would undo every pin.
     if options.apply
         && !options.force
@@ -48,8 +58,11 @@ pub async fn remap(
     {
         return Err(Error::OtherProxies);
     }
+    if options.apply {
+        Job::make_way(gateway, settings, true).await?;
+    }
     let mut scan = HiddenKeys::start(gateway, keyspace).await?;
-    let mut transfer = Transfer::new(gateway, keyspace, options.apply);
+    let mut transfer = Transfer::new(gateway, keyspace, options.apply, following.rate);
     let progress = progress_bar(scan.total);
     while let Some(hidden) = scan.next().await? {
         transfer.run(&mut OldNames(gateway), hidden).await?;
@@ -57,7 +70,7 @@ pub async fn remap(
     }
     scan.confirm().await?;
     transfer.report.out_of_reach = native_databases(&gateway.cluster.discovery).await;
-    Ok(transfer.report)
+    Ok(transfer.report.into())
 }
 
 /// One line for each way in which `keyspace` disagrees with the cluster's keys or other proxies.

@@ -47,7 +47,7 @@ pub enum KeyResult {
 
 impl KeyResult {
     /// Whether the key stays out of clients' sight until somebody acts.
-    fn is_problem(self) -> bool {
+    pub(super) fn is_problem(self) -> bool {
         self >= Self::Conflict
     }
 

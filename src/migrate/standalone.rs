@@ -8,7 +8,7 @@ use tokio::time::timeout;
 
 use super::Error;
 use crate::cluster::{Connection, DialError, Dialer};
-use crate::config::{ClusterSettings, Secret};
+use crate::config::{ClusterSettings, Secret, Settings};
 use crate::resp::Protocol;
 
 #[derive(Clone, clap::Args)]
@@ -24,31 +24,36 @@ pub struct SourceAccess {
 impl SourceAccess {
     /// `not_a_node` is what to expect in place of a cluster node, if that will not do.
     pub async fn connect(&self, url: &str, not_a_node: Option<&str>) -> Result<Connection, Error> {
-        let mut settings = ClusterSettings::for_server(url).map_err(unreadable)?;
-        if let Some(path) = &self.source_password_file {
-            let password = Secret::File(path.clone()).read().map_err(unreadable)?;
-            settings.password = Some(Secret::Inline(password));
-        }
-        if let Some(path) = &self.source_ca_file {
-            settings.tls.get_or_insert_default().ca_file = Some(path.clone());
-        }
-        let (address, deadline) = (settings.seeds[0].clone(), settings.timeout);
-        let dialer = Dialer::new(settings).map_err(unreadable)?;
-        let dial = async { timeout(deadline, dialer.dial(&address, Protocol::Resp2)).await? };
-        let problem = match dial.await {
-            Ok((connection, greeting)) => {
-                let is_node = greeting.field("mode").is_some_and(|it| it.text() == "cluster");
-                match not_a_node.filter(|_| is_node) {
-                    Some(expected) => format!("it is a cluster node; expected {expected}"),
-                    None => return Ok(connection),
-                }
-            }
-            Err(DialError::OwnCredentials(code)) => format!("it wants other credentials ({code})"),
-            Err(DialError::TooOld(_)) => "it lacks HELLO; expected Redis 6.0 or later".into(),
-            Err(error) => error.to_string(),
+        let settings = Settings {
+            source_password_file: self.source_password_file.clone().map(Secret::File),
+            source_ca_file: self.source_ca_file.clone(),
+            ..Settings::default()
         };
-        Err(unreadable(format!("{address}: {problem}")))
+        connect(settings.for_server(&url.parse().map_err(unreadable)?), not_a_node).await
     }
+}
+
+pub async fn connect(
+    settings: ClusterSettings,
+    not_a_node: Option<&str>,
+) -> Result<Connection, Error> {
+    settings.password.as_ref().map(Secret::read).transpose().map_err(unreadable)?;
+    let (address, deadline) = (settings.seeds[0].clone(), settings.timeout);
+    let dialer = Dialer::new(settings).map_err(unreadable)?;
+    let dial = async { timeout(deadline, dialer.dial(&address, Protocol::Resp2)).await? };
+    let problem = match dial.await {
+        Ok((connection, greeting)) => {
+            let is_node = greeting.field("mode").is_some_and(|it| it.text() == "cluster");
+            match not_a_node.filter(|_| is_node) {
+                Some(expected) => format!("it is a cluster node; expected {expected}"),
+                None => return Ok(connection),
+            }
+        }
+        Err(DialError::OwnCredentials(code)) => format!("it wants other credentials ({code})"),
+        Err(DialError::TooOld(_)) => "it lacks HELLO; expected Redis 6.0 or later".into(),
+        Err(error) => error.to_string(),
+    };
+    Err(unreadable(format!("{address}: {problem}")))
 }
 
 /// Reads the lines of INFO such as `db2:keys=10,expires=0`.

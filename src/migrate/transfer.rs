@@ -15,7 +15,8 @@ use crate::resp::Reply;
 
 /// About how much is dumped at once, unless a single key is larger.
 const BATCH_BYTES: i64 = 16 << 20;
-const BATCH_KEYS: usize = 256;
+/// What a key is taken to weigh on a server that does not tell.
+const PRESUMED_BYTES: i64 = BATCH_BYTES / 256;
 
 /// Where keys come from.
 pub trait Source {
@@ -41,6 +42,8 @@ pub struct Transfer<'a> {
     keyspace: &'a KeyspaceSettings,
     apply: bool,
     pub report: Report,
+    pace: super::pace::Pace,
+    batch: super::batch::Batch,
 }
 
 /// A value and the time that it has left.
@@ -52,8 +55,14 @@ struct Dump {
 }
 
 impl<'a> Transfer<'a> {
-    pub fn new(gateway: &'a Rc<Gateway>, keyspace: &'a KeyspaceSettings, apply: bool) -> Self {
-        Self { gateway, keyspace, apply, report: Report::new(!apply) }
+    pub fn new(
+        gateway: &'a Rc<Gateway>,
+        keyspace: &'a KeyspaceSettings,
+        apply: bool,
+        rate: Option<std::num::NonZeroU32>,
+    ) -> Self {
+        let (pace, batch) = (super::pace::Pace::new(rate), super::batch::Batch::new(gateway));
+        Self { gateway, keyspace, apply, report: Report::new(!apply), pace, batch }
     }
 
     pub async fn run<S: Source>(
@@ -65,14 +74,22 @@ impl<'a> Transfer<'a> {
             let reason_to_skip = self.reason_to_skip(key);
             reason_to_skip.inspect(|result| self.report.record(key, *result)).is_none()
         });
+        for some in keys.chunks(self.pace.portion(usize::MAX)) {
+            self.pace.admit(some.len()).await;
+            self.run_some(source, some).await?;
+        }
+        Ok(())
+    }
+
+    async fn run_some<S: Source>(&mut self, source: &mut S, keys: &[Key]) -> Result<(), Error> {
         if !self.apply {
             let results = try_join_all(keys.iter().map(|key| self.plan::<S>(key))).await?;
-            self.record(&keys, results);
+            self.record(keys, results);
             return Ok(());
         }
-        let sizes = source.ask_each(&keys, |key| Query::read(&[b"MEMORY", &b"USAGE"[..], key]));
-        // A source that keeps sizes to itself is limited by BATCH_KEYS alone.
-        let sizes: Vec<_> = sizes.await?.iter().map(|it| it.as_integer().unwrap_or(0)).collect();
+        let sizes = source.ask_each(keys, |key| Query::read(&[b"MEMORY", &b"USAGE"[..], key]));
+        let size = |it: &Reply| it.as_integer().unwrap_or(PRESUMED_BYTES);
+        let sizes: Vec<_> = sizes.await?.iter().map(size).collect();
         let mut start = 0;
         while start < keys.len() {
             let batch = &keys[start..][..batch_length(&sizes[start..])];
@@ -101,16 +118,46 @@ impl<'a> Transfer<'a> {
         Ok(if exists.as_integer() == Some(0) { S::DRY_RUN } else { KeyResult::NameTaken })
     }
 
-    async fn copy<S: Source>(&self, source: &mut S, keys: &[Key]) -> Result<Vec<KeyResult>, Error> {
+    async fn copy<S: Source>(
+        &mut self,
+        source: &mut S,
+        keys: &[Key],
+    ) -> Result<Vec<KeyResult>, Error> {
         let dump = |key: &[u8]| {
             Query::transaction([Query::read(&[b"DUMP", key]), Query::read(&[b"PTTL", key])])
         };
         let replies = source.ask_each(keys, dump).await?;
         let (source, taken) = (&*source, Instant::now());
-        try_join_all(keys.iter().zip(replies).map(|(key, reply)| async move {
-            match Dump::parse(reply, taken).map_err(S::error)? {
-                Some(dump) => self.deliver(source, key, &dump).await,
-                None => Ok(KeyResult::Gone),
+        let dumps = replies.into_iter().map(|reply| Dump::parse(reply, taken).map_err(S::error));
+        let dumps = dumps.collect::<Result<Vec<_>, _>>()?;
+        let limits = self.gateway.cluster.view().facts.limits;
+        let is_sent =
+            |dump: &Dump| dump.payload.len() <= limits.argument_bytes.min(limits.request_bytes);
+        let mut sent = Vec::new();
+        for (key, dump) in keys.iter().zip(&dumps) {
+            let restorable =
+                dump.as_ref().filter(|it| is_sent(it)).and_then(|it| Some((it, it.time_left()?)));
+            sent.push(restorable.is_some());
+            if let Some((dump, time_left)) = restorable {
+                let (target, time_left) =
+                    (self.keyspace.names.stored(key.db, &key.name), time_left.to_string());
+                self.batch.add(
+                    0,
+                    &target,
+                    &[b"RESTORE", &target, time_left.as_bytes(), &dump.payload],
+                );
+            }
+        }
+        // Whatever did not simply succeed goes the slow way, which finds out why.
+        let (mut replies, this) = (self.batch.run().await.unwrap_or_default().into_iter(), &*self);
+        try_join_all(keys.iter().zip(&dumps).zip(sent).map(|((key, dump), was_sent)| {
+            let is_restored = was_sent && replies.next().is_some_and(|it| !it.is_error());
+            async move {
+                match dump {
+                    Some(dump) if is_restored => source.finish(key, &dump.payload, false).await,
+                    Some(dump) => Box::pin(this.deliver(source, key, dump)).await,
+                    None => Ok(KeyResult::Gone),
+                }
             }
         }))
         .await
@@ -173,7 +220,7 @@ impl Dump {
 /// How many of the keys with these sizes go into the next batch.
 fn batch_length(sizes: &[i64]) -> usize {
     let mut bytes = 0_i64;
-    let fitting = sizes.iter().take(BATCH_KEYS).take_while(|size| {
+    let fitting = sizes.iter().take_while(|size| {
         bytes = bytes.saturating_add(**size);
         bytes <= BATCH_BYTES
     });
@@ -186,7 +233,7 @@ mod tests {
 
     #[test]
     fn a_batch_is_limited_in_keys_and_bytes_but_never_empty() {
-        assert_eq!(batch_length(&[1; 1000]), BATCH_KEYS);
+        assert_eq!(batch_length(&[PRESUMED_BYTES; 1000]), 256);
         assert_eq!(batch_length(&[BATCH_BYTES / 2; 3]), 2);
         assert_eq!(batch_length(&[BATCH_BYTES * 2, 1]), 1);
     }

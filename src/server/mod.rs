@@ -11,6 +11,8 @@ mod descriptors;
 mod listener;
 mod log;
 mod reload;
+mod sides;
+mod switching;
 mod systemd;
 mod workers;
 
@@ -35,7 +37,7 @@ use self::reload::Reloader;
 use self::workers::{Workers, new_runtime};
 use crate::admin;
 use crate::client::Clients;
-use crate::cluster::{Dialer, Discovery, Refresher};
+use crate::cluster::{Dialer, Discovery, Identity};
 use crate::config::{ConfigError, ListenAddress, Settings};
 use crate::execute::Services;
 use crate::fleet;
@@ -92,18 +94,21 @@ impl Server {
     /// Serves until SIGTERM or SIGINT. `load` reads the settings anew for SIGHUP.
     pub fn run(
         self,
-        settings: Settings,
+        mut settings: Settings,
         load: impl Fn() -> Result<Settings, ConfigError>,
     ) -> Fallible<()> {
         let log = Log::start(&settings.log)?;
+        Identity::as_role(Identity::PROXY);
+        settings.in_force.server.clone_from(&settings.source);
         let greeting = self.greeting(&settings);
         let Self { runtime, mut hang_up, mut stop, listeners, admin } = self;
 
         let metrics = Arc::new(Metrics::default());
-        let discovery = Discovery::new(Dialer::new(settings.cluster.clone())?, metrics.clone());
+        let discovery = Discovery::new(Dialer::new(settings.served())?, metrics.clone());
         let (publisher, live) = watch::channel(Arc::new(settings));
         let admission = Arc::new(Admission::new(live.clone(), &metrics));
-        let mut reloader = Reloader::new(publisher, discovery.clone(), admission.clone(), &log)?;
+        let mut reloader =
+            Reloader::new(publisher.clone(), discovery.clone(), admission.clone(), &log)?;
         tracing::info!("{greeting}");
         admission.warn_of_descriptor_shortage();
 
@@ -112,12 +117,13 @@ impl Server {
             let (clients, fleet) = (Clients::new(services.clone()), services.fleet.clone());
             let count = live.borrow().workers;
             let workers = Workers::start(count, listeners, &admission, &clients)?;
+            let sides = sides::Sides::start(services.clone(), clients.clone(), publisher)?;
             let draining = CancellationToken::new();
             if let Some(listener) = admin {
                 runtime.spawn_local(admin::serve(listener, services, draining.clone()));
             }
             let membership = runtime.spawn_local(fleet::take_part(fleet.clone()));
-            runtime.spawn_local(warn_of_unseen_keys(discovery.clone(), live.borrow().clone()));
+            runtime.spawn_local(warn_of_unseen_keys(fleet.clone(), live.clone()));
             systemd::announce_start();
             let life = async {
                 loop {
@@ -142,7 +148,7 @@ impl Server {
             };
             tokio::select! {
                 () = life => Ok(()),
-                () = Refresher::new(discovery).run() => unreachable!("refreshes never end"),
+                () = switching::Switching::new(sides).run() => unreachable!("it follows for ever"),
                 never = log.summarise_floods_regularly() => match never {},
             }
         });
@@ -164,10 +170,18 @@ impl Server {
     }
 }
 
-async fn warn_of_unseen_keys(discovery: Arc<Discovery>, settings: Arc<Settings>) {
-    discovery.until_ready().await;
-    migrate::native_databases(&discovery).await.inspect(|problem| tracing::warn!("{problem}"));
-    let hidden = migrate::hidden_by_pins(&discovery, &settings.keyspace).await;
+async fn warn_of_unseen_keys(fleet: Arc<fleet::Fleet>, live: crate::config::LiveSettings) {
+    fleet.discovery.until_ready().await;
+    while !fleet.knows_home.load(std::sync::atomic::Ordering::Relaxed) {
+        tokio::time::sleep(std::time::Duration::from_millis(50)).await;
+    }
+    let (discovery, settings) = (&fleet.discovery, live.borrow().clone());
+    // The hidden keys of a remap that is under way are its copies.
+    if discovery.view().is_standalone || settings.in_force.upcoming.is_some() {
+        return;
+    }
+    migrate::native_databases(discovery).await.inspect(|problem| tracing::warn!("{problem}"));
+    let hidden = migrate::hidden_by_pins(discovery, &settings.keyspace).await;
     hidden.inspect(|problem| tracing::warn!("{problem}"));
 }
 

@@ -70,7 +70,7 @@ impl<'a> Reloader<'a> {
         let fixed = old.keep_fixed_keys(&mut new);
         let new = Arc::new(new);
         let files = (read_client_files(&new), read_cluster_files(&new));
-        let dialer = Dialer::new(new.cluster.clone())?;
+        let dialer = Dialer::new(new.served())?;
         // The last step that can fail, and the first that changes anything.
         self.load_client_tls(&new)?;
         self.discovery.reconfigure(dialer);
@@ -99,7 +99,7 @@ impl<'a> Reloader<'a> {
             self.report_rotation("clients.tls", self.load_client_tls(&settings));
         }
         if self.cluster_files.have_settled_on_new(read_cluster_files(&settings)) {
-            let dialer = Dialer::new(settings.cluster.clone());
+            let dialer = Dialer::new(settings.served());
             self.report_rotation("cluster.tls", dialer.map(|it| self.discovery.reconfigure(it)));
         }
     }

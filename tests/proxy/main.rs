@@ -25,4 +25,5 @@ mod released;
 mod scripts;
 mod serving;
 mod support;
+mod switching;
 mod transactions;

@@ -164,7 +164,8 @@ async fn admit(proxy: &Caller, user: &mut Credentials, protocol: Protocol) -> Re
 /// which that cannot change, and which is opened with them if there is none.
 pub async fn verify(proxy: &Caller, user: &Credentials, protocol: Protocol) -> Result<bool, Reply> {
     let cluster = proxy.cluster();
-    let gateway = cluster.gateway(&Profile { protocol, user: Some(user.clone()), tracking: false });
+    let gateway =
+        cluster.gateway(&Profile { protocol, user: Some(user.clone()), ..Profile::default() });
     let question = Query::read(&[&b"AUTH"[..], &user.username, &user.password]);
     let mut retry = Retry::new(&proxy.gateway, cluster.any_slot());
     loop {

@@ -40,6 +40,10 @@ pub async fn run(
         Local::WhoAmI => Reply::bulk(session.username()),
         Local::Role => Reply::fixed(b"*3\r\n$6\r\nmaster\r\n:0\r\n*0\r\n"),
         Local::Time => time(),
+        Local::Info if context.is_standalone() => {
+            Box::pin(crate::execute::standalone::info(context, request, &own_info(client, context)))
+                .await?
+        }
         Local::Info => Box::pin(wide::info(context, request, &own_info(client, context))).await?,
         Local::ClusterDisabled => Reply::error("ERR This instance has cluster support disabled"),
         Local::ClientId => Reply::integer(socket.id as i64),

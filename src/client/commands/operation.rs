@@ -6,12 +6,14 @@ use super::local;
 use crate::client::ordering::{Label, Way};
 use crate::client::registry::Registry;
 use crate::client::state::{Client, approve};
+use crate::cluster::Waited;
 use crate::command::{Call, Kind, Local};
 use crate::execute::blocking::Timeout;
 use crate::execute::transaction::Host;
 use crate::execute::{self, Cause, Context, Finished, Interrupt, scripts};
 use crate::net::Piece;
 use crate::resp::Reply;
+use crate::resp::RequestBuf;
 
 pub struct Operation {
     pub client: Rc<Client>,
@@ -19,7 +21,26 @@ pub struct Operation {
 }
 
 impl Operation {
-    pub async fn run(self, call: Call, mut is_silent: bool) {
+    pub async fn run(self, mut call: Call, is_silent: bool) {
+        let (client, worker, command) = (&self.client, self.client.worker(), call.command);
+        loop {
+            let hold = worker.executor.snapshot().settings.cluster.hold;
+            match worker.gate.pass(command, hold).await {
+                Ok(_pass) => match self.attempt(call, is_silent).await {
+                    Some(again) => call = again,
+                    None => return,
+                },
+                Err(failure) => {
+                    let error = client.transaction.abort(Some(command), failure.into());
+                    return client.reply_at_once(Label { is_silent, ..Label::of(command) }, error);
+                }
+            }
+            Waited::reset();
+        }
+    }
+
+    /// Returns what is left of the call, if a switch has ended its wait.
+    async fn attempt(&self, mut call: Call, mut is_silent: bool) -> Option<Call> {
         let (client, socket, worker) = (&self.client, &self.client.socket, self.client.worker());
         let (command, began, context) = (call.command, worker.now(), client.context());
         let is_queued = client.transaction.queues(command);
@@ -34,12 +55,21 @@ impl Operation {
         let was_off = client.session.are_replies_off();
 
         let selected = context.in_database(client.transaction.selected().unwrap_or(context.db));
-        let approval = match blocks.then(|| Timeout::start(&call)) {
-            Some(Ok(Some(timeout))) => {
-                Box::pin(timeout.unless_held(&context, approve(&selected, &call))).await
+        let timeout = blocks.then(|| Timeout::start(&call).ok().flatten()).flatten();
+        let approval = match timeout {
+            Some(timeout) => {
+                let preparation = async {
+                    approve(&selected, &call).await?;
+                    if command.kind == Kind::StreamRead {
+                        call = execute::with_last_ids(&context, call.clone()).await;
+                    }
+                    Ok(())
+                };
+                Box::pin(timeout.unless_held(&context, preparation)).await
             }
-            _ => approve(&selected, &call).await,
+            None => approve(&selected, &call).await,
         };
+        let waiting = blocks.then(|| call.clone());
         let is_unfamiliar =
             approval.is_ok() && scripts::is_unfamiliar(&context, command, call.view());
         let _script =
@@ -51,6 +81,13 @@ impl Operation {
         };
 
         socket.unblock();
+        if let Some(call) = waiting
+            && interrupt.as_ref().is_some_and(|it| it.cause() == Some(Cause::Switch))
+            && (reply.is_null() || matches!(command.kind, Kind::Local(_)) && !reply.is_error())
+        {
+            let rest = timeout.and_then(|it| RequestBuf::decode(it.remaining_query(&call).bytes));
+            return Some(rest.map_or(call, |rest| Call::new(command, rest)));
+        }
         // RESET undoes CLIENT REPLY OFF for its own reply, but not a SKIP.
         match command.kind {
             _ if reply.is_error() => {}
@@ -78,6 +115,7 @@ impl Operation {
         socket.usage.current.set(0);
         socket.account_for_reply(reply.raw().len());
         client.conclude(command);
+        None
     }
 
     async fn perform(&self, context: &Context, call: Call, interrupt: Option<&Interrupt>) -> Reply {

@@ -62,12 +62,14 @@ impl Session {
     pub fn context(&self, tracking: bool) -> Context {
         let (mut caller, protocol) = (self.caller.borrow().clone(), self.protocol.get());
         let profile = &caller.gateway.profile;
-        if (profile.protocol, profile.tracking) != (protocol, tracking) {
-            let profile = Profile { protocol, tracking, user: profile.user.clone() };
+        let snapshot = caller.executor.snapshot();
+        let db = if snapshot.view.is_standalone { caller.db } else { 0 };
+        if (profile.protocol, profile.tracking, profile.db) != (protocol, tracking, db) {
+            let profile = Profile { protocol, tracking, db, user: profile.user.clone() };
             caller.gateway = caller.cluster().gateway(&profile);
             self.caller.replace(caller.clone());
         }
-        Context { snapshot: caller.executor.snapshot(), caller }
+        Context { snapshot, caller }
     }
 
     /// `user` is the cluster user that it acts as, with `clients.auth: cluster`.

@@ -2,6 +2,7 @@
 
 pub mod allocator;
 mod drops;
+mod gate;
 mod monitors;
 mod shared;
 mod slowlog;
@@ -13,6 +14,7 @@ use std::task::Waker;
 use std::time::Duration;
 
 pub use drops::DropReason;
+pub use gate::Position;
 pub use shared::Shared;
 use tokio::sync::watch;
 use tokio::task::spawn_local;
@@ -42,6 +44,7 @@ pub struct Worker {
     /// The nodes hang up on large replies.
     pub nodes_have_limits: Cell<bool>,
     pub slowlog: Gate,
+    pub gate: gate::Gate,
     /// Where requests are encoded anew.
     pub scratch: Cell<Vec<u8>>,
     /// Memory has been taken or freed that may be worth giving back.
@@ -68,6 +71,7 @@ impl Worker {
             detours: Default::default(),
             nodes_have_limits: Cell::new(false),
             slowlog: Gate::default(),
+            gate: Default::default(),
             scratch: Cell::default(),
             has_spike: Cell::new(false),
             is_short_of_memory: Cell::new(false),
@@ -90,6 +94,10 @@ impl Worker {
         self.detours_reads
             .set(self.executor.spreads_hot_keys || settings.cluster.read_from != ReadFrom::Master);
         self.combines.update(|combines| combines || settings.hot_keys.combine);
+        // Copies, the cache and lanes go by stored names, which a standalone server's databases share.
+        if snapshot.view.is_standalone {
+            self.detours_reads.set(false);
+        }
         self.detours[0].set(self.combines.get() || self.detours_reads.get());
         self.detours[1].set(self.combines.get());
         self.executor.cluster.reactor.pacer.set_limit(settings.batch_interval);

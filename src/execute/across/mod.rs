@@ -23,7 +23,7 @@ mod waiting;
 
 pub use advice::{note_together, remedy_for};
 pub use forms::{Served, SharedWait};
-pub use moves::{cancel_moves, finish_abandoned_moves};
+pub use moves::{cancel_moves, finish_abandoned_moves, has_unfinished_moves};
 pub use report::{note_emulation, note_refusal, refuse, refuse_with};
 pub use scratch::{STRANDED_SECONDS, stranded_key};
 pub use state::State;

@@ -25,7 +25,7 @@ pub fn refuse_with(context: &Context, command: &str, keys: &[&[u8]], remedy: &st
         CrossSlot::Emulate => "",
         CrossSlot::Refuse => " (keyspace.cross_slot is refuse)",
     };
-    context.services().across.refusals.count(command, || {
+    count(context, &context.services().across.refusals, command, || {
         let logged = two_of(keys, quoted).join(" and ");
         tracing::warn!("{command} was refused across slots{because}, as on {logged}: {remedy}");
         Example { keys: two_of(keys, readable), advice: format!("{remedy}{because}") }
@@ -39,7 +39,7 @@ pub fn refuse_with(context: &Context, command: &str, keys: &[&[u8]], remedy: &st
 
 /// Counts and now and then logs a refusal that is worded elsewhere.
 pub fn note_refusal(context: &Context, command: &str, keys: &[&[u8]], why: &str) {
-    context.services().across.refusals.count(command, || {
+    count(context, &context.services().across.refusals, command, || {
         tracing::warn!("{command} was refused: {why}");
         Example { keys: two_of(keys, readable), advice: why.into() }
     });
@@ -47,12 +47,23 @@ pub fn note_refusal(context: &Context, command: &str, keys: &[&[u8]], why: &str)
 
 /// Counts and now and then logs that `command` ran on these stored keys without being atomic.
 pub fn note_emulation(context: &Context, command: &str, keys: &[&[u8]]) {
-    context.services().across.emulations.count(command, || {
+    count(context, &context.services().across.emulations, command, || {
         let logged = two_of(keys, quoted).join(" and ");
         let advice = format!("not atomic; if it must be, {}", remedy(context, keys));
         tracing::info!("{command} ran across slots, as on {logged}, and so was {advice}");
         Example { keys: two_of(keys, readable), advice }
     });
+}
+
+fn count(
+    context: &Context,
+    counter: &super::state::LoggedCounter,
+    command: &str,
+    log: impl FnOnce() -> Example,
+) {
+    if !context.snapshot.is_rehearsal {
+        counter.count(command, log);
+    }
 }
 
 /// Two keys of different slots, by the names that clients know.

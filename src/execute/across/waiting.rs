@@ -262,7 +262,9 @@ impl<'a> Waiter<'a> {
         };
         match cause {
             Cause::Error => Interrupt::UNBLOCKED,
-            Cause::Timeout | Cause::ClientLeft => Reply::null_array(self.context.protocol()),
+            Cause::Timeout | Cause::ClientLeft | Cause::Switch => {
+                Reply::null_array(self.context.protocol())
+            }
         }
     }
 

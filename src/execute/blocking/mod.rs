@@ -34,7 +34,7 @@ pub async fn run(context: &Context, call: &Call, interrupt: &Interrupt) -> Resul
         Err(_) => (Timeout::NEVER, call.clone(), Some(Mode::Rejected)),
         Ok(None) => (Timeout::NEVER, call.clone(), Some(Mode::Leased)),
         Ok(Some(it)) => match it.unless_held(context, resolve_last_ids(context, call)).await {
-            Ok(call) => (it, call, None),
+            Ok(call) => (it, call, context.is_standalone().then_some(Mode::Leased)),
             Err(error) if error == NO_LAST_ID => (it, call.clone(), Some(Mode::LeasedOnce)),
             Err(error) => return Err(error),
         },

@@ -10,13 +10,12 @@ use std::time::Duration;
 use prometheus::IntGauge;
 use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, sleep};
 
 use super::checkpoint::{Checkpoints, Counter};
 use super::loss::{Loss, node_timeout};
 use super::topic::Topic;
 use crate::cluster::{Cluster, DialError, Node, Profile, info_field, serve_pipe};
-use crate::fleet::name_subscriber;
 use crate::net::{Signal, Turn, Wire, in_turns};
 use crate::resp::{Protocol, Reply, RespWrite};
 
@@ -241,16 +240,7 @@ impl Feed {
     /// Returns why the connection ended.
     async fn serve(self: &Rc<Self>, listener: Weak<dyn Listener>) -> DialError {
         let (dialer, profile) = (self.cluster.discovery.dialer(), Profile::own(Protocol::Resp3));
-        let connecting = async {
-            let mut connection = self.node.connect(&dialer, &profile).await?;
-            timeout(
-                dialer.settings.timeout,
-                name_subscriber(&mut connection, &self.cluster.discovery),
-            )
-            .await??;
-            Ok(connection)
-        };
-        let connection = match Box::pin(connecting).await {
+        let connection = match Box::pin(self.node.connect(&dialer, &profile)).await {
             Ok(connection) => connection,
             Err(error) => return error,
         };
@@ -327,6 +317,9 @@ impl Feed {
     /// A subscriber sends no keys, so no redirect would tell it of a new or lost node.
     pub fn survey(self: &Rc<Self>) {
         let (feed, asked_at) = (Rc::downgrade(self), Instant::now());
+        if self.cluster.view().is_standalone {
+            return self.send(&["PING"], drop);
+        }
         self.send(&["CLUSTER", "INFO"], move |info| {
             if let Some(feed) = feed.upgrade().filter(|_| !info.is_error()) {
                 feed.note_survey(&info.text(), asked_at);

@@ -17,6 +17,7 @@ use super::topics::Topics;
 use super::tracking::Trackers;
 use crate::cluster::Cluster;
 use crate::config::LiveSettings;
+use crate::keyspace::Names;
 use crate::keyspace::Slot;
 use crate::resp::Reply;
 
@@ -43,7 +44,10 @@ impl Hub {
         cluster: Rc<Cluster>,
         settings: LiveSettings,
     ) -> Rc<Self> {
-        let names = settings.borrow().keyspace.names.clone();
+        let names = match cluster.view().is_standalone {
+            true => Names::native().clone(),
+            false => settings.borrow().keyspace.names.clone(),
+        };
         let hub = Rc::new_cyclic(|hub: &Weak<Self>| Self {
             trackers: Trackers::new(cluster.clone(), registry.clone(), names.clone()),
             topics: Topics::new(Rc::new(Feeds::new(cluster, registry, hub.clone())), names),
@@ -52,6 +56,23 @@ impl Hub {
         });
         spawn_local(hub.clone().supervise());
         hub
+    }
+
+    /// Call it when all proxies have paused for a switch, and before this one changes sides.
+    pub async fn detach(&self, keeps_nodes: bool) {
+        self.topics.detach(keeps_nodes).await;
+    }
+
+    /// Subscribes anew, and empties the clients' caches.
+    pub async fn attach(&self, names: &Names) -> Result<(), Reply> {
+        self.destinations.take();
+        self.trackers.rename(names);
+        self.topics.attach(names).await
+    }
+
+    /// Disconnects every subscriber.
+    pub fn report_gaps(&self, why: &str) {
+        self.topics.report_gaps(why);
     }
 
     async fn supervise(self: Rc<Self>) {

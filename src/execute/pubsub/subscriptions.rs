@@ -273,7 +273,7 @@ impl Change {
     async fn let_go(&mut self) {
         let (mut feeds, mut turn) = (HashMap::new(), Turn::begin());
         for active in &self.topics {
-            if let Some(relay) = &active.relay {
+            if let Some(relay) = active.relay() {
                 relay.settled().await;
             }
             feeds.extend(active.feeds().map(|feed| (Rc::as_ptr(&feed), feed)));

@@ -23,7 +23,7 @@ use crate::resp::Reply;
 pub struct Topics {
     pub feeds: Rc<Feeds>,
     pub added: Notify,
-    names: Names,
+    names: RefCell<Names>,
     active: RefCell<BTreeMap<Topic, Weak<ActiveTopic>>>,
     sources: RefCell<BTreeMap<Topic, Rc<Source>>>,
     shard_channels: Cell<usize>,
@@ -34,16 +34,15 @@ pub struct Topics {
 pub struct ActiveTopic {
     topics: Rc<Topics>,
     pub subscribers: Rc<Subscribers>,
-    /// Missing if the topic is nothing but notifications.
-    pub relay: Option<Rc<Relay>>,
-    sources: Vec<Rc<Source>>,
+    relay: RefCell<Option<Rc<Relay>>>,
+    sources: RefCell<Vec<Rc<Source>>>,
 }
 
 impl Topics {
     pub fn new(feeds: Rc<Feeds>, names: Names) -> Rc<Self> {
         let (added, active, sources, shard_channels) = Default::default();
         let filter = Filter::start(&feeds);
-        Rc::new(Self { feeds, added, names, active, sources, shard_channels, filter })
+        Rc::new(Self { feeds, added, names: names.into(), active, sources, shard_channels, filter })
     }
 
     pub fn is_empty(&self) -> bool {
@@ -60,18 +59,10 @@ impl Topics {
         }
         let had_checkpoints = self.needs_checkpoints();
         let subscribers = Subscribers::new(topic.clone(), self.feeds.registry.clone());
-        let sources = names::sources_of(&topic, &self.names).into_iter().map(|name| {
-            let mut sources = self.sources.borrow_mut();
-            let source = sources.entry(name.clone());
-            let source = source.or_insert_with(|| Source::new(name, self.feeds.clone()));
-            source.subscribers.borrow_mut().insert(topic.clone(), subscribers.clone());
-            source.clone()
-        });
-        let sources = sources.collect();
         let is_sharded = topic.family == Family::Shard;
-        let is_published = is_sharded || !names::is_node_local(&topic.name);
-        let relay = is_published.then(|| Relay::start(&self.feeds, &subscribers));
+        let (relay, sources) = Default::default();
         let active = Rc::new(ActiveTopic { topics: self.clone(), subscribers, relay, sources });
+        active.attach();
         self.active.borrow_mut().insert(topic, Rc::downgrade(&active));
         self.shard_channels.update(|count| count + usize::from(is_sharded));
         if !had_checkpoints && self.needs_checkpoints() {
@@ -85,10 +76,35 @@ impl Topics {
         active
     }
 
+    fn all(&self) -> Vec<Rc<ActiveTopic>> {
+        self.active.borrow().values().filter_map(Weak::upgrade).collect()
+    }
+
+    /// Before a switch: passes on what is on its way, and gives up whatever will not be right after it.
+    pub async fn detach(&self, keeps_nodes: bool) {
+        self.catch_up(&self.feeds.open()).await;
+        self.all().iter().for_each(|topic| topic.detach(keeps_nodes));
+        if !keeps_nodes {
+            self.feeds.close_all();
+        }
+    }
+
+    /// After a switch: waits until every topic is heard again.
+    pub async fn attach(&self, names: &Names) -> Result<(), Reply> {
+        self.names.replace(names.clone());
+        let all = self.all();
+        all.iter().for_each(|topic| topic.attach());
+        if all.is_empty() { Ok(()) } else { self.place(&all).await }
+    }
+
+    pub fn report_gaps(&self, why: &str) {
+        self.all().iter().for_each(|topic| topic.subscribers.report_gap(why));
+    }
+
     /// Waits until whatever is published from now on will arrive.
     pub async fn place(&self, topics: &[Rc<ActiveTopic>]) -> Result<(), Reply> {
-        let sources = || topics.iter().flat_map(|topic| &topic.sources);
-        let relays = || topics.iter().filter_map(|topic| topic.relay.as_ref());
+        let sources = || topics.iter().flat_map(|topic| topic.sources.borrow().clone());
+        let relays = || topics.iter().filter_map(|topic| topic.relay());
         let (mut late, mut turn) = (LateUpstreams::default(), Turn::begin());
         let feeds = self.feeds.to_every_node();
         for source in sources() {
@@ -122,7 +138,7 @@ impl Topics {
 
     pub async fn each_relay(&self, mut each: impl FnMut(&Rc<Relay>)) {
         visit(&self.active, |topic| {
-            _ = topic.upgrade().and_then(|it| it.relay.as_ref().map(&mut each))
+            _ = topic.upgrade().and_then(|it| it.relay().as_ref().map(&mut each))
         })
         .await;
     }
@@ -140,16 +156,17 @@ impl Topics {
 
     /// Returns the task that finishes the delivery, if it is to many subscribers.
     pub fn hear(&self, feed: &Rc<Feed>, push: Reply) -> Option<JoinHandle<()>> {
-        let relay = |topic| self.find(topic)?.relay.clone();
+        let relay = |topic| self.find(topic)?.relay();
         match &Notice::parse(&push)? {
             Notice::Message(message)
                 if message.topic.family != Family::Shard
-                    && names::is_node_local(&message.channel) =>
+                    && names::is_node_local(&message.channel)
+                    && !self.names.borrow().is_native() =>
             {
                 // A relay's pattern can match it too, but hears only one node.
                 let source = self.sources.borrow().get(&message.topic).cloned();
                 let source = source.filter(|source| source.takes(feed, &push))?;
-                self.filter.add(feed, source, Event::parse(message, &self.names)?);
+                self.filter.add(feed, source, Event::parse(message, &self.names.borrow())?);
             }
             Notice::Message(message) => return relay(&message.topic)?.on_message(feed, push),
             Notice::Dismissal(topic) => relay(topic)?.on_dismissal(feed),
@@ -163,16 +180,55 @@ impl Topics {
 }
 
 impl ActiveTopic {
+    /// Missing if the topic is nothing but notifications.
+    pub fn relay(&self) -> Option<Rc<Relay>> {
+        self.relay.borrow().clone()
+    }
+
     /// Those on which its messages come.
     pub fn feeds(&self) -> impl Iterator<Item = Rc<Feed>> {
-        let relayed = self.relay.as_ref().and_then(|relay| relay.upstream());
-        self.sources.iter().flat_map(|it| it.upstreams()).chain(relayed).map(|it| it.feed.clone())
+        let mut upstreams =
+            Vec::from_iter(self.sources.borrow().iter().flat_map(|it| it.upstreams()));
+        upstreams.extend(self.relay().and_then(|relay| relay.upstream()));
+        upstreams.into_iter().map(|it| it.feed.clone())
     }
 
     /// Does at once what the next review would do about upstreams that were lost.
     pub fn report_losses(&self) {
-        self.sources.iter().for_each(|source| source.report_losses());
-        self.relay.as_ref().inspect(|relay| relay.report_loss());
+        self.sources.borrow().iter().for_each(|source| source.report_losses());
+        self.relay().inspect(|relay| relay.report_loss());
+    }
+
+    /// A standalone server's notifications need no mapping, and are relayed like any message.
+    fn attach(&self) {
+        let Self { topics, subscribers, .. } = self;
+        let (topic, names) = (&subscribers.topic, topics.names.borrow());
+        let sources = if names.is_native() { Vec::new() } else { names::sources_of(topic, &names) };
+        let sources = sources.into_iter().map(|name| {
+            let mut sources = topics.sources.borrow_mut();
+            let source = sources.entry(name.clone());
+            let source = source.or_insert_with(|| Source::new(name, topics.feeds.clone()));
+            source.subscribers.borrow_mut().insert(topic.clone(), subscribers.clone());
+            source.clone()
+        });
+        self.sources.replace(sources.collect());
+        let is_published = topic.family == Family::Shard
+            || names.is_native()
+            || !names::is_node_local(&topic.name);
+        if is_published && self.relay().is_none() {
+            self.relay.replace(Some(Relay::start(&topics.feeds, subscribers)));
+        }
+    }
+
+    fn detach(&self, keeps_relay: bool) {
+        self.relay.borrow_mut().take_if(|_| !keeps_relay).inspect(|relay| relay.stop());
+        for source in self.sources.take() {
+            source.subscribers.borrow_mut().remove(&self.subscribers.topic);
+            if source.subscribers.borrow().is_empty() {
+                source.stop();
+                self.topics.sources.borrow_mut().remove(&source.topic);
+            }
+        }
     }
 }
 
@@ -181,13 +237,6 @@ impl Drop for ActiveTopic {
         let (topics, topic) = (&self.topics, &self.subscribers.topic);
         topics.active.borrow_mut().remove(topic);
         topics.shard_channels.update(|count| count - usize::from(topic.family == Family::Shard));
-        self.relay.as_ref().inspect(|relay| relay.stop());
-        for source in &self.sources {
-            source.subscribers.borrow_mut().remove(topic);
-            if source.subscribers.borrow().is_empty() {
-                source.stop();
-                topics.sources.borrow_mut().remove(&source.topic);
-            }
-        }
+        self.detach(false);
     }
 }

@@ -28,7 +28,7 @@ pub async fn load(context: &Context, call: &Call) -> Result<Reply, Reply> {
     let script = reading::read(context, call.request.raw().slice_ref(text)).await;
     context.services().scripts.add_loaded(&script);
     let analysis = script.analysis.load_full();
-    if needs_prelude || analysis.needs_prelude {
+    if (needs_prelude || analysis.needs_prelude) && !context.is_standalone() {
         let loading = load_everywhere(&context.gateway, analysis.edits.apply(text));
         tokio::join!(loading, in_cluster::save(context, in_cluster::Origin::Loaded, &script));
     }

@@ -18,12 +18,12 @@ use crate::resp::Reply;
 
 /// It is the first slot of whichever master owns it, where DBSIZE knows to look for own keys.
 const SLOT: Slot = 0;
-const LONGEST_SCRIPT: usize = 256 << 10;
+pub const LONGEST_SCRIPT: usize = 256 << 10;
 const FLUSHED_AT: &[u8] = b"flushed";
 const FLUSH_CHECK_PERIOD: Duration = Duration::from_secs(1);
 
 /// Keeps at most 1,024 scripts, for 30 days after the last one was loaded.
-const SAVE: &[u8] = b"\
+pub const SAVE: &[u8] = b"\
     if redis.call('hexists', KEYS[1], ARGV[1]) == 0 and redis.call('hlen', KEYS[1]) >= 1024 then \
         redis.call('hdel', KEYS[1], redis.call('hrandfield', KEYS[1])) \
     end \
@@ -39,7 +39,7 @@ pub enum Origin {
 }
 
 impl Origin {
-    fn key(self) -> Vec<u8> {
+    pub fn key(self) -> Vec<u8> {
         match self {
             Self::Loaded => own_key(SLOT, "scripts", b""),
             Self::Evaluated => own_key(SLOT, "scripts", b"evaluated"),
@@ -104,7 +104,10 @@ async fn set(caller: &Caller, origin: Origin, field: &[u8], value: &[u8]) {
 
 /// Does not wait for a master that is known to be down.
 async fn attempt(caller: &Caller, query: Query) -> Option<Reply> {
-    caller.cluster().owner(SLOT).filter(|owner| !owner.is_down())?;
+    caller
+        .cluster()
+        .owner(SLOT)
+        .filter(|owner| !owner.is_down() && !caller.cluster().view().is_standalone)?;
     let gateway = caller.plain_gateway();
     let reply = tokio::time::timeout(STRAGGLER_WAIT, gateway.try_run(SLOT, &query)).await;
     reply.ok()?.ok()

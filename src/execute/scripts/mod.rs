@@ -10,6 +10,7 @@ mod cache;
 mod check;
 mod digest;
 mod functions;
+mod handover;
 mod in_cluster;
 mod in_multi;
 mod kill;
@@ -41,6 +42,7 @@ use crate::command::{Call, Command, Kind, Scripting, Wide};
 use crate::keyspace::is_reserved;
 use crate::resp::{Reply, Request, RequestBuf};
 
+pub use handover::Handover;
 pub use in_multi::{Bodies, approve_digests, fetch_bodies, missing_body};
 pub use prepared::{may_use_undeclared_keys, needs_whole_slot, send_body_ahead, without_prelude};
 pub use run::{Finding, claims_not_to_have_run, may_echo_a_migration, retry, run, verify};

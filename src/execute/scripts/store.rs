@@ -214,6 +214,14 @@ impl Store {
         self.show_size();
     }
 
+    /// Every script, with whether it was loaded rather than evaluated.
+    pub(super) fn all(&self) -> Vec<(bool, Arc<Script>)> {
+        let of = |cache: &Cache, is_loaded| {
+            Vec::from_iter(cache.scripts.iter().map(|it| (is_loaded, it.clone())))
+        };
+        [of(&self.evaluated, false), of(&self.loaded, true)].concat()
+    }
+
     pub(super) fn is_empty(&self) -> bool {
         self.loaded.scripts.is_empty() && self.evaluated.scripts.is_empty()
     }

@@ -40,6 +40,9 @@ pub async fn run(host: &impl Host, steps: &[Step], watch: &mut Watch) -> Reply {
     if let Err(refusal) = check_atomicity(&context, steps, &phases, watch) {
         return refusal;
     }
+    if watch.slot().is_some() || context.settings().keyspace.cross_slot == CrossSlot::Refuse {
+        context.rehearse("exec", |other| try_out(other, steps, &watch.renamed(&context, other)));
+    }
     let mut results = Results::new(steps);
     for (number, phase) in phases.iter().enumerate() {
         let (context, mut was_watch_broken) = (host.context(), false);
@@ -66,6 +69,13 @@ pub async fn run(host: &impl Host, steps: &[Step], watch: &mut Watch) -> Reply {
         run_tail(host, steps, &phase.tail, &mut results).await;
     }
     results.into_reply(&host.context())
+}
+
+/// Fails if the steps, which were made under another layout, could not run together under this one.
+fn try_out(context: &Context, steps: &[Step], watch: &Watch) -> Result<(), Reply> {
+    let again = |it: &Step| Step::new(&context.in_database(it.db), it.original.clone(), false);
+    let steps = steps.iter().map(again).collect::<Result<Vec<_>, _>>()?;
+    check_atomicity(context, &steps, &plan::phases(context, &steps, watch.slot()), watch)
 }
 
 async fn run_parts(

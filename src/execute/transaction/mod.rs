@@ -33,6 +33,8 @@ struct Queue {
     /// A queued command may load the script that a later one names.
     changes_scripts: bool,
     has_failed: bool,
+    /// The proxy's count of switches at MULTI.
+    switches: u64,
 }
 
 impl Transaction {
@@ -62,7 +64,8 @@ impl Transaction {
         if self.is_open() {
             return self.misplaced(context, "ERR MULTI calls can not be nested");
         }
-        self.queue = Some(Box::default());
+        let switches = context.settings().in_force.switches;
+        self.queue = Some(Box::new(Queue { switches, ..Queue::default() }));
         Reply::OK
     }
 
@@ -100,14 +103,27 @@ impl Transaction {
     }
 
     pub async fn exec(&mut self, host: &impl Host) -> Reply {
+        self.follow_switch(&host.context());
         let Some(queue) = self.queue.take() else { return Reply::error("ERR EXEC without MULTI") };
         let reply = if queue.has_failed {
             Reply::error("EXECABORT Transaction discarded because of previous errors.")
         } else {
-            exec::run(host, &queue.steps, &mut self.watch).await
+            match self.watch.is_outdated(&host.context()) {
+                true => Reply::null_array(host.context().protocol()),
+                false => exec::run(host, &queue.steps, &mut self.watch).await,
+            }
         };
         self.watch.end();
         reply
+    }
+
+    /// Queues the commands anew if the keys have been switched to other names since MULTI.
+    fn follow_switch(&mut self, context: &Context) {
+        let switches = context.settings().in_force.switches;
+        if let Some(queue) = self.queue.take_if(|it| it.switches != switches && !it.has_failed) {
+            self.multi(context);
+            queue.steps.into_iter().for_each(|step| drop(self.queue(context, step.original)));
+        }
     }
 
     pub fn discard(&mut self) -> Reply {

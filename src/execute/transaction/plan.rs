@@ -31,7 +31,7 @@ pub struct Part {
     /// It has a script that may use undeclared keys.
     pub needs_whole_slot: bool,
     pub commands: Vec<(Place, Query)>,
-    /// Commands that come last, only to have the node look for keys.
+    /// Commands that come last, to have the node look for keys or to undo a SELECT.
     pub guards: Vec<Query>,
 }
 
@@ -74,6 +74,7 @@ fn phase(context: &Context, first: usize, steps: &[Step], watched: Option<Slot>)
     // A message may join the keys only while it overtakes no other message and no subscription.
     let mut has_messages_in_tail = false;
     let mut bodies = scripts::Bodies::default();
+    let mut restores_database = false;
     for (number, step) in (first..).zip(steps) {
         let mut unit_of = |slot, call| match bodies.request(context, slot, number, call) {
             Some(request) => Query { bytes: request.raw().clone(), ..Query::from(call) },
@@ -86,6 +87,11 @@ fn phase(context: &Context, first: usize, steps: &[Step], watched: Option<Slot>)
                 step.prepared().is_some_and(|it| scripts::needs_whole_slot(context, it));
             part.commands.push((Place { step: number, share }, query));
         };
+        // The server needs a SELECT too. The tail then gives its reply.
+        if context.is_standalone() && step.selects(context).is_some() {
+            add(0, 0, Query::repeating(&step.original));
+            restores_database = true;
+        }
         match &step.route {
             Route::Slot(slot, call) => add(*latest_slot.insert(*slot), 0, unit_of(*slot, call)),
             Route::Anywhere(call) => {
@@ -108,6 +114,9 @@ fn phase(context: &Context, first: usize, steps: &[Step], watched: Option<Slot>)
                 tail.push(number);
             }
         }
+    }
+    if restores_database {
+        parts.of(0).guards.push(Query::read(&["SELECT", &steps[0].db.to_string()]));
     }
     Phase { steps: first..first + steps.len(), parts: parts.list, tail }
 }

@@ -4,6 +4,7 @@ use crate::command::Scripting::{ReadLibraries, ScriptExists, ShowScript, Stats};
 use crate::command::{Call, Kind, Local, Wide};
 use crate::execute::checks::{check_module, check_supported};
 use crate::execute::fan_out::Split;
+use crate::execute::standalone;
 use crate::execute::{self, Context, across, scripts};
 use crate::keyspace::{Slot, slot_of};
 use crate::resp::Reply;
@@ -42,9 +43,19 @@ impl Step {
         if call.command.flags.no_multi {
             return Err(NOT_ALLOWED);
         }
-        check_supported(context, &call)?;
-        check_module(context, call.command)?;
+        if !context.is_standalone() {
+            check_supported(context, &call)?;
+            check_module(context, call.command)?;
+        }
         let route = match call.command.kind {
+            _ if context.is_standalone() && standalone::meets_record(context, call.command) => {
+                Route::Barrier { touches_keys: true }
+            }
+            kind if context.is_standalone()
+                && !matches!(kind, Kind::Local(_) | Kind::Wide(Wide::PubSubQuery(_))) =>
+            {
+                Route::Slot(0, execute::prepare(context, call.clone())?)
+            }
             // These change the connection that later commands travel on.
             Kind::Local(
                 Local::Hello | Local::Auth | Local::ClientTracking | Local::ClientCaching,

@@ -21,6 +21,10 @@ pub struct Watch {
     pub keys: BTreeSet<Vec<u8>>,
     pub bytes: usize,
     pub spans_slots: bool,
+    /// That of the first key.
+    slot: Option<Slot>,
+    /// The proxy's count of switches at the first WATCH.
+    switches: u64,
     /// Missing although there are keys, if the proxy cannot tell whether they have changed.
     watching: Option<Box<WatchLease>>,
 }
@@ -31,9 +35,18 @@ struct WatchLease {
     term: u32,
     /// Who the connection acts as. HELLO or AUTH may have changed the client since.
     profile: Profile,
+    /// What it has selected on a standalone server. If that is not the profile's, it is not reused.
+    db: u32,
 }
 
 impl WatchLease {
+    /// Returns false if the connection could not be brought to the client's database.
+    async fn follow_select(&mut self, client: &Profile) -> bool {
+        let select = Query::read(&["SELECT", &client.db.to_string()]);
+        std::mem::replace(&mut self.db, client.db) == client.db
+            || matches!(self.lease.exchange_promptly(&select).await, Outcome::Replied(it) if !it.is_error())
+    }
+
     fn is_reliable(&mut self, client: &Profile) -> bool {
         let (node, connection) = (&self.lease.node, &mut self.lease.connection);
         (self.profile.protocol, &self.profile.user) == (client.protocol, &client.user)
@@ -45,7 +58,24 @@ impl WatchLease {
 
 impl Watch {
     pub fn slot(&self) -> Option<Slot> {
-        self.keys.first().map(|key| slot_of(key))
+        self.slot
+    }
+
+    /// No server has watched the keys across a switch.
+    pub fn is_outdated(&self, context: &Context) -> bool {
+        self.slot.is_some() && self.switches != context.settings().in_force.switches
+    }
+
+    /// The same keys under the names of another layout, with no connection.
+    pub fn renamed(&self, from: &Context, to: &Context) -> Self {
+        let keys = self.keys.iter().filter_map(|key| {
+            let (db, key) = from.names().original(key)?;
+            Some(to.names().stored(if from.is_standalone() { from.db } else { db }, key).into())
+        });
+        let keys: BTreeSet<Vec<u8>> = keys.collect();
+        let slot = keys.first().map(|key| slot_of(key));
+        let spans_slots = keys.iter().any(|key| Some(slot_of(key)) != slot);
+        Self { keys, slot, spans_slots, ..Self::default() }
     }
 
     /// Runs a prepared WATCH.
@@ -54,13 +84,19 @@ impl Watch {
     /// that has pipelined its transaction to run it unguarded. For the same reason the keys count
     /// as watched even if the cluster could not be reached.
     pub async fn add(&mut self, context: &Context, call: &Call) -> Reply {
-        let (Some(slot), earlier_slot) = (call.slot(), self.slot()) else { return Reply::OK };
+        if call.key_positions.is_empty() || self.is_outdated(context) {
+            return Reply::OK;
+        }
+        let (slot, earlier_slot) = (crate::execute::slot_for(context, call), self.slot);
+        (self.slot, self.switches) =
+            (earlier_slot.or(Some(slot)), context.settings().in_force.switches);
         for key in call.keys() {
             if self.keys.insert(key.into()) {
                 self.bytes += key.len() + ENTRY_OVERHEAD;
             }
         }
-        self.spans_slots |= call.spans_slots() || earlier_slot.is_some_and(|it| it != slot);
+        self.spans_slots |= call.spans_slots() && !context.is_standalone()
+            || earlier_slot.is_some_and(|it| it != slot);
         if self.spans_slots {
             self.end_lease();
             return Reply::OK;
@@ -72,11 +108,14 @@ impl Watch {
                 Err(failure) => return failure.into(),
             };
             let (term, profile) = (lease.node.term(), context.gateway.profile.clone());
-            self.watching =
-                (!reply.is_error()).then(|| Box::new(WatchLease { lease, term, profile }));
+            self.watching = (!reply.is_error())
+                .then(|| Box::new(WatchLease { lease, term, db: profile.db, profile }));
             return reply;
         }
         let Some(mut watching) = self.watching.take() else { return Reply::OK };
+        if !watching.follow_select(&context.gateway.profile).await {
+            return Reply::OK;
+        }
         match watching.lease.exchange_promptly(&query).await {
             Outcome::Replied(reply) if reply.is_error() => return reply,
             Outcome::Replied(_) => self.watching = Some(watching),
@@ -97,7 +136,8 @@ impl Watch {
         let aborted = || Ok(Reply::null_array(context.protocol()));
         track_reads(context, calls.clone()).await;
         let Some(mut watching) = self.watching.take() else { return aborted() };
-        if !watching.is_reliable(&context.gateway.profile) {
+        let profile = &context.gateway.profile;
+        if !watching.is_reliable(profile) || !watching.follow_select(profile).await {
             return aborted();
         }
         if part.needs_whole_slot && context.cluster().is_migrating(part.slot) {
@@ -105,18 +145,18 @@ impl Watch {
             scripts::retry(context, part.slot, true).await?;
             return aborted();
         }
-        let mut lease = watching.lease;
+        let (is_reusable, mut lease) = (watching.db == watching.profile.db, watching.lease);
         let query = Query::transaction(part.queries().chain(self.guard(calls)));
         match lease.exchange_promptly(&query).await {
             Outcome::Replied(reply) => {
                 // Only an EXEC that was understood has cleared the connection.
-                if !reply.is_error() {
+                if !reply.is_error() && is_reusable {
                     lease.release();
                 }
                 Ok(reply)
             }
             Outcome::Refused(refusal) => {
-                lease.end_after(&refusal);
+                is_reusable.then(|| lease.end_after(&refusal));
                 learn_from(context, part.slot, refusal).await;
                 aborted()
             }
@@ -142,7 +182,9 @@ impl Watch {
 
     /// The lease is cleaned in the background, so that a sick node does not hold the client up.
     fn end_lease(&mut self) {
-        let Some(watching) = self.watching.take() else { return };
+        let Some(watching) = self.watching.take().filter(|it| it.db == it.profile.db) else {
+            return;
+        };
         let mut lease = watching.lease;
         spawn_local(async move {
             let outcome = lease.exchange_promptly(&Query::read(&["UNWATCH"])).await;

@@ -95,7 +95,7 @@ pub fn as_standalone(context: &Context, settings: &Reply) -> Reply {
             out.put_raw(name.raw());
             match name.text().to_lowercase().as_str() {
                 "cluster-enabled" => out.put_bulk("no"),
-                "databases" => out.put_bulk(own.keyspace.databases.to_string()),
+                "databases" => out.put_bulk(context.databases().to_string()),
                 "maxclients" => out.put_bulk(own.clients.max.to_string()),
                 name if SECRETS.contains(&name) && !own.clients.allow_admin => out.put_bulk(""),
                 _ => out.put_raw(value.raw()),

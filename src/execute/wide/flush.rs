@@ -26,6 +26,9 @@ pub async fn flush(context: &Context, wide: Wide, request: Request<'_>) -> Resul
     } else {
         empty_database(&own, survey).await
     };
+    if is_whole {
+        context.services().fleet.restore_record().await;
+    }
     match result {
         Ok(()) => Ok(Reply::OK),
         // Its usual text, that the command did not run, would be untrue.

@@ -16,6 +16,7 @@ mod nodes;
 mod scan;
 mod walk;
 
+pub use config::as_standalone;
 pub use counting::KeyCounts;
 pub use info::info;
 pub use keyspace::{note_call, note_selected, note_written};

@@ -107,7 +107,10 @@ pub async fn scan(context: &Context, request: Request<'_>) -> Result<Reply, Repl
     let cursor = cursor.ok_or_else(|| Reply::error("ERR invalid cursor"))?;
     let options = Options::of(context, request);
     check_length(context, options.stored_pattern.as_deref().unwrap_or_default())?;
-    let first = match cursor.checked_sub(BY_SLOTS).filter(|slot| *slot < SLOT_COUNT as u64) {
+    let first = match cursor
+        .checked_sub(start_by_slots(context))
+        .filter(|slot| *slot < SLOT_COUNT as u64)
+    {
         Some(slot) => slot as usize,
         None => match by_masters(context, &options, cursor).await? {
             Some(page) => return Ok(page),
@@ -117,8 +120,14 @@ pub async fn scan(context: &Context, request: Request<'_>) -> Result<Reply, Repl
     by_slots(context, &options, first).await
 }
 
+/// A change of layout moves keys as a reshard does, and voids both kinds of cursor.
+fn start_by_slots(context: &Context) -> u64 {
+    BY_SLOTS + context.settings().in_force.renamings % 256 * SLOT_COUNT as u64
+}
+
 async fn survey(context: &Context) -> Result<Survey, Reply> {
-    let survey = context.cluster().survey().await?;
+    let mut survey = context.cluster().survey().await?;
+    survey.version ^= context.settings().in_force.renamings;
     context.services().scanned_version.store(survey.version, Relaxed);
     Ok(survey)
 }
@@ -206,7 +215,7 @@ async fn by_slots(
         (next, width) = (end, (width * 4).min(SLOT_COUNT));
     }
     let keys = visible_names(context, &found.take(), None);
-    let cursor = if next == SLOT_COUNT { 0 } else { BY_SLOTS + next as u64 };
+    let cursor = if next == SLOT_COUNT { 0 } else { start_by_slots(context) + next as u64 };
     Ok(page_reply(cursor, &keys))
 }
 

@@ -23,7 +23,7 @@ fn run(cluster: &Cluster, settings: &str, args: &[&str], code: i32) -> String {
 }
 
 /// Every name on the masters, sorted, bar the list of proxies' settings.
-fn stored_names(cluster: &Cluster) -> Vec<String> {
+pub fn stored_names(cluster: &Cluster) -> Vec<String> {
     let names = cluster.masters().into_iter().flat_map(|node| {
         let names = cluster.client(node).ok("KEYS *");
         names.items().iter().map(|name| name.bytes().escape_ascii().to_string()).collect::<Vec<_>>()
@@ -34,7 +34,7 @@ fn stored_names(cluster: &Cluster) -> Vec<String> {
 }
 
 /// Commands that make one key of each type and encoding, with names that start with `job:`.
-fn samples() -> Vec<Command> {
+pub fn samples() -> Vec<Command> {
     let many = || (0..1200).map(|n| format!("member-{n}"));
     vec![
         Command::new("SET").arg(b"job:\xff\r\n{").arg(b"\x00\xfe"),
@@ -52,7 +52,7 @@ const SAMPLE_KEYS: usize = 8;
 
 /// Checks that the client sees what [`samples`] makes on a standalone server.
 #[track_caller]
-fn assert_has_samples(client: &mut Client) {
+pub fn assert_has_samples(client: &mut Client) {
     let server = Server::start(&[]).unwrap();
     let mut oracle = Client::of_server(&server);
     oracle.pipeline(samples());

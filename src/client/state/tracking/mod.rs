@@ -226,7 +226,8 @@ impl Cache for Enabled {
 /// A link asks for tracking before it carries its first request.
 async fn check_that_nodes_track(socket: &Socket, session: &Session) -> Result<(), Reply> {
     let (cluster, protocol) = (&socket.worker.executor.cluster, session.protocol.get());
-    let gateway = cluster.gateway(&Profile { protocol, user: session.user(), tracking: true });
+    let gateway =
+        cluster.gateway(&Profile { protocol, user: session.user(), tracking: true, db: 0 });
     gateway.run(cluster.any_slot(), &Query::read(&["HELLO"])).await?;
     if gateway.tracking_refused() {
         return Err(Reply::error("ERR slotmux: the cluster refuses CLIENT TRACKING to the proxy"));

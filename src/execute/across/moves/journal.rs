@@ -4,7 +4,7 @@
 //! have moved. An empty journal is no key at all.
 
 use super::intent::Intent;
-use crate::cluster::Cluster;
+use crate::cluster::{Cluster, Gateway, Query};
 use crate::execute::Context;
 use crate::execute::across::scratch::ask_as_proxy;
 use crate::keyspace::{SLOT_COUNT, Slot, own_key, slot_of};
@@ -15,6 +15,13 @@ const SPACING: usize = 1024;
 
 #[derive(Clone, Copy)]
 pub struct Journal(Slot);
+
+pub async fn has_unfinished_moves(gateway: &std::rc::Rc<Gateway>) -> Result<bool, Reply> {
+    let sizes = Journal::all().map(async |Journal(slot)| {
+        gateway.try_run(slot, &Query::read(&[b"HLEN", &own_key(slot, "moves", b"")[..]])).await
+    });
+    Ok(futures_util::future::try_join_all(sizes).await?.iter().any(|it| it.as_integer() != Some(0)))
+}
 
 impl Journal {
     pub fn all() -> impl Iterator<Item = Self> {

@@ -48,6 +48,7 @@ use intent::{Action, Fingerprint, Intent};
 use mover::Mover;
 use steps::{ATTEMPTS, Move, check_size, reserve_memory};
 
+pub use journal::has_unfinished_moves;
 pub use rescue::{cancel_moves, finish_abandoned_moves};
 
 /// How long a reply waits for the clearing up after its move, which then goes on without it.

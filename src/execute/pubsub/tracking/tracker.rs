@@ -37,7 +37,7 @@ pub trait Cache {
 pub struct Trackers {
     cluster: Rc<Cluster>,
     registry: Arc<Registry>,
-    names: Names,
+    names: RefCell<Names>,
     broadcasts: RefCell<Vec<Weak<Broadcast>>>,
     /// By address.
     trackers: RefCell<HashMap<usize, Weak<Tracker>>>,
@@ -47,7 +47,14 @@ pub struct Trackers {
 impl Trackers {
     pub fn new(cluster: Rc<Cluster>, registry: Arc<Registry>, names: Names) -> Rc<Self> {
         let (memory, (broadcasts, trackers)) = (Account::new(&registry.budget), Default::default());
-        Rc::new(Self { cluster, registry, names, broadcasts, trackers, memory })
+        Rc::new(Self { cluster, registry, names: names.into(), broadcasts, trackers, memory })
+    }
+
+    /// No node has tracked the keys under their new names.
+    pub fn rename(&self, names: &Names) {
+        self.names.replace(names.clone());
+        let trackers = Vec::from_iter(self.trackers.borrow().values().filter_map(Weak::upgrade));
+        trackers.iter().for_each(|tracker| tracker.flush());
     }
 }
 
@@ -102,7 +109,8 @@ impl Tracker {
 
     /// Tells the client to drop these keys, given by their stored names.
     pub fn invalidate<'a>(&self, stored_keys: impl IntoIterator<Item = &'a [u8]>) {
-        let keys = stored_keys.into_iter().filter_map(|stored| self.all.names.original(stored));
+        let keys =
+            stored_keys.into_iter().filter_map(|stored| self.all.names.borrow().original(stored));
         self.announce(&keys.map(|(_, key)| key).collect::<Vec<_>>());
     }
 
@@ -189,7 +197,9 @@ fn cost_of(stored_key: &[u8]) -> usize {
 impl Receiver for Tracker {
     fn on_broadcast(&self, stored_keys: Option<&[Bytes]>) {
         let Some(stored_keys) = stored_keys else { return self.flush() };
-        let keys = stored_keys.iter().filter_map(|stored| Some(self.all.names.original(stored)?.1));
+        let keys = stored_keys
+            .iter()
+            .filter_map(|stored| Some(self.all.names.borrow().original(stored)?.1));
         let is_wanted = |key: &&[u8]| self.prefixes.borrow().iter().any(|it| key.starts_with(it));
         self.announce(&keys.filter(is_wanted).collect::<Vec<_>>());
     }

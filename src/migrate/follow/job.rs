@@ -1,0 +1,288 @@
+//! Finds the two ends of an import, an export or a remap, and starts what its options ask for.
+
+use std::num::NonZeroU32;
+use std::rc::Rc;
+
+use super::super::error::Error;
+use super::super::pace::Pace;
+use super::super::report::{Report, keys};
+use super::copier::{Copier, Mode};
+use super::display::Display;
+use super::end::End;
+use super::follower::Follower;
+use super::session::Session;
+use super::{attempt, marks, tidy};
+use crate::cluster::Gateway;
+use crate::config::{ServerUrl, Settings};
+use crate::fleet::{self, Home, Ledger, Phase, Problem, Progress, Record, Records, Route};
+use crate::keyspace::Layout;
+
+#[derive(Debug, clap::Args)]
+pub struct FollowOptions {
+    /// Keep the copy in step while clients write, until `slotmux switch`
+    #[arg(long, requires = "apply")]
+    pub follow: bool,
+    /// Overwrite the destination's keys, and delete those that the origin lacks
+    #[arg(long)]
+    pub replace: bool,
+    /// Read at most so many keys a second
+    #[arg(long, value_name = "KEYS")]
+    pub rate: Option<NonZeroU32>,
+    /// Give up a copy that --follow has begun, and delete its keys
+    #[arg(long, requires = "apply", conflicts_with_all = ["follow", "replace"])]
+    pub discard: bool,
+}
+
+/// What a run prints, and whether it has left nothing behind.
+pub struct Ending {
+    pub text: String,
+    pub is_clean: bool,
+}
+
+impl From<Report> for Ending {
+    fn from(report: Report) -> Self {
+        Self { text: report.to_string(), is_clean: report.is_clean() }
+    }
+}
+
+impl From<String> for Ending {
+    fn from(text: String) -> Self {
+        Self { text, is_clean: true }
+    }
+}
+
+pub enum Direction {
+    Import(ServerUrl),
+    Export(ServerUrl),
+    Remap,
+}
+
+pub fn ledger_of(cluster: &Gateway) -> Ledger {
+    Ledger::new(Records::new(cluster.cluster.discovery.clone()).into())
+}
+
+fn refuse<T>(why: String) -> Result<T, Error> {
+    Err(Error::Refused(why))
+}
+
+fn unfinished<T>(Route { from, to }: &Route, name: &str) -> Result<T, Error> {
+    refuse(format!(
+        "a copy from {from} to {to} was begun and not switched to; go on with `slotmux {name} --apply \
+         --follow`, or delete it with `slotmux {name} --apply --discard`"
+    ))
+}
+
+pub struct Job<'a> {
+    pub cluster: &'a Rc<Gateway>,
+    pub settings: &'a Settings,
+    pub options: &'a FollowOptions,
+    pub apply: bool,
+}
+
+impl Job<'_> {
+    pub async fn run(&self, direction: Direction) -> Result<Ending, Error> {
+        let Self { cluster, settings, options, apply } = *self;
+        let server = match &direction {
+            Direction::Import(url) | Direction::Export(url) => {
+                Some(End::on_server(cluster, settings, url).await?)
+            }
+            Direction::Remap => None,
+        };
+        let mut ledger = ledger_of(cluster);
+        let (record, tidied) = match apply {
+            true => Self::recover(cluster, settings, server.as_ref()).await?,
+            false => (ledger.read_cluster().await?, None),
+        };
+        if options.discard {
+            return self.discard(&ledger, &record, server).await;
+        }
+        let own = End::in_cluster(cluster, settings.keyspace.layout());
+        let running = async || {
+            Ok::<_, Error>(End::in_cluster(cluster, self.running_layout(&ledger, &record).await?))
+        };
+        let (origin, destination) = match (direction, server.clone()) {
+            (Direction::Import(_), Some(server)) => (server, own),
+            (_, Some(server)) => (running().await?, server),
+            (_, None) => (running().await?, own),
+        };
+        let route = Route { from: origin.home.clone(), to: destination.home.clone() };
+        let has_just_switched = tidied.is_some_and(|it| it.to == route.to);
+        if options.follow && (route.from == route.to || has_just_switched) {
+            return Ok(format!("The proxies already serve from {}.\n", route.to).into());
+        }
+        self.check(&route, &record)?;
+        let is_resumed = record.decisions.following.is_some();
+        let copier = Copier::new(origin, destination, options.replace).await?;
+        let follower =
+            Follower::new(copier, Pace::new(options.rate), is_resumed || options.replace);
+        if !options.follow {
+            return self.copy_once(follower).await;
+        }
+        let mut claim = record.next(ledger.first.now().await?, Phase::Final);
+        claim.decisions.following = Some(route);
+        let record = ledger.publish(&claim).await?;
+        ledger.set_server(server.map(|it| it.dialer()));
+        Ok(Session::new(settings, cluster, follower, ledger, record).run().await?.into())
+    }
+
+    fn check(&self, route: &Route, record: &Record) -> Result<(), Error> {
+        let decisions = &record.decisions;
+        match &decisions.following {
+            Some(begun) if self.apply && (begun != route || !self.options.follow) => {
+                unfinished(begun, begun.name())
+            }
+            _ if decisions.former.contains(&route.from)
+                && decisions.resolve(&route.from) != &route.from =>
+            {
+                refuse(format!(
+                    "the proxies have left {} for {}, so its keys are outdated",
+                    route.from,
+                    decisions.resolve(&route.from)
+                ))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Ends an attempt and a clean-up that a follower has left. Returns the record, and the route of a
+    /// switch that needed cleaning up after. Fails while a follower runs.
+    pub async fn recover(
+        cluster: &Rc<Gateway>,
+        settings: &Settings,
+        server: Option<&End>,
+    ) -> Result<(Record, Option<Route>), Error> {
+        let mut ledger = ledger_of(cluster);
+        wait_for_notice_to_lapse(&ledger).await?;
+        let mut record = ledger.read_cluster().await?;
+        let decisions = &record.decisions;
+        let begun = decisions.following.clone().filter(|_| record.phase != Phase::Final);
+        let Some(route) = begun.or(decisions.untidy.clone()) else { return Ok((record, None)) };
+        let is_needed = record.phase != Phase::Final || route.to.server().is_some();
+        let server = match (route.server(), server) {
+            (Some(wanted), Some(end)) if end.home.server() == Some(wanted) => Some(end.clone()),
+            (Some(wanted), _) if is_needed => {
+                let own =
+                    settings.source.clone().filter(|it| it.address.to_string() == wanted.address);
+                let url =
+                    own.or(wanted.url()).ok_or(Error::Refused("the record is damaged".into()))?;
+                Some(End::on_server(cluster, settings, &url).await?)
+            }
+            _ => None,
+        };
+        ledger.set_server(server.as_ref().map(End::dialer));
+        if record.phase != Phase::Final {
+            record = attempt::settle(&ledger, &record.aborted("the follower ended")).await;
+        }
+        let Some(route) = record.decisions.untidy.clone() else { return Ok((record, None)) };
+        tidy::after_switch(cluster, &ledger, &route, server.as_ref()).await?;
+        Ok((ledger.read_cluster().await?, Some(route)))
+    }
+
+    /// That of the running proxies, or else of an unfinished copy, the latest switch or the settings.
+    async fn running_layout(&self, ledger: &Ledger, record: &Record) -> Result<Layout, Error> {
+        let (members, decisions) = (fleet::living(&ledger.first).await?, &record.decisions);
+        // The entry of a proxy that has died can be from before the latest switch.
+        let homes = members.iter().flat_map(|it| &it.home).map(|home| decisions.resolve(home));
+        let mut layouts = homes.filter_map(Home::layout);
+        let own = Home::Cluster(self.settings.keyspace.layout());
+        match (decisions.following.as_ref().and_then(|it| it.from.layout()), layouts.next()) {
+            (Some(begun), _) => Ok(begun.clone()),
+            (_, Some(first)) => match layouts.find(|other| *other != first) {
+                Some(other) => refuse(format!(
+                    "the running proxies have different keyspace settings: {first} and {other}"
+                )),
+                None => Ok(first.clone()),
+            },
+            _ if fleet::has_older_proxies(&ledger.first).await? && self.options.follow => {
+                refuse("the running proxies are too old to switch; upgrade them first".into())
+            }
+            _ => match (&decisions.home, decisions.resolve(&own)) {
+                (Some(Home::Cluster(latest)), _) => Ok(latest.clone()),
+                (_, Home::Server(_)) => refuse(format!(
+                    "the proxies have left the cluster for {}",
+                    decisions.resolve(&own)
+                )),
+                _ => Ok(self.settings.keyspace.layout()),
+            },
+        }
+    }
+
+    async fn copy_once(&self, mut follower: Follower) -> Result<Ending, Error> {
+        let (mut display, mut progress) = (Display::new(), Progress::default());
+        follower.report = Some(Report::new(!self.apply));
+        let show = |follower: &Follower| {
+            follower.show(&mut progress);
+            if progress.stage != "following" {
+                display.show(&progress);
+            }
+        };
+        follower.copy_once(if self.apply { Mode::Copy } else { Mode::DryRun }, show).await?;
+        if self.apply {
+            marks::delete_all(&follower.copier.destination).await?;
+        }
+        let mut ending = Ending::from(follower.report.take().unwrap_or(Report::new(false)));
+        ending.is_clean &= follower.function_problems.is_empty();
+        ending.text.extend(follower.function_problems.iter().map(|it| format!("Left, as {it}.\n")));
+        Ok(ending)
+    }
+
+    async fn discard(
+        &self,
+        ledger: &Ledger,
+        record: &Record,
+        server: Option<End>,
+    ) -> Result<Ending, Error> {
+        let Some(route) = &record.decisions.following else { return Ok(Report::new(false).into()) };
+        let destination = match (&route.to, server) {
+            (Home::Cluster(layout), _) => End::in_cluster(self.cluster, layout.clone()),
+            (to, Some(server)) if *to == server.home => server,
+            _ => return unfinished(route, route.name()),
+        };
+        let members = fleet::living(&ledger.first).await?;
+        if route.name() == "remap" && members.iter().any(|it| it.home.as_ref() == Some(&route.to)) {
+            return refuse(format!("a proxy serves from {}; stop it first", route.to));
+        }
+        let count = tidy::discard(ledger, &destination).await?;
+        Ok(format!("Deleted from {}: {}\n", route.to, keys(count)).into())
+    }
+
+    /// Before a run that moves keys with the proxies stopped: such a run is a switch of its own.
+    pub async fn make_way(
+        cluster: &Rc<Gateway>,
+        settings: &Settings,
+        is_remap: bool,
+    ) -> Result<(), Error> {
+        let record = match ledger_of(cluster).read_cluster().await {
+            // No switch can have been made with these rights, and the run itself needs no record.
+            Err(Problem::Denied(_) | Problem::Unavailable(_)) => return Ok(()),
+            record => record?,
+        };
+        if record.serial == 0 {
+            return Ok(());
+        }
+        let record = Self::recover(cluster, settings, None).await?.0;
+        if let Some(begun) = &record.decisions.following {
+            return unfinished(begun, begun.name());
+        }
+        let is_replaced = |home: &Home| home.layout().is_some() == is_remap;
+        if record.decisions.home.as_ref().is_some_and(is_replaced) {
+            let own = Home::Cluster(settings.keyspace.layout());
+            tidy::amend(&ledger_of(cluster), |decisions| decisions.lead_to(own)).await?;
+        }
+        Ok(())
+    }
+}
+
+/// A follower that has just been killed leaves a notice that is good for a moment.
+async fn wait_for_notice_to_lapse(ledger: &Ledger) -> Result<(), Error> {
+    let until =
+        async || Ok::<_, Error>(ledger.first.board().await?.notice.map_or(0, |it| it.until));
+    let first = until().await?;
+    while ledger.first.now().await? <= first {
+        if until().await? > first {
+            return refuse("a follower is running; stop it first".into());
+        }
+        tokio::time::sleep(std::time::Duration::from_millis(50)).await;
+    }
+    Ok(())
+}

@@ -1,0 +1,139 @@
+//! `slotmux switch`: asks the follower to switch the proxies, and tells what came of it.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep};
+
+use super::super::error::Error;
+use super::display::Display;
+use super::job::{Job, ledger_of};
+use crate::cluster::{Gateway, Identity};
+use crate::config::Settings;
+use crate::fleet::{self, Home, Request, Route, TERM};
+
+const POLL: Duration = Duration::from_millis(50);
+
+#[derive(clap::Args)]
+pub struct SwitchOptions {
+    /// Call the switch off if clients would have to wait for longer
+    #[arg(long, value_name = "TIME", default_value = "2s", value_parser = humantime::parse_duration)]
+    pub max_pause: Duration,
+    /// Switch although some commands would be refused afterwards, or some keys cannot be copied
+    #[arg(long)]
+    pub force: bool,
+}
+
+pub async fn switch(
+    cluster: &Rc<Gateway>,
+    settings: &Settings,
+    options: &SwitchOptions,
+) -> Result<String, Error> {
+    let (ledger, id) = (ledger_of(cluster), &Identity::own().id);
+    let (mut display, mut route, mut heard_at) = (Display::new(), None::<Route>, Instant::now());
+    let max_pause_ms = options.max_pause.as_millis().clamp(1, 3_600_000) as u64;
+    loop {
+        let look = async {
+            let (board, now) = (ledger.first.board().await?, ledger.first.now().await?);
+            let is_taken = board.request.as_ref().is_some_and(|it| it.id != *id && it.until > now);
+            if !is_taken && board.notice.as_ref().is_some_and(|it| it.until > now) {
+                let request = Request {
+                    id: id.clone(),
+                    until: fleet::after(now, TERM),
+                    max_pause_ms,
+                    force: options.force,
+                };
+                ledger.first.post_request(&request).await?;
+            }
+            Ok::<_, Error>((board, now))
+        };
+        match look.await {
+            Ok((board, now)) => {
+                route = route.or(board.record.decisions.following);
+                let verdict = board
+                    .notice
+                    .as_ref()
+                    .and_then(|it| it.verdict.as_ref())
+                    .filter(|it| it.request == *id);
+                match (verdict, &route) {
+                    (Some(verdict), Some(route)) if verdict.is_switched => {
+                        return Ok(advice(route, &verdict.text));
+                    }
+                    (Some(verdict), _) => return Err(called_off(&verdict.text)),
+                    (None, _) => {}
+                }
+                match board.notice.filter(|it| it.until > now) {
+                    Some(notice) => {
+                        display.show(&notice.progress);
+                        heard_at = Instant::now();
+                    }
+                    // The follower may just be starting, or may have to write a flushed notice back.
+                    None if heard_at.elapsed() > TERM => {
+                        return without_follower(cluster, settings, route).await;
+                    }
+                    None => {}
+                }
+            }
+            Err(Error::Unavailable(_)) if heard_at.elapsed() < settings.cluster.hold.max(TERM) => {}
+            Err(error) if route.is_none() => return Err(error),
+            Err(error) => {
+                let advice = "the outcome is not known; run `slotmux switch` again to learn it";
+                return Err(Error::Refused(format!("{advice}: {error}")));
+            }
+        }
+        sleep(POLL).await;
+    }
+}
+
+/// Finishes whatever a follower that has died may have begun.
+async fn without_follower(
+    cluster: &Rc<Gateway>,
+    settings: &Settings,
+    route: Option<Route>,
+) -> Result<String, Error> {
+    let (record, tidied) = Job::recover(cluster, settings, None).await?;
+    let decisions = &record.decisions;
+    match (route.or(tidied), &decisions.home) {
+        (Some(route), _) if decisions.former.contains(&route.from) => {
+            Ok(advice(&route, "The follower ended before it had reported that."))
+        }
+        (Some(route), _) => Err(called_off(&format!(
+            "the follower is not running; start `slotmux {} --apply --follow` again",
+            route.name()
+        ))),
+        (None, Some(home)) => Err(Error::Refused(format!(
+            "no follower is running, and the latest switch has led to {home}"
+        ))),
+        (None, None) => Err(Error::Refused(
+            "no follower is running; start `slotmux import`, `export` or `remap` with --apply --follow".into(),
+        )),
+    }
+}
+
+fn called_off(why: &str) -> Error {
+    Error::Refused(format!(
+        "the switch was called off, and the proxies serve as before: {}",
+        why.trim_end()
+    ))
+}
+
+fn advice(Route { from, to }: &Route, details: &str) -> String {
+    let next = match (from, to) {
+        (Home::Server(server), _) => format!(
+            "remove `source` from the proxies' settings, and give them the follower's `keyspace` \
+             settings. They need no restart. The server {0} has the keys as they were before the \
+             switch. The way back is `slotmux export {0} --apply --follow --replace`.",
+            server.address
+        ),
+        (_, Home::Server(server)) => format!(
+            "set `source: {}` in the proxies' settings, so that they can start without the cluster, \
+             or point the applications at that server. The cluster has the keys as they were before \
+             the switch.",
+            server.address
+        ),
+        _ => "give the proxies the follower's `keyspace` settings. They need no restart. The follower \
+              ends when it has deleted the old names."
+            .into(),
+    };
+    format!("Switched: the proxies serve from {to}.\n{details}\nNext: {next}\n")
+}
