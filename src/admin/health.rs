@@ -46,11 +46,10 @@ pub struct NodeHealth {
 impl NodeHealth {
     fn parse(info: &str) -> Self {
         let number = |name| info_field(info, name).and_then(|it| it.parse().ok()).unwrap_or(0);
-        let keys = info_field(info, "db0")
-            .and_then(|counts| counts.strip_prefix("keys=")?.split(',').next()?.parse().ok());
+        let keys: u64 = crate::migrate::database_sizes(info).iter().map(|(_, keys)| keys).sum();
         Self {
             clients: number("connected_clients"),
-            keys: keys.unwrap_or(0),
+            keys: keys as i64,
             memory_bytes: number("used_memory"),
             memory_limit_bytes: Some(number("maxmemory")).filter(|limit| *limit > 0),
             evicts: info_field(info, "maxmemory_policy").is_some_and(|it| it != "noeviction"),
@@ -196,7 +195,9 @@ async fn ask(
         }
     };
     let question = ["INFO", "clients", "memory", "stats", "replication", "keyspace"];
-    let reading = match connection.call(&question).await?.into_result() {
+    // Redis 6 takes one section at most, and has these among its default ones.
+    let question = &question[..if discovery.view().is_standalone { 1 } else { question.len() }];
+    let reading = match connection.call(question).await?.into_result() {
         Ok(info) => Reading::Answered(NodeHealth::parse(&info.text())),
         Err(error) if is_denial(&error) => Reading::Unknown,
         Err(error) => Reading::Silent(error.text()),

@@ -1,6 +1,7 @@
 //! The read-only HTTP port: probes, metrics and status.
 
 mod access;
+mod follower;
 mod gauges;
 mod health;
 mod http;
@@ -40,7 +41,8 @@ const LOCAL_ONLY: &str = "This page can show key names, so it is served only on 
 pub async fn serve(listener: TcpListener, services: Arc<Services>, draining: CancellationToken) {
     let gauges = Gauges::register(&services.discovery.metrics);
     let health = Rc::<HealthPoller>::default();
-    let admin = Admin { services, draining, gauges, health: health.clone() };
+    let follower = follower::FollowerGauges::register(&services.discovery.metrics);
+    let admin = Admin { services, draining, gauges, follower, health: health.clone() };
     tokio::join!(
         http::serve(listener, async move |request, peer| admin.answer(&request, peer).await),
         health.forget_when_unused(),
@@ -51,6 +53,7 @@ struct Admin {
     services: Arc<Services>,
     draining: CancellationToken,
     gauges: Gauges,
+    follower: follower::FollowerGauges,
     health: Rc<HealthPoller>,
 }
 
@@ -74,6 +77,7 @@ impl Admin {
             "/crossslot" => json(&json!({
                 "emulated": self.services.across.emulations.examples(),
                 "refused": self.services.across.refusals.examples(),
+                "would_refuse": std::collections::BTreeMap::from_iter(self.services.objections.recent()),
             })),
             "/" => page("text/html; charset=utf-8", include_str!("status/index.html")),
             "/status.css" => page("text/css; charset=utf-8", include_str!("status/status.css")),
@@ -105,6 +109,7 @@ impl Admin {
         let (cluster, discovery) = (self.cluster_status().await, &self.services.discovery);
         let is_ready = discovery.view().is_ready && !self.draining.is_cancelled();
         self.gauges.show(&cluster, is_ready, self.services.settings.borrow().clients.max);
+        self.follower.show(&self.services);
         match discovery.metrics.render() {
             Ok(metrics) => page(METRICS, metrics),
             Err(error) => text(StatusCode::INTERNAL_SERVER_ERROR, &error.to_string()),

@@ -10,7 +10,9 @@ use crate::server::{Fallible, Server};
 const PORT: u16 = 6380;
 
 pub fn run(flags: &Flags) -> Fallible<ExitCode> {
-    let load = || flags.load_for_demo(PORT);
+    // Only the flag can ask for a source, as one in a file or a variable is likely to be a real server.
+    let own_source = |it: Settings| Settings { source: flags.source.as_ref().and(it.source), ..it };
+    let load = || flags.load_for_demo(PORT).map(own_source);
     let settings = load()?;
     // Binding comes first: from then on Ctrl-C is caught, and so leaves no files behind.
     let server = Server::bind(&settings)?;

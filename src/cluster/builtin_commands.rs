@@ -33,7 +33,10 @@ pub fn with_key_specifications(commands: Reply) -> Reply {
     if commands.elements().any(|it| it.elements().count() > OLD_FIELDS) {
         return commands;
     }
-    let others = commands.elements().filter_map(|command| {
+    let known = Vec::from_iter(reply().elements());
+    let name = |entry: &Reply| entry.elements().next();
+    let others = commands.elements().filter(|it| known.iter().all(|own| name(own) != name(it)));
+    let others = others.filter_map(|command| {
         let [name, arity, flags, first, last, step, ..] = &Vec::from_iter(command.elements())[..]
         else {
             return None;
@@ -46,8 +49,7 @@ pub fn with_key_specifications(commands: Reply) -> Reply {
         words.extend((first > 0).then_some(format!("RW:{first}:range:{last}:{}:0", step?)));
         Some(entry(&name.text(), &words.join(" "), list([])))
     });
-    // A later entry replaces an earlier one.
-    list(others.chain(reply().elements()))
+    list(others.chain(known.iter().cloned()))
 }
 
 fn entry(name: &str, words: &str, subcommands: Reply) -> Reply {

@@ -66,7 +66,13 @@ pub struct Server {
 impl Server {
     /// Starts a standalone server with extra arguments, such as `["--requirepass", "secret"]`.
     pub fn start(args: &[&str]) -> io::Result<Self> {
-        let server = Launch::new(args.iter().map(|&arg| arg.to_owned()).collect())?.spawn()?;
+        Self::start_program(server_binary()?, args)
+    }
+
+    /// The same with another program, such as an older version.
+    pub fn start_program(binary: impl Into<PathBuf>, args: &[&str]) -> io::Result<Self> {
+        let launch = Launch::new(args.iter().map(|&arg| arg.to_owned()).collect())?;
+        let server = Launch { binary: binary.into(), ..launch }.spawn()?;
         server.wait_until_answering()?;
         Ok(server)
     }

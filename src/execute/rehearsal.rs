@@ -29,7 +29,7 @@ pub struct Objections {
 impl Objections {
     pub fn new(metrics: &Metrics) -> Self {
         let help = "Commands that were served, and that the cluster would refuse after a switch.";
-        let counts = metrics.counters("would_refuse_total", help, &["command"]);
+        let counts = metrics.counters_by("would_refuse_total", help, "command", &["exec"]);
         Self { counts, by_command: DashMap::new() }
     }
 

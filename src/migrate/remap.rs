@@ -4,7 +4,7 @@ use std::rc::Rc;
 
 use futures_util::future::try_join_all;
 
-use super::follow::{Direction, Ending, FollowOptions, Job};
+use super::follow::{Direction, Ending, FollowOptions, Job, ledger_of};
 use super::hidden::HiddenKeys;
 use super::report::{Key, KeyResult, keys, progress_bar};
 use super::transfer::{Source, Transfer};
@@ -78,6 +78,18 @@ pub async fn problems(
     gateway: &Rc<Gateway>,
     keyspace: &KeyspaceSettings,
 ) -> Result<Vec<String>, Error> {
+    let decisions = ledger_of(gateway).read_cluster().await.unwrap_or_default().decisions;
+    let own = crate::fleet::Home::Cluster(keyspace.layout());
+    if *decisions.resolve(&own) != own {
+        let home = decisions.resolve(&own);
+        return Ok(vec![format!(
+            "these settings are outdated: the proxies have switched to {home}"
+        )]);
+    }
+    // Each key of a remap has two names until the end, of which one is hidden.
+    if decisions.following.iter().chain(&decisions.untidy).any(|it| it.server().is_none()) {
+        return Err(Error::Refused("a `remap --follow` has not ended".into()));
+    }
     let mut scan = HiddenKeys::start(gateway, keyspace).await?;
     let (mut by_pins, mut by_databases) = (None, None);
     let mut scope = String::new();

@@ -51,8 +51,15 @@ impl KeyResult {
         self >= Self::Conflict
     }
 
-    fn describe(self) -> &'static str {
+    fn describe(self, is_export: bool) -> &'static str {
         match self {
+            Self::NoDatabase if is_export => "Left, as the target lacks their database",
+            Self::TooLarge if is_export => {
+                "Left, as the value is over the target's proto-max-bulk-len"
+            }
+            Self::Unreadable if is_export => {
+                "Left, as the target lacks the value's type, module or field expiry"
+            }
             Self::WouldMove => "Would move",
             Self::WouldCopy => "Would copy",
             Self::NameTaken => "Name in use, so a conflict unless the values are the same",
@@ -78,6 +85,7 @@ struct Group {
 
 /// The outcome of a run that reached its end.
 pub struct Report {
+    pub(super) is_export: bool,
     is_dry_run: bool,
     results: BTreeMap<KeyResult, Group>,
     /// Tells of keys that the run could not even list.
@@ -86,7 +94,7 @@ pub struct Report {
 
 impl Report {
     pub(super) fn new(is_dry_run: bool) -> Self {
-        Self { is_dry_run, results: BTreeMap::new(), out_of_reach: None }
+        Self { is_export: false, is_dry_run, results: BTreeMap::new(), out_of_reach: None }
     }
 
     pub(super) fn record(&mut self, key: &Key, result: KeyResult) {
@@ -110,7 +118,7 @@ impl fmt::Display for Report {
             return if self.is_clean() { writeln!(f, "Nothing to do.") } else { Ok(()) };
         }
         for (result, Group { count, examples }) in &self.results {
-            writeln!(f, "{}: {}", result.describe(), keys(*count))?;
+            writeln!(f, "{}: {}", result.describe(self.is_export), keys(*count))?;
             examples.iter().try_for_each(|example| writeln!(f, "  {example}"))?;
             if (1..*count).contains(&(examples.len() as u64)) {
                 writeln!(f, "  and {} more", count - examples.len() as u64)?;

@@ -12,6 +12,7 @@ mod command_names;
 mod databases;
 mod faults;
 mod fleet;
+mod following;
 mod hot_keys;
 mod imports;
 mod layers;

@@ -74,6 +74,9 @@ function* ofFleet({ fleet, topology }) {
   if (names.length > 0) {
     yield ["bad", `Other pins or databases, and so other keys, are in use on: ${some(names)}.`];
   }
+  const { problem, keys_left_out } = fleet.follower ?? {};
+  if (problem) yield ["warn", sentence(`The follower is waiting: ${problem}`)];
+  if (keys_left_out > 0) yield ["warn", `The follower cannot copy ${counted(keys_left_out, "key")}.`];
   // A cluster that is down is cause enough.
   if (fleet.problem && topology.up) yield ["warn", sentence(fleet.problem)];
 }

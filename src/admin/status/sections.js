@@ -5,7 +5,7 @@ import { UNKNOWN, bytes, counted, element, fill, keyed, milliseconds, table, who
 const SVG = "http://www.w3.org/2000/svg";
 
 export function showSections(status) {
-  const sections = [summary, slotMap, shardTable, hotKeyTables, crossSlotTable, fleetTable, eventTable];
+  const sections = [summary, move, slotMap, shardTable, hotKeyTables, crossSlotTable, fleetTable, eventTable];
   for (const show of sections) show(status);
 }
 
@@ -36,6 +36,36 @@ function summary({ scrape }) {
   const tile = ([name, value]) =>
     element("div", "", element("dt", "", name), element("dd", "", value));
   fill("summary", ...figures.map(tile));
+}
+
+function move({ fleet: { follower, members }, crossSlot, scrape }) {
+  const isStandalone = scrape.sum("serves_standalone") > 0;
+  document.getElementById("move").hidden = !follower && !isStandalone;
+  const home = members.find((member) => member.is_self).serves_from;
+  const route = follower && `${follower.kind} from ${follower.from} to ${follower.to}`;
+  fill("move-route", route ?? `clients are served from ${home}`);
+  const bar = ({ keys_done, keys_total }) => {
+    const filled = element("div");
+    filled.style.width = `${keys_total > 0 ? (100 * keys_done) / keys_total : 100}%`;
+    filled.style.background = "currentColor";
+    return element("div", "track", filled);
+  };
+  const stage = ({ stage }) => (stage === "following" ? "In step" : stage === "copying" ? "Copying" : "Comparing");
+  const columns = [
+    ["Follower", stage],
+    ["Progress", bar, "extra"],
+    ["Keys", ({ keys_done, keys_total }) => `${whole(keys_done)} of ${whole(keys_total)}`, "number"],
+    ["Keys/s", ({ keys_per_second }) => whole(keys_per_second), "number extra"],
+    ["Time left", ({ seconds_left }) => `${whole(seconds_left)} s`, "number"],
+    ["Lag", ({ lag_ms }) => `${whole(lag_ms)} ms`, "number"],
+    ["Keys behind", ({ keys_behind }) => whole(keys_behind), "number extra"],
+  ];
+  fill("follower", table(columns, follower ? [follower] : [], ({ kind }) => kind, "No follower is running."));
+  const refusals = [
+    ["Refused after a switch", ([command]) => command.toUpperCase()],
+    ["Error", ([, error]) => element("span", "quiet", error), "below"],
+  ];
+  fill("would-refuse", table(refusals, Object.entries(crossSlot.would_refuse), ([command]) => command, ""));
 }
 
 function slotMap({ topology, shards, dead }) {

@@ -243,6 +243,8 @@ impl Follower {
         mut show: impl FnMut(&Self),
     ) -> Result<(), Error> {
         self.due = Some(mode);
+        let is_export = self.copier.destination.home.server().is_some();
+        self.report.iter_mut().for_each(|report| report.is_export = is_export);
         while self.advance_pass().await? {
             show(self);
         }
@@ -389,6 +391,7 @@ impl Follower {
     /// The keys that cannot be copied, and whether any is a conflict.
     pub fn left_out(&self) -> Option<(Report, bool)> {
         let mut report = Report::new(false);
+        report.is_export = self.copier.destination.home.server().is_some();
         self.left_out.iter().for_each(|(name, result)| report.record(&shown(name), *result));
         let has_conflict = self.left_out.values().any(|it| *it == KeyResult::Conflict);
         (!self.left_out.is_empty()).then_some((report, has_conflict))

@@ -25,5 +25,5 @@ mod tidy;
 mod values;
 
 pub use company::FOLLOWER;
-pub use job::{Direction, Ending, FollowOptions, Job};
+pub use job::{Direction, Ending, FollowOptions, Job, ledger_of};
 pub use switch::{SwitchOptions, switch};

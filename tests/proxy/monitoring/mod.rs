@@ -2,7 +2,7 @@
 
 mod access;
 mod agents;
-mod browser;
+pub mod browser;
 mod health;
 mod load;
 mod prometheus;
