@@ -70,6 +70,7 @@ keyspace:
   #   - {name: rq, prefixes: ["rq:"]}
   #   - {name: bull, groups: ["bull:*:"]}   # one slot for each queue
   #   - {name: celery, database: 2}
+  atomic: []                # atomic across slots: all, or [{prefixes: ["account:"]}, {database: 2}]
   gather_limit: 64mb        # data that one emulated command may copy between slots
   module_commands: []       # those without keys that cover the whole cluster, such as ["ft.*"]
 

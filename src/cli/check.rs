@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use super::denials;
 use super::migrate::own_gateway;
-use crate::cluster::{Dialer, Discovery, NodeInfo, Refresher, View};
+use crate::cluster::{Connection, Dialer, Discovery, NodeInfo, Refresher, View, info_field};
 use crate::command::DenyList;
 use crate::config::{Flags, ListenAddress, ReadFrom, Settings};
 use crate::migrate;
@@ -36,6 +36,7 @@ async fn check_all(settings: &Settings, report: &mut Report) {
     every_node(&discovery.dialer(), &view, report).await;
     if !report.has_errors {
         denied_commands(&discovery.dialer(), &view, report).await;
+        evictable_locks(settings, &discovery.dialer(), &view, report).await;
         stored_keys(settings, discovery, report).await;
     }
     hold_outlasts_failover(settings, &view, report);
@@ -125,6 +126,27 @@ async fn denied_commands(dialer: &Dialer, view: &View, report: &Report) {
         Ok(Some(denied)) => denials::explain(&denied).for_each(|cost| report.warning(cost)),
         Ok(None) => report.warning("the nodes do not queue commands, so refused ones cannot be looked for"),
         Err(error) => report.warning(format_args!("cannot look for refused commands: {error}")),
+    }
+}
+
+/// Locks have no expiry, so the `volatile` policies leave them alone.
+async fn evictable_locks(settings: &Settings, dialer: &Dialer, view: &View, report: &Report) {
+    if settings.keyspace.atomic.is_empty() {
+        return;
+    }
+    let policy = async |mut connection: Connection, _| {
+        let info = connection.call(&["INFO", "memory"]).await?.text();
+        let has_limit = info_field(&info, "maxmemory") != Some("0");
+        Ok(info_field(&info, "maxmemory_policy").filter(|_| has_limit).map(String::from))
+    };
+    let policies = dialer.visit(view.topology.owners(), NODE_DEADLINE, policy).await;
+    if let Some(policy) =
+        policies.into_iter().flatten().flatten().find(|it| it.starts_with("allkeys"))
+    {
+        report.warning(format_args!(
+            "maxmemory-policy {policy} can evict the locks of keyspace.atomic, and a transaction \
+             can then take effect in part; use noeviction or a volatile policy"
+        ));
     }
 }
 

@@ -14,7 +14,7 @@ use super::state::Client;
 use super::worker::DropReason;
 use crate::command::{Call, Command, DenyList, Kind, Local, Sentinel, is_http};
 use crate::execute::fan_out::{self, Split};
-use crate::execute::{self, Context, rights, scripts};
+use crate::execute::{self, Context, atomic, rights, scripts};
 use crate::keyspace::is_reserved;
 use crate::net::LARGE;
 use crate::resp::{Reply, Request, RequestBuf};
@@ -45,6 +45,8 @@ enum Mode {
     Direct,
     /// Their key may need its stored name.
     Mapped,
+    /// Their key may be atomic.
+    Sifted,
     General,
 }
 
@@ -54,6 +56,9 @@ impl Mode {
         let worker = client.worker();
         let is_ordinary = worker.gate.is_open() && !context.is_standalone();
         match is_ordinary && client.is_plain() && !worker.shared.monitors.are_listening() {
+            true if context.snapshot.has_guards && atomic::has_guarded_keys(context) => {
+                Self::Sifted
+            }
             true if context.has_plain_names() => Self::Direct,
             true => Self::Mapped,
             false => Self::General,
@@ -95,10 +100,27 @@ impl<'a> Dispatcher<'a> {
             if self.mode == Mode::Mapped && request.raw().len() < LARGE / 2 {
                 return self.sender().mapped(Label::of(command), request).into();
             }
+            if self.mode == Mode::Sifted
+                && let Some(sent) = self.send_unless_guarded(command, request)
+            {
+                return sent.into();
+            }
         }
         let flow = self.dispatch_other(command, request);
         self.mode = Mode::of(self.client, self.context);
         flow
+    }
+
+    #[inline(never)]
+    fn send_unless_guarded(&self, command: &'static Command, request: Request<'_>) -> Option<Sent> {
+        let (context, label, key) = (self.context, Label::of(command), request.arg(1));
+        match atomic::is_guarded(context, context.db, key) {
+            true => None,
+            false if context.has_plain_names() => Some(self.sender().sole(label, key, request)),
+            false => {
+                (request.raw().len() < LARGE / 2).then(|| self.sender().mapped(label, request))
+            }
+        }
     }
 
     #[inline(never)]
@@ -259,6 +281,18 @@ impl<'a> Dispatcher<'a> {
             Kind::Local(_) | Kind::Wide(_) | Kind::Refused(_) | Kind::Unlisted => operation(),
             Kind::Script(_) if scripts::may_echo_a_migration(request) => operation(),
             _ if is_large && is_fan_out || command.blocks(request) => operation(),
+            _ if context.snapshot.has_guards && atomic::concerns(context, &call()) => {
+                let may_pipeline = !has_user && request.raw().len() < LARGE / 2;
+                let step = may_pipeline.then(|| atomic::Step::in_one_request(context, &call()));
+                match step.flatten() {
+                    Some((slot, step)) => {
+                        commands::guarded::send(client, label, slot, step).then_some(()).into()
+                    }
+                    None => operation(),
+                }
+            }
+            // A message often announces a write, which its receiver then expects to see.
+            Kind::Publish if !client.lanes.is_idle() => Flow::Park,
             _ => match execute::prepare(context, call()) {
                 Ok(prepared) if context.is_standalone() => {
                     self.forward_prepared(label, command, &prepared)

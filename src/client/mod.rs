@@ -24,6 +24,7 @@ mod connection;
 mod dispatch;
 mod forward;
 mod frontend;
+mod holding;
 mod intake;
 mod ordering;
 mod registry;

@@ -41,6 +41,12 @@ pub struct Flags {
     pub returns_data: bool,
     /// It is refused only because a cluster has several nodes.
     pub suits_standalone: bool,
+    /// It may take memory, so a full server refuses it.
+    pub grows: bool,
+    /// A write whose reply has numbers that Lua would round.
+    pub unfit_for_lua: bool,
+    /// With a count it answers with an array, and for a missing key with a null array.
+    pub pops_many: bool,
     /// A subcommand of CLIENT.
     pub about_client: bool,
 }

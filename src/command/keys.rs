@@ -35,7 +35,7 @@ pub enum KeyLayout {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct KeySpec {
-    access: KeyAccess,
+    pub access: KeyAccess,
     pub begin: Begin,
     pub extent: Extent,
 }

@@ -41,6 +41,7 @@ const SHARDED: Column = Flag(|it| it.sharded = true);
 const READ_ONLY: Column = Flag(|it| it.read_only_script = true);
 const BLANK_IF_MISSING: Column = Flag(|it| it.blank_if_missing = true);
 const IMPURE: Column = Flag(|it| it.pure_read = false);
+const UNFIT_FOR_LUA: Column = Flag(|it| it.unfit_for_lua = true);
 const GATHER: Column = Across(AcrossSlots::Gather);
 const STREAMS: Column = Across(AcrossSlots::Streams);
 const ANY_MASTER: Column = Is(Kind::AnyMaster);
@@ -191,13 +192,15 @@ const ROWS: &[(&str, &[Column])] = &[
     ("sort",       &[GATHER, Keys(|| KeyLayout::Sort), WAKES]),
     ("sort_ro",    &[Keys(|| KeyLayout::Sort), IMPURE]),
     ("pfcount",    &[GATHER, IMPURE]),
-    ("georadius georadiusbymember", &[GATHER, Keys(|| KeyLayout::Radius), WAKES]),
+    ("georadius georadiusbymember", &[GATHER, Keys(|| KeyLayout::Radius), WAKES, UNFIT_FOR_LUA]),
     ("zinterstore zunionstore zdiffstore zrangestore geosearchstore", &[GATHER, WAKES]),
     ("sinter sunion sdiff sintercard sinterstore sunionstore sdiffstore zinter zunion zdiff \
       zintercard bitop pfmerge lcs", &[GATHER]),
 
     // Commands with one key.
     ("lpush rpush zadd zincrby xadd geoadd restore", &[WAKES]),
+    ("lpop rpop", &[Flag(|it| it.pops_many = true)]),
+    ("bitfield increx", &[UNFIT_FOR_LUA]),
     ("incr",    &[Adds(Increment { sign: 1, amount_at: None, field_at: None })]),
     ("decr",    &[Adds(Increment { sign: -1, amount_at: None, field_at: None })]),
     ("incrby",  &[Adds(Increment { sign: 1, amount_at: Some(2), field_at: None })]),

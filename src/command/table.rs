@@ -98,6 +98,7 @@ impl CommandTable {
                         read_only: has("readonly"),
                         pure_read: !tips.iter().any(|tip| tip.starts_with("nondeterministic")),
                         no_multi: has("no_multi"),
+                        grows: has("denyoom"),
                         admin: has("admin"),
                         container: subcommands.elements().next().is_some(),
                         module: has("module"),

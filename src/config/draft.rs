@@ -103,6 +103,14 @@ impl Draft {
         self.settings.cluster.tls = self.finish_cluster_tls()?;
         self.settings.clients.tls = self.finish_client_tls()?;
         self.check_pin_databases()?;
+        let keyspace = &self.settings.keyspace;
+        if let Some(db) = keyspace.atomic.highest_database().filter(|it| *it >= keyspace.databases)
+        {
+            let limit = keyspace.databases;
+            let problem =
+                format!("expected a database below keyspace.databases ({limit}), found {db}");
+            return Err(self.error("keyspace.atomic", &problem));
+        }
         let clients = &self.settings.clients;
         if clients.auth == AuthMode::Cluster && clients.password.is_some() {
             let problem =

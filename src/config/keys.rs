@@ -94,6 +94,7 @@ pub(super) static KEYS: &[Key] = &[
     key!(keyspace.cross_slot, |value| value.choice()?),
     key!(keyspace.databases, |value| value.number(1..=MOST as u32)?),
     key!("keyspace.pins", |draft, value| draft.set_pins(value.items())?),
+    key!(keyspace.atomic, |value| value.coverage()?),
     key!(keyspace.gather_limit, |value| value.size()?),
     key!(keyspace.module_commands, |value| value.comma_separated()?.iter().map(|(_, glob)| glob.to_lowercase().into()).collect()),
 

@@ -127,7 +127,7 @@ pub(super) fn variable_for(key_or_flag: &str) -> String {
 fn variable_value(key: &Key, text: String) -> Result<Yaml, Mistake> {
     let literal = |text: &str| Yaml::from(Value::Text(text.to_owned()));
     match key.path {
-        "cluster.address_map" | "keyspace.pins" => yaml::parse(&text),
+        "cluster.address_map" | "keyspace.pins" | "keyspace.atomic" => yaml::parse(&text),
         // A bracket alone is not enough to tell: globs and IPv6 addresses start with one too.
         "listen" | "cluster.seeds" | "hot_keys.always" | "hot_keys.never"
             if text.starts_with("[\"") =>

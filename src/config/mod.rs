@@ -25,7 +25,7 @@ pub(crate) use load::Flags;
 pub(crate) use secret::Secret;
 pub(crate) use server::ServerUrl;
 pub(crate) use settings::{
-    AdminRemote, AuthMode, ClientSettings, ClusterSettings, CrossSlot, HotKeyMode,
+    AdminRemote, Atomic, AuthMode, ClientSettings, ClusterSettings, CrossSlot, HotKeyMode,
     KeyspaceSettings, LogFormat, LogSettings, ReadFrom, Settings,
 };
 pub(crate) use tls::ClientTls;

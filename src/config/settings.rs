@@ -8,7 +8,7 @@ use clap::ValueEnum;
 
 use super::server::ServerUrl;
 use super::{Address, ClientTls, ClusterTls, ListenAddress, Secret};
-use crate::keyspace::{Layout, Names};
+use crate::keyspace::{Coverage, Layout, Names};
 
 const MB: usize = 1 << 20;
 const GB: usize = 1 << 30;
@@ -60,7 +60,27 @@ section!(InForce {
     renamings: u64 = 0,
     /// The layout that a follower is copying to.
     upcoming: Option<Layout> = None,
+    atomic: Atomic = Atomic::default(),
 });
+
+// How far `keyspace.atomic` has come in the fleet.
+section!(Atomic {
+    /// Some proxy has the setting for these keys, so commands on them heed locks.
+    guarded: Coverage = Coverage::default(),
+    /// Every proxy has it for these, so transactions can rely on their locks.
+    agreed: Coverage = Coverage::default(),
+    /// What this proxy tells the others that it has.
+    announced: Coverage = Coverage::default(),
+    /// Why some guarded keys are not agreed on.
+    obstacle: Option<String> = None,
+});
+
+impl Atomic {
+    /// For a proxy whose setting is `own`, and which has served nothing yet.
+    pub fn at_start(own: &Coverage) -> Self {
+        Self { guarded: own.clone(), announced: own.clone(), ..Self::default() }
+    }
+}
 
 impl KeyspaceSettings {
     pub fn layout(&self) -> Layout {
@@ -167,6 +187,8 @@ section!(KeyspaceSettings {
     databases: u32 = 16,
     /// Built from the `pins` key.
     names: Names = Names::default(),
+    /// Requests go by `in_force.atomic` instead.
+    atomic: Coverage = Coverage::default(),
     /// Bytes that one emulated command may copy between slots.
     gather_limit: usize = 64 * MB,
     /// Globs, in lower case, for the module commands that cover the whole cluster by themselves.

@@ -16,7 +16,7 @@ use super::address::parse_local;
 use super::error::Mistake;
 use super::yaml::{Value, Yaml};
 use super::{Address, ListenAddress, Secret};
-use crate::keyspace::{GroupPattern, Pin};
+use crate::keyspace::{Coverage, GroupPattern, Pin};
 
 /// Far beyond any use, and short enough to add to an `Instant` without overflow.
 const LONGEST_DURATION: Duration = Duration::from_secs(365 * 24 * 3600);
@@ -224,6 +224,34 @@ impl Yaml {
             prefixes: prefixes.unwrap_or_default(),
             groups: groups.unwrap_or_default(),
         })
+    }
+
+    pub fn coverage(&self) -> Result<Coverage, Mistake> {
+        const EXPECTED: &str = "all, or a list such as [{prefixes: [\"account:\"]}, {database: 2}]";
+        if self.text().is_ok() {
+            return self.scalar(EXPECTED, |text| (text == "all").then_some(Coverage::ALL));
+        }
+        let mut covered = Vec::new();
+        for item in self.items() {
+            let (mut database, mut prefixes) = (None, None);
+            for [field, value] in item.entries().map_err(|_| item.expected(EXPECTED))? {
+                let repeated = match field.text()? {
+                    "database" => database.replace(value.number(0..=u32::MAX)?).is_some(),
+                    "prefixes" => prefixes.replace(value.byte_strings()?).is_some(),
+                    _ => return Err(field.expected("one of database, prefixes")),
+                };
+                if repeated {
+                    return Err(field.mistake("expected each key of an entry once"));
+                }
+            }
+            // A slip must not cover a whole database.
+            if prefixes.as_ref().map_or(database.is_none(), Vec::is_empty) {
+                return Err(item.mistake("expected a database, or at least one prefix"));
+            }
+            let prefixes = prefixes.unwrap_or_else(|| vec![Vec::new()]);
+            covered.extend(prefixes.into_iter().map(|prefix| (database.unwrap_or(0), prefix)));
+        }
+        Ok(Coverage::of(covered))
     }
 
     fn group_patterns(&self) -> Result<Vec<GroupPattern>, Mistake> {

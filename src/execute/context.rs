@@ -30,6 +30,7 @@ pub struct Services {
     pub scripts: scripts::Store,
     pub pubsub: Arc<pubsub::Registry>,
     pub across: across::State,
+    pub atomic: super::atomic::State,
     pub key_counts: Arc<wide::KeyCounts>,
     pub objections: super::rehearsal::Objections,
     /// The ids of the replicas that are yet to be given `notify-keyspace-events`.
@@ -57,6 +58,7 @@ impl Services {
             pubsub: pubsub::Registry::new(metrics, budget.clone()),
             budget,
             across: across::State::new(metrics),
+            atomic: super::atomic::State::new(metrics),
             key_counts: Arc::default(),
             objections: super::rehearsal::Objections::new(metrics),
             replicas_without_events: DashSet::new(),

@@ -79,11 +79,20 @@ impl Caller {
             Kind::Wide(Wide::FlushDb | Wide::FlushAll) => {
                 cluster.masters().iter().for_each(|it| writes.note(it))
             }
+            // On atomic keys it may have written anywhere.
+            Kind::Script(_) if self.may_have_left_slot(call) => {
+                cluster.masters().iter().for_each(|it| writes.note(it))
+            }
             Kind::Script(_) if call.slot().is_none() => {
                 self.note_masters(writes, cluster.any_slot())
             }
             _ => call.keys().for_each(|key| self.note_masters(writes, slot_of(key))),
         }
+    }
+
+    fn may_have_left_slot(&self, script: &Call) -> bool {
+        let context = self.context();
+        context.snapshot.has_guards && super::scripts::may_use_undeclared_keys(&context, script)
     }
 
     fn note_masters(&self, writes: &WriteLog, slot: Slot) {

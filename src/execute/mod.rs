@@ -6,6 +6,7 @@
 //! and never cancels the future: a client that leaves is signalled by an [`Interrupt`].
 
 mod across;
+pub mod atomic;
 pub mod blocking;
 mod checks;
 mod context;
@@ -50,6 +51,7 @@ pub fn start(services: Arc<Services>) -> Rc<Executor> {
     let executor = Executor::new(services);
     if !executor.services.chores_are_taken.swap(true, Relaxed) {
         spawn_local(across::finish_abandoned_moves(executor.own_caller()));
+        spawn_local(atomic::keep_sweeping(executor.own_caller()));
         spawn_local(scripts::spread_functions(executor.own_caller()));
         let fleet = executor.services.fleet.clone();
         spawn_local(pubsub::announce_subscribers(executor.hub.clone(), fleet));
@@ -95,6 +97,9 @@ fn prepare_for_cluster(context: &Context, call: Call) -> Result<Call, Reply> {
 
 /// Fails if a client's call is refused whatever its keys hold.
 fn try_out(context: &Context, call: &Call) -> Result<(), Reply> {
+    if atomic::concerns(context, call) && atomic::is_in_force(context, call) {
+        return Ok(());
+    }
     match prepare_for_cluster(context, call.clone())? {
         it if it.spans_slots() && !it.fans_out() => across::check(context, &it),
         _ => Ok(()),

@@ -32,6 +32,18 @@ pub fn to_stored(context: &Context, call: Call) -> Result<Call, Reply> {
     Ok(Call { request, ..call })
 }
 
+/// The call on its keys' stored names, with nothing else checked or changed.
+pub fn with_stored_keys(context: &Context, call: &Call) -> Call {
+    let between = call.command.kind == Kind::BetweenDatabases;
+    between.then(|| to_stored(context, call.clone()).ok()).flatten().unwrap_or_else(|| {
+        let mut stored = call.clone();
+        if !context.has_plain_names() {
+            stored.request = RequestBuf::new(&stored_args(context.names(), context.db, call));
+        }
+        stored
+    })
+}
+
 pub(super) fn stored_args<'a>(names: &Names, db: u32, call: &'a Call) -> Args<'a> {
     let request = call.view();
     let mut args: Args = request.args().map(Cow::Borrowed).collect();

@@ -3,11 +3,11 @@
 //! A request takes one snapshot and keeps it, so a reload or a refresh cannot change the rules in
 //! the middle of it. Only the owner of each slot is read live, as redirects change that.
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use crate::cluster::View;
 use crate::command::{CommandTable, DenyList};
-use crate::config::Settings;
+use crate::config::{Atomic, Settings};
 use crate::keyspace::Names;
 use crate::resp::Limits;
 
@@ -22,6 +22,8 @@ pub struct Snapshot {
     /// That of a cluster which the keys may be switched to, to find out what it would refuse.
     pub rehearsal: Option<std::rc::Rc<Snapshot>>,
     pub is_rehearsal: bool,
+    /// Some keys are atomic, for this proxy or another.
+    pub has_guards: bool,
 }
 
 impl Snapshot {
@@ -32,8 +34,16 @@ impl Snapshot {
             [] => view.commands.clone(),
             rules => Arc::new(view.commands.without(DenyList(rules))),
         };
-        let mut snapshot =
-            Self { settings, view, allowed, limits, rehearsal: None, is_rehearsal: false };
+        let has_guards = !view.is_standalone && !settings.in_force.atomic.guarded.is_empty();
+        let mut snapshot = Self {
+            settings,
+            view,
+            allowed,
+            limits,
+            rehearsal: None,
+            is_rehearsal: false,
+            has_guards,
+        };
         snapshot.rehearsal = snapshot.for_rehearsal().map(Into::into);
         snapshot
     }
@@ -44,7 +54,8 @@ impl Snapshot {
         let mut settings = Settings::clone(&self.settings);
         settings.keyspace.set_layout(layout);
         let view = View { is_standalone: false, ..View::clone(&self.view) };
-        Some(Self { settings: settings.into(), view: view.into(), ..self.quiet() })
+        let has_guards = !settings.in_force.atomic.guarded.is_empty();
+        Some(Self { settings: settings.into(), view: view.into(), has_guards, ..self.quiet() })
     }
 
     /// A copy under which refusals are neither counted nor logged.
@@ -52,6 +63,13 @@ impl Snapshot {
         let (settings, view, allowed) =
             (self.settings.clone(), self.view.clone(), self.allowed.clone());
         Self { settings, view, allowed, rehearsal: None, is_rehearsal: true, ..*self }
+    }
+
+    /// A standalone server is atomic by itself.
+    #[inline]
+    pub fn atomic(&self) -> &Atomic {
+        static NONE: LazyLock<Atomic> = LazyLock::new(Atomic::default);
+        if self.has_guards { &self.settings.in_force.atomic } else { &NONE }
     }
 
     /// Where each key is stored.

@@ -21,6 +21,8 @@ pub struct Member {
     pub version: String,
     pub host: String,
     pub layout: String,
+    /// Its `keyspace.atomic`.
+    pub atomic: String,
     /// Missing if it is too old to switch.
     #[serde(skip)]
     pub home: Option<Home>,
@@ -37,14 +39,17 @@ impl Member {
             version: env!("CARGO_PKG_VERSION").into(),
             host: host.trim().into(),
             layout,
+            atomic: settings.in_force.atomic.announced.to_string(),
             home,
         }
     }
 
     fn encode(&self) -> String {
-        let Self { id, version, host, layout, home } = self;
+        let Self { id, version, host, layout, atomic, home } = self;
         let home = serde_json::to_string(home).unwrap_or_default();
-        format!("id {id}\nversion {version}\nhost {host}\nlayout {layout}\nhome {home}")
+        format!(
+            "id {id}\nversion {version}\nhost {host}\nlayout {layout}\nhome {home}\natomic {atomic}"
+        )
     }
 
     /// Lines that a later release adds are passed over.
@@ -53,8 +58,9 @@ impl Member {
             let value = text.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(' '));
             value.unwrap_or_default().to_owned()
         };
-        let [id, version, host, layout] = ["id", "version", "host", "layout"].map(field);
-        Self { id, version, host, layout, home: serde_json::from_str(&field("home")).ok() }
+        let [id, version, host, layout, atomic] =
+            ["id", "version", "host", "layout", "atomic"].map(field);
+        Self { id, version, host, layout, atomic, home: serde_json::from_str(&field("home")).ok() }
     }
 }
 

@@ -30,6 +30,8 @@ pub struct Fleet {
     pub has_record: AtomicBool,
     /// It has read where the keys are, and so may serve.
     pub knows_home: AtomicBool,
+    /// A look at the members has shown that one of them has `keyspace.atomic`.
+    pub atomic_seen: tokio::sync::Notify,
     pub sums: Sums,
     pub(super) known: Mutex<Known>,
     /// Set by whoever needs the list of members to be current.
@@ -80,12 +82,17 @@ impl Fleet {
             knows_home: AtomicBool::new(false),
             discovery,
             has_subscribers: AtomicBool::new(false),
+            atomic_seen: Default::default(),
             sums: Sums::default(),
             known: Mutex::default(),
             is_watched: AtomicBool::new(false),
             losses: AtomicU64::new(0),
             gauges,
         })
+    }
+
+    pub fn own_id(&self) -> String {
+        self.own.load().id.clone()
     }
 
     /// The number of members, this proxy included.

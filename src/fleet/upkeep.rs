@@ -185,6 +185,10 @@ impl<'a> Upkeep<'a> {
         let is_refilling = self.emptied_at.is_some_and(|at| at.elapsed() < self.period() * 3 / 2);
         gauges.size.set(if is_refilling { size.max(self.fleet.size()) } else { size } as i64);
 
+        if !own.atomic.is_empty() || entries.iter().any(|it| !it.member.atomic.is_empty()) {
+            self.fleet.atomic_seen.notify_one();
+        }
+
         let before = std::mem::take(&mut self.lapsed);
         for entry in lapsed {
             let seen = before.get(&entry.member.id).filter(|(end, _)| *end == entry.end);

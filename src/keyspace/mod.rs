@@ -1,5 +1,6 @@
 //! Key names: the slot they hash to, the name they are stored under, and the patterns they match.
 
+mod coverage;
 mod glob;
 mod group;
 mod layout;
@@ -9,6 +10,7 @@ mod reserved;
 mod shown;
 mod slot;
 
+pub(crate) use coverage::Coverage;
 pub(crate) use glob::{glob_matches, key_matches, literal_prefix};
 pub(crate) use group::GroupPattern;
 pub(crate) use layout::Layout;

@@ -7,6 +7,7 @@
 //! ```
 
 mod admission;
+mod agreement;
 mod descriptors;
 mod listener;
 mod log;
@@ -100,6 +101,7 @@ impl Server {
         let log = Log::start(&settings.log)?;
         Identity::as_role(Identity::PROXY);
         settings.in_force.server.clone_from(&settings.source);
+        settings.in_force.atomic = crate::config::Atomic::at_start(&settings.keyspace.atomic);
         let greeting = self.greeting(&settings);
         let Self { runtime, mut hang_up, mut stop, listeners, admin } = self;
 
@@ -117,6 +119,12 @@ impl Server {
             let (clients, fleet) = (Clients::new(services.clone()), services.fleet.clone());
             let count = live.borrow().workers;
             let workers = Workers::start(count, listeners, &admission, &clients)?;
+            let agreement = agreement::Agreement {
+                services: services.clone(),
+                clients: clients.clone(),
+                settings: publisher.clone(),
+            };
+            runtime.spawn_local(agreement.run());
             let sides = sides::Sides::start(services.clone(), clients.clone(), publisher)?;
             let draining = CancellationToken::new();
             if let Some(listener) = admin {

@@ -6,6 +6,7 @@
 mod access;
 mod across_slots;
 mod applications;
+mod atomic;
 mod blocking;
 mod chaos;
 mod command_names;

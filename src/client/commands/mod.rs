@@ -1,6 +1,7 @@
 //! Requests that have the connection to themselves, and those that the proxy answers itself.
 
 mod auth;
+pub mod guarded;
 mod list;
 mod local;
 mod operation;

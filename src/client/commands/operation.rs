@@ -10,7 +10,7 @@ use crate::cluster::Waited;
 use crate::command::{Call, Kind, Local};
 use crate::execute::blocking::Timeout;
 use crate::execute::transaction::Host;
-use crate::execute::{self, Cause, Context, Finished, Interrupt, scripts};
+use crate::execute::{self, Cause, Context, Finished, Interrupt, atomic, scripts};
 use crate::net::Piece;
 use crate::resp::Reply;
 use crate::resp::RequestBuf;
@@ -139,6 +139,13 @@ impl Operation {
         call: Call,
         interrupt: Option<&Interrupt>,
     ) -> Result<Reply, Reply> {
+        if atomic::concerns(context, &call) {
+            let stored = execute::names::with_stored_keys(context, &call);
+            self.client.before_sending(context, &stored);
+            let reply = atomic::run(context, &call, interrupt).await;
+            self.after_running(&stored);
+            return Ok(reply);
+        }
         let (command, call) = (call.command, execute::prepare(context, call)?);
         self.client.before_sending(context, &call);
         let reply = execute::run(context, &call, interrupt).await;

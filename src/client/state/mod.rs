@@ -1,5 +1,6 @@
 //! A client: a socket, and the parts that each own one kind of its state.
 
+mod lanes;
 mod monitor;
 mod session;
 mod subscriptions;
@@ -9,6 +10,7 @@ mod transaction;
 use std::cell::{Cell, Ref, RefCell};
 use std::rc::Rc;
 
+pub use lanes::Queued;
 pub use session::{Session, approve, client_name};
 
 use self::monitor::Monitor;
@@ -32,6 +34,7 @@ pub struct Client {
     pub tracking: Tracking,
     pub monitor: Monitor,
     pub writes: WriteLog,
+    pub lanes: lanes::Lanes,
     pub last_command: Cell<Option<&'static Command>>,
     /// What its forwarded requests were sent with.
     sent_with: RefCell<Context>,
@@ -46,6 +49,7 @@ impl Client {
             tracking: Tracking::default(),
             monitor: Monitor::default(),
             writes: WriteLog::default(),
+            lanes: Default::default(),
             last_command: Cell::new(None),
             sent_with: RefCell::new(session.context(false)),
             socket,

@@ -18,12 +18,20 @@ pub enum Position {
     Switching,
 }
 
-#[derive(Default)]
 pub struct Gate {
+    /// That of the switch, and whether the atomic keys are changing. Either closes the gate.
+    causes: Cell<(Position, bool)>,
     position: Cell<Position>,
     moved: Notify,
     /// The operations that have passed and not ended.
     running: Cell<usize>,
+}
+
+impl Default for Gate {
+    fn default() -> Self {
+        let (position, moved, running) = Default::default();
+        Self { causes: Cell::new((Position::Starting, true)), position, moved, running }
+    }
 }
 
 /// Counts an operation as running.
@@ -42,7 +50,21 @@ impl Gate {
     }
 
     pub fn set(&self, position: Position) {
-        self.position.set(position);
+        self.set_causes(position, self.is_held());
+    }
+
+    pub fn is_held(&self) -> bool {
+        self.causes.get().1
+    }
+
+    pub fn set_held(&self, is_held: bool) {
+        self.set_causes(self.causes.get().0, is_held);
+    }
+
+    fn set_causes(&self, position: Position, is_held: bool) {
+        self.causes.set((position, is_held));
+        let is_closed = is_held && position == Position::Open;
+        self.position.set(if is_closed { Position::Switching } else { position });
         self.moved.notify_waiters();
     }
 
@@ -82,7 +104,8 @@ impl Gate {
         };
         let result = timeout(hold.saturating_sub(Waited::so_far()), opened).await;
         Waited::add(began.elapsed());
-        let reason = match self.position.get() {
+        let reason = match self.causes.get().0 {
+            Position::Open => "the proxy is putting keyspace.atomic in force",
             Position::Starting => "the proxy cannot read whether the keys were switched elsewhere",
             _ => "the proxy cannot learn the outcome of a switch",
         };

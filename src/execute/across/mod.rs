@@ -21,13 +21,15 @@ mod state;
 mod streams;
 mod waiting;
 
-pub use advice::{note_together, remedy_for};
+pub use advice::{note_together, remedy, remedy_for};
 pub use forms::{Served, SharedWait};
+pub use lines::{Collection, Want};
 pub use moves::{cancel_moves, finish_abandoned_moves, has_unfinished_moves};
 pub use report::{note_emulation, note_refusal, refuse, refuse_with};
 pub use scratch::{STRANDED_SECONDS, stranded_key};
 pub use state::State;
-pub use streams::{NO_LAST_ID, resolve_last_ids};
+pub use streams::{NO_LAST_ID, Read, resolve_last_ids};
+pub use waiting::{Availability, Waiter};
 
 use super::fan_out::MANY_ARGUMENTS;
 use super::{Context, Interrupt};

@@ -43,6 +43,11 @@ pub struct State {
 }
 
 impl State {
+    /// A new waiter's place in every line.
+    pub fn next_waiter(&self) -> u64 {
+        self.lines.next_number()
+    }
+
     pub fn new(metrics: &Metrics) -> Self {
         let logged = |name, help| LoggedCounter {
             counts: metrics.counters(name, help, &["command"]),

@@ -75,6 +75,9 @@ pub async fn run(host: &impl Host, steps: &[Step], watch: &mut Watch) -> Reply {
 fn try_out(context: &Context, steps: &[Step], watch: &Watch) -> Result<(), Reply> {
     let again = |it: &Step| Step::new(&context.in_database(it.db), it.original.clone(), false);
     let steps = steps.iter().map(again).collect::<Result<Vec<_>, _>>()?;
+    if steps.iter().any(|step| matches!(step.route, Route::Atomic)) {
+        return Ok(());
+    }
     check_atomicity(context, &steps, &plan::phases(context, &steps, watch.slot()), watch)
 }
 

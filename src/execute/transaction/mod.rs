@@ -3,6 +3,7 @@
 //! Commands are queued in the proxy, and EXEC turns them into real transactions: one if their keys
 //! share a slot, and otherwise one for each slot and phase (see [`plan`]).
 
+mod atomic;
 mod exec;
 mod plan;
 mod results;
@@ -110,7 +111,7 @@ impl Transaction {
         } else {
             match self.watch.is_outdated(&host.context()) {
                 true => Reply::null_array(host.context().protocol()),
-                false => exec::run(host, &queue.steps, &mut self.watch).await,
+                false => atomic::run(host, &queue.steps, &mut self.watch).await,
             }
         };
         self.watch.end();

@@ -107,7 +107,11 @@ fn phase(context: &Context, first: usize, steps: &[Step], watched: Option<Slot>)
             Route::Publish(slot, call) if only_slot == Some(*slot) && !has_messages_in_tail => {
                 add(*slot, 0, Query::from(call));
             }
-            Route::Publish(..) | Route::Aside | Route::Barrier { .. } | Route::Fails(_) => {
+            Route::Publish(..)
+            | Route::Aside
+            | Route::Atomic
+            | Route::Barrier { .. }
+            | Route::Fails(_) => {
                 let kind = step.original.command.kind;
                 has_messages_in_tail |=
                     matches!(kind, Kind::Publish | Kind::Local(Local::Subscription(_)));

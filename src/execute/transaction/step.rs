@@ -4,8 +4,8 @@ use crate::command::Scripting::{ReadLibraries, ScriptExists, ShowScript, Stats};
 use crate::command::{Call, Kind, Local, Wide};
 use crate::execute::checks::{check_module, check_supported};
 use crate::execute::fan_out::Split;
-use crate::execute::standalone;
 use crate::execute::{self, Context, across, scripts};
+use crate::execute::{atomic, standalone};
 use crate::keyspace::{Slot, slot_of};
 use crate::resp::Reply;
 
@@ -33,6 +33,8 @@ pub enum Route {
     Aside,
     /// By itself, after all earlier commands and before all later ones.
     Barrier { touches_keys: bool },
+    /// It is on atomic keys, so the whole transaction runs under locks.
+    Atomic,
     /// It fails with this error whatever the keys hold.
     Fails(Reply),
 }
@@ -68,6 +70,12 @@ impl Step {
             }
             Kind::Wide(wide) if wide.touches_keys() => Route::Barrier { touches_keys: true },
             Kind::Local(_) | Kind::Wide(_) => Route::Aside,
+            _ if atomic::concerns(context, &call) && atomic::is_in_force(context, &call) => {
+                if call.keys().any(crate::keyspace::is_reserved) {
+                    return Err(execute::reserved_name_error());
+                }
+                Route::Atomic
+            }
             _ => match execute::prepare(context, call.clone()) {
                 // The prelude can be put before a script only once that has been loaded.
                 Ok(prepared)
@@ -91,7 +99,7 @@ impl Step {
             | Route::Anywhere(call)
             | Route::FanOut(_, call)
             | Route::Publish(_, call) => Some(call),
-            Route::Aside | Route::Barrier { .. } | Route::Fails(_) => None,
+            Route::Aside | Route::Barrier { .. } | Route::Atomic | Route::Fails(_) => None,
         }
     }
 

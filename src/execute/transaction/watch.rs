@@ -8,7 +8,7 @@ use tokio::task::spawn_local;
 use super::plan::Part;
 use crate::cluster::{Failure, Lease, Outcome, Profile, Query, Refusal, Retry};
 use crate::command::{Call, Kind};
-use crate::execute::{Context, scripts};
+use crate::execute::{Context, atomic, scripts};
 use crate::keyspace::{Slot, slot_of};
 use crate::resp::Reply;
 
@@ -21,6 +21,8 @@ pub struct Watch {
     pub keys: BTreeSet<Vec<u8>>,
     pub bytes: usize,
     pub spans_slots: bool,
+    /// Does the watching, if the first keys were atomic.
+    pub atomic: atomic::Watch,
     /// That of the first key.
     slot: Option<Slot>,
     /// The proxy's count of switches at the first WATCH.
@@ -94,6 +96,13 @@ impl Watch {
             if self.keys.insert(key.into()) {
                 self.bytes += key.len() + ENTRY_OVERHEAD;
             }
+        }
+        let mut keys = call.keys().map(|key| context.names().original(key));
+        let is_agreed = |key: Option<(u32, &[u8])>| {
+            key.is_some_and(|(db, key)| atomic::is_agreed(context, db, key))
+        };
+        if !self.atomic.is_empty() || earlier_slot.is_none() && keys.any(is_agreed) {
+            return Box::pin(self.atomic.add(context, call)).await;
         }
         self.spans_slots |= call.spans_slots() && !context.is_standalone()
             || earlier_slot.is_some_and(|it| it != slot);
@@ -176,6 +185,7 @@ impl Watch {
     }
 
     pub fn end(&mut self) {
+        self.atomic.end();
         self.end_lease();
         *self = Self::default();
     }

@@ -1,0 +1,123 @@
+//! The code of a client's script or function, made ready to run against copies.
+
+use memchr::memmem;
+
+use super::code::{self, Code};
+use crate::cluster::Query;
+use crate::command::{Call, Kind, Script};
+use crate::execute::context::Context;
+use crate::resp::Reply;
+
+/// Runs a library's code to collect its functions, and calls the one named by the last argument.
+const AROUND_LIBRARY: [&str; 2] = [
+    "local __functions={} redis.register_function=function(name,callback)\
+     if type(name)=='table'then name,callback=name.function_name,name.callback end \
+     __functions[name:lower()]=callback end;(function()",
+    "\nend)()return(__functions[table.remove(ARGV):lower()](KEYS,ARGV))",
+];
+
+pub struct Source {
+    /// Without its shebang, but with the line that this stood on.
+    pub code: Vec<u8>,
+    original: Code,
+    pub is_function: bool,
+    pub is_read_only: bool,
+    /// Whether a full server refuses it. `None` if its first write decides.
+    pub needs_room: Option<bool>,
+    /// It has a flag or an engine that only a server can judge.
+    pub has_strange_shebang: bool,
+    /// It can run where its keys are, as far as its flags tell.
+    pub allows_cluster: bool,
+}
+
+impl Source {
+    /// Fails as a server does for a script that it lacks.
+    pub fn of(context: &Context, call: &Call) -> Result<Self, Reply> {
+        let is_function = call.command.kind == Kind::Script(Script::Function);
+        let original = code::code_of(context, call)?;
+        let (shebang, _) = split_shebang(&original.text);
+        let mut words = str::from_utf8(shebang).unwrap_or("?").split_whitespace();
+        let has_lua = words.next().is_none_or(|engine| engine.eq_ignore_ascii_case("#!lua"));
+        let lists = words.map(|word| word.strip_prefix("flags=").unwrap_or("?"));
+        let flags: Vec<&str> = match is_function {
+            true => original.flags.iter().map(String::as_str).collect(),
+            false => lists.flat_map(|list| list.split(',')).filter(|it| !it.is_empty()).collect(),
+        };
+        let known =
+            ["no-writes", "allow-oom", "allow-stale", "no-cluster", "allow-cross-slot-keys"];
+        let (has_flags, no_writes) = (!shebang.is_empty(), flags.contains(&"no-writes"));
+        let is_read_only_call = call.command.flags.read_only_script;
+        if is_read_only_call && has_flags && !no_writes {
+            return Err(Reply::error(
+                "ERR Can not execute a script with write flag using *_ro command.",
+            ));
+        }
+        let text = &original.traceable[shebang.len()..];
+        let [before, after] = if is_function { AROUND_LIBRARY } else { [""; 2] }.map(str::as_bytes);
+        Ok(Self {
+            code: [before, text, after].concat(),
+            is_function,
+            is_read_only: is_read_only_call || no_writes,
+            needs_room: has_flags.then(|| !no_writes && !flags.contains(&"allow-oom")),
+            has_strange_shebang: !has_lua
+                || flags.iter().any(|flag| !known.contains(flag))
+                || has_flags && text.is_empty(),
+            allows_cluster: !flags.contains(&"no-cluster"),
+            original,
+        })
+    }
+
+    /// Whether it may look at what a PUBLISH returns, which costs another run to find out.
+    pub fn uses_message_counts(&self) -> bool {
+        let code = self.code.to_ascii_lowercase();
+        let places = ["publish'", "publish\""].map(|word| memmem::find_iter(&code, word));
+        places.into_iter().flatten().any(|at| {
+            let call = code[..at].iter().rposition(|byte| *byte == b'(').unwrap_or(0);
+            let is_name = |byte: &u8| byte.is_ascii_alphanumeric() || b"_.".contains(byte);
+            let name = code[..call].trim_ascii_end();
+            let before = name[..name.iter().rposition(|it| !is_name(it)).map_or(0, |it| it + 1)]
+                .trim_ascii_end();
+            let word = &before[before.iter().rposition(|it| !is_name(it)).map_or(0, |it| it + 1)..];
+            before.last().is_some_and(|byte| b"=(,{[+-*/<>".contains(byte))
+                || [&b"return"[..], b"if", b"elseif", b"while", b"until", b"and", b"or", b"not"]
+                    .contains(&word)
+        })
+    }
+
+    /// An error that the code has raised, as a server words it.
+    pub fn error(&self, text: &[u8], line: i64) -> Reply {
+        let chunk = if self.is_function { "user_function" } else { "user_script" };
+        let text = match text.strip_prefix(b"ERR user_script:") {
+            Some(rest) => [format!("ERR {chunk}:").as_bytes(), rest].concat(),
+            None => text.into(),
+        };
+        let place = format!(" script: {}, on @{chunk}:{}.", self.original.name, line.max(1));
+        Reply::error([&text, place.as_bytes()].concat())
+    }
+
+    /// What a server says of the code by itself, if it rejects it.
+    pub async fn rejection(&self, context: &Context) -> Option<Reply> {
+        let query = Query::read(&[b"SCRIPT", &b"LOAD"[..], &self.original.text]);
+        let error = context.own_gateway().try_run_anywhere(&query).await.err()?;
+        code::forget_rejected(context, &self.original, &error);
+        Some(error)
+    }
+
+    /// A compiler's error would be about the text around the code too.
+    pub async fn explain(&self, context: &Context, error: Reply) -> Reply {
+        match error.is_error_of("ERR Error compiling script") && !self.is_function {
+            true => self
+                .rejection(context)
+                .await
+                .filter(|it| !it.is_error_of("NOPERM"))
+                .unwrap_or(error),
+            false => error,
+        }
+    }
+}
+
+/// The shebang, without the end of its line, and the rest.
+pub fn split_shebang(text: &[u8]) -> (&[u8], &[u8]) {
+    let end = memchr::memchr(b'\n', text).unwrap_or(text.len());
+    text.split_at(if text.starts_with(b"#!") { end } else { 0 })
+}

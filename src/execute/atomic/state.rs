@@ -1,0 +1,83 @@
+//! What the workers share for atomic keys.
+
+use std::time::{Duration, Instant};
+
+use dashmap::DashMap;
+use prometheus::{IntCounter, IntCounterVec, IntGauge};
+use tokio::sync::Notify;
+
+use super::commit::turns::Turns;
+use crate::metrics::Metrics;
+
+/// The least time between two log lines about one command.
+const LOG_INTERVAL: Duration = Duration::from_secs(60);
+
+pub struct State {
+    pub(super) turns: Turns,
+    pub(super) sweep_is_due: Notify,
+    logged_at: DashMap<usize, Instant>,
+    pub in_force: IntGauge,
+    pub(super) transactions: IntCounterVec,
+    pub(super) waits: IntCounter,
+    pub(super) reruns: IntCounterVec,
+    pub(super) rescues: IntCounterVec,
+    pub(super) copied_bytes: IntCounter,
+    pub(super) slow_scripts: IntCounter,
+}
+
+impl State {
+    pub fn new(metrics: &Metrics) -> Self {
+        Self {
+            turns: Turns::default(),
+            sweep_is_due: Notify::new(),
+            logged_at: DashMap::new(),
+            in_force: metrics.gauge(
+                "atomic_in_force",
+                "Whether this proxy has keyspace.atomic, and all others have it too.",
+            ),
+            transactions: metrics.counters(
+                "atomic_transactions_total",
+                "Commands on atomic keys that locked their slots.",
+                &["command"],
+            ),
+            waits: metrics.counter(
+                "atomic_waits_total",
+                "Commands on atomic keys that had to wait for a lock.",
+            ),
+            reruns: metrics.counters_by(
+                "atomic_reruns_total",
+                "Runs that were thrown away: a script needed more keys, or a lock was lost.",
+                "reason",
+                &["keys", "locks"],
+            ),
+            rescues: metrics.counters_by(
+                "atomic_rescues_total",
+                "Transactions that were left halfway and that this proxy completed or stopped.",
+                "outcome",
+                &["completed", "stopped"],
+            ),
+            copied_bytes: metrics.counter(
+                "atomic_copied_bytes_total",
+                "Bytes of values that were copied for scripts and commands on atomic keys.",
+            ),
+            slow_scripts: metrics.counter(
+                "atomic_slow_scripts_total",
+                "Scripts on atomic keys that ran several times or copied much. A group is faster.",
+            ),
+        }
+    }
+
+    /// Has all slots searched for what a transaction has left behind.
+    pub fn ask_for_sweep(&self) {
+        self.sweep_is_due.notify_one();
+    }
+
+    /// Whether a line about the command with this index may be logged now.
+    pub(super) fn may_log(&self, command: usize) -> bool {
+        let is_due = self.logged_at.get(&command).is_none_or(|at| at.elapsed() >= LOG_INTERVAL);
+        if is_due {
+            self.logged_at.insert(command, Instant::now());
+        }
+        is_due
+    }
+}

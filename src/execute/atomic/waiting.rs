@@ -1,0 +1,132 @@
+//! Blocking commands on atomic keys. A node would pop under a lock, so the proxy does the waiting,
+//! and runs the form that does not block whenever a key may have something.
+
+use std::cell::Cell;
+
+use super::commit::nodes::Nodes;
+use super::commit::record::Op;
+use super::single;
+use crate::cluster::Waited;
+use crate::command::{AcrossSlots, Call, Take, stream_options};
+use crate::execute::across::{Availability, Collection, Read, Waiter, Want, resolve_last_ids};
+use crate::execute::blocking::Timeout;
+use crate::execute::context::Context;
+use crate::execute::{self, Cause, Interrupt};
+use crate::keyspace::{quoted, slot_of};
+use crate::resp::{Reply, RequestBuf};
+
+/// Takes a client's call that blocks.
+pub async fn run(context: &Context, call: &Call, interrupt: &Interrupt) -> Result<Reply, Reply> {
+    let timeout = match Timeout::start(call) {
+        Ok(Some(timeout)) => timeout,
+        // The first attempt finds the error that a server would report.
+        Err(_) => return single::run(context, call).await,
+        Ok(None) => {
+            let why = "a module's command cannot wait for keys that keyspace.atomic covers";
+            return Err(execute::unsupported(call.command, why));
+        }
+    };
+    let stored = execute::prepare(context, call.clone())?;
+    let stored = timeout.unless_held(context, resolve_last_ids(context, &stored)).await?;
+    let call = &with_own_keys(call, &stored);
+    let wants = wants(context, &stored);
+    let count = wants.len();
+    let number = context.services().across.next_waiter();
+    let mut waiter = Waiter::new(context, wants, Some((timeout, interrupt)), number);
+    if !stored.spans_slots() {
+        waiter = waiter.in_one_slot();
+    }
+    let is_first = Cell::new(true);
+    let attempt = async || {
+        let states = waiter.look_at_keys(count).await?;
+        let is_first = is_first.replace(false);
+        let Some(call) = on_available_keys(call, &states, is_first) else { return Ok(None) };
+        let reply = single::run(context, &call).await?;
+        let outwaits_type = !is_first && call.command.flags.read_only
+            || !is_first && call.command.across_slots == AcrossSlots::FirstOf;
+        Ok(Some(reply).filter(|it| !(it.is_null() || outwaits_type && it.is_error_of("WRONGTYPE"))))
+    };
+    let reply =
+        waiter.serve(attempt).await?.unwrap_or_else(|| Reply::null_array(context.protocol()));
+    if interrupt.cause() == Some(Cause::ClientLeft) {
+        put_back(context, call, &reply).await;
+    }
+    Ok(reply)
+}
+
+/// The stored call, whose ids are resolved, with the client's own names.
+fn with_own_keys(call: &Call, stored: &Call) -> Call {
+    let mut args = Vec::from_iter(stored.view().args());
+    call.key_positions.iter().for_each(|key| args[key.index] = call.view().arg(key.index));
+    Call { request: RequestBuf::new(&args), ..call.clone() }
+}
+
+fn wants(context: &Context, call: &Call) -> Vec<Want> {
+    let (kind, count) = match call.command.takes {
+        None if stream_options(call.view()).keys.is_empty() => return Vec::new(),
+        None => return Read::parse(context, call).wants(),
+        Some(Take::Pop(end) | Take::MultiPop([end, _])) if !end.is_of_list() => {
+            (Collection::SortedSet, usize::MAX)
+        }
+        Some(Take::Element(_)) => (Collection::List, 1),
+        Some(_) => (Collection::List, usize::MAX),
+    };
+    call.keys().take(count).map(|key| Want { key: key.into(), kind, detail: vec![] }).collect()
+}
+
+/// The call without the keys that are owed to earlier waiters. An empty key stays, as a transaction
+/// that has committed may be about to fill it.
+fn on_available_keys(call: &Call, states: &[Availability], is_first: bool) -> Option<Call> {
+    let is_open = |state: &&Availability| match state {
+        Availability::Nothing | Availability::Something => true,
+        Availability::WrongType(_) => is_first || call.command.across_slots != AcrossSlots::FirstOf,
+        Availability::Owed | Availability::Pending => false,
+    };
+    if states.iter().all(|state| is_open(&state)) {
+        return Some(call.clone());
+    }
+    if call.command.across_slots != AcrossSlots::FirstOf {
+        let reads =
+            call.command.takes.is_none() && (is_first || states.iter().any(|it| is_open(&it)));
+        return reads.then(|| call.clone());
+    }
+    let keys = call.keys().zip(states).take_while(|(_, it)| !matches!(it, Availability::Pending));
+    let keys = Vec::from_iter(keys.filter(|(_, state)| is_open(state)).map(|(key, _)| key));
+    let (first, count) = (call.key_positions.first()?.index, keys.len().to_string());
+    let mut args = Vec::from_iter(call.view().args());
+    args.splice(first..first + states.len(), keys.iter().copied());
+    if matches!(call.command.takes, Some(Take::MultiPop(_))) {
+        args[first - 1] = count.as_bytes();
+    }
+    (!keys.is_empty()).then(|| Call::new(call.command, RequestBuf::new(&args)))
+}
+
+/// Undoes a pop whose client has left. What a move or a group has taken is safe where it is.
+async fn put_back(context: &Context, call: &Call, reply: &Reply) {
+    fn strings_of(reply: &Reply) -> Vec<Vec<u8>> {
+        match reply.as_bytes() {
+            Some(string) => vec![string.into()],
+            None => reply.elements().flat_map(|element| strings_of(&element)).collect(),
+        }
+    }
+    let taken = strings_of(reply);
+    let (Some(end), [key, taken @ ..]) =
+        (call.popped_end().filter(|_| !reply.is_error()), &taken[..])
+    else {
+        return;
+    };
+    Waited::reset();
+    let stored = context.names().stored(context.db, key);
+    // The last element popped goes back first, and a score goes before its member.
+    let undo = |values: &[Vec<u8>]| {
+        let condition = (!end.is_of_list()).then_some(&b"NX"[..]);
+        let start = [end.push().as_bytes(), &stored].into_iter().chain(condition);
+        Op::write(&Vec::from_iter(start.chain(values.iter().rev().map(Vec::as_slice))))
+    };
+    let ops = Vec::from_iter(taken.rchunks(1024).map(undo));
+    let result = Nodes::new(context).insert(slot_of(&stored), ops).await;
+    if let Err(error) = result {
+        let what = format!("what {} took from {}", call.command.name, quoted(key));
+        tracing::error!("{what} for a client that had left was not put back: {}", error.text());
+    }
+}
