@@ -47,21 +47,22 @@ impl Source {
             ["no-writes", "allow-oom", "allow-stale", "no-cluster", "allow-cross-slot-keys"];
         let (has_flags, no_writes) = (!shebang.is_empty(), flags.contains(&"no-writes"));
         let is_read_only_call = call.command.flags.read_only_script;
-        if is_read_only_call && has_flags && !no_writes {
+        let text = &original.traceable[shebang.len()..];
+        let has_strange_shebang = !has_lua
+            || flags.iter().any(|flag| !known.contains(flag))
+            || has_flags && text.is_empty();
+        if is_read_only_call && has_flags && !no_writes && !has_strange_shebang {
             return Err(Reply::error(
                 "ERR Can not execute a script with write flag using *_ro command.",
             ));
         }
-        let text = &original.traceable[shebang.len()..];
         let [before, after] = if is_function { AROUND_LIBRARY } else { [""; 2] }.map(str::as_bytes);
         Ok(Self {
             code: [before, text, after].concat(),
             is_function,
             is_read_only: is_read_only_call || no_writes,
             needs_room: has_flags.then(|| !no_writes && !flags.contains(&"allow-oom")),
-            has_strange_shebang: !has_lua
-                || flags.iter().any(|flag| !known.contains(flag))
-                || has_flags && text.is_empty(),
+            has_strange_shebang,
             allows_cluster: !flags.contains(&"no-cluster"),
             original,
         })
@@ -85,13 +86,20 @@ impl Source {
     }
 
     /// An error that the code has raised, as a server words it.
-    pub fn error(&self, text: &[u8], line: i64) -> Reply {
+    pub async fn error(&self, context: &Context, raised: &Reply, line: i64) -> Reply {
+        let text = raised.as_bytes().unwrap_or_default();
+        // Some releases of Valkey leave the name out.
+        let sample = Query::read(&["EVAL", "error('')", "0"]);
+        let is_nameless = context.facts().is_valkey()
+            && (context.own_gateway().try_run_anywhere(&sample).await)
+                .is_err_and(|error| error.text().contains(" script: on @"));
+        let name = if is_nameless { String::new() } else { format!("{}, ", self.original.name) };
         let chunk = if self.is_function { "user_function" } else { "user_script" };
         let text = match text.strip_prefix(b"ERR user_script:") {
             Some(rest) => [format!("ERR {chunk}:").as_bytes(), rest].concat(),
             None => text.into(),
         };
-        let place = format!(" script: {}, on @{chunk}:{}.", self.original.name, line.max(1));
+        let place = format!(" script: {name}on @{chunk}:{}.", line.max(1));
         Reply::error([&text, place.as_bytes()].concat())
     }
 

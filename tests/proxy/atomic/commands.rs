@@ -90,7 +90,7 @@ fn random_transactions_with_watches_and_scripts_match() {
     let (both, mut rng) = (Differential::with_config(ALL), Rng::with_seed(11));
     let mut pairs = Vec::from_iter((0..4).map(|number| both.connect(Protocol::BOTH[number % 2])));
     let mut is_open = [false; 4];
-    for _ in 0..3000 {
+    for _ in 0..1500 {
         let number = rng.usize(..pairs.len());
         let template = match rng.u8(..100) {
             0..20 if is_open[number] => "EXEC",

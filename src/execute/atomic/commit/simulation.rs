@@ -418,7 +418,7 @@ fn explore(seed: u64, bug: Option<Bug>) -> Result<u32, String> {
 
 #[test]
 fn transactions_are_serializable_whatever_befalls_a_proxy_at_any_step() {
-    let histories: u32 = (0..60).map(|seed| explore(seed, None).unwrap()).sum();
+    let histories: u32 = (0..80).map(|seed| explore(seed, None).unwrap()).sum();
     assert!(histories > 4000, "{histories}");
 }
 

@@ -12,7 +12,7 @@ use std::collections::{BTreeSet, HashMap};
 use bytes::Bytes;
 
 pub use self::run::{Body, Name};
-use self::run::{Change, Report, Run, Value, split_number};
+use self::run::{Change, Report, Run, Value, split_number, unreadable};
 use super::commit::nodes::Nodes;
 use super::commit::protocol::{Answers, Locks, together};
 use super::commit::record::{Manner, Op, Parts};
@@ -192,9 +192,8 @@ impl<'a> Copies<'a> {
         {
             return Err(scope::refuse_mixture(context, "the script", &readable(name)));
         }
-        let forged = || Reply::refusal("the script did not run: its report could not be read");
         let call_of = |request: RequestBuf| {
-            let command = context.commands().find(request.view()).ok_or_else(forged)?;
+            let command = context.commands().find(request.view()).ok_or_else(unreadable)?;
             Ok::<_, Reply>(Call::new(command, request))
         };
         let mut effects = Vec::new();
@@ -223,7 +222,7 @@ impl<'a> Copies<'a> {
                         let args = names::stored_args(
                             context.names(),
                             name.0,
-                            call.as_ref().ok_or_else(forged)?,
+                            call.as_ref().ok_or_else(unreadable)?,
                         );
                         effects.push(Op { manner: Manner::Write, request: RequestBuf::new(&args) });
                     }
@@ -238,7 +237,7 @@ impl<'a> Copies<'a> {
         }
         for request in report.messages {
             let call = Some(call_of(request)?).filter(|it| it.command.kind == Kind::Publish);
-            let call = call.ok_or_else(forged)?;
+            let call = call.ok_or_else(unreadable)?;
             rights::check(context, &Vec::from_iter(call.view().args())).await?;
             plan.add_message(None, call);
         }
@@ -264,7 +263,6 @@ fn settled_slot(context: &Context) -> Slot {
 
 /// What no single node can tell a script: which keys match, or how many receive a message.
 async fn answer(context: &Context, question: &Bytes) -> Result<Vec<Bytes>, Reply> {
-    let unreadable = || Reply::refusal("the script did not run: its report could not be read");
     let (kind, rest) = question.split_at(memchr::memchr(b' ', question).ok_or_else(unreadable)?);
     let (db, argument) =
         split_number(&question.slice_ref(&rest[1..]), b' ').ok_or_else(unreadable)?;

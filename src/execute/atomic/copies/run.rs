@@ -12,10 +12,18 @@ use crate::execute::atomic::commit::record::record_key;
 use crate::execute::atomic::source::Source;
 use crate::execute::context::Context;
 use crate::keyspace::{Slot, own_key};
-use crate::resp::{Reply, RequestBuf};
+use crate::resp::{Fault, Reply, RequestBuf};
 
 /// The body gets stand-ins for these globals. It starts on the first line, to keep its line numbers.
 const HEAD: &str = "local body=function(redis,server,KEYS,ARGV,_G,pcall,xpcall,loadstring,...)";
+
+/// Only a script that has tampered with the code around it can cause this.
+const UNREADABLE: Reply =
+    Reply::fixed(b"-ERR slotmux: the script did not run: its report could not be read\r\n");
+
+pub fn unreadable() -> Reply {
+    UNREADABLE.with_fault(Some(Fault::Refused))
+}
 
 /// A key by its database and the name that clients know.
 pub type Name = (u32, Bytes);
@@ -67,6 +75,8 @@ pub struct Report {
     /// The name of the first command that writes.
     pub first_write: String,
     pub reply: Reply,
+    /// The line at which the body raised the error that is its reply.
+    failed_at: Option<i64>,
 }
 
 impl Run<'_> {
@@ -81,12 +91,17 @@ impl Run<'_> {
         }
         // The client's own user runs it, so that a script can do no more than that user may.
         let reply = script.run(&context.gateway, self.home, &args, Effect::Read).await?;
-        match (reply.into_result(), self.body) {
-            (Err(error), Body::Script(source, _)) => Err(source.explain(context, error).await),
-            (result, _) => self.report(&result?).ok_or_else(|| {
-                Reply::refusal("the script did not run: its report could not be read")
-            }),
+        let reply = match (reply.into_result(), self.body) {
+            (Err(error), Body::Script(source, _)) => {
+                return Err(source.explain(context, error).await);
+            }
+            (result, _) => result?,
+        };
+        let mut report = self.report(&reply).ok_or_else(unreadable)?;
+        if let (Some(line), Body::Script(source, _)) = (report.failed_at, self.body) {
+            report.reply = source.error(context, &report.reply, line).await;
         }
+        Ok(report)
     }
 
     /// With the number of the body's last line.
@@ -189,17 +204,15 @@ impl Run<'_> {
                 value,
             ))
         };
-        let reply = match (text(failure), self.body) {
-            (Some(error), Body::Script(source, _)) => source.error(&error, line.as_integer()?),
-            (Some(error), Body::Commands(_)) => Reply::error(error),
-            (None, _) => unwrapped(result, self.context.protocol()),
-        };
+        let reply =
+            text(failure).map_or_else(|| unwrapped(result, self.context.protocol()), Reply::error);
         Some(Report {
             problem: text(problem).map(|_| problem.text()),
             touched: touched.elements().map(key).collect::<Option<_>>()?,
             questions: questions.elements().map(|it| text(&it)).collect::<Option<_>>()?,
             messages: requests(messages)?,
             first_write: first_write.text(),
+            failed_at: text(failure).and(line.as_integer()),
             reply,
         })
     }
