@@ -71,7 +71,10 @@ impl Contender {
     /// The same proxy, which writes its count of instructions to `profile` when it stops.
     pub fn under_callgrind(&self, profile: &Path) -> Self {
         let output = format!("--callgrind-out-file={}", profile.display());
-        Self { wrapper: vec!["valgrind".into(), "--tool=callgrind".into(), output], ..self.clone() }
+        // Under valgrind every request would count as slow, and be logged.
+        let threshold = "SLOTMUX_CLIENTS_SLOWLOG_THRESHOLD=1h";
+        let wrapper = ["env", threshold, "valgrind", "--tool=callgrind", &output];
+        Self { wrapper: wrapper.map(String::from).to_vec(), ..self.clone() }
     }
 
     /// Returns once the proxy has served a write.

@@ -15,7 +15,9 @@ use super::worker::DropReason;
 use super::{forward, intake};
 use crate::cluster::Waited;
 use crate::net::{Inbox, LARGE, Piece, TURN_BYTES};
-use crate::resp::{Limits, Parsed, ProtocolError, Reply, RequestBuf, RequestParser};
+use crate::resp::{
+    Limits, Parsed, ProtocolError, Reply, Request, RequestBuf, RequestParser, ShortRequests,
+};
 
 /// The work of one turn, in plain requests. A client with more to do lets the others go first.
 const TURN: u32 = 1024;
@@ -37,11 +39,18 @@ enum Stall {
     Turn,
 }
 
+/// What a request has led to, if not to the next one.
+enum SlowWork {
+    Parked(Box<RequestBuf>),
+    Operation(Work),
+}
+
 pub struct Connection {
     client: Rc<Client>,
     registry: Rc<Registry>,
     inbox: Inbox,
-    parser: RequestParser,
+    /// Present while it has seen part of a request, and until the turn ends.
+    parser: Option<Box<RequestParser>>,
     /// The least length of the request that the inbox starts with.
     needed: usize,
     has_ended: bool,
@@ -59,7 +68,7 @@ impl Connection {
             client,
             registry,
             inbox: Inbox::default(),
-            parser: RequestParser::default(),
+            parser: None,
             needed: 0,
             has_ended: false,
             work_left: TURN,
@@ -75,7 +84,7 @@ impl Connection {
         self.work_left = TURN;
         let result = self.serve(cx);
         self.inbox.release(self.client.socket.wire.reactor());
-        self.parser.shrink();
+        self.parser.take_if(|parser| !parser.is_suspended());
         intake::set_unread(&self.client.socket, self.inbox.unread().len());
         result
     }
@@ -215,7 +224,7 @@ impl Connection {
         loop {
             if let Some(request) = owned.take() {
                 socket.usage.current.set(0);
-                match dispatch_owned(&mut dispatcher, &request) {
+                match dispatch_any(&mut dispatcher, request.view()) {
                     Flow::Next => continue,
                     Flow::Park => {
                         socket.usage.current.set(request.raw().len());
@@ -225,6 +234,28 @@ impl Connection {
                 }
                 return None;
             }
+            if !self.parser.as_ref().is_some_and(|parser| parser.is_suspended()) {
+                let (unread, work_left) = (self.inbox.unread(), &mut self.work_left);
+                let (length, slow_work) = dispatch_short(
+                    &mut dispatcher,
+                    socket,
+                    unread,
+                    limits,
+                    output_limit,
+                    work_left,
+                );
+                if length > 0 {
+                    self.inbox.consume(length);
+                    self.needed = 0;
+                }
+                if let Some(slow_work) = slow_work {
+                    match slow_work {
+                        SlowWork::Parked(request) => self.parked = Some(request),
+                        SlowWork::Operation(work) => self.operation = Some((work, false)),
+                    }
+                    return None;
+                }
+            }
             if self.inbox.unread().is_empty() || !socket.is_open() {
                 return Some(Stall::Input);
             }
@@ -233,10 +264,11 @@ impl Connection {
             }
             let Some(work_left) = self.work_left.checked_sub(1) else { return Some(Stall::Turn) };
             (self.needed, self.work_left) = (0, work_left);
-            match self.parser.parse(self.inbox.unread(), limits) {
+            let parser = self.parser.get_or_insert_default();
+            match parser.parse(self.inbox.unread(), limits) {
                 Ok(Parsed::Request(length)) if length < LARGE => {
-                    let request = self.parser.request(&self.inbox.unread()[..length]);
-                    match dispatcher.dispatch(request) {
+                    let request = parser.request(&self.inbox.unread()[..length]);
+                    match dispatch_any(&mut dispatcher, request) {
                         Flow::Next => {
                             self.inbox.consume(length);
                             continue;
@@ -249,7 +281,7 @@ impl Connection {
                 }
                 Ok(Parsed::Request(length)) => {
                     socket.note_heavy();
-                    owned = Some(Box::new(self.parser.request_buf(self.inbox.take(length))));
+                    owned = Some(Box::new(parser.request_buf(self.inbox.take(length))));
                 }
                 Ok(Parsed::Inline(_, request)) if is_http_request_line(request.view()) => {
                     socket.drop_for(DropReason::Http);
@@ -311,10 +343,38 @@ impl Connection {
     }
 }
 
-/// Keeps a second copy of the inlined request path out of the loop.
+/// The loop that most requests take. It stops at anything unusual, and returns how far it came.
 #[inline(never)]
-fn dispatch_owned(dispatcher: &mut Dispatcher<'_>, request: &RequestBuf) -> Flow {
-    dispatcher.dispatch(request.view())
+fn dispatch_short(
+    dispatcher: &mut Dispatcher<'_>,
+    socket: &Socket,
+    unread: &[u8],
+    limits: &Limits,
+    output_limit: usize,
+    work_left: &mut u32,
+) -> (usize, Option<SlowWork>) {
+    let (mut requests, mut rest) = (ShortRequests::new(limits, LARGE - 1), unread);
+    let mut slow_work = None;
+    while *work_left > 0
+        && socket.takes_request(output_limit)
+        && let Some(request) = requests.find(rest)
+    {
+        *work_left -= 1;
+        rest = &rest[request.raw().len()..];
+        slow_work = Some(match dispatcher.dispatch(request) {
+            Flow::Next => continue,
+            Flow::Park => SlowWork::Parked(Box::new(request.to_buf())),
+            Flow::Run(operation) => SlowWork::Operation(operation),
+        });
+        break;
+    }
+    (unread.len() - rest.len(), slow_work)
+}
+
+/// Keeps further copies of the inlined request path out of the program.
+#[inline(never)]
+fn dispatch_any(dispatcher: &mut Dispatcher<'_>, request: Request<'_>) -> Flow {
+    dispatcher.dispatch(request)
 }
 
 #[inline(always)]

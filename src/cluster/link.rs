@@ -1,10 +1,9 @@
 //! A pipelined connection to a node, shared by the clients of a worker.
 //!
 //! ```text
-//! send ──► wire ──────────────────────────► node
-//!   └────► pending (who asked, in order)     │
-//!   └────► retained (the request's bytes)    ▼
-//!                      Receiver ◄── next reply is for the oldest pending request
+//! send ──► backlog (the requests' bytes) ──► wire ──► node
+//!   └────► batches (who asked, in order)               │
+//!                      Receiver ◄── the next reply is for the oldest request
 //! ```
 //!
 //! Requests past the [`Window`] are held back, and go on the wire as replies come in.
@@ -12,11 +11,13 @@
 //! A link is never repaired. When it ends, every pending request learns whether it was written,
 //! and the next request opens a new link, so a late reply cannot reach the wrong client.
 
+mod queue;
+
 use std::cell::{Cell, RefCell};
 use std::collections::{HashSet, VecDeque};
 use std::io;
 use std::ops::ControlFlow;
-use std::rc::Rc;
+use std::rc::{Rc, Weak};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -24,12 +25,13 @@ use tokio::sync::oneshot;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
-use super::exchange::{Errors, Exception};
+pub use self::queue::{Delivery, Receiver};
+use self::queue::{Queue, Requester, finish};
+use super::exchange::Exception;
 use super::pipe::{Frames, serve_pipe};
 use super::routes::Routes;
-use super::window::Window;
 use super::{Connection, LinkSet, Node, Outcome, Query, Refusal, Sending, Watches};
-use crate::net::{LARGE, Piece, Reactor, Wire};
+use crate::net::{Output, Piece, Reactor, Wire};
 use crate::resp::Reply;
 
 const HEAVY_REPLY: usize = 64 << 10;
@@ -43,66 +45,13 @@ thread_local! {
     static HELD_BACK: Cell<u64> = const { Cell::new(0) };
 }
 
-/// Told what became of a request. What it sends on the same link from within the call is held back
-/// until the replies that have arrived are delivered.
-pub trait Receiver {
-    fn receive(self: Rc<Self>, ticket: u64, delivery: Delivery<'_>);
-
-    /// Whether the request can word its own error like a refusal, which then arrives as a reply.
-    fn is_script(&self, ticket: u64) -> bool;
-
-    /// Whether its request must keep its order with those of other receivers.
-    fn acts_for_others(&self) -> bool {
-        false
-    }
-
-    /// Whether its requests need to keep their order only among themselves.
-    fn may_be_passed(&self) -> bool {
-        false
-    }
-}
-
-pub struct Delivery<'a> {
-    pub outcome: Outcome<Piece<'a>>,
-    /// The bytes that were sent, for a retry.
-    pub request: Piece<'a>,
-    pub micros: u64,
-    pub node: &'a Rc<Node>,
-}
-
-/// Who waits for a reply.
-struct Requester {
-    receiver: Rc<dyn Receiver>,
-    ticket: u64,
-    since: u64,
-}
-
-struct Pending {
-    requester: Requester,
-    /// The length of the request in `retained`; zero if it is in `retained_large`.
-    retained: u32,
-    /// Replies to pass over before the one that is wanted.
-    earlier_replies: u32,
-}
-
 /// A request that is not on the wire yet.
 struct HeldBack {
     requester: Requester,
+    ticket: u64,
     request: Bytes,
-    earlier_replies: u32,
     /// Lower on older requests, across the thread's links.
     number: u64,
-}
-
-struct Queue {
-    pending: VecDeque<Pending>,
-    window: Window,
-    retained: Vec<u8>,
-    retained_start: usize,
-    retained_large: VecDeque<Bytes>,
-    /// Where the oldest pending request starts in the stream of all bytes sent.
-    answered_bytes: u64,
-    errors: Errors,
 }
 
 pub struct Link {
@@ -110,6 +59,8 @@ pub struct Link {
     pub(super) set: LinkSet,
     wire: Rc<Wire>,
     queue: RefCell<Queue>,
+    /// Itself, unless the reactor has been given it to flush.
+    unlisted: Cell<Weak<Self>>,
     /// Between turns, it is empty unless the window is full.
     held_back: RefCell<VecDeque<HeldBack>>,
     is_established: Cell<bool>,
@@ -133,7 +84,8 @@ impl Link {
         reactor: Rc<Reactor>,
         reply_budget: usize,
     ) -> Rc<Self> {
-        Rc::new(Self {
+        Rc::new_cyclic(|link| Self {
+            unlisted: Cell::new(link.clone()),
             node,
             set,
             last_prompt: Cell::new(0),
@@ -166,6 +118,27 @@ impl Link {
         self.enqueue(request, 0, receiver, ticket);
     }
 
+    /// Like [`Self::send`], for a receiver that may send many commands in a row.
+    #[inline(always)]
+    pub fn send_for(
+        &self,
+        request: Piece<'_>,
+        receiver: &Rc<impl Receiver + 'static>,
+        ticket: u64,
+    ) {
+        match self.queue.try_borrow_mut() {
+            Ok(mut queue) if queue.has_room() => {
+                let name = Rc::as_ptr(receiver).addr();
+                if queue.open_batch != name {
+                    self.begin_batch(&mut queue, self.requester(receiver.clone(), 0));
+                    queue.open_batch = name;
+                }
+                queue.backlog.push(ticket, request, &self.wire);
+            }
+            _ => self.hold_back(request, self.requester(receiver.clone(), 0), ticket),
+        }
+    }
+
     /// Queues a query at once, so that calls go out in the order in which they are made.
     pub fn call(
         &self,
@@ -189,7 +162,11 @@ impl Link {
         scripts.insert(digest)
     }
 
-    #[inline(always)]
+    #[inline]
+    fn requester(&self, receiver: Rc<dyn Receiver>, earlier_replies: u32) -> Requester {
+        Requester { receiver, since: self.wire.reactor().now(), earlier_replies }
+    }
+
     fn enqueue(
         &self,
         request: Piece<'_>,
@@ -197,77 +174,63 @@ impl Link {
         receiver: Rc<dyn Receiver>,
         ticket: u64,
     ) {
-        let requester = Requester { receiver, ticket, since: self.wire.reactor().now() };
+        let requester = self.requester(receiver, earlier_replies);
         match self.queue.try_borrow_mut() {
-            Ok(mut queue) if queue.pending.len() < queue.window.size => {
-                self.write(&mut queue, request, earlier_replies, requester);
+            Ok(mut queue) if queue.has_room() => {
+                self.begin_batch(&mut queue, requester);
+                queue.backlog.push(ticket, request, &self.wire);
             }
-            _ => self.hold_back(request, earlier_replies, requester),
+            _ => self.hold_back(request, requester, ticket),
         }
     }
 
-    #[inline(always)]
-    fn write(
-        &self,
-        queue: &mut Queue,
-        request: Piece<'_>,
-        earlier_replies: u32,
-        requester: Requester,
-    ) {
-        self.wire.put(request);
-        let retained = match request {
-            Piece::Small(bytes) => {
-                queue.retained.extend_from_slice(bytes);
-                bytes.len() as u32
-            }
-            Piece::Large(bytes) => {
-                queue.retained_large.push_back(bytes.clone());
-                0
-            }
-        };
-        queue.pending.push_back(Pending { requester, retained, earlier_replies });
+    fn begin_batch(&self, queue: &mut Queue, requester: Requester) {
+        queue.begin_batch(requester);
+        if let Some(link) = self.unlisted.take().upgrade() {
+            self.wire.reactor().flush_later(link);
+        }
     }
 
     #[cold]
-    fn hold_back(&self, request: Piece<'_>, earlier_replies: u32, requester: Requester) {
+    fn hold_back(&self, request: Piece<'_>, requester: Requester, ticket: u64) {
         let (request, number) = (request.to_bytes(), HELD_BACK.replace(HELD_BACK.get() + 1));
-        self.held_back.borrow_mut().push_back(HeldBack {
-            requester,
-            request,
-            earlier_replies,
-            number,
-        });
+        self.held_back.borrow_mut().push_back(HeldBack { requester, ticket, request, number });
     }
 
     /// Sends what is held back until `most` requests are in flight.
     fn release(&self, queue: &mut Queue, most: usize) {
-        while queue.pending.len() < most
+        let mut batch = None;
+        while queue.backlog.len() < most
             && let Some(held) = self.held_back.borrow_mut().pop_front()
         {
-            if queue.pending.is_empty() {
+            if queue.backlog.is_empty() {
                 self.last_progress.set(self.wire.reactor().now());
             }
-            self.write(queue, Piece::of(&held.request), held.earlier_replies, held.requester);
+            let own = (held.requester.name(), held.requester.since);
+            if batch.replace(own) != Some(own) {
+                self.begin_batch(queue, held.requester);
+            }
+            queue.backlog.push(held.ticket, Piece::of(&held.request), &self.wire);
         }
     }
 
     /// A client is not known to be heavy until its first large reply, when the rest of its burst is
     /// already here. So are those that have asked for the same.
     #[cold]
-    fn let_light_clients_pass(&self, queue: &Queue) {
-        let Some((oldest, request)) = queue.oldest() else { return };
-        let name = |requester: &Requester| Rc::as_ptr(&requester.receiver).addr();
+    fn let_light_clients_pass(&self, queue: &mut Queue) {
+        let oldest = queue.oldest().map(|it| it.name());
+        let Some((oldest, (_, request))) = oldest.zip(queue.backlog.oldest()) else { return };
         let is_alike =
-            |held: &&HeldBack| held.request == request && held.requester.receiver.may_be_passed();
-        let mut heavy = HashSet::from([name(&oldest.requester)]);
+            |held: &&HeldBack| held.request == *request && held.requester.receiver.may_be_passed();
+        let mut heavy = HashSet::from([oldest]);
         heavy.extend(
             (self.held_back.borrow().iter().take(MOST_PASSING))
                 .filter(is_alike)
-                .map(|held| name(&held.requester)),
+                .map(|held| held.requester.name()),
         );
         let is_movable = |held: &HeldBack| !held.requester.receiver.acts_for_others();
         if self.held_back.borrow().iter().take(MOST_PASSING).all(is_movable) {
-            self.reorder_held_back(|held| heavy.contains(&name(&held.requester)));
+            self.reorder_held_back(|held| heavy.contains(&held.requester.name()));
         }
     }
 
@@ -292,7 +255,7 @@ impl Link {
 
     /// Whether the node has been sent a request that it has not answered.
     pub(super) fn awaits_reply(&self) -> bool {
-        !self.queue.try_borrow().is_ok_and(|queue| queue.pending.is_empty())
+        !self.queue.try_borrow().is_ok_and(|queue| queue.backlog.is_empty())
     }
 
     pub(super) fn is_idle(&self) -> bool {
@@ -329,14 +292,17 @@ impl Link {
     fn deliver_all(&self, frames: &mut Frames, routes: &Routes) -> io::Result<()> {
         let (queue, now) = (&mut *self.queue.borrow_mut(), self.wire.reactor().now());
         self.last_progress.set(now);
-        if let Some(oldest) = queue.pending.front() {
-            self.wire.reactor().pacer.note_round_trip(now - oldest.requester.since);
+        if let Some(oldest) = queue.oldest() {
+            self.wire.reactor().pacer.note_round_trip(now - oldest.since);
         }
-        let (in_flight, mut largest) = (queue.pending.len(), 0);
+        let (in_flight, mut largest) = (queue.backlog.len(), 0);
         let waiting = in_flight + self.held_back.borrow().len();
-        frames.for_each(
+        frames.for_each_left(
+            queue,
             #[inline(always)]
-            |reply| {
+            |queue, bytes| queue.finish_short(bytes, &self.node, now),
+            #[inline(always)]
+            |queue, reply| {
                 if reply.len() > largest {
                     largest = reply.len();
                     if largest >= HEAVY_REPLY && self.set.is_for_light_clients() {
@@ -349,7 +315,7 @@ impl Link {
         if frames.is_interrupted {
             return Err(io::Error::other("it sent a reply that nobody asked for"));
         }
-        let answered = in_flight - queue.pending.len();
+        let answered = in_flight - queue.backlog.len();
         largest = largest.max(frames.needed);
         queue.window.note_replies(answered, largest, waiting);
         // Each link's window could otherwise be added to what is over the limit.
@@ -361,7 +327,7 @@ impl Link {
             routes.throttle.changed.notify_one();
         }
         self.release(queue, queue.window.size);
-        queue.compact();
+        queue.backlog.compact();
         Ok(())
     }
 
@@ -374,25 +340,26 @@ impl Link {
         now: u64,
         watches: &Watches,
     ) -> ControlFlow<()> {
-        match (reply.first(), queue.pending.front_mut()) {
+        match (reply.first(), queue.oldest()) {
             (Some(b'>'), _) => watches.on_push(&Reply::from_raw(reply.to_bytes())),
             (_, None) => return ControlFlow::Break(()),
             (_, Some(oldest)) if oldest.earlier_replies > 0 => {
                 oldest.earlier_replies -= 1;
                 queue.errors.note_earlier(&reply);
             }
-            (first, _) if first == Some(&b'-') || queue.errors.has_any() => {
-                self.deliver_error(queue, reply, now)
-            }
-            _ => self.finish_oldest(queue, Outcome::Replied(reply), now),
+            (first, _) => match first == Some(&b'-') || queue.errors.has_any() {
+                true => self.deliver_error(queue, reply, now),
+                false => queue.finish_oldest(Outcome::Replied(reply), &self.node, now),
+            },
         }
         ControlFlow::Continue(())
     }
 
     #[cold]
     fn deliver_error(&self, queue: &mut Queue, reply: Piece<'_>, now: u64) {
-        let is_script = |it: &Pending| it.requester.receiver.is_script(it.requester.ticket);
-        let is_script = queue.pending.front().is_some_and(is_script);
+        let ticket = queue.backlog.oldest().map(|(ticket, _)| ticket);
+        let is_script =
+            queue.oldest().zip(ticket).is_some_and(|(it, ticket)| it.receiver.is_script(ticket));
         let explained;
         let outcome = match queue.errors.conclude(&reply, is_script) {
             None => Outcome::Replied(reply),
@@ -404,38 +371,7 @@ impl Link {
                 Outcome::Replied(Piece::of(explained.raw()))
             }
         };
-        self.finish_oldest(queue, outcome, now);
-    }
-
-    #[inline(always)]
-    fn finish_oldest(&self, queue: &mut Queue, outcome: Outcome<Piece<'_>>, now: u64) {
-        let Some(pending) = queue.pending.pop_front() else { return };
-        let large;
-        let request = if pending.retained > 0 {
-            let start = queue.retained_start;
-            queue.retained_start += pending.retained as usize;
-            Piece::Small(&queue.retained[start..queue.retained_start])
-        } else {
-            large = queue.retained_large.pop_front().unwrap_or_default();
-            Piece::Large(&large)
-        };
-        queue.answered_bytes += request.len() as u64;
-        self.finish(pending.requester, request, outcome, now);
-    }
-
-    #[inline(always)]
-    fn finish(
-        &self,
-        requester: Requester,
-        request: Piece<'_>,
-        outcome: Outcome<Piece<'_>>,
-        now: u64,
-    ) {
-        let Requester { receiver, ticket, since } = requester;
-        let succeeded = matches!(&outcome, Outcome::Replied(reply) if !reply.starts_with(b"-"));
-        self.node.timing.record(now - since, !succeeded);
-        receiver
-            .receive(ticket, Delivery { outcome, request, micros: now - since, node: &self.node });
+        queue.finish_oldest(outcome, &self.node, now);
     }
 
     /// Closes the socket, and has the next connection to the node end this one there.
@@ -454,16 +390,17 @@ impl Link {
         self.abandon();
         self.closed.cancel();
         let (mut queue, refusal) = (self.queue.replace(Queue::new(0)), self.node.unavailable(why));
-
-        while let Some(end) = queue.end_of_oldest() {
+        let now = self.wire.reactor().now();
+        while let Some(end) = queue.backlog.end_of_oldest() {
             let was_written = end <= self.wire.sent();
             let outcome =
                 if was_written { Outcome::Lost } else { Outcome::Refused(refusal.clone()) };
-            self.finish_oldest(&mut queue, outcome, self.wire.reactor().now());
+            queue.finish_oldest(outcome, &self.node, now);
         }
-        for held in self.held_back.take() {
-            let (request, outcome) = (Piece::of(&held.request), Outcome::Refused(refusal.clone()));
-            self.finish(held.requester, request, outcome, self.wire.reactor().now());
+        for HeldBack { requester, ticket, request, .. } in self.held_back.take() {
+            let (request, outcome) = (Piece::of(&request), Outcome::Refused(refusal.clone()));
+            let (micros, node) = (now - requester.since, &self.node);
+            finish(requester.receiver, ticket, Delivery { outcome, request, micros, node });
         }
     }
 
@@ -485,52 +422,25 @@ impl Link {
         let (mut queue, now) = (self.queue.borrow_mut(), self.wire.reactor().now());
         let (sent, sent_before) = (self.wire.sent(), self.sent_at_last_check.get());
         self.sent_at_last_check.set(sent);
-        let Some(end) = queue.end_of_oldest() else {
-            queue.retained.shrink_to(LARGE);
-            queue.pending.shrink_to(1024);
+        let Some(end) = queue.backlog.end_of_oldest() else {
+            queue.shrink();
             self.held_back.borrow_mut().shrink_to(0);
             return None;
         };
         if sent > sent_before && sent < end {
             self.last_progress.set(now);
         }
-        let since = queue.pending.front()?.requester.since.max(self.last_progress.get());
+        let since = queue.oldest()?.since.max(self.last_progress.get());
         Some(Duration::from_micros(now - since))
     }
 }
 
-impl Queue {
-    fn new(reply_budget: usize) -> Self {
-        Self {
-            pending: VecDeque::new(),
-            window: Window::new(reply_budget),
-            retained: Vec::new(),
-            retained_start: 0,
-            retained_large: VecDeque::new(),
-            answered_bytes: 0,
-            errors: Errors::default(),
-        }
-    }
-
-    /// With its request.
-    fn oldest(&self) -> Option<(&Pending, &[u8])> {
-        let oldest = self.pending.front()?;
-        match oldest.retained as usize {
-            0 => Some((oldest, self.retained_large.front()?)),
-            length => Some((oldest, &self.retained[self.retained_start..][..length])),
-        }
-    }
-
-    fn end_of_oldest(&self) -> Option<u64> {
-        Some(self.answered_bytes + self.oldest()?.1.len() as u64)
-    }
-
-    #[inline]
-    fn compact(&mut self) {
-        if self.retained_start * 2 >= self.retained.len() {
-            self.retained.drain(..self.retained_start);
-            self.retained_start = 0;
-        }
+impl Output for Link {
+    fn end_turn(self: Rc<Self>) {
+        let queue = &mut *self.queue.borrow_mut();
+        queue.open_batch = 0;
+        queue.backlog.flush(&self.wire);
+        self.unlisted.set(Rc::downgrade(&self));
     }
 }
 

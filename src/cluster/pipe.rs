@@ -26,7 +26,29 @@ impl Frames {
         &mut self,
         mut handle: impl FnMut(Piece<'_>) -> ControlFlow<()>,
     ) -> io::Result<()> {
+        self.for_each_left(&mut (), |(), _| 0, |(), frame| handle(frame))
+    }
+
+    /// Like [`Self::for_each`], but `skim` may first take whole frames from the front of the bytes.
+    /// It returns their length.
+    #[inline(always)]
+    pub(super) fn for_each_left<T>(
+        &mut self,
+        state: &mut T,
+        mut skim: impl FnMut(&mut T, &[u8]) -> usize,
+        mut handle: impl FnMut(&mut T, Piece<'_>) -> ControlFlow<()>,
+    ) -> io::Result<()> {
         self.is_interrupted = loop {
+            if self.inbox.unread().is_empty() {
+                self.needed = 1;
+                break false;
+            }
+            if !self.scanner.is_suspended()
+                && let length @ 1.. = skim(state, self.inbox.unread())
+            {
+                self.inbox.consume(length);
+                continue;
+            }
             let length = match self.scanner.scan(self.inbox.unread()).map_err(io::Error::other)? {
                 Scanned::Reply(length) => length,
                 Scanned::Partial(needed) => {
@@ -35,11 +57,11 @@ impl Frames {
                 }
             };
             let next = if length < LARGE {
-                let next = handle(Piece::Small(&self.inbox.unread()[..length]));
+                let next = handle(state, Piece::Small(&self.inbox.unread()[..length]));
                 self.inbox.consume(length);
                 next
             } else {
-                handle(Piece::Large(&self.inbox.take(length)))
+                handle(state, Piece::Large(&self.inbox.take(length)))
             };
             if next.is_break() {
                 break true;

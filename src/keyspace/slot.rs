@@ -13,18 +13,19 @@ const SLOT_MASK: u16 = SLOT_COUNT as u16 - 1;
 
 /// The slot of `key`: the CRC16 of its hash tag, or of the whole key when it has none.
 ///
-/// Every request comes here, so the hash is written out. For a key of 16 bytes, callgrind counts 98
-/// instructions, against 220 for a search for the tag followed by the `crc16` crate.
+/// Every request comes here, so the hash is written out. That takes less than half the instructions
+/// of a search for the tag followed by the `crc16` crate.
 #[inline]
 pub fn slot_of(key: &[u8]) -> Slot {
     // Most keys have no tag, so one pass both hashes and watches for a brace.
     let (words, tail) = key.as_chunks::<8>();
     let mut crc = 0;
     for word in words {
+        // In this order the bytes are loaded one by one, which is less work than shifting them out.
+        crc = add_word(crc, word);
         if has_byte(word, b'{') {
             return slot_of_braced(key);
         }
-        crc = add_word(crc, word);
     }
     for &byte in tail {
         if byte == b'{' {
@@ -91,9 +92,10 @@ fn add_byte(crc: u16, byte: u8) -> u16 {
 /// Eight lookups that do not wait for each other, unlike eight calls of [`add_byte`].
 #[inline]
 fn add_word(crc: u16, word: &[u8; 8]) -> u16 {
-    let mixed = u64::from_be_bytes(*word) ^ (u64::from(crc) << 48);
-    let lookups = CRC_TABLES.iter().zip(mixed.to_le_bytes());
-    lookups.fold(0, |crc, (table, byte)| crc ^ table[usize::from(byte)])
+    let [high, low] = crc.to_be_bytes();
+    let look_up = |place: usize, byte: u8| CRC_TABLES[7 - place][usize::from(byte)];
+    let rest = (2..8).fold(0, |sum, place| sum ^ look_up(place, word[place]));
+    rest ^ look_up(0, word[0] ^ high) ^ look_up(1, word[1] ^ low)
 }
 
 /// `CRC_TABLES[n][b]` is the CRC of the byte `b` followed by `n` zero bytes.

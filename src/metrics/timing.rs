@@ -25,12 +25,18 @@ pub struct Timing {
 impl Timing {
     #[inline]
     pub fn record(&self, micros: u64, is_error: bool) {
-        let bucket = u64::BITS - (micros >> FIRST_BOUND_BITS).leading_zeros();
-        add(&self.buckets[(bucket as usize).min(BUCKETS - 1)], 1);
-        add(&self.micros, micros);
+        self.record_many(micros, 1);
         if is_error {
             add(&self.errors, 1);
         }
+    }
+
+    /// Records requests that succeeded, and that each took `micros`.
+    #[inline]
+    pub fn record_many(&self, micros: u64, count: u64) {
+        let bucket = u64::BITS - (micros >> FIRST_BOUND_BITS).leading_zeros();
+        add(&self.buckets[(bucket as usize).min(BUCKETS - 1)], count);
+        add(&self.micros, micros * count);
     }
 
     pub fn requests(&self) -> u64 {

@@ -5,6 +5,7 @@
 //! socket is written once at its end.
 
 mod aside;
+mod backlog;
 mod budget;
 mod inbox;
 mod outbox;
@@ -16,10 +17,11 @@ mod turns;
 mod wire;
 
 pub use aside::{aside_if, block_on};
+pub use backlog::{Backlog, ShortReplies};
 pub use budget::{Budget, Charge, Pressure, Reservation};
 pub use inbox::Inbox;
-pub use piece::{LARGE, Piece};
-pub use reactor::{Reactor, TURN_BYTES};
+pub use piece::{LARGE, Piece, append};
+pub use reactor::{Output, Reactor, TURN_BYTES};
 pub use stream::{Stream, keep_alive};
 pub use turns::{AT_ONCE, Signal, Turn, in_turns, visit};
 pub use wire::Wire;

@@ -45,3 +45,15 @@ impl Deref for Piece<'_> {
         self.into_slice()
     }
 }
+
+/// `extend_from_slice`, which the compiler does not inline here, at a cost to every request.
+#[inline(always)]
+pub fn append(buffer: &mut Vec<u8>, bytes: &[u8]) {
+    buffer.reserve(bytes.len());
+    let length = buffer.len();
+    // SAFETY: there is room for the bytes, which cannot overlap a buffer that is borrowed mutably.
+    unsafe {
+        buffer.as_mut_ptr().add(length).copy_from_nonoverlapping(bytes.as_ptr(), bytes.len());
+        buffer.set_len(length + bytes.len());
+    }
+}

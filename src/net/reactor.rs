@@ -22,9 +22,10 @@ thread_local! {
 }
 
 /// A socket's output, which the reactor has written when its time has come.
-pub(super) trait Output {
+pub trait Output {
     fn end_turn(self: Rc<Self>);
-    fn end_lingering(&self);
+
+    fn end_lingering(&self) {}
 }
 
 pub struct Reactor {
@@ -122,7 +123,8 @@ impl Reactor {
         now
     }
 
-    pub(super) fn flush_later(&self, wire: Rc<dyn Output>) {
+    /// Has [`Output::end_turn`] called when this turn ends.
+    pub fn flush_later(&self, wire: Rc<dyn Output>) {
         self.unflushed.borrow_mut().push(wire);
         self.wake_flusher();
     }
@@ -171,9 +173,12 @@ impl Reactor {
     }
 
     async fn flush_each_turn(self: Rc<Self>) {
+        let mut due = Vec::new();
         std::future::poll_fn(|cx| {
-            for wire in self.unflushed.borrow_mut().drain(..) {
-                wire.end_turn();
+            // One output can pass its bytes to another.
+            while !self.unflushed.borrow().is_empty() {
+                std::mem::swap(&mut due, &mut *self.unflushed.borrow_mut());
+                due.drain(..).for_each(Output::end_turn);
             }
             self.now.set(None);
             self.flusher.set(Some(cx.waker().clone()));

@@ -11,7 +11,7 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 use super::outbox::Outbox;
 use super::reactor::Output;
-use super::{Piece, Reactor, Stream};
+use super::{Piece, Reactor, Stream, TURN_BYTES, append};
 
 /// An open buffer is sealed at this size, so that a backlog is freed as it drains.
 const SEAL_AT: usize = 256 * 1024;
@@ -109,16 +109,28 @@ impl Wire {
         }
     }
 
-    fn write_through(self: &Rc<Self>, mut bytes: &[u8]) {
-        // An error shows again when the rest is flushed.
-        if let (State::Idle, Some(Stream::Tcp(socket))) = (self.state.get(), &*self.stream.borrow())
-            && let Ok(written) = socket.try_write(bytes)
-        {
+    /// Writes from where the bytes lie if nothing is ahead of them, and copies only what is left.
+    pub(super) fn write_through(self: &Rc<Self>, bytes: &[u8]) {
+        let (mut written, mut needs_flush) = (0, false);
+        if let (State::Idle, Some(stream)) = (self.state.get(), &mut *self.stream.borrow_mut()) {
+            let share = &bytes[..bytes.len().min(TURN_BYTES)];
+            // An error shows again when the rest is flushed.
+            written = match stream {
+                Stream::Tcp(socket) => socket.try_write(share).unwrap_or(0),
+                Stream::Other(stream) => {
+                    let owner = self.owner.borrow();
+                    needs_flush = true;
+                    match Pin::new(stream).poll_write(&mut Context::from_waker(&owner), share) {
+                        Poll::Ready(Ok(written)) => written,
+                        Poll::Ready(Err(_)) | Poll::Pending => 0,
+                    }
+                }
+            };
             self.outbox.borrow_mut().sent += written as u64;
-            bytes = &bytes[written..];
         }
-        if !bytes.is_empty() {
-            self.put(Piece::Small(bytes));
+        // TLS may have kept what it took.
+        if written < bytes.len() || needs_flush {
+            self.put(Piece::Small(&bytes[written..]));
         }
     }
 
@@ -249,17 +261,5 @@ impl Output for Wire {
         if self.state.get() == State::Lingering {
             self.flush();
         }
-    }
-}
-
-/// `extend_from_slice`, which the compiler does not inline here, at a cost to every request.
-#[inline(always)]
-fn append(buffer: &mut Vec<u8>, bytes: &[u8]) {
-    buffer.reserve(bytes.len());
-    let length = buffer.len();
-    // SAFETY: there is room for the bytes, which cannot overlap a buffer that is borrowed mutably.
-    unsafe {
-        buffer.as_mut_ptr().add(length).copy_from_nonoverlapping(bytes.as_ptr(), bytes.len());
-        buffer.set_len(length + bytes.len());
     }
 }

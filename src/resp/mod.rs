@@ -5,6 +5,7 @@ mod parser;
 mod reply;
 mod request;
 mod scanner;
+mod short;
 mod write;
 
 #[cfg(test)]
@@ -16,6 +17,7 @@ pub(crate) use reply::{ABORTED, Fault};
 pub(crate) use request::{Request, RequestBuf, Span};
 pub(crate) use scanner::split_aggregate;
 pub use scanner::{ReplyScanner, Scanned, split_frame};
+pub(crate) use short::{ShortRequests, short_reply};
 pub(crate) use write::Protocol;
 pub use write::RespWrite;
 
@@ -28,21 +30,28 @@ pub(crate) fn parse_integer(text: &[u8]) -> Option<i64> {
     str::from_utf8(text).ok()?.parse().ok()
 }
 
-/// Reads the one to five digits and the line end that nearly every length is made of.
+/// Reads the `marker`, one to five digits and the line end that nearly every header is made of.
 /// Returns the length and the offset after the line; anything else is left to a slower path.
 #[inline(always)]
-fn short_length(bytes: &[u8], start: usize) -> Option<(usize, usize)> {
-    let digit = |byte: u8| usize::from(byte - b'0');
-    match bytes.get(start..start + 4) {
-        Some(&[ones @ b'0'..=b'9', b'\r', b'\n', _]) => Some((digit(ones), start + 3)),
-        Some(&[tens @ b'1'..=b'9', ones @ b'0'..=b'9', b'\r', b'\n']) => {
-            Some((digit(tens) * 10 + digit(ones), start + 4))
-        }
-        _ => short_length_by_digit(bytes, start),
+fn short_header(marker: u8, bytes: &[u8], offset: usize) -> Option<(usize, usize)> {
+    let &[first, ref after @ ..] = bytes.get(offset..)?.first_chunk::<5>()?;
+    if first != marker {
+        return None;
+    }
+    // Only a digit is less than ten away from a zero, and only the same byte is none away.
+    let word = u32::from_le_bytes(*after);
+    let ones = (word ^ u32::from_le_bytes(*b"0\r\n\0")) & 0xff_ffff;
+    if ones < 10 {
+        return Some((ones as usize, offset + 4));
+    }
+    let digits = word ^ u32::from_le_bytes(*b"00\r\n");
+    match (digits & 0xff, digits >> 8) {
+        (tens @ 1..10, ones @ 0..10) => Some(((tens * 10 + ones) as usize, offset + 5)),
+        _ => short_length_by_digit(bytes, offset + 1),
     }
 }
 
-#[inline(never)]
+#[inline(always)]
 fn short_length_by_digit(bytes: &[u8], start: usize) -> Option<(usize, usize)> {
     let mut length = usize::from(bytes.get(start)?.wrapping_sub(b'0'));
     if length > 9 {

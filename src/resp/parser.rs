@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 
-use super::{Request, RequestBuf, Span, inline, parse_integer, short_length};
+use super::{Request, RequestBuf, Span, inline, parse_integer, short_header};
 
 /// The longest inline request or header line, as in the server.
 const MAX_LINE: usize = 64 * 1024;
@@ -81,7 +81,6 @@ pub struct RequestParser {
 }
 
 impl RequestParser {
-    #[inline(always)]
     pub fn parse(&mut self, bytes: &[u8], limits: &Limits) -> Result<Parsed, ProtocolError> {
         let (mut offset, mut missing) = (self.offset, self.missing_arguments);
         if missing == 0 {
@@ -90,7 +89,7 @@ impl RequestParser {
                 Some(_) => return self.parse_inline(bytes),
                 None => return Ok(Parsed::Partial(1)),
             }
-            (missing, offset) = match short_length(bytes, 1) {
+            (missing, offset) = match short_header(b'*', bytes, 0) {
                 Some(header) => header,
                 None => match self.parse_count(bytes)? {
                     Some(header) => header,
@@ -107,8 +106,7 @@ impl RequestParser {
             self.spans.clear();
         }
         while missing > 0 {
-            let header = short_length(bytes, offset + 1).filter(|_| bytes[offset] == b'$');
-            let (length, start) = match header {
+            let (length, start) = match short_header(b'$', bytes, offset) {
                 Some(header) => header,
                 None => match self.parse_length(bytes, offset)? {
                     Some(header) => header,
@@ -147,6 +145,11 @@ impl RequestParser {
         if self.missing_arguments == 0 && self.spans.capacity() > 64 {
             self.spans = Vec::new();
         }
+    }
+
+    /// Whether it has seen part of a request.
+    pub fn is_suspended(&self) -> bool {
+        self.missing_arguments > 0 || self.searched > 0
     }
 
     fn suspend(&mut self, offset: usize, missing: usize, needed: usize) -> Parsed {

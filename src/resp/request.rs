@@ -7,7 +7,7 @@ use bytes::Bytes;
 use super::RespWrite;
 
 /// Where an argument lies within its request.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Span {
     pub(super) start: u32,
     pub(super) end: u32,

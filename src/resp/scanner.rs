@@ -1,6 +1,6 @@
 //! Finds where a reply ends. Nesting needs no stack: it only adds to the count of missing frames.
 
-use super::{parse_integer, short_length};
+use super::{parse_integer, short_header, short_reply};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("the reply is not valid RESP")]
@@ -26,10 +26,16 @@ pub struct ReplyScanner {
 impl ReplyScanner {
     #[inline(always)]
     pub fn scan(&mut self, bytes: &[u8]) -> Result<Scanned, MalformedReply> {
-        match common_reply(bytes) {
-            Some(length) if self.missing_frames == 0 => Ok(Scanned::Reply(length)),
+        match short_reply(bytes) {
+            Some(length) if !self.is_suspended() => Ok(Scanned::Reply(length)),
             _ => self.scan_any(bytes),
         }
+    }
+
+    /// Whether it has passed over part of a reply.
+    #[inline]
+    pub fn is_suspended(&self) -> bool {
+        self.offset > 0 || self.searched > 0
     }
 
     fn scan_any(&mut self, bytes: &[u8]) -> Result<Scanned, MalformedReply> {
@@ -38,7 +44,7 @@ impl ReplyScanner {
             let Some(&marker) = bytes.get(offset) else { break offset + 1 };
             let (length, body) = match marker {
                 b'$' | b'=' | b'!' | b'*' | b'~' | b'>' | b'%' | b'|' => {
-                    match short_length(bytes, offset + 1) {
+                    match short_header(marker, bytes, offset) {
                         Some((length, body)) => (Some(length), body),
                         None => match self.line_end(bytes, offset) {
                             Some(end) => (long_length(&bytes[offset + 1..end])?, end),
@@ -83,20 +89,6 @@ impl ReplyScanner {
         self.searched = found.unwrap_or(bytes.len());
         found.map(|at| at + 1)
     }
-}
-
-/// The length of a whole reply that is OK, a string, or one string in an array, as a part of an
-/// MGET gets.
-#[inline(always)]
-fn common_reply(bytes: &[u8]) -> Option<usize> {
-    let start = match bytes {
-        [b'$', ..] => 1,
-        [b'+', b'O', b'K', b'\r', b'\n', ..] => return Some(5),
-        [b'*', b'1', b'\r', b'\n', b'$', ..] => 5,
-        _ => return None,
-    };
-    let (length, body) = short_length(bytes, start)?;
-    Some(body + length + 2).filter(|end| *end <= bytes.len())
 }
 
 /// `None` is RESP2's null.

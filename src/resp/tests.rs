@@ -119,6 +119,33 @@ proptest! {
     #![proptest_config(ProptestConfig { cases: seeded().cases * 40, ..seeded() })]
 
     #[test]
+    fn a_short_request_is_what_the_parser_finds(
+        words in prop::collection::vec(binary(), 1..12),
+        damage: Option<(prop::sample::Index, u8)>,
+        limits in prop::sample::select(vec![
+            Limits::NONE,
+            Limits::UNAUTHENTICATED,
+            Limits { argument_bytes: 100, ..Limits::NONE },
+            Limits { request_bytes: 300, ..Limits::NONE },
+        ]),
+    ) {
+        let mut input = Vec::new();
+        input.put_strings(&words);
+        if let Some((place, byte)) = damage {
+            *place.get_mut(&mut input) = byte;
+        }
+        let (mut parser, mut short) = (RequestParser::default(), ShortRequests::new(&limits, 9999));
+        match short.find(&input) {
+            Some(request) => {
+                let length = request.raw().len();
+                prop_assert_eq!(parser.parse(&input, &limits), Ok(Parsed::Request(length)));
+                prop_assert_eq!(request.to_buf(), parser.request(&input[..length]).to_buf());
+            }
+            None => prop_assert!(damage.is_some() || input.len() > 100 || words.len() > 10),
+        }
+    }
+
+    #[test]
     fn whole_and_split_input_agree_on_anything(input in token_soup(), cut: prop::sample::Index) {
         let cut = cut.index(input.len() + 1);
         let requests = requests_in(&input, [], &Limits::NONE);

@@ -8,12 +8,13 @@ use std::rc::Rc;
 use crate::client::ordering::{Fate, Label, Progress, Ticket, Unsettled};
 use crate::client::socket::{GRAIN, STEP, Socket};
 use crate::client::state::Client;
-use crate::cluster::{Delivery, Outcome, Receiver, Target};
+use crate::client::worker::Worker;
+use crate::cluster::{Delivery, Node, Outcome, Receiver, Target};
 use crate::command::{Call, Command, KeyLayout, Kind, sort_options};
 use crate::execute::scripts::{self, Finding};
 use crate::execute::{self, Finished, Pressure, Ran};
 use crate::hotkeys::LARGE_REPLY;
-use crate::net::Piece;
+use crate::net::{Piece, ShortReplies};
 use crate::resp::{Reply, RequestBuf};
 
 impl Receiver for Client {
@@ -26,37 +27,83 @@ impl Receiver for Client {
         true
     }
 
+    fn receive_short(&self, replies: &mut ShortReplies<'_>, micros: u64, node: &Node) {
+        let (socket, worker) = (&*self.socket, self.worker());
+        // Hot keys are told of each request.
+        if worker.executor.spreads_hot_keys {
+            return;
+        }
+        let (mut tally, mut has_written) = (Tally::default(), false);
+        replies.take_while(
+            #[inline(always)]
+            |ticket, request, reply| {
+                let fill = || socket.fill_plain(ticket, request.len(), reply);
+                let Some((label, progress)) = (reply.len() < STEP).then(fill).flatten() else {
+                    return false;
+                };
+                has_written |= label.is_write;
+                match (progress, label.command) {
+                    (Progress::Answered { has_failed: false }, Some(command)) => {
+                        tally.add(command, worker, micros);
+                        if worker.slowlog.admits(micros) {
+                            log_slow(self, request, micros);
+                        }
+                    }
+                    (Progress::Answered { has_failed }, Some(command)) => {
+                        count(self, command, request, reply, has_failed, micros);
+                    }
+                    _ => {}
+                }
+                true
+            },
+        );
+        tally.record(worker, micros);
+        // Nothing this short is written before the turn ends, so WAIT still knows of it in time.
+        if has_written {
+            self.writes.note(node);
+        }
+        socket.write_ready();
+    }
+
     fn receive(self: Rc<Self>, ticket: Ticket, delivery: Delivery<'_>) {
-        let label = self.socket.pipeline(|it| it.label(ticket));
-        match (&delivery.outcome, delivery.request) {
-            // The common case gets a copy of the code in which all else is left out.
-            (&Outcome::Replied(Piece::Small(reply)), Piece::Small(request))
-                if reply.len() < STEP
-                    && !label.needs_amending
-                    && self.socket.pipeline(|it| it.accept_reply(ticket, request.len())) =>
+        let (socket, request) = (&self.socket, &*delivery.request);
+        let label = socket.pipeline(|it| it.label(ticket));
+        match delivery.outcome {
+            Outcome::Replied(reply)
+                if !is_in_doubt(label, &reply)
+                    && (reply.len() < STEP || !must_shed(socket, ticket, reply.len()))
+                    && socket.pipeline(|it| it.accept_reply(ticket, request.len())) =>
             {
                 self.after_running(finished(label, request, Ran::On(delivery.node)));
-                pass_on(&self, label, ticket, request, Piece::Small(reply), delivery.micros);
+                pass_on(&self, label, ticket, request, reply, delivery.micros);
             }
-            _ => receive_any(&self, ticket, delivery),
+            _ => receive_irregular(&self, label, ticket, delivery),
         }
     }
 }
 
-#[inline(never)]
-fn receive_any(client: &Rc<Client>, ticket: Ticket, delivery: Delivery<'_>) {
-    let (socket, request) = (&client.socket, &*delivery.request);
-    let label = socket.pipeline(|it| it.label(ticket));
-    match delivery.outcome {
-        Outcome::Replied(reply)
-            if !is_in_doubt(label, &reply)
-                && (reply.len() < STEP || !must_shed(socket, ticket, reply.len()))
-                && socket.pipeline(|it| it.accept_reply(ticket, request.len())) =>
-        {
-            client.after_running(finished(label, request, Ran::On(delivery.node)));
-            pass_on(client, label, ticket, request, reply, delivery.micros);
+/// Successes of one command in a row, which took equally long.
+#[derive(Default)]
+struct Tally {
+    command: Option<&'static Command>,
+    count: u64,
+}
+
+impl Tally {
+    #[inline(always)]
+    fn add(&mut self, command: &'static Command, worker: &Worker, micros: u64) {
+        if !self.command.is_some_and(|it| std::ptr::eq(it, command)) {
+            std::mem::replace(self, Self { command: Some(command), count: 0 })
+                .record(worker, micros);
         }
-        _ => receive_irregular(client, label, ticket, delivery),
+        self.count += 1;
+    }
+
+    #[inline(always)]
+    fn record(self, worker: &Worker, micros: u64) {
+        if let Some(command) = self.command {
+            worker.timing(command).record_many(micros, self.count);
+        }
     }
 }
 
@@ -80,21 +127,34 @@ fn pass_on(
     reply: Piece<'_>,
     micros: u64,
 ) {
-    let (Some(command), worker) = (label.command, client.worker()) else { return };
+    let Some(command) = label.command else { return };
     let amend = || execute::amend(&client.sent_with(), command, request, &reply);
     let amended = label.needs_amending.then(amend).flatten();
     let reply = amended.as_ref().map_or(reply, |amended| Piece::of(amended.raw()));
     if let Progress::Answered { has_failed } = client.socket.fill(ticket, reply) {
-        worker.timing(command).record(micros, has_failed);
-        if has_failed {
-            worker.note_error(&reply);
-        }
-        if worker.slowlog.admits(micros) {
-            log_slow(client, request, micros);
-        }
+        count(client, command, request, &reply, has_failed, micros);
     }
     if reply.len() >= STEP {
         note_large_reply(client, request, reply.len());
+    }
+}
+
+#[inline]
+fn count(
+    client: &Client,
+    command: &Command,
+    request: &[u8],
+    reply: &[u8],
+    has_failed: bool,
+    micros: u64,
+) {
+    let worker = client.worker();
+    worker.timing(command).record(micros, has_failed);
+    if has_failed {
+        worker.note_error(reply);
+    }
+    if worker.slowlog.admits(micros) {
+        log_slow(client, request, micros);
     }
 }
 

@@ -28,17 +28,48 @@ impl Sender<'_> {
     /// Forwards a request whose only key, `key`, is its first argument.
     #[inline(always)]
     pub fn sole(self, label: Label, key: &[u8], request: Request<'_>) -> Sent {
-        let label = Label { slot: slot_of(key), ..label };
-        let set = self.admit(label, None, request, [label.slot].into_iter())?;
-        if label.is_write {
-            wide::note_written(self.context, key);
+        let (label, socket) = (Label { slot: slot_of(key), ..label }, &*self.client.socket);
+        let is_plain = request.owner().is_none()
+            && !socket.worker.detours[usize::from(label.is_write)].get()
+            && !socket.worker.nodes_have_limits.get()
+            && socket.pipeline(move |it| it.is_clear_for(label));
+        if is_plain && let Some(link) = self.context.gateway.direct_link(LinkSet::MAIN, label.slot)
+        {
+            self.note_key(label, key);
+            self.send_plain(&link, label, request.raw());
+            return Some(());
         }
-        self.context.executor.hot_keys.observe(key, effect_of(label));
+        self.sole_with_care(label, key, request)
+    }
+
+    #[inline(never)]
+    fn sole_with_care(self, label: Label, key: &[u8], request: Request<'_>) -> Sent {
+        let set = self.admit(label, None, request, [label.slot].into_iter())?;
+        self.note_key(label, key);
         if self.client.worker().detours[usize::from(label.is_write)].get() {
             return self.detour(label, set, request);
         }
         self.send(label, set, Way::Plain, piece_of(request));
         Some(())
+    }
+
+    /// Tells INFO and hot-key detection.
+    #[inline(always)]
+    fn note_key(self, label: Label, key: &[u8]) {
+        if label.is_write {
+            wide::note_written(self.context, key);
+        }
+        self.context.executor.hot_keys.observe(key, effect_of(label));
+    }
+
+    #[inline(always)]
+    fn send_plain(self, link: &Link, label: Label, request: &[u8]) {
+        let bytes = request.len();
+        let ticket = self.client.socket.pipeline(
+            #[inline(always)]
+            move |it| it.send_plain(label, bytes),
+        );
+        link.send_for(Piece::Small(request), self.client, ticket);
     }
 
     /// Like the end of [`Self::sole`], when a request need not go to its owner by itself.
@@ -135,11 +166,8 @@ impl Sender<'_> {
             (request.encoded_name(), socket.worker.scratch.take(), Vec::new());
         for (part, number) in split.parts().zip(1..) {
             let label = Label { slot: part.slot(), part: number, ..label };
-            for key in part.key_indexes().map(|index| request.arg(index)) {
-                context.executor.hot_keys.observe(key, effect_of(label));
-                if label.is_write {
-                    wide::note_written(context, key);
-                }
+            for index in part.key_indexes() {
+                self.note_key(label, request.arg(index));
             }
             let way = if part.key_indexes().len() > 1 { Way::Fragile(None) } else { Way::Plain };
             encoded.clear();
@@ -230,7 +258,7 @@ impl Sender<'_> {
             move |it| it.send(label, set, way, bytes),
         );
         match (sent, link) {
-            (Ok(ticket), Some(link)) => link.send(request, self.client.clone(), ticket),
+            (Ok(ticket), Some(link)) => link.send_for(request, self.client, ticket),
             (Ok(ticket) | Err(ticket), _) => {
                 set_aside(&self.client.socket, ticket, request, Fate::NotRun, 0)
             }

@@ -8,6 +8,7 @@ mod hazards;
 mod pipeline;
 mod recovery;
 mod replies;
+mod ring;
 #[cfg(test)]
 mod simulation;
 mod window;

@@ -127,6 +127,25 @@ impl Pipeline {
         if self.is_flowing() { Ok(ticket) } else { Err(ticket) }
     }
 
+    /// Whether a plain request may take the main links now, with [`Self::send_plain`].
+    #[inline(always)]
+    pub fn is_clear_for(&self, label: Label) -> bool {
+        self.is_flowing()
+            && !self.links.is_special()
+            && !(label.is_write && self.hazards.bars_write(label.slot, None))
+    }
+
+    /// Like [`Self::send`], for a request that [`Self::is_clear_for`] has allowed.
+    #[inline(always)]
+    pub fn send_plain(&mut self, label: Label, bytes: usize) -> Ticket {
+        if label.is_write {
+            self.hazards.note_write(label.slot);
+        }
+        self.request_bytes += bytes;
+        self.in_flight += 1;
+        self.replies.reserve(label)
+    }
+
     /// Keeps a place for a reply that comes from no link. [`Self::fill`] it exactly once.
     #[inline(always)]
     pub fn reserve(&mut self, label: Label, way: Way) -> Ticket {
@@ -244,8 +263,26 @@ impl Pipeline {
     /// Gives a place its reply, and writes out all that are now in order.
     #[inline(always)]
     pub fn fill(&mut self, ticket: Ticket, reply: Piece<'_>, out: &impl Output) -> Progress {
+        let progress = self.fill_one_of_many(ticket, reply, out);
+        self.write_ready(out);
+        progress
+    }
+
+    /// Like [`Self::fill`], but leaves the replies behind it to [`Self::write_ready`].
+    #[inline(always)]
+    pub fn fill_one_of_many(
+        &mut self,
+        ticket: Ticket,
+        reply: Piece<'_>,
+        out: &impl Output,
+    ) -> Progress {
         self.window.note_reply(reply.len());
         self.replies.fill(ticket, reply, out)
+    }
+
+    #[inline(always)]
+    pub fn write_ready(&mut self, out: &impl Output) {
+        self.replies.write_ready(out);
     }
 
     /// Adds a frame that is ready now, behind every reply that is on its way.

@@ -6,18 +6,20 @@
 //!       ▲ its reply goes straight to the socket, and takes the ready ones behind it along
 //! ```
 
-use std::collections::VecDeque;
 use std::ops::Range;
 
 use bytes::Bytes;
 
+use super::ring::Ring;
 use crate::command::Command;
 use crate::execute::fan_out::Split;
 use crate::keyspace::Slot;
-use crate::net::{LARGE, Piece};
+use crate::net::{LARGE, Piece, append};
 
 /// A longer reply that comes early gets memory of its own, which is freed as soon as it is out.
 const LONGEST_STASHED: usize = 4 << 10;
+/// Places point into the stash with 32 bits.
+const LONGEST_STASH: usize = 1 << 30;
 /// The room that an empty stash keeps. It does not count against the memory limit.
 const SPARE_STASH: usize = 32 << 10;
 
@@ -61,9 +63,11 @@ impl Label {
     }
 }
 
+#[derive(Default)]
 enum Place {
+    #[default]
     Waiting,
-    Stashed(Range<usize>),
+    Stashed(Range<u32>),
     Large(Box<Bytes>),
     Merge(Box<Merge>),
 }
@@ -72,12 +76,27 @@ impl Place {
     #[inline(always)]
     fn hold(frame: Piece<'_>, stash: &mut Vec<u8>) -> Self {
         match frame {
-            Piece::Small(bytes) if bytes.len() <= LONGEST_STASHED => {
-                let start = stash.len();
-                stash.extend_from_slice(bytes);
-                Self::Stashed(start..start + bytes.len())
+            Piece::Small(bytes)
+                if bytes.len() <= LONGEST_STASHED && stash.len() < LONGEST_STASH =>
+            {
+                append(stash, bytes);
+                Self::Stashed((stash.len() - bytes.len()) as u32..stash.len() as u32)
             }
-            _ => Self::Large(Box::new(frame.to_bytes())),
+            _ => Self::large(frame),
+        }
+    }
+
+    #[cold]
+    fn large(frame: Piece<'_>) -> Self {
+        Self::Large(Box::new(frame.to_bytes()))
+    }
+
+    #[inline(always)]
+    fn frame<'a>(&'a self, stash: &'a [u8]) -> Piece<'a> {
+        match self {
+            Self::Stashed(range) => Piece::Small(&stash[range.start as usize..range.end as usize]),
+            Self::Large(bytes) => Piece::Large(bytes),
+            Self::Waiting | Self::Merge(_) => Piece::Small(&[]),
         }
     }
 }
@@ -86,6 +105,8 @@ struct Merge {
     split: Split,
     parts: usize,
     missing: usize,
+    /// The size of the parts' replies.
+    bytes: usize,
     has_failed: bool,
 }
 
@@ -97,8 +118,7 @@ pub enum Progress {
 
 #[derive(Default)]
 pub struct ReplyOrder {
-    places: VecDeque<(Label, Place)>,
-    oldest: Ticket,
+    places: Ring<(Label, Place)>,
     /// Where the batch ends whose replies are written together.
     batch_end: Ticket,
     /// Small replies that came early.
@@ -120,7 +140,7 @@ impl ReplyOrder {
     /// The places that are taken.
     #[inline]
     pub fn tickets(&self) -> Range<Ticket> {
-        self.oldest..self.oldest + self.places.len() as u64
+        self.places.numbers()
     }
 
     /// The size of the replies that wait for earlier ones.
@@ -131,23 +151,21 @@ impl ReplyOrder {
 
     #[inline]
     pub fn label(&self, ticket: Ticket) -> Label {
-        self.places[(ticket - self.oldest) as usize].0
+        self.places[ticket].0
     }
 
     /// Keeps a place, which [`Self::fill`] must be called for exactly once.
-    #[inline]
+    #[inline(always)]
     pub fn reserve(&mut self, label: Label) -> Ticket {
-        self.places.push_back((label, Place::Waiting));
-        self.tickets().end - 1
+        self.places.push((label, Place::Waiting))
     }
 
     /// Makes a place that of a fan-out, whose parts are all the places behind it, numbered from 1.
     /// None of them may have been filled.
     pub fn set_split(&mut self, ticket: Ticket, split: Split) {
-        let index = (ticket - self.oldest) as usize;
-        let parts = self.places.len() - index - 1;
-        let merge = Merge { split, parts, missing: parts, has_failed: false };
-        self.places[index].1 = Place::Merge(Box::new(merge));
+        let parts = (self.tickets().end - ticket - 1) as usize;
+        let merge = Merge { split, parts, missing: parts, bytes: 0, has_failed: false };
+        self.places[ticket].1 = Place::Merge(Box::new(merge));
     }
 
     /// Has the replies to all present requests written together, as a server does with those that
@@ -164,82 +182,95 @@ impl ReplyOrder {
         }
         self.held_bytes += frame.len();
         let place = Place::hold(frame, &mut self.stash);
-        self.places.push_back((Label::default(), place));
+        self.places.push((Label::default(), place));
     }
 
-    /// Takes a reply, and writes out all that are now in order.
+    /// Takes a reply. Call [`Self::write_ready`] after the last of those that came together.
     #[inline(always)]
     pub fn fill(&mut self, ticket: Ticket, reply: Piece<'_>, out: &impl Output) -> Progress {
-        let index = (ticket - self.oldest) as usize;
-        let (label, place) = &mut self.places[index];
-        let (label, mut has_failed) = (*label, reply.starts_with(b"-"));
-        if index == 0 {
-            self.pop();
-            match label.is_silent {
+        let (is_oldest, has_failed) = (ticket == self.tickets().start, reply.starts_with(b"-"));
+        let (Label { is_silent, part, .. }, place) = &mut self.places[ticket];
+        if is_oldest {
+            let is_silent = *is_silent;
+            self.places.advance(1);
+            match is_silent {
                 true => {}
                 false if self.places.is_empty() => out.put_last(reply),
                 false => out.put(reply),
             }
-        } else {
-            self.held_bytes += reply.len();
-            *place = Place::hold(reply, &mut self.stash);
-            let whole = index - usize::from(label.part);
-            if label.part > 0
-                && let Place::Merge(merge) = &mut self.places[whole].1
-            {
-                merge.missing -= 1;
-                merge.has_failed |= has_failed;
-                if merge.missing > 0 {
-                    return Progress::PartsMissing;
-                }
-                has_failed = merge.has_failed;
-            }
-            if whole > 0 {
-                return Progress::Answered { has_failed };
-            }
+            return Progress::Answered { has_failed };
         }
-        if !matches!(self.places.front(), None | Some((_, Place::Waiting))) {
-            self.write_ready(out);
+        let whole = ticket - u64::from(*part);
+        self.held_bytes += reply.len();
+        *place = Place::hold(reply, &mut self.stash);
+        if whole < ticket
+            && let Place::Merge(merge) = &mut self.places[whole].1
+        {
+            merge.missing -= 1;
+            merge.bytes += reply.len();
+            merge.has_failed |= has_failed;
+            return match merge.missing {
+                0 => Progress::Answered { has_failed: merge.has_failed },
+                _ => Progress::PartsMissing,
+            };
         }
-        out.expect_more(self.oldest < self.batch_end);
         Progress::Answered { has_failed }
+    }
+
+    /// Writes out the replies that are now in order.
+    #[inline(always)]
+    pub fn write_ready(&mut self, out: &impl Output) {
+        if !matches!(self.places.front(), None | Some((_, Place::Waiting))) {
+            self.write_held(out);
+        }
+        out.expect_more(self.tickets().start < self.batch_end);
     }
 
     /// Frees the memory that a pipeline left behind.
     pub fn shrink(&mut self) {
         if self.places.is_empty() {
-            (self.places, self.stash) = Default::default();
+            self.places.shrink();
+            self.stash = Vec::new();
         }
     }
 
-    #[inline]
-    fn pop(&mut self) {
-        self.places.pop_front();
-        self.oldest += 1;
-    }
-
-    fn write_ready(&mut self, out: &impl Output) {
+    #[inline(never)]
+    fn write_held(&mut self, out: &impl Output) {
         while let Some((label, place)) = self.places.front() {
-            let (count, bytes) = match place {
-                Place::Waiting => break,
-                Place::Merge(merge) if merge.missing > 0 => break,
-                Place::Merge(merge) => {
-                    let parts = self.places.range(1..=merge.parts).map(|(_, it)| self.frame(it));
-                    if !label.is_silent {
-                        out.write(|it| merge.split.merge(parts.clone().map(Piece::into_slice), it));
-                    }
-                    (1 + merge.parts, parts.map(|part| part.len()).sum())
-                }
-                ready => {
-                    let frame = self.frame(ready);
+            let oldest = self.tickets().start;
+            let (count, to_free) = match place {
+                Place::Stashed(_) => {
+                    let frame = place.frame(&self.stash);
                     if !label.is_silent {
                         out.put(frame);
                     }
-                    (1, frame.len())
+                    self.held_bytes -= frame.len();
+                    self.places.advance(1);
+                    continue;
+                }
+                Place::Waiting => break,
+                Place::Merge(merge) if merge.missing > 0 => break,
+                Place::Merge(merge) => {
+                    let part = |ticket| self.places[ticket].1.frame(&self.stash).into_slice();
+                    let parts = (oldest + 1..oldest + 1 + merge.parts as u64).map(part);
+                    if !label.is_silent {
+                        out.write(|it| merge.split.merge(parts, it));
+                    }
+                    // Replies that are too long for the stash have memory of their own.
+                    let has_large = merge.bytes > LONGEST_STASHED;
+                    self.held_bytes -= merge.bytes;
+                    (1 + merge.parts, if has_large { 1 + merge.parts } else { 1 })
+                }
+                Place::Large(bytes) => {
+                    if !label.is_silent {
+                        out.put(Piece::Large(bytes));
+                    }
+                    self.held_bytes -= bytes.len();
+                    (1, 1)
                 }
             };
-            self.held_bytes -= bytes;
-            (0..count).for_each(|_| self.pop());
+            (oldest..).take(to_free).for_each(|ticket| self.places[ticket].1 = Place::Waiting);
+            self.places.advance(count);
         }
         if self.held_bytes == 0 {
             self.stash.clear();
@@ -249,24 +280,13 @@ impl ReplyOrder {
         }
     }
 
-    #[inline]
-    fn frame<'a>(&'a self, place: &'a Place) -> Piece<'a> {
-        match place {
-            Place::Stashed(range) => Piece::Small(&self.stash[range.clone()]),
-            Place::Large(bytes) => Piece::Large(bytes),
-            Place::Waiting | Place::Merge(_) => Piece::Small(&[]),
-        }
-    }
-
     /// A pipeline that never runs dry would otherwise grow the stash for ever.
     #[cold]
     fn compact(&mut self) {
         let old = std::mem::take(&mut self.stash);
-        for (_, place) in &mut self.places {
-            if let Place::Stashed(range) = place {
-                let start = self.stash.len();
-                self.stash.extend_from_slice(&old[range.clone()]);
-                *range = start..self.stash.len();
+        for ticket in self.tickets() {
+            if let (_, place @ Place::Stashed(_)) = &mut self.places[ticket] {
+                *place = Place::hold(place.frame(&old), &mut self.stash);
             }
         }
     }

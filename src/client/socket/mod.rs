@@ -15,7 +15,7 @@ pub use usage::{GRAIN, STEP};
 
 use self::activity::Activity;
 use self::usage::Usage;
-use super::ordering::{Output, Pipeline, Progress, Ticket};
+use super::ordering::{Label, Output, Pipeline, Progress, Ticket};
 use super::worker::{DropReason, Worker};
 use crate::cluster::{Gateway, LinkSet, Risk, Sending};
 use crate::execute::{Cause, Interrupt, Pressure};
@@ -92,6 +92,32 @@ impl Socket {
         progress
     }
 
+    /// Gives a place its reply, unless that needs amending or must be set aside. Call
+    /// [`Self::write_ready`] after the last of those that came together.
+    #[inline(always)]
+    pub fn fill_plain(
+        &self,
+        ticket: Ticket,
+        request_bytes: usize,
+        reply: &[u8],
+    ) -> Option<(Label, Progress)> {
+        let mut pipeline = self.pipeline.borrow_mut();
+        let label = pipeline.label(ticket);
+        if label.needs_amending || !pipeline.accept_reply(ticket, request_bytes) {
+            return None;
+        }
+        Some((label, pipeline.fill_one_of_many(ticket, Piece::Small(reply), &self.wire)))
+    }
+
+    #[inline(always)]
+    pub fn write_ready(&self) {
+        let mut pipeline = self.pipeline.borrow_mut();
+        pipeline.write_ready(&self.wire);
+        if pipeline.take_wake() {
+            self.task.wake_by_ref();
+        }
+    }
+
     /// Queues a reply behind every one that is on its way.
     pub fn append(&self, reply: Piece<'_>) {
         self.pipeline.borrow_mut().append(reply, &self.wire);
@@ -126,6 +152,15 @@ impl Socket {
     #[inline]
     pub fn unread_output(&self) -> usize {
         self.wire.unsent() + self.pipeline(|it| it.reply_bytes())
+    }
+
+    /// Whether it is open, has room for a request, and has less than `output_limit` to read.
+    #[inline(always)]
+    pub fn takes_request(&self, output_limit: usize) -> bool {
+        let pipeline = self.pipeline.borrow();
+        self.is_open()
+            && pipeline.has_room()
+            && self.wire.unsent() + pipeline.reply_bytes() < output_limit
     }
 
     /// Tells the budget what the client holds now.
