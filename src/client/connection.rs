@@ -130,6 +130,7 @@ impl Connection {
     #[inline(always)]
     fn advance(&mut self, cx: &mut Context<'_>) -> Stall {
         loop {
+            forward::release_messages(&self.client);
             if (self.recovery.is_some() || self.operation.is_some() || self.parked.is_some())
                 && let Some(stall) = self.advance_slow_work(cx)
             {
@@ -137,6 +138,7 @@ impl Connection {
             }
             let begins_batch = self.client.socket.pipeline(|it| it.is_empty());
             let stall = self.dispatch_buffered();
+            forward::release_messages(&self.client);
             if begins_batch {
                 self.client.socket.pipeline(|it| it.end_batch());
             }
@@ -388,7 +390,7 @@ fn lacks_room(client: &Client, socket: &Socket, output_limit: usize) -> Option<S
         return Some(Stall::Client);
     }
     if !socket.pipeline(|it| it.has_room()) && !client.subscriber.may_change_more() {
-        socket.pipeline(|it| it.await_room());
+        socket.await_room();
         return Some(Stall::Cluster);
     }
     None

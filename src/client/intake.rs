@@ -17,7 +17,7 @@ const LONGEST_PAUSE_WHILE_BLOCKED: Duration = Duration::from_secs(1);
 pub fn set_unread(socket: &Socket, bytes: usize) {
     let usage = &socket.usage;
     usage.input.set(bytes);
-    let in_flight = socket.pipeline(|it| it.request_bytes());
+    let in_flight = socket.pipeline(|it| it.request_bytes() + it.overhead());
     if bytes + usage.current.get() >= STEP || in_flight >= GRAIN || usage.charged() > 0 {
         socket.account();
     }

@@ -292,9 +292,8 @@ impl Link {
     fn deliver_all(&self, frames: &mut Frames, routes: &Routes) -> io::Result<()> {
         let (queue, now) = (&mut *self.queue.borrow_mut(), self.wire.reactor().now());
         self.last_progress.set(now);
-        if let Some(oldest) = queue.oldest() {
-            self.wire.reactor().pacer.note_round_trip(now - oldest.since);
-        }
+        let round_trip = queue.oldest().map(|oldest| now - oldest.since);
+        round_trip.inspect(|micros| self.wire.reactor().pacer.note_round_trip(*micros));
         let (in_flight, mut largest) = (queue.backlog.len(), 0);
         let waiting = in_flight + self.held_back.borrow().len();
         frames.for_each_left(
@@ -316,6 +315,9 @@ impl Link {
             return Err(io::Error::other("it sent a reply that nobody asked for"));
         }
         let answered = in_flight - queue.backlog.len();
+        if let Some(micros) = round_trip.filter(|_| answered > 0) {
+            queue.round_trip = Some(queue.round_trip.map_or(micros, |least| least.min(micros)));
+        }
         largest = largest.max(frames.needed);
         queue.window.note_replies(answered, largest, waiting);
         // Each link's window could otherwise be added to what is over the limit.

@@ -27,6 +27,10 @@ impl Receiver for Client {
         true
     }
 
+    fn note_round_trip(&self, micros: u64) {
+        self.socket.pipeline(|it| it.note_round_trip(micros));
+    }
+
     fn receive_short(&self, replies: &mut ShortReplies<'_>, micros: u64, node: &Node) {
         let (socket, worker) = (&*self.socket, self.worker());
         // Hot keys are told of each request.

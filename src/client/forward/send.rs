@@ -139,6 +139,12 @@ impl Sender<'_> {
         self.make_way([slot].into_iter())?;
         let mut way = if likeness.is_some() { Way::Fragile(likeness) } else { Way::Plain };
         context.before_sending(call);
+        let socket = &self.client.socket;
+        if label.is_message && socket.pipeline(|it| it.holds_messages()) {
+            let (request, began) = (call.request.raw().clone(), socket.activity.last_read.get());
+            socket.pipeline(|it| it.hold_message(label, set, request, began));
+            return Some(());
+        }
         let detours = !label.is_write && !is_script && self.client.worker().detours_reads.get();
         if detours && self.read_elsewhere(label, way, call.view()) {
             return Some(());
@@ -146,7 +152,7 @@ impl Sender<'_> {
         // The end of an outage could make a script's refusal look like its own error.
         let is_risky = is_script && context.snapshot.view.problem.is_some();
         let must_pause = label.is_message && pubsub::must_pause(context, slot);
-        let may_go = self.client.socket.pipeline(|it| it.is_flowing()) && !is_risky && !must_pause;
+        let may_go = socket.pipeline(|it| it.is_flowing()) && !is_risky && !must_pause;
         let link = context.gateway.direct_link(set, slot).filter(|_| may_go);
         if link.as_ref().is_some_and(|link| scripts::send_body_ahead(context, call, link)) {
             way = Way::Fragile(None);

@@ -5,6 +5,7 @@
 //! cluster, and `simulation/` to a model of one.
 
 mod hazards;
+mod messages;
 mod pipeline;
 mod recovery;
 mod replies;
@@ -14,6 +15,7 @@ mod simulation;
 mod window;
 
 pub use hazards::Likeness;
+pub use messages::Message;
 pub use pipeline::{Pipeline, Way};
 pub use recovery::{Action, Answer, Fate, Resend, Step, Unsettled};
 pub use replies::{Label, Output, Progress, Ticket};

@@ -18,17 +18,20 @@ use std::ops::Range;
 use bytes::Bytes;
 
 use super::hazards::{Hazards, Likeness};
+use super::messages::{HeldMessages, Message};
 use super::recovery::{Action, Fate, Recovery, Resend, Unsettled};
 use super::replies::{Label, Output, Progress, ReplyOrder, Ticket};
-use super::window::Window;
+use super::window::{USUAL_SIZE, Window};
 use crate::cluster::{LinkChoice, LinkSet, Risk};
-use crate::command::Call;
+use crate::command::{Call, Kind};
 use crate::execute::fan_out::Split;
 use crate::keyspace::Slot;
 use crate::net::Piece;
 
 /// No request follows once this many bytes of requests are unanswered.
 const REQUEST_BYTES: usize = 2 << 20;
+/// What a request in flight takes beside its bytes, here and on its link.
+const PLACE_BYTES: usize = 160;
 const NONE: Ticket = Ticket::MAX;
 
 /// Whether a later write to one of its keys could pass a request. See [`Hazards`].
@@ -41,10 +44,12 @@ pub enum Way {
 pub struct Pipeline {
     replies: ReplyOrder,
     hazards: Hazards,
+    /// Present while a message waits.
+    messages: Option<Box<HeldMessages>>,
     window: Window,
     /// Requests that were sent and have not been reported on.
     in_flight: usize,
-    /// The size of the requests that are in flight, and of all that is set aside.
+    /// The size of the requests that are in flight or held, and of all that is set aside.
     request_bytes: usize,
     /// The oldest request with a setback, or [`NONE`] while flowing.
     first_unsettled: Ticket,
@@ -61,6 +66,7 @@ impl Default for Pipeline {
         Self {
             replies: ReplyOrder::default(),
             hazards: Hazards::default(),
+            messages: None,
             window: Window::default(),
             in_flight: 0,
             request_bytes: 0,
@@ -88,18 +94,47 @@ impl Pipeline {
 
     #[inline]
     pub fn has_room(&self) -> bool {
-        self.replies.len() < self.window.size && self.request_bytes < REQUEST_BYTES
+        self.replies.len() < self.window.size() && self.request_bytes < REQUEST_BYTES
     }
 
     /// Whether a request must wait until all earlier ones have been answered.
     #[inline(always)]
     pub fn must_wait(&self, label: Label, likeness: Likeness) -> bool {
-        if label.is_message {
-            // A message often announces a write, which its receiver then expects to see.
-            self.hazards.has_writes()
-        } else {
-            label.is_write && self.hazards.bars_write(label.slot, likeness)
-        }
+        // A script or a transaction can publish too, and must not pass a message that is held.
+        let may_publish = || label.command.is_none_or(|it| !matches!(it.kind, Kind::Keyed));
+        label.is_write
+            && !label.is_message
+            && (self.hazards.bars_write(label.slot, likeness)
+                || self.messages.is_some() && may_publish())
+    }
+
+    /// Whether a message must be given to [`Self::hold_message`] instead of being sent.
+    pub fn holds_messages(&self) -> bool {
+        self.hazards.has_writes()
+    }
+
+    /// Takes a message. It comes back from [`Self::release_message`], or in a recovery.
+    pub fn hold_message(&mut self, label: Label, set: LinkSet, request: Bytes, began: u64) {
+        self.request_bytes += request.len();
+        let message = Message { ticket: self.replies.reserve(label), set, request, began };
+        self.messages.get_or_insert_default().queue.push_back(message);
+    }
+
+    /// The next message whose earlier writes have been answered. `Ok` says to send it now, and
+    /// `Err` to [`Self::set_aside`] it, as the routing table has changed.
+    #[inline]
+    pub fn release_message(&mut self, generation: u64) -> Option<Result<Message, Message>> {
+        self.has_due_message().then_some(())?;
+        let message = self.messages.as_mut()?.queue.pop_front()?;
+        self.messages.take_if(|it| it.queue.is_empty());
+        self.in_flight += 1;
+        Some(if generation == self.generation { Ok(message) } else { Err(message) })
+    }
+
+    #[inline]
+    fn has_due_message(&mut self) -> bool {
+        let is_flowing = self.is_flowing();
+        self.messages.as_mut().is_some_and(|it| is_flowing && it.is_due(&self.replies))
     }
 
     /// Whether a read that does not follow the slot's writes on their link could miss one.
@@ -127,7 +162,7 @@ impl Pipeline {
         if self.is_flowing() { Ok(ticket) } else { Err(ticket) }
     }
 
-    /// Whether a plain request may take the main links now, with [`Self::send_plain`].
+    /// Whether a request with one key may take the main links now, with [`Self::send_plain`].
     #[inline(always)]
     pub fn is_clear_for(&self, label: Label) -> bool {
         self.is_flowing()
@@ -164,6 +199,17 @@ impl Pipeline {
     #[inline]
     pub fn end_batch(&mut self) {
         self.replies.end_batch();
+    }
+
+    /// A node that is so many microseconds away has answered.
+    #[inline]
+    pub fn note_round_trip(&mut self, micros: u64) {
+        self.window.note_round_trip(micros);
+    }
+
+    /// Sets how far the window may grow, if its replies may take `room` bytes.
+    pub fn fit_window(&mut self, room: usize) {
+        self.window.fit(if self.is_flowing() { room } else { 0 });
     }
 
     /// The client has sent or received a large value.
@@ -224,6 +270,7 @@ impl Pipeline {
         if let Fate::Shed(bytes) = request.fate {
             self.window.note_reply(bytes);
         }
+        self.window.narrow();
         self.in_flight -= 1;
         self.doubt(request.ticket);
         self.recovery.get_or_insert_default().add(request);
@@ -301,6 +348,11 @@ impl Pipeline {
 
     pub fn begin_recovery(&mut self, decode: impl Fn(Label, Bytes) -> Call) {
         if let Some(recovery) = &mut self.recovery {
+            for Message { ticket, request, began, .. } in
+                self.messages.take().into_iter().flat_map(|it| it.queue)
+            {
+                recovery.add_held(Unsettled { ticket, request, fate: Fate::NotRun, began });
+            }
             recovery.begin(|ticket| self.replies.label(ticket), decode);
         }
     }
@@ -350,6 +402,13 @@ impl Pipeline {
         self.request_bytes
     }
 
+    /// What its requests take beside their bytes. Those of a usual window are too few to count.
+    #[inline]
+    pub fn overhead(&self) -> usize {
+        let has_grown = self.window.size() > USUAL_SIZE as usize;
+        if has_grown { self.replies.len() * PLACE_BYTES } else { 0 }
+    }
+
     /// The size of the replies that wait for earlier ones.
     #[inline]
     pub fn reply_bytes(&self) -> usize {
@@ -359,6 +418,7 @@ impl Pipeline {
     /// Frees the memory that a burst left behind.
     pub fn shrink(&mut self) {
         self.replies.shrink();
+        self.window.narrow();
     }
 
     /// Has the task woken when the next reply is out.
@@ -368,7 +428,7 @@ impl Pipeline {
 
     /// Has the task woken when half of the places are free again.
     pub fn await_room(&mut self) {
-        self.wake_below = self.replies.len().min(self.window.size) / 2 + 1;
+        self.wake_below = self.replies.len().min(self.window.size()) / 2 + 1;
     }
 
     /// Has the task woken when all replies are out. Returns whether they are.
@@ -380,7 +440,9 @@ impl Pipeline {
     /// Whether the connection's task has something to do now.
     #[inline]
     pub fn take_wake(&mut self) -> bool {
-        let is_due = self.replies.len() < self.wake_below || self.is_ripe_for_recovery();
+        let is_due = self.replies.len() < self.wake_below
+            || self.is_ripe_for_recovery()
+            || self.has_due_message();
         if is_due {
             self.wake_below = 0;
         }

@@ -2,6 +2,7 @@
 //!
 //! Slots are recovered side by side. Within a slot, one request or one run of requests on the same
 //! key is sent again at a time. If a reply was shed, all slots take turns instead, to save memory.
+//! So they do if a message is held, which must follow the earlier writes of every slot.
 
 use std::collections::{HashSet, VecDeque};
 
@@ -57,11 +58,21 @@ pub struct Step {
     pub began: u64,
 }
 
+#[derive(PartialEq, Eq, Hash)]
+enum Name<'a> {
+    Key(&'a [u8]),
+    Channel(&'a [u8]),
+}
+
 impl Step {
-    /// The keys that order matters for. A channel counts as one.
-    fn keys(&self) -> impl Iterator<Item = &[u8]> {
-        let channel = (self.call.command.kind == Kind::Publish).then(|| self.call.view().arg(1));
-        self.call.keys().chain(channel)
+    /// The names that order matters for. A channel has nothing to do with a key of its name.
+    fn names(&self) -> impl Iterator<Item = Name<'_>> {
+        let channel = self.is_message().then(|| Name::Channel(self.call.view().arg(1)));
+        self.call.keys().filter(|_| !self.is_message()).map(Name::Key).chain(channel)
+    }
+
+    fn is_message(&self) -> bool {
+        self.call.command.kind == Kind::Publish
     }
 
     fn is_write(&self) -> bool {
@@ -134,6 +145,7 @@ impl Resend {
 pub struct Recovery {
     unsettled: Vec<Unsettled>,
     is_shedding: bool,
+    has_held_message: bool,
     /// Queues of steps, each in the order sent, that wait for no resend.
     ready: Vec<VecDeque<Step>>,
     resends: usize,
@@ -143,6 +155,12 @@ impl Recovery {
     pub fn add(&mut self, request: Unsettled) {
         self.is_shedding |= matches!(request.fate, Fate::Shed(_));
         self.unsettled.push(request);
+    }
+
+    /// Adds a message that still waits for the writes before it.
+    pub fn add_held(&mut self, message: Unsettled) {
+        self.has_held_message = true;
+        self.add(message);
     }
 
     pub fn is_shedding(&self) -> bool {
@@ -162,7 +180,7 @@ impl Recovery {
         label: impl Fn(Ticket) -> Label,
         decode: impl Fn(Label, Bytes) -> Call,
     ) {
-        let queue_of = |slot| (!self.is_shedding).then_some(slot);
+        let queue_of = |slot| (!self.is_shedding && !self.has_held_message).then_some(slot);
         self.unsettled.sort_by_key(|it| (queue_of(label(it.ticket).slot), it.ticket));
         for Unsettled { ticket, request, fate, began } in self.unsettled.drain(..) {
             let (slot, call) = (label(ticket).slot, decode(label(ticket), request));
@@ -208,22 +226,26 @@ impl Recovery {
 fn triage(steps: &mut [Step]) {
     // A request is overtaken if a later write to one of its keys has run, or may have. So is a write
     // by any later write in its slot, unless a migration, which splits the slot, refused it.
-    let (mut written_keys, mut written_slots) = (HashSet::new(), HashSet::new());
+    // Writes to keys may pass a message, but nothing that can publish may.
+    let (mut written_names, mut written_slots) = (HashSet::new(), HashSet::new());
+    let mut published_slots = HashSet::new();
     let mut overtaken = vec![false; steps.len()];
     for (step, overtaken) in steps.iter().zip(&mut overtaken).rev() {
         let heeds_slot = step.is_write() && !matches!(step.fate, Fate::NotRun);
-        *overtaken = heeds_slot && written_slots.contains(&step.slot)
-            || step.keys().any(|key| written_keys.contains(key));
+        let slots = if step.is_message() { &published_slots } else { &written_slots };
+        *overtaken = heeds_slot && slots.contains(&step.slot)
+            || step.names().any(|name| written_names.contains(&name));
         if step.may_have_written() {
-            written_keys.extend(step.keys());
+            written_names.extend(step.names());
             written_slots.insert(step.slot);
+            published_slots.extend((step.call.command.kind != Kind::Keyed).then_some(step.slot));
         }
     }
 
     let mut sent_again = HashSet::<Vec<u8>>::new();
     for (step, is_overtaken) in steps.iter_mut().zip(overtaken) {
         // Such a read would miss the earlier write, or show an older value than the earlier read.
-        let came_early = || step.keys().any(|key| sent_again.contains(key));
+        let came_early = || step.call.keys().any(|key| sent_again.contains(key));
         match &step.fate {
             Fate::Rejected(_) | Fate::Failed(_) => {}
             _ if step.may_have_written() => {}
@@ -233,8 +255,8 @@ fn triage(steps: &mut [Step]) {
             Fate::Lost(_) | Fate::Shed(_) => {}
             _ => step.fate = Fate::NotRun,
         }
-        if step.is_due() {
-            sent_again.extend(step.keys().map(Vec::from));
+        if step.is_due() && !step.is_message() {
+            sent_again.extend(step.call.keys().map(Vec::from));
         }
     }
 }

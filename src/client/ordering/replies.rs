@@ -154,6 +154,12 @@ impl ReplyOrder {
         self.places[ticket].0
     }
 
+    /// Whether a place is that of a write to keys, and has no reply yet.
+    pub fn awaits_write(&self, ticket: Ticket) -> bool {
+        let (label, place) = &self.places[ticket];
+        label.is_write && !label.is_message && matches!(place, Place::Waiting)
+    }
+
     /// Keeps a place, which [`Self::fill`] must be called for exactly once.
     #[inline(always)]
     pub fn reserve(&mut self, label: Label) -> Ticket {

@@ -23,6 +23,8 @@ use crate::net::{Piece, Wire};
 
 /// How much a subscriber may lag while the process is over its limit.
 const TIGHT_PUSH_LIMIT: usize = 1 << 20;
+/// A wide window may have one part in so many of the memory limit, as a link may.
+const WINDOW_SHARES: usize = 16;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Life {
@@ -163,10 +165,19 @@ impl Socket {
             && self.wire.unsent() + pipeline.reply_bytes() < output_limit
     }
 
+    /// The client has filled its window. That may grow only while memory is plentiful.
+    pub fn await_room(&self) {
+        let budget = self.worker.budget();
+        let room = if budget.is_half_used() { 0 } else { budget.limit() / WINDOW_SHARES };
+        let mut pipeline = self.pipeline.borrow_mut();
+        pipeline.fit_window(room);
+        pipeline.await_room();
+    }
+
     /// Tells the budget what the client holds now.
     pub fn account(&self) {
         let Usage { input, current, transaction, .. } = &self.usage;
-        let in_flight = self.pipeline(|it| it.request_bytes() + it.reply_bytes());
+        let in_flight = self.pipeline(|it| it.request_bytes() + it.overhead() + it.reply_bytes());
         let requests = input.get() + current.get() + transaction.get();
         self.usage.charge(&self.worker, requests + in_flight + self.wire.memory());
     }

@@ -12,6 +12,9 @@ use crate::cluster::{Node, Outcome};
 use crate::net::{Backlog, Piece, ShortReplies};
 use crate::resp::short_reply;
 
+/// A shorter round trip, in microseconds, is not worth telling a receiver of.
+const NEARBY: u64 = 256;
+
 /// Told what became of a request. What it sends on the same link from within the call is held back
 /// until the replies that have arrived are delivered.
 pub trait Receiver {
@@ -20,6 +23,9 @@ pub trait Receiver {
     /// Takes the replies to several of its requests in one call, as far as they need nothing
     /// special. The first that it leaves comes through [`Self::receive`].
     fn receive_short(&self, _replies: &mut ShortReplies<'_>, _micros: u64, _node: &Node) {}
+
+    /// How far away the node is that is answering it, without the time spent in line.
+    fn note_round_trip(&self, _micros: u64) {}
 
     /// Whether the request can word its own error like a refusal, which then arrives as a reply.
     fn is_script(&self, ticket: u64) -> bool;
@@ -72,6 +78,8 @@ pub(super) struct Queue {
     pub open_batch: usize,
     pub window: Window,
     pub errors: Errors,
+    /// The fewest microseconds that a reply has taken.
+    pub round_trip: Option<u64>,
 }
 
 impl Queue {
@@ -82,6 +90,7 @@ impl Queue {
             open_batch: 0,
             window: Window::new(reply_budget),
             errors: Errors::default(),
+            round_trip: None,
         }
     }
 
@@ -112,7 +121,11 @@ impl Queue {
     #[inline]
     fn end_oldest_batch(&mut self) -> Option<Requester> {
         self.open_batch = 0;
-        Some(self.batches.pop_front()?.requester)
+        let requester = self.batches.pop_front()?.requester;
+        if let Some(micros @ NEARBY..) = self.round_trip {
+            requester.receiver.note_round_trip(micros);
+        }
+        Some(requester)
     }
 
     /// Offers the replies that `bytes` start with to the oldest batch's receiver. Returns the length

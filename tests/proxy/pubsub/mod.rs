@@ -1,5 +1,6 @@
 //! Pub/sub, keyspace notifications and client-side caching.
 
+mod after_writes;
 mod channels;
 mod cluster_events;
 mod gaps;

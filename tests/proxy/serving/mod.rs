@@ -5,6 +5,7 @@ mod client_command;
 mod data_types;
 mod demo;
 mod fan_out;
+mod far_nodes;
 mod protocol;
 pub mod random;
 mod redirects;

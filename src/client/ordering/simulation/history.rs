@@ -9,7 +9,7 @@ use fastrand::Rng;
 use super::cluster::{Cluster, Keys, Outcome, Request, SLOTS};
 use super::promises::{Answer, Part};
 use crate::client::ordering::{
-    Action, Fate, Label, Output, Pipeline, Resend, Ticket, Unsettled, Way,
+    Action, Fate, Label, Message, Output, Pipeline, Resend, Ticket, Unsettled, Way,
 };
 use crate::cluster::{Failure, LinkSet, Reason, Risk, builtin_commands};
 use crate::command::{Call, CommandTable};
@@ -32,6 +32,7 @@ pub enum Bug {
     SendsBehindRefusal,
     RepliesPassRefusal,
     MessagesDoNotWait,
+    MessagesIgnoreNewRoutes,
     ShedsAnyReply,
     RepliesInOrderOfArrival,
 }
@@ -40,7 +41,8 @@ pub enum Bug {
 static CALLS: LazyLock<[[[Call; 2]; 4]; SLOTS]> = LazyLock::new(|| {
     ["{a}", "{b}"].map(|tag| {
         [
-            ["PUBLISH {}c m"; 2],
+            // A channel that is named after a key must not be taken for it.
+            ["PUBLISH {}1 m"; 2],
             ["GET {}1", "INCR {}1"],
             ["GET {}2", "INCR {}2"],
             ["SINTER {}1 {}2", "RENAME {}1 {}2"],
@@ -89,6 +91,8 @@ pub struct History {
     nodes_have_limits: bool,
     /// With how many of its steps are in flight.
     resends: [Option<(Resend, usize)>; SLOTS],
+    /// The generation of the requests in flight.
+    generation_in_use: u64,
     pub requests: u8,
     /// By ticket. The place of a whole fan-out has none.
     pub parts: Vec<Option<Part>>,
@@ -108,6 +112,7 @@ impl History {
             cluster: Cluster::new(),
             routes: [0, 1],
             generation: 0,
+            generation_in_use: 0,
             importers: [None; SLOTS],
             resends: Default::default(),
             parts: Vec::new(),
@@ -129,6 +134,7 @@ impl History {
                     answer.into_iter().for_each(|it| history.receive(it));
                 }
             }
+            history.release_messages();
             history.recover();
         }
         history
@@ -144,6 +150,10 @@ impl History {
             // Another client, or a refresh, has found out.
             slot @ 0..SLOTS => self.route(slot, self.cluster.slots[slot].owner),
             SLOTS => self.pipeline.note_heavy(0),
+            3 => {
+                self.pipeline.note_round_trip(self.rng.u64(..10_000));
+                self.pipeline.fit_window(self.rng.usize(..1 << 30));
+            }
             _ => {}
         }
     }
@@ -157,6 +167,7 @@ impl History {
     /// `None` if the pipeline has the request wait. The client then thinks of another.
     fn take_request(&mut self, number: u8) -> Option<()> {
         (self.pipeline.takes_requests(self.generation) && self.pipeline.has_room()).then_some(())?;
+        self.generation_in_use = self.generation;
         let (slot, keys) = (self.rng.usize(..SLOTS), [0, 1, 1, 1, 2, 2, 3, 3][self.rng.usize(..8)]);
         let (is_write, fans_out) =
             (keys == 0 || self.rng.bool(), keys == 1 && self.rng.u8(..4) == 0);
@@ -175,6 +186,11 @@ impl History {
         };
         (!slots.any(|slot| self.pipeline.must_wait(label(slot), likeness))).then_some(())?;
         let set = self.pipeline.choose_links(risk, self.nodes_have_limits, 0, || None)?;
+        if is_message && self.pipeline.holds_messages() {
+            self.parts.push(Some(Part { request: number, slot, keys, is_write, answer: None }));
+            self.pipeline.hold_message(label(slot), set, Bytes::from_static(&[0]), 0);
+            return Some(());
+        }
         if !fans_out {
             let is_fragile = likeness.is_some() && !self.has(Bug::NothingIsFragile);
             self.send(
@@ -208,6 +224,21 @@ impl History {
             Ok(ticket) | Err(ticket) => {
                 let request = Request { part: ticket as usize, slot, keys, asking: false };
                 self.cluster.send(self.routes[slot], set, request);
+            }
+        }
+    }
+
+    fn release_messages(&mut self) {
+        let ignores_routes = self.has(Bug::MessagesIgnoreNewRoutes);
+        let generation = if ignores_routes { self.generation_in_use } else { self.generation };
+        while let Some(message) = self.pipeline.release_message(generation) {
+            match message {
+                Ok(Message { ticket, set, .. }) if self.rng.u8(..32) > 0 => {
+                    let (part, slot) = (ticket as usize, self.pipeline.label(ticket).slot.into());
+                    let request = Request { part, slot, keys: 0, asking: false };
+                    self.cluster.send(self.routes[slot], set, request);
+                }
+                Ok(message) | Err(message) => self.set_aside(message.ticket, Fate::NotRun),
             }
         }
     }

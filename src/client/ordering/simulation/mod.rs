@@ -1,6 +1,7 @@
 //! Drives the pipeline against a model cluster, with seeded redirects, outages and lost links.
 
 mod cluster;
+mod distance;
 mod history;
 mod promises;
 
@@ -42,6 +43,24 @@ fn promises_hold_in_every_history() {
 }
 
 #[test]
+fn a_message_holds_up_no_write_behind_it() {
+    let has_passed = |seed| {
+        let History { parts, cluster, .. } = History::run(seed, None);
+        let ran = |part: usize| parts[part].unwrap();
+        let is_passed = |pair: &[usize]| {
+            let (write, message) = (ran(pair[0]), ran(pair[1]));
+            write.is_write
+                && write.keys > 0
+                && message.keys == 0
+                && write.slot == message.slot
+                && pair[1] < pair[0]
+        };
+        cluster.has_only_been_resharded() && cluster.log.windows(2).any(is_passed)
+    };
+    assert!((0..HISTORIES / 10).filter(|seed| has_passed(*seed)).count() >= 10);
+}
+
+#[test]
 fn planted_bugs_are_caught() {
     for (bug, promise) in [
         (Bug::RepliesInOrderOfArrival, Promise::Replies),
@@ -51,6 +70,7 @@ fn planted_bugs_are_caught() {
         (Bug::SendsBehindRefusal, Promise::Order),
         (Bug::RepliesPassRefusal, Promise::Order),
         (Bug::MessagesDoNotWait, Promise::Order),
+        (Bug::MessagesIgnoreNewRoutes, Promise::Order),
         (Bug::LostIsNotRun, Promise::AtMostOnce),
         (Bug::ShedsAnyReply, Promise::AtMostOnce),
     ] {
