@@ -2,12 +2,13 @@
 
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Write};
-use std::net::{SocketAddr, TcpStream};
-use std::path::Path;
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
 use slotmux::demo::{Port, Process};
+use socket2::{SockAddr, Socket, Type};
 use tempfile::TempDir;
 
 use crate::Result;
@@ -24,6 +25,8 @@ pub struct Contender {
     /// For slotmux. More than one gets both cores.
     pub workers: usize,
     pub serves_tls: bool,
+    /// It listens on a Unix socket instead of its port.
+    serves_unix: bool,
     /// A program and its arguments, under which the proxy runs.
     wrapper: Vec<String>,
 }
@@ -68,6 +71,15 @@ impl Contender {
         matches!(self.kind, Kind::Slotmux)
     }
 
+    pub fn is_predixy(&self) -> bool {
+        matches!(self.kind, Kind::Predixy)
+    }
+
+    /// The same proxy on a Unix socket, if it is known how to ask for that.
+    pub fn on_unix_socket(&self) -> Option<Self> {
+        (!matches!(self.kind, Kind::Template)).then(|| Self { serves_unix: true, ..self.clone() })
+    }
+
     /// The same proxy, which writes its count of instructions to `profile` when it stops.
     pub fn under_callgrind(&self, profile: &Path) -> Self {
         let output = format!("--callgrind-out-file={}", profile.display());
@@ -84,21 +96,30 @@ impl Contender {
         let (address, seed) = (listen.address(), testbed.cluster.addresses()[0]);
         let (config, log) = (directory.path().join("config"), directory.path().join("log"));
 
+        let path = self.serves_unix.then(|| directory.path().join("socket"));
+        let place = path.as_ref().map_or(address.to_string(), |it| it.display().to_string());
+
         let mut command = testbed.cores.for_proxy(self.workers);
         command.args(&self.wrapper).arg(&self.program);
         match self.kind {
             Kind::Slotmux => {
-                command.args(["--listen", &address.to_string(), "--seed", &seed.to_string()]);
+                let scheme = if self.serves_unix { "unix:" } else { "" };
+                command.args([
+                    "--listen",
+                    &format!("{scheme}{place}"),
+                    "--seed",
+                    &seed.to_string(),
+                ]);
                 command.args(["--admin", &admin.address().to_string()]);
                 command.args(["--workers", &self.workers.to_string()]);
             }
             Kind::Twemproxy => {
-                fs::write(&config, twemproxy_config(address, testbed))?;
+                fs::write(&config, twemproxy_config(&place, testbed))?;
                 command.arg("--conf-file").arg(&config).arg("--stats-addr=127.0.0.1");
                 command.arg(format!("--stats-port={}", admin.number()));
             }
             Kind::Predixy => {
-                fs::write(&config, predixy_config(address, testbed))?;
+                fs::write(&config, predixy_config(&place, testbed))?;
                 command.arg(&config);
             }
             Kind::Template => {}
@@ -113,6 +134,7 @@ impl Contender {
             name: self.name.clone(),
             process: Process::spawn(command)?,
             listen,
+            path,
             _admin: admin,
             _directory: directory,
         };
@@ -133,6 +155,7 @@ impl Contender {
             args: Vec::new(),
             workers: 1,
             serves_tls: false,
+            serves_unix: false,
             wrapper: Vec::new(),
         }
     }
@@ -142,6 +165,8 @@ pub struct Running {
     pub name: String,
     process: Process,
     listen: Port,
+    /// Of its Unix socket.
+    path: Option<PathBuf>,
     _admin: Port,
     _directory: TempDir,
 }
@@ -168,10 +193,16 @@ impl Running {
         Ok(())
     }
 
+    pub fn connect(&self) -> Result<Socket> {
+        match &self.path {
+            Some(path) => connect(SockAddr::unix(path)?),
+            None => connect(self.address().into()),
+        }
+    }
+
     /// Sets the keys on a new connection, which is returned.
-    pub fn set_keys(&self, keys: &[String], value: &str) -> Result<TcpStream> {
-        let stream = TcpStream::connect(self.address())?;
-        stream.set_read_timeout(Some(PATIENCE))?;
+    pub fn set_keys(&self, keys: &[String], value: &str) -> Result<Socket> {
+        let stream = self.connect()?;
         let mut replies = BufReader::new(&stream).lines();
         let size = value.len();
         for batch in keys.chunks(200) {
@@ -195,7 +226,7 @@ impl Running {
         let keys: Vec<String> = (0..100).map(|n| format!("{n}:probe")).collect();
         // Without a TLS client at hand, a connection has to do; the load's warm-up does the rest.
         let probe = || match serves_tls {
-            true => Ok(TcpStream::connect(self.address())?),
+            true => self.connect(),
             false => self.set_keys(&keys, "x"),
         };
         while let Err(error) = probe() {
@@ -211,7 +242,18 @@ impl Running {
     }
 }
 
-fn twemproxy_config(listen: SocketAddr, testbed: &Testbed) -> String {
+pub fn connect(address: SockAddr) -> Result<Socket> {
+    let socket = Socket::new(address.domain(), Type::STREAM, None)?;
+    socket.connect(&address)?;
+    if !address.is_unix() {
+        socket.set_tcp_nodelay(true)?;
+    }
+    socket.set_read_timeout(Some(PATIENCE))?;
+    socket.set_write_timeout(Some(PATIENCE))?;
+    Ok(socket)
+}
+
+fn twemproxy_config(listen: &str, testbed: &Testbed) -> String {
     let mut config = format!(
         "bench:\n  listen: {listen}\n  redis: true\n  preconnect: true\n  \
          hash: murmur\n  distribution: modula\n  servers:\n"
@@ -222,7 +264,7 @@ fn twemproxy_config(listen: SocketAddr, testbed: &Testbed) -> String {
     config
 }
 
-fn predixy_config(listen: SocketAddr, testbed: &Testbed) -> String {
+fn predixy_config(listen: &str, testbed: &Testbed) -> String {
     let seeds = testbed.cluster.addresses();
     let seeds: String = seeds.iter().map(|seed| format!("    + {seed}\n")).collect();
     format!(

@@ -100,7 +100,8 @@ impl Load {
     }
 }
 
-fn run_to_end(mut command: Command, limit: Duration) -> Result<String> {
+/// Returns what the program printed.
+pub fn run_to_end(mut command: Command, limit: Duration) -> Result<String> {
     let mut capture: File = tempfile::tempfile()?;
     command.stdout(capture.try_clone()?).stderr(capture.try_clone()?);
     let program = command.get_program().to_owned();

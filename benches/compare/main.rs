@@ -9,6 +9,7 @@ mod contender;
 mod load;
 mod machine;
 mod options;
+mod replies;
 mod report;
 mod scenarios;
 mod testbed;

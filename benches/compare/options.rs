@@ -27,22 +27,19 @@ pub struct Options {
 
     /// What to measure
     ///
-    /// speed and memory compare all proxies. instructions and neighbours compare this build with
+    /// speed, fixed-rate and memory compare all proxies. patterns and jobs compare them with a
+    /// standalone server, as far as they can serve the load. instructions and neighbours compare this build with
     /// the peers whose name starts with slotmux. The others measure this build alone.
     #[arg(
         long,
         value_delimiter = ',',
-        default_value = "speed,memory,hot-keys",
+        default_value = "patterns,jobs,fixed-rate,speed,memory,hot-keys",
         value_parser = PossibleValuesParser::new(scenarios::ALL.iter().map(|scenario| scenario.name))
     )]
     pub scenarios: Vec<String>,
 
-    /// The loads of the speed scenario [default: all]
-    #[arg(
-        long,
-        value_delimiter = ',',
-        value_parser = PossibleValuesParser::new(scenarios::speed::loads().map(|load| load.name))
-    )]
+    /// The loads of the speed, patterns, jobs and fixed-rate scenarios [default: all]
+    #[arg(long, value_delimiter = ',', value_parser = PossibleValuesParser::new(scenarios::load_names()))]
     pub loads: Vec<String>,
 
     /// The floods of the neighbours scenario [default: all]
@@ -53,11 +50,12 @@ pub struct Options {
     )]
     pub floods: Vec<String>,
 
-    /// Measurements of each load in speed and growth; their median is reported
+    /// Measurements of each load; their median is reported. jobs takes three at most
     #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u16).range(1..))]
     pub rounds: u16,
 
-    /// The rough length of one measurement in speed, growth and neighbours
+    /// The rough length of one measurement in speed, growth and neighbours; patterns and
+    /// fixed-rate take a third of it
     #[arg(long, default_value_t = 1.8)]
     pub seconds: f64,
 
@@ -71,6 +69,10 @@ pub struct Options {
 }
 
 impl Options {
+    pub fn wants(&self, load: &str) -> bool {
+        self.loads.is_empty() || self.loads.iter().any(|name| name == load)
+    }
+
     /// The first is the one that ratios refer to.
     pub fn contenders(&self) -> Result<Vec<Contender>> {
         let mut contenders = vec![Contender::this_build()];

@@ -1,13 +1,16 @@
 //! What can be measured. A new scenario is a file here and a row in [`ALL`].
 
 mod failover;
+mod fixed_rate;
 mod fleet;
 mod growth;
 mod hot_keys;
 mod instructions;
+mod jobs;
 mod memory;
 pub mod neighbours;
 mod paced;
+mod patterns;
 mod plan;
 pub mod speed;
 
@@ -22,6 +25,9 @@ pub struct Scenario {
 }
 
 pub const ALL: &[Scenario] = &[
+    Scenario { name: "patterns", run: patterns::run },
+    Scenario { name: "jobs", run: jobs::run },
+    Scenario { name: "fixed-rate", run: fixed_rate::run },
     Scenario { name: "speed", run: speed::run },
     Scenario { name: "memory", run: memory::run },
     Scenario { name: "hot-keys", run: hot_keys::run },
@@ -32,3 +38,28 @@ pub const ALL: &[Scenario] = &[
     Scenario { name: "fleet", run: fleet::run },
     Scenario { name: "plan", run: plan::run },
 ];
+
+/// What `--loads` can pick.
+pub fn load_names() -> Vec<&'static str> {
+    let (patterns, jobs) = (patterns::ALL.map(|it| it.name), jobs::ALL.map(|it| it.name));
+    let (rates, speed) = (fixed_rate::ALL.map(|it| it.name), speed::loads().map(|it| it.name));
+    [&patterns[..], &jobs, &rates, &speed].concat()
+}
+
+/// The samples of each of `count` rivals. They take turns, and each round starts with the next one,
+/// so that a slow spell of the machine does not fall on one of them.
+fn take_turns<T>(
+    title: &str,
+    rounds: u16,
+    count: usize,
+    mut measure: impl FnMut(usize) -> Result<T>,
+) -> Result<Vec<Vec<T>>> {
+    let mut samples = Vec::from_iter((0..count).map(|_| Vec::new()));
+    for round in 0..usize::from(rounds) {
+        eprintln!("{title}: round {} of {rounds}", round + 1);
+        for index in (round..round + count).map(|turn| turn % count) {
+            samples[index].push(measure(index)?);
+        }
+    }
+    Ok(samples)
+}

@@ -1,5 +1,6 @@
 //! CPU cost, throughput and latency under everyday loads.
 
+use super::take_turns;
 use crate::Result;
 use crate::chart::{self, Group};
 use crate::contender::{Contender, Running};
@@ -36,11 +37,14 @@ pub fn loads() -> [Load; 6] {
 }
 
 pub fn run(options: &Options, testbed: &Testbed, contenders: &[Contender]) -> Result<()> {
+    if !loads().iter().any(|load| options.wants(load.name)) {
+        return Ok(());
+    }
     let proxies = contenders.iter().map(|contender| contender.start(testbed));
     let proxies = proxies.collect::<Result<Vec<_>>>()?;
     let (mut rows, mut groups) = (Vec::new(), Vec::new());
     for load in loads() {
-        if !options.loads.is_empty() && !options.loads.iter().any(|name| name == load.name) {
+        if !options.wants(load.name) {
             continue;
         }
         let samples = measure(options, testbed, &proxies, &load)?;
@@ -77,8 +81,7 @@ pub fn run(options: &Options, testbed: &Testbed, contenders: &[Contender]) -> Re
     Ok(())
 }
 
-/// Each proxy's samples. The proxies take turns, and each round starts with the next one, so that
-/// a slow spell of the machine does not fall on one of them.
+/// Each proxy's samples.
 pub fn measure(
     options: &Options,
     testbed: &Testbed,
@@ -90,14 +93,9 @@ pub fn measure(
     let requests = proxies.iter().map(|proxy| load.calibrate(proxy, options.seconds));
     let requests = requests.collect::<Result<Vec<_>>>()?;
 
-    let mut samples: Vec<Vec<Sample>> = proxies.iter().map(|_| Vec::new()).collect();
-    for round in 0..usize::from(options.rounds) {
-        eprintln!("{}: round {} of {}", load.title, round + 1, options.rounds);
-        for turn in 0..proxies.len() {
-            let index = (round + turn) % proxies.len();
-            samples[index].push(load.run(&proxies[index], requests[index], options.seconds)?);
-        }
-    }
+    let samples = take_turns(load.title, options.rounds, proxies.len(), |index| {
+        load.run(&proxies[index], requests[index], options.seconds)
+    })?;
     // slotmux looks for a few keys of its own now and then.
     if testbed.misses()? - misses > OWN_MISSES {
         return Err(format!("{} read keys that do not exist", load.name).into());
