@@ -20,8 +20,8 @@ use crate::resp::{
 };
 
 /// The work of one turn, in plain requests. A client with more to do lets the others go first.
-const TURN: u32 = 1024;
-const OPERATION_WORK: u32 = 16;
+const TURN: u16 = 1024;
+const OPERATION_WORK: u16 = 16;
 /// So many bytes of input count as one request.
 const BYTES_PER_REQUEST: usize = TURN_BYTES / TURN as usize;
 
@@ -45,6 +45,7 @@ enum SlowWork {
     Operation(Work),
 }
 
+/// Every idle client has one in its task, whose size is rounded up to 128 bytes.
 pub struct Connection {
     client: Rc<Client>,
     registry: Rc<Registry>,
@@ -52,13 +53,13 @@ pub struct Connection {
     /// Present while it has seen part of a request, and until the turn ends.
     parser: Option<Box<RequestParser>>,
     /// The least length of the request that the inbox starts with.
-    needed: usize,
+    needed: u32,
     has_ended: bool,
     /// What is left of this turn.
-    work_left: u32,
+    work_left: u16,
     parked: Option<Box<RequestBuf>>,
-    /// With whether it has been started.
-    operation: Option<(Work, bool)>,
+    operation: Option<Work>,
+    is_operation_started: bool,
     recovery: Option<LocalBoxFuture<'static, ()>>,
 }
 
@@ -74,6 +75,7 @@ impl Connection {
             work_left: TURN,
             parked: None,
             operation: None,
+            is_operation_started: false,
             recovery: None,
         }
     }
@@ -108,11 +110,11 @@ impl Connection {
             if allowance == 0 {
                 return Poll::Pending;
             }
-            match self.inbox.poll_fill(&socket.wire, cx, self.needed, allowance) {
+            match self.inbox.poll_fill(&socket.wire, cx, self.needed as usize, allowance) {
                 Poll::Ready(Ok(0) | Err(_)) => self.has_ended = true,
                 Poll::Ready(Ok(length)) => {
                     self.work_left =
-                        self.work_left.saturating_sub((length / BYTES_PER_REQUEST) as u32);
+                        self.work_left.saturating_sub((length / BYTES_PER_REQUEST) as u16);
                     socket.activity.note_input(length, socket.worker.now());
                     socket.wire.reactor().pacer.note_client_read();
                 }
@@ -174,19 +176,21 @@ impl Connection {
             });
         }
         self.recovery = None;
-        let is_started = self.operation.as_ref().is_some_and(|(_, is_started)| *is_started);
-        if !is_started && !socket.pipeline(|it| it.await_drain()) {
+        if !self.is_operation_started && !socket.pipeline(|it| it.await_drain()) {
             return Some(Stall::Cluster);
         }
-        let (operation, is_started) = self.operation.as_mut()?;
-        if !std::mem::replace(is_started, true) {
+        let operation = self.operation.as_mut()?;
+        if !std::mem::replace(&mut self.is_operation_started, true) {
             let work = std::mem::replace(operation, std::future::ready(None).boxed_local());
             *operation = Waited::scope(socket.worker.since(socket.activity.last_read.get()), work)
                 .boxed_local();
             self.work_left = self.work_left.saturating_sub(OPERATION_WORK);
         }
         match operation.poll_unpin(cx) {
-            Poll::Ready(again) => (self.operation, self.parked) = (None, again.map(Box::new)),
+            Poll::Ready(again) => {
+                (self.operation, self.is_operation_started) = (None, false);
+                self.parked = again.map(Box::new);
+            }
             Poll::Pending if socket.is_blocked() => return Some(Stall::Client),
             Poll::Pending => return Some(Stall::Cluster),
         }
@@ -204,7 +208,7 @@ impl Connection {
         if self.work_left == 0 {
             return Some(Stall::Turn);
         }
-        if self.inbox.unread().len() < self.needed.max(1) && self.parked.is_none() {
+        if self.inbox.unread().len() < self.needed.max(1) as usize && self.parked.is_none() {
             return Some(Stall::Input);
         }
         let generation = socket.worker.executor.cluster.generation();
@@ -232,7 +236,7 @@ impl Connection {
                         socket.usage.current.set(request.raw().len());
                         self.parked = Some(request);
                     }
-                    Flow::Run(operation) => self.operation = Some((operation, false)),
+                    Flow::Run(operation) => self.operation = Some(operation),
                 }
                 return None;
             }
@@ -253,7 +257,7 @@ impl Connection {
                 if let Some(slow_work) = slow_work {
                     match slow_work {
                         SlowWork::Parked(request) => self.parked = Some(request),
-                        SlowWork::Operation(work) => self.operation = Some((work, false)),
+                        SlowWork::Operation(work) => self.operation = Some(work),
                     }
                     return None;
                 }
@@ -276,7 +280,7 @@ impl Connection {
                             continue;
                         }
                         Flow::Park => self.parked = Some(Box::new(request.to_buf())),
-                        Flow::Run(operation) => self.operation = Some((operation, false)),
+                        Flow::Run(operation) => self.operation = Some(operation),
                     }
                     self.inbox.consume(length);
                     return None;
@@ -294,7 +298,7 @@ impl Connection {
                 }
                 Ok(Parsed::Blank(length)) => self.inbox.consume(length),
                 Ok(Parsed::Partial(needed)) => {
-                    self.needed = needed;
+                    self.needed = needed.try_into().unwrap_or(u32::MAX);
                     return Some(Stall::Input);
                 }
                 Err(error) => {
@@ -353,11 +357,12 @@ fn dispatch_short(
     unread: &[u8],
     limits: &Limits,
     output_limit: usize,
-    work_left: &mut u32,
+    work_left: &mut u16,
 ) -> (usize, Option<SlowWork>) {
     let (mut requests, mut rest) = (ShortRequests::new(limits, LARGE - 1), unread);
     let mut slow_work = None;
-    while *work_left > 0
+    while !rest.is_empty()
+        && *work_left > 0
         && socket.takes_request(output_limit)
         && let Some(request) = requests.find(rest)
     {

@@ -18,22 +18,8 @@ const SLOT_MASK: u16 = SLOT_COUNT as u16 - 1;
 #[inline]
 pub fn slot_of(key: &[u8]) -> Slot {
     // Most keys have no tag, so one pass both hashes and watches for a brace.
-    let (words, tail) = key.as_chunks::<8>();
-    let mut crc = 0;
-    for word in words {
-        // In this order the bytes are loaded one by one, which is less work than shifting them out.
-        crc = add_word(crc, word);
-        if has_byte(word, b'{') {
-            return slot_of_braced(key);
-        }
-    }
-    for &byte in tail {
-        if byte == b'{' {
-            return slot_of_braced(key);
-        }
-        crc = add_byte(crc, byte);
-    }
-    crc & SLOT_MASK
+    let crc = crc_of(key, true).or_else(|| crc_of_braced(key));
+    crc.unwrap_or_default() & SLOT_MASK
 }
 
 /// The first four-character string over `0-9a-z` that hashes to `slot`.
@@ -63,10 +49,9 @@ fn first_tags() -> Vec<[u8; 4]> {
     tags
 }
 
-fn slot_of_braced(key: &[u8]) -> Slot {
-    let (words, tail) = hash_tag(key).unwrap_or(key).as_chunks::<8>();
-    let crc = words.iter().fold(0, add_word);
-    tail.iter().copied().fold(crc, add_byte) & SLOT_MASK
+#[inline(never)]
+fn crc_of_braced(key: &[u8]) -> Option<u16> {
+    crc_of(hash_tag(key).unwrap_or(key), false)
 }
 
 /// The bytes between the first `{` and the next `}`, if there are any.
@@ -77,29 +62,37 @@ pub fn hash_tag(key: &[u8]) -> Option<&[u8]> {
 
 #[inline]
 pub(super) fn has_byte(word: &[u8; 8], wanted: u8) -> bool {
-    const ONES: u64 = u64::from_ne_bytes([0x01; 8]);
-    const HIGH_BITS: u64 = u64::from_ne_bytes([0x80; 8]);
-    // Matches become zero bytes, and only a zero byte gains its high bit by losing one.
-    let difference = u64::from_ne_bytes(*word) ^ u64::from_ne_bytes([wanted; 8]);
-    difference.wrapping_sub(ONES) & !difference & HIGH_BITS != 0
+    // Without an early end, this becomes one comparison of vectors.
+    word.iter().fold(false, |found, byte| found | (*byte == wanted))
 }
 
-#[inline]
-fn add_byte(crc: u16, byte: u8) -> u16 {
-    (crc << 8) ^ CRC_TABLES[0][usize::from((crc >> 8) as u8 ^ byte)]
+/// `None` if it `stops_at_brace` and meets one.
+#[inline(always)]
+fn crc_of(bytes: &[u8], stops_at_brace: bool) -> Option<u16> {
+    let ((words, tail), mut crc) = (bytes.as_chunks::<8>(), 0);
+    let entry = |zeros: usize, byte: u8| CRC_TABLES[zeros][usize::from(byte)];
+    // A word takes lookups that do not wait for each other, unlike those of eight single bytes.
+    for word in words {
+        let own = (0..8).fold(0, |sum, place| sum ^ entry(7 - place, word[place]));
+        if stops_at_brace && own & BRACES != 0 {
+            return None;
+        }
+        crc = (own ^ entry(7, (crc >> 8) as u8) ^ entry(6, crc as u8)) as u16;
+    }
+    for &byte in tail {
+        if stops_at_brace && byte == b'{' {
+            return None;
+        }
+        crc = (crc << 8) ^ entry(0, (crc >> 8) as u8 ^ byte) as u16;
+    }
+    Some(crc)
 }
 
-/// Eight lookups that do not wait for each other, unlike eight calls of [`add_byte`].
-#[inline]
-fn add_word(crc: u16, word: &[u8; 8]) -> u16 {
-    let [high, low] = crc.to_be_bytes();
-    let look_up = |place: usize, byte: u8| CRC_TABLES[7 - place][usize::from(byte)];
-    let rest = (2..8).fold(0, |sum, place| sum ^ look_up(place, word[place]));
-    rest ^ look_up(0, word[0] ^ high) ^ look_up(1, word[1] ^ low)
-}
+/// Set in the entries for `{`. Each table has its own bit, so two braces cannot cancel out.
+const BRACES: u32 = 0xff << 16;
 
-/// `CRC_TABLES[n][b]` is the CRC of the byte `b` followed by `n` zero bytes.
-static CRC_TABLES: [[u16; 256]; 8] = {
+/// The low half of `CRC_TABLES[n][b]` is the CRC of the byte `b` followed by `n` zero bytes.
+static CRC_TABLES: [[u32; 256]; 8] = {
     const POLYNOMIAL: u16 = 0x1021;
     let mut tables = [[0; 256]; 8];
     let mut byte = 0;
@@ -108,7 +101,8 @@ static CRC_TABLES: [[u16; 256]; 8] = {
         let mut bit = 0;
         while bit < 64 {
             crc = (crc << 1) ^ ((crc >> 15) * POLYNOMIAL);
-            tables[bit / 8][byte] = crc;
+            let brace = if byte == b'{' as usize { 1 << (16 + bit / 8) } else { 0 };
+            tables[bit / 8][byte] = crc as u32 | brace;
             bit += 1;
         }
         byte += 1;

@@ -45,10 +45,11 @@ fn short_header(marker: u8, bytes: &[u8], offset: usize) -> Option<(usize, usize
         return Some((ones as usize, offset + 4));
     }
     let digits = word ^ u32::from_le_bytes(*b"00\r\n");
-    match (digits & 0xff, digits >> 8) {
-        (tens @ 1..10, ones @ 0..10) => Some(((tens * 10 + ones) as usize, offset + 5)),
-        _ => short_length_by_digit(bytes, offset + 1),
+    if digits >> 8 >= 10 {
+        return short_length_by_digit(bytes, offset + 1);
     }
+    let (tens, ones) = (digits & 0xff, digits >> 8);
+    (1..10).contains(&tens).then_some(((tens * 10 + ones) as usize, offset + 5))
 }
 
 #[inline(always)]

@@ -26,23 +26,40 @@ impl ShortRequests {
     /// The request that the bytes start with.
     #[inline(always)]
     pub fn find<'a>(&'a mut self, bytes: &'a [u8]) -> Option<Request<'a>> {
-        let (count, mut offset) = short_header(b'*', bytes, 0)?;
+        let (count, mut length, mut start) = short_head(bytes)?;
         if count == 0 || count > self.most_arguments {
             return None;
         }
-        let spans = self.spans.get_mut(..count)?;
-        for span in &mut *spans {
-            let (length, start) = short_header(b'$', bytes, offset)?;
+        let (spans, mut found) = (self.spans.get_mut(..count)?, 0);
+        let offset = loop {
             let end = start + length;
             if bytes.get(end..)?.first_chunk()? != b"\r\n" {
                 return None;
             }
-            *span = Span { start: start as u32, end: end as u32 };
-            offset = end + 2;
-        }
+            spans[found] = Span { start: start as u32, end: end as u32 };
+            found += 1;
+            if found >= count {
+                break end + 2;
+            }
+            (length, start) = short_header(b'$', bytes, end + 2)?;
+        };
         let raw = bytes.get(..offset).filter(|_| offset <= self.longest)?;
         Some(Request::new(raw, spans))
     }
+}
+
+/// A request's number of arguments, and the length and the start of its name.
+#[inline(always)]
+fn short_head(bytes: &[u8]) -> Option<(usize, usize, usize)> {
+    const DIGITS: u64 = u64::from_le_bytes([0, 7, 0, 0, 0, 7, 0, 0]);
+    // Both numbers are usually below eight, so that one comparison checks both headers.
+    let head = u64::from_le_bytes(*bytes.first_chunk()?) ^ u64::from_le_bytes(*b"*0\r\n$0\r\n");
+    if head & !DIGITS == 0 {
+        return Some(((head >> 8 & 7) as usize, (head >> 40) as usize, 8));
+    }
+    let (count, offset) = short_header(b'*', bytes, 0)?;
+    let (length, start) = short_header(b'$', bytes, offset)?;
+    Some((count, length, start))
 }
 
 /// The length of a whole reply that is OK, a small count, a string or a null. It may be alone in an

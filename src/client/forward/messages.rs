@@ -8,8 +8,15 @@ use crate::client::state::Client;
 use crate::execute::pubsub;
 use crate::net::Piece;
 
-#[inline]
+#[inline(always)]
 pub fn release_messages(client: &Rc<Client>) {
+    if client.socket.pipeline(|it| it.has_held_message()) {
+        release_due(client);
+    }
+}
+
+#[inline(never)]
+fn release_due(client: &Rc<Client>) {
     let generation = client.worker().executor.cluster.generation();
     while let Some(message) = client.socket.pipeline(|it| it.release_message(generation)) {
         if let Err(message) = message.and_then(|message| send(client, message)) {
@@ -21,7 +28,6 @@ pub fn release_messages(client: &Rc<Client>) {
 }
 
 /// Gives the message back if it cannot go straight to its node.
-#[inline(never)]
 fn send(client: &Rc<Client>, message: Message) -> Result<(), Message> {
     let (context, ticket) = (client.sent_with(), message.ticket);
     let slot = client.socket.pipeline(|it| it.label(ticket)).slot;

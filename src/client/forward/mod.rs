@@ -1,6 +1,7 @@
 //! The pipelined path. It connects a client's `Pipeline` to the links and the clock.
 
 mod messages;
+mod parts;
 mod receive;
 mod retry;
 mod send;

@@ -41,8 +41,13 @@ impl Receiver for Client {
         replies.take_while(
             #[inline(always)]
             |ticket, request, reply| {
-                let fill = || socket.fill_plain(ticket, request.len(), reply);
-                let Some((label, progress)) = (reply.len() < STEP).then(fill).flatten() else {
+                let label = socket.pipeline(|it| it.label(ticket));
+                if reply.len() >= STEP
+                    || label.needs_amending && may_change(self, label, request, reply)
+                {
+                    return false;
+                }
+                let Some(progress) = socket.try_fill(ticket, request.len(), reply) else {
                     return false;
                 };
                 has_written |= label.is_write;
@@ -84,6 +89,13 @@ impl Receiver for Client {
             _ => receive_irregular(&self, label, ticket, delivery),
         }
     }
+}
+
+/// Most replies about keys with stored names hold no name.
+#[inline(never)]
+fn may_change(client: &Client, label: Label, request: &[u8], reply: &[u8]) -> bool {
+    let command = label.command.filter(|it| matches!(it.kind, Kind::Keyed));
+    command.is_none_or(|it| execute::amend(&client.sent_with(), it, request, reply).is_some())
 }
 
 /// Successes of one command in a row, which took equally long.

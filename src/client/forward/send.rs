@@ -3,6 +3,7 @@
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::rc::Rc;
 
+use super::parts::PartEncoder;
 use super::receive::{answer, set_aside};
 use crate::client::ordering::{Fate, Label, Likeness, Ticket, Way};
 use crate::client::state::Client;
@@ -28,18 +29,24 @@ impl Sender<'_> {
     /// Forwards a request whose only key, `key`, is its first argument.
     #[inline(always)]
     pub fn sole(self, label: Label, key: &[u8], request: Request<'_>) -> Sent {
-        let (label, socket) = (Label { slot: slot_of(key), ..label }, &*self.client.socket);
-        let is_plain = request.owner().is_none()
-            && !socket.worker.detours[usize::from(label.is_write)].get()
-            && !socket.worker.nodes_have_limits.get()
-            && socket.pipeline(move |it| it.is_clear_for(label));
-        if is_plain && let Some(link) = self.context.gateway.direct_link(LinkSet::MAIN, label.slot)
+        let (slot, worker) = (slot_of(key), self.client.worker());
+        if request.owner().is_none()
+            && !worker.detours[usize::from(label.is_write)].get()
+            && !worker.nodes_have_limits.get()
+            && let Some(link) = self.plain_link(slot, label.is_write)
         {
             self.note_key(label, key);
-            self.send_plain(&link, label, request.raw());
+            self.send_plain(&link, Label { slot, ..label }, request.raw());
             return Some(());
         }
-        self.sole_with_care(label, key, request)
+        self.sole_with_care(Label { slot, ..label }, key, request)
+    }
+
+    /// The main link to a slot's owner, if nothing that the client has in flight is in the way.
+    #[inline(always)]
+    fn plain_link(self, slot: Slot, is_write: bool) -> Option<Rc<Link>> {
+        self.client.socket.pipeline(move |it| it.is_clear_for(slot, is_write)).then_some(())?;
+        self.context.gateway.direct_link(LinkSet::MAIN, slot)
     }
 
     #[inline(never)]
@@ -163,41 +170,64 @@ impl Sender<'_> {
 
     /// Forwards one part of a fan-out for each slot.
     pub fn split(self, label: Label, request: Request<'_>, split: Split) -> Sent {
-        let (context, socket) = (self.context, &self.client.socket);
+        let socket = &self.client.socket;
         let set = self.admit(label, None, request, split.parts().map(|part| part.slot()))?;
         self.make_way(split.parts().map(|part| part.slot()))?;
         let detours = !label.is_write && socket.worker.detours_reads.get();
         let whole = socket.pipeline(|it| it.reserve(label, Way::Plain));
-        let (name, mut encoded, mut ready) =
-            (request.encoded_name(), socket.worker.scratch.take(), Vec::new());
+        let mut encoder = PartEncoder::new(request, &split, socket.worker.scratch.take());
+        let (is_plain, mut ready) = (set == LinkSet::MAIN && !detours, Vec::new());
         for (part, number) in split.parts().zip(1..) {
-            let label = Label { slot: part.slot(), part: number, ..label };
+            let (slot, has_one_key) = (part.slot(), part.key_indexes().len() == 1);
             for index in part.key_indexes() {
                 self.note_key(label, request.arg(index));
             }
-            let way = if part.key_indexes().len() > 1 { Way::Fragile(None) } else { Way::Plain };
-            encoded.clear();
-            part.encode(name, request, &mut encoded);
-            if encoded.len() >= LARGE {
-                self.send(label, set, way, Piece::Large(&std::mem::take(&mut encoded).into()));
-            } else if detours {
-                context.executor.parse_again(&encoded, |part| {
-                    match self.route_read(label, way, part) {
-                        Route::Owner => self.send(label, set, way, piece_of(part)),
-                        Route::Cached(ticket, reply) => ready.push((ticket, reply)),
-                        Route::Elsewhere => {}
-                    }
-                });
+            let encoded = encoder.encode(part);
+            if is_plain
+                && has_one_key
+                && encoded.len() < LARGE
+                && let Some(link) = self.plain_link(slot, label.is_write)
+            {
+                self.send_plain(&link, Label { slot, part: number, ..label }, encoded);
             } else {
-                self.send(label, set, way, Piece::Small(&encoded));
+                let way = if has_one_key { Way::Plain } else { Way::Fragile(None) };
+                let label = Label { slot, part: number, ..label };
+                ready.extend(self.send_part(label, set, way, detours, &mut encoder));
             }
         }
-        socket.worker.scratch.set(encoded);
+        socket.worker.scratch.set(encoder.into_buffer());
         socket.pipeline(|it| it.set_split(whole, split));
         for (ticket, reply) in ready {
             answer(self.client, ticket, &[], &reply, 0);
         }
         Some(())
+    }
+
+    /// Sends the part that was encoded last, or returns its cached reply.
+    #[inline(never)]
+    fn send_part(
+        self,
+        label: Label,
+        set: LinkSet,
+        way: Way,
+        detours: bool,
+        encoder: &mut PartEncoder<'_>,
+    ) -> Option<(Ticket, Reply)> {
+        let mut cached = None;
+        if encoder.last().len() >= LARGE {
+            self.send(label, set, way, Piece::Large(&encoder.take_last()));
+        } else if detours {
+            self.context.executor.parse_again(encoder.last(), |part| {
+                match self.route_read(label, way, part) {
+                    Route::Owner => self.send(label, set, way, piece_of(part)),
+                    Route::Cached(ticket, reply) => cached = Some((ticket, reply)),
+                    Route::Elsewhere => {}
+                }
+            });
+        } else {
+            self.send(label, set, way, Piece::Small(encoder.last()));
+        }
+        cached
     }
 
     /// The links for a request on these slots, or `None` if it must wait.

@@ -120,6 +120,11 @@ impl Pipeline {
         self.messages.get_or_insert_default().queue.push_back(message);
     }
 
+    #[inline]
+    pub fn has_held_message(&self) -> bool {
+        self.messages.is_some()
+    }
+
     /// The next message whose earlier writes have been answered. `Ok` says to send it now, and
     /// `Err` to [`Self::set_aside`] it, as the routing table has changed.
     #[inline]
@@ -164,10 +169,10 @@ impl Pipeline {
 
     /// Whether a request with one key may take the main links now, with [`Self::send_plain`].
     #[inline(always)]
-    pub fn is_clear_for(&self, label: Label) -> bool {
+    pub fn is_clear_for(&self, slot: Slot, is_write: bool) -> bool {
         self.is_flowing()
             && !self.links.is_special()
-            && !(label.is_write && self.hazards.bars_write(label.slot, None))
+            && !(is_write && self.hazards.bars_write(slot, None))
     }
 
     /// Like [`Self::send`], for a request that [`Self::is_clear_for`] has allowed.
@@ -310,12 +315,13 @@ impl Pipeline {
     /// Gives a place its reply, and writes out all that are now in order.
     #[inline(always)]
     pub fn fill(&mut self, ticket: Ticket, reply: Piece<'_>, out: &impl Output) -> Progress {
-        let progress = self.fill_one_of_many(ticket, reply, out);
+        self.window.note_reply(reply.len());
+        let progress = self.replies.fill(ticket, reply, reply.starts_with(b"-"), out);
         self.write_ready(out);
         progress
     }
 
-    /// Like [`Self::fill`], but leaves the replies behind it to [`Self::write_ready`].
+    /// Like [`Self::fill`], for a success. It leaves the replies behind it to [`Self::write_ready`].
     #[inline(always)]
     pub fn fill_one_of_many(
         &mut self,
@@ -324,7 +330,7 @@ impl Pipeline {
         out: &impl Output,
     ) -> Progress {
         self.window.note_reply(reply.len());
-        self.replies.fill(ticket, reply, out)
+        self.replies.fill(ticket, reply, false, out)
     }
 
     #[inline(always)]

@@ -163,7 +163,10 @@ impl ReplyOrder {
     /// Keeps a place, which [`Self::fill`] must be called for exactly once.
     #[inline(always)]
     pub fn reserve(&mut self, label: Label) -> Ticket {
-        self.places.push((label, Place::Waiting))
+        let (ticket, room) = self.places.push();
+        room.0 = label;
+        room.1 = Place::Waiting;
+        ticket
     }
 
     /// Makes a place that of a fan-out, whose parts are all the places behind it, numbered from 1.
@@ -188,13 +191,19 @@ impl ReplyOrder {
         }
         self.held_bytes += frame.len();
         let place = Place::hold(frame, &mut self.stash);
-        self.places.push((Label::default(), place));
+        *self.places.push().1 = (Label::default(), place);
     }
 
     /// Takes a reply. Call [`Self::write_ready`] after the last of those that came together.
     #[inline(always)]
-    pub fn fill(&mut self, ticket: Ticket, reply: Piece<'_>, out: &impl Output) -> Progress {
-        let (is_oldest, has_failed) = (ticket == self.tickets().start, reply.starts_with(b"-"));
+    pub fn fill(
+        &mut self,
+        ticket: Ticket,
+        reply: Piece<'_>,
+        has_failed: bool,
+        out: &impl Output,
+    ) -> Progress {
+        let is_oldest = ticket == self.tickets().start;
         let (Label { is_silent, part, .. }, place) = &mut self.places[ticket];
         if is_oldest {
             let is_silent = *is_silent;
@@ -245,20 +254,25 @@ impl ReplyOrder {
         while let Some((label, place)) = self.places.front() {
             let oldest = self.tickets().start;
             let (count, to_free) = match place {
-                Place::Stashed(_) => {
-                    let frame = place.frame(&self.stash);
-                    if !label.is_silent {
-                        out.put(frame);
+                Place::Stashed(range) => {
+                    let (is_silent, length) = (label.is_silent, range.len());
+                    if !is_silent {
+                        out.write(|buffer| self.write_stashed(buffer));
                     }
-                    self.held_bytes -= frame.len();
-                    self.places.advance(1);
-                    continue;
+                    // Nothing is written for a client that has gone.
+                    if self.tickets().start > oldest {
+                        continue;
+                    }
+                    self.held_bytes -= length;
+                    (1, 0)
                 }
                 Place::Waiting => break,
                 Place::Merge(merge) if merge.missing > 0 => break,
                 Place::Merge(merge) => {
-                    let part = |ticket| self.places[ticket].1.frame(&self.stash).into_slice();
-                    let parts = (oldest + 1..oldest + 1 + merge.parts as u64).map(part);
+                    let part = |number| {
+                        self.places[oldest + 1 + number as u64].1.frame(&self.stash).into_slice()
+                    };
+                    let parts = (0..merge.parts).map(part);
                     if !label.is_silent {
                         out.write(|it| merge.split.merge(parts, it));
                     }
@@ -284,6 +298,22 @@ impl ReplyOrder {
         } else if self.stash.len() > LARGE + 2 * self.held_bytes {
             self.compact();
         }
+    }
+
+    /// Moves stashed replies from the front to the buffer, at most a large frame's worth.
+    #[inline(never)]
+    fn write_stashed(&mut self, buffer: &mut Vec<u8>) {
+        let (before, mut count) = (buffer.len(), 0);
+        for ticket in self.tickets().take(LARGE / LONGEST_STASHED) {
+            let (Label { is_silent: false, .. }, Place::Stashed(range)) = &self.places[ticket]
+            else {
+                break;
+            };
+            append(buffer, &self.stash[range.start as usize..range.end as usize]);
+            count += 1;
+        }
+        self.places.advance(count);
+        self.held_bytes -= buffer.len() - before;
     }
 
     /// A pipeline that never runs dry would otherwise grow the stash for ever.

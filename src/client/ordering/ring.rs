@@ -33,16 +33,15 @@ impl<T: Default> Ring<T> {
         (!self.is_empty()).then(|| &self[self.first])
     }
 
-    /// Returns the item's number.
+    /// Adds an item, for the caller to overwrite, and returns it with its number.
     #[inline(always)]
-    pub fn push(&mut self, item: T) -> u64 {
+    pub fn push(&mut self) -> (u64, &mut T) {
         if self.len() == self.items.len() {
             self.grow();
         }
         let number = self.end;
         self.end += 1;
-        self[number] = item;
-        number
+        (number, &mut self[number])
     }
 
     /// Removes so many items from the front.

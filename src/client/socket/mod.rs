@@ -15,7 +15,7 @@ pub use usage::{GRAIN, STEP};
 
 use self::activity::Activity;
 use self::usage::Usage;
-use super::ordering::{Label, Output, Pipeline, Progress, Ticket};
+use super::ordering::{Output, Pipeline, Progress, Ticket};
 use super::worker::{DropReason, Worker};
 use crate::cluster::{Gateway, LinkSet, Risk, Sending};
 use crate::execute::{Cause, Interrupt, Pressure};
@@ -94,21 +94,15 @@ impl Socket {
         progress
     }
 
-    /// Gives a place its reply, unless that needs amending or must be set aside. Call
-    /// [`Self::write_ready`] after the last of those that came together.
+    /// Gives a place its reply, unless that must be set aside. Call [`Self::write_ready`] after the
+    /// last of those that came together.
     #[inline(always)]
-    pub fn fill_plain(
-        &self,
-        ticket: Ticket,
-        request_bytes: usize,
-        reply: &[u8],
-    ) -> Option<(Label, Progress)> {
+    pub fn try_fill(&self, ticket: Ticket, request_bytes: usize, reply: &[u8]) -> Option<Progress> {
         let mut pipeline = self.pipeline.borrow_mut();
-        let label = pipeline.label(ticket);
-        if label.needs_amending || !pipeline.accept_reply(ticket, request_bytes) {
+        if !pipeline.accept_reply(ticket, request_bytes) {
             return None;
         }
-        Some((label, pipeline.fill_one_of_many(ticket, Piece::Small(reply), &self.wire)))
+        Some(pipeline.fill_one_of_many(ticket, Piece::Small(reply), &self.wire))
     }
 
     #[inline(always)]
