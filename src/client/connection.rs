@@ -360,13 +360,13 @@ fn dispatch_short(
     work_left: &mut u16,
 ) -> (usize, Option<SlowWork>) {
     let (mut requests, mut rest) = (ShortRequests::new(limits, LARGE - 1), unread);
-    let mut slow_work = None;
+    let (mut slow_work, mut left) = (None, *work_left);
     while !rest.is_empty()
-        && *work_left > 0
+        && left > 0
         && socket.takes_request(output_limit)
         && let Some(request) = requests.find(rest)
     {
-        *work_left -= 1;
+        left -= 1;
         rest = &rest[request.raw().len()..];
         slow_work = Some(match dispatcher.dispatch(request) {
             Flow::Next => continue,
@@ -375,6 +375,7 @@ fn dispatch_short(
         });
         break;
     }
+    *work_left = left;
     (unread.len() - rest.len(), slow_work)
 }
 

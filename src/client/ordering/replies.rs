@@ -165,7 +165,11 @@ impl ReplyOrder {
     pub fn reserve(&mut self, label: Label) -> Ticket {
         let (ticket, room) = self.places.push();
         room.0 = label;
-        room.1 = Place::Waiting;
+        // These own nothing, and dropping them would still cost a call.
+        match std::mem::take(&mut room.1) {
+            old @ (Place::Waiting | Place::Stashed(_)) => std::mem::forget(old),
+            old => drop(old),
+        }
         ticket
     }
 
