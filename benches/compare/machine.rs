@@ -61,8 +61,17 @@ pub fn cpu_time(pid: u32) -> Result<Duration> {
 }
 
 pub fn resident_kib(pid: u32) -> Result<f64> {
+    memory_kib(pid, "Rss")
+}
+
+/// Resident memory without the pages of files, such as the program's code.
+pub fn anonymous_kib(pid: u32) -> Result<f64> {
+    memory_kib(pid, "Anonymous")
+}
+
+fn memory_kib(pid: u32, kind: &str) -> Result<f64> {
     // Unlike `status`, this file is exact.
-    Ok(field(&format!("/proc/{pid}/smaps_rollup"), "Rss")?.trim_end_matches(" kB").parse()?)
+    Ok(field(&format!("/proc/{pid}/smaps_rollup"), kind)?.trim_end_matches(" kB").parse()?)
 }
 
 fn field(path: &str, name: &str) -> Result<String> {

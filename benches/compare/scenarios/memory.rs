@@ -18,18 +18,19 @@ pub fn run(_: &Options, testbed: &Testbed, contenders: &[Contender]) -> Result<(
     let mut rows = Vec::new();
     for contender in contenders {
         let proxy = contender.start(testbed)?;
-        let alone = settled_kib(&proxy)?;
+        let (alone, before) = settled_kib(&proxy)?;
         // One request each, as a proxy may allocate a client's buffers at first use.
         let clients = (0..CLIENTS).map(|n| proxy.set_keys(&[format!("client:{n}")], "x"));
         let _clients = clients.collect::<Result<Vec<_>>>()?;
-        let per_client = (settled_kib(&proxy)? - alone) / f64::from(CLIENTS);
+        let per_client = (settled_kib(&proxy)?.1 - before) / f64::from(CLIENTS);
         rows.push([proxy.name, format!("{:.1}", alone / 1024.0), format!("{per_client:.1}")]);
     }
     print_table(["Proxy", "Idle RSS, MiB", "Per idle client, KiB"], 1, &rows);
     Ok(())
 }
 
-fn settled_kib(proxy: &Running) -> Result<f64> {
+/// Resident, and anonymous. Code that the first client has paged in is no cost of each client.
+fn settled_kib(proxy: &Running) -> Result<(f64, f64)> {
     thread::sleep(SETTLING_TIME);
-    machine::resident_kib(proxy.pid())
+    Ok((machine::resident_kib(proxy.pid())?, machine::anonymous_kib(proxy.pid())?))
 }
