@@ -13,6 +13,9 @@ const WINDOW: u64 = 4000;
 const ROUND_TRIP_SHARES: u64 = 2;
 /// A spacing that would gather fewer reads from clients is not worth its delay.
 const LEAST_READS_PER_TURN: u64 = 2;
+/// Below so many reads within the widest spacing, a worker has CPU to spare, and latency matters
+/// more. By default that is 25,000 a second.
+const BUSY_READS: u64 = 5;
 /// A sleep of fewer microseconds costs more than it saves.
 const SHORTEST_PAUSE: u64 = 20;
 
@@ -25,6 +28,7 @@ pub struct Pacer {
     turn_began: Cell<Option<u64>>,
     window_began: Cell<u64>,
     client_reads: Cell<u64>,
+    was_busy: Cell<bool>,
     round_trips: Cell<u64>,
     round_trip_time: Cell<u64>,
 }
@@ -66,8 +70,12 @@ impl Pacer {
     fn spacing_for(&self, window: u64) -> u64 {
         let round_trip = self.round_trip_time.take().checked_div(self.round_trips.take());
         let spacing = self.limit.get().min(round_trip.unwrap_or(0) / ROUND_TRIP_SHARES);
-        let reads_per_turn = self.client_reads.take().saturating_mul(spacing) / window;
-        if reads_per_turn >= LEAST_READS_PER_TURN { spacing } else { 0 }
+        let reads = self.client_reads.take();
+        let reads_within = |micros| reads.saturating_mul(micros) / window;
+        // One busy window can be chance, or the end of a stall.
+        let is_busy = reads_within(self.limit.get()) >= BUSY_READS;
+        let stays_busy = self.was_busy.replace(is_busy) && is_busy;
+        if stays_busy && reads_within(spacing) >= LEAST_READS_PER_TURN { spacing } else { 0 }
     }
 }
 
@@ -75,16 +83,20 @@ impl Pacer {
 mod tests {
     use super::*;
 
-    /// The pause after a turn of `busy`, once clients have sent a request every `gap` for a window.
+    /// The pause after a turn of `busy`, once clients have sent a request every `gap` for a while.
     fn pause(limit: u64, gap: u64, round_trip: u64, busy: u64) -> Option<u128> {
         let pacer = Pacer::default();
         pacer.set_limit(Duration::from_micros(limit));
-        for _ in 0..WINDOW / gap {
-            pacer.note_client_read();
-            pacer.note_round_trip(round_trip);
-        }
-        pacer.note_time(WINDOW);
-        pacer.end_turn(|| WINDOW + busy).map(|pause| pause.as_micros())
+        let window = |end| {
+            for _ in 0..WINDOW / gap {
+                pacer.note_client_read();
+                pacer.note_round_trip(round_trip);
+            }
+            pacer.note_time(end);
+            pacer.end_turn(|| end + busy).map(|pause| pause.as_micros())
+        };
+        assert_eq!(window(WINDOW), None);
+        window(2 * WINDOW)
     }
 
     #[test]
@@ -102,6 +114,12 @@ mod tests {
     }
 
     #[test]
+    fn a_moderate_rate_is_not_delayed_however_far_the_nodes_are() {
+        assert_eq!(pause(200, 50, 5000, 0), None);
+        assert_eq!(pause(200, 40, 5000, 0), Some(200));
+    }
+
+    #[test]
     fn a_saturated_worker_does_not_pause() {
         assert_eq!(pause(200, 10, 5000, 200), None);
     }
@@ -115,8 +133,10 @@ mod tests {
             pacer.note_time(now);
             pacer.end_turn(|| now)
         };
-        (0..1000).for_each(|_| pacer.note_client_read());
-        assert_eq!(turn(WINDOW), Some(Duration::from_micros(200)));
-        assert_eq!(turn(2 * WINDOW), None);
+        for (window, pause) in [(1, None), (2, Some(Duration::from_micros(200)))] {
+            (0..1000).for_each(|_| pacer.note_client_read());
+            assert_eq!(turn(window * WINDOW), pause);
+        }
+        assert_eq!(turn(3 * WINDOW), None);
     }
 }
