@@ -37,8 +37,8 @@ chaos: server
 	SLOTMUX_CHAOS_SECONDS=$(CHAOS_SECONDS) SLOTMUX_CHAOS_SEED=$(CHAOS_SEED) \
 		cargo test --locked --test proxy -- --nocapture chaos::promises_hold
 
-## Run the speed, memory and hot-keys scenarios, the first two beside twemproxy and PEERS.
-## Takes about four minutes. ARGS=--help lists the other scenarios.
+## Run the patterns, jobs, fixed-rate, speed, memory and hot-keys scenarios, beside twemproxy and PEERS.
+## Takes about eight minutes. ARGS=--help lists the other scenarios.
 bench: server
 	cargo bench --locked --bench compare -- $(addprefix --peer ,$(PEERS)) $(ARGS)
 

@@ -91,6 +91,17 @@ impl Connection {
         result
     }
 
+    /// Gives up all that the client holds, once [`Self::poll`] is ready.
+    pub fn release(&self) {
+        let (socket, worker) = (&self.client.socket, self.client.worker());
+        self.client.release();
+        socket.kill();
+        socket.usage.charge(worker, 0);
+        socket.usage.give_up_privilege(worker);
+        self.registry.remove(socket.id);
+        worker.has_spike.set(true);
+    }
+
     #[inline(always)]
     fn serve(&mut self, cx: &mut Context<'_>) -> Poll<()> {
         loop {

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::task::Poll;
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use tokio::time::{Instant, timeout_at};
 
 use super::connection::Connection;
@@ -29,23 +30,22 @@ impl Frontend {
     }
 
     /// Serves an admitted connection to its end. Run it in a task of its own.
-    pub async fn serve(self: Rc<Self>, stream: Stream, peer: Peer) {
+    pub fn serve(self: Rc<Self>, stream: Stream, peer: Peer) -> impl Future<Output = ()> {
+        // The arguments of an `async fn` would keep their room in every idle client's task.
+        let opening = Box::pin(self.open(stream, peer));
+        opening.then(|mut connection| {
+            poll_fn(move |cx| connection.poll(cx).map(|()| connection.release()))
+        })
+    }
+
+    async fn open(self: Rc<Self>, stream: Stream, peer: Peer) -> Connection {
         let (registry, worker) = (&self.0, &self.0.worker);
         let wire = Wire::new(worker.executor.cluster.reactor.clone());
         wire.attach(stream).await;
         let task = poll_fn(|cx| Poll::Ready(cx.waker().clone())).await;
         let client = Client::new(Socket::new(worker.clone(), peer, wire, task));
         registry.add(client.clone());
-
-        let mut connection = Connection::new(client.clone(), registry.clone());
-        poll_fn(|cx| connection.poll(cx)).await;
-
-        client.release();
-        client.socket.kill();
-        client.socket.usage.charge(worker, 0);
-        client.socket.usage.give_up_privilege(worker);
-        registry.remove(client.socket.id);
-        worker.has_spike.set(true);
+        Connection::new(client, registry.clone())
     }
 
     /// Closes each client once it has nothing in flight, and all of them by `deadline`.

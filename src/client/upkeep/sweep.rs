@@ -28,6 +28,11 @@ pub async fn keep_sweeping(registry: Rc<Registry>) {
         check_tracking_links(&registry);
         worker.note_pressure();
         allocator::adapt_to(worker.budget());
+        if snapshot.view.is_ready {
+            // Learning the commands leaves much behind.
+            static STARTED: std::sync::Once = std::sync::Once::new();
+            STARTED.call_once(allocator::return_free_memory);
+        }
         let has_spike = worker.has_spike.take();
         if sweeps_with_spikes > 0 && !has_spike || sweeps_with_spikes == SWEEPS_BETWEEN_TRIMS {
             sweeps_with_spikes = 0;
