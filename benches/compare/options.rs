@@ -38,7 +38,7 @@ pub struct Options {
     )]
     pub scenarios: Vec<String>,
 
-    /// The loads of the speed, patterns, jobs and fixed-rate scenarios [default: all]
+    /// The loads of the speed, patterns, jobs, fixed-rate and moving scenarios [default: all]
     #[arg(long, value_delimiter = ',', value_parser = PossibleValuesParser::new(scenarios::load_names()))]
     pub loads: Vec<String>,
 

@@ -3,10 +3,12 @@
 use std::rc::Rc;
 use std::time::Duration;
 
+use tokio::sync::Mutex;
+
 use super::Error;
 use super::follow::{Direction, Ending, FollowOptions, Job};
 use super::hidden::SCAN_COUNT;
-use super::report::{Key, KeyResult, progress_bar};
+use super::report::{Key, KeyResult, Report, progress_bar};
 use super::standalone::{answered_within, connect, database_sizes, unreadable};
 use super::transfer::{Source, Transfer};
 use crate::cluster::{Connection, Gateway, Query};
@@ -14,6 +16,8 @@ use crate::config::Settings;
 use crate::execute::wide::split_page;
 use crate::resp::Reply;
 
+/// While one lane waits for a server, the others work.
+const LANES: usize = 3;
 /// For one batch, which may be the dump of a very large value.
 const DEADLINE: Duration = Duration::from_secs(120);
 
@@ -53,22 +57,28 @@ pub async fn import(
     if options.apply {
         Job::make_way(gateway, settings, false).await?;
     }
-    let mut transfer = Transfer::new(gateway, keyspace, options.apply, following.rate);
+    let mut sources = vec![source];
+    while sources.len() < LANES && following.rate.is_none() {
+        sources.push(Standalone::connect(settings, options).await?);
+    }
+    let transfer = || Transfer::new(gateway, keyspace, options.apply, following.rate);
+    let mut lanes = Vec::from_iter(sources.into_iter().map(|source| (source, transfer())));
     let progress = progress_bar(sizes.iter().map(|(_, keys)| keys).sum());
     for (db, _) in sizes {
-        source.call(&["SELECT", &db.to_string()]).await?;
-        let mut next = Some(0);
-        while let Some(cursor) = next {
-            let page = source.call(&["SCAN", &cursor.to_string(), "COUNT", SCAN_COUNT]).await?;
-            let (cursor, names) = split_page(page).map_err(|error| Error::Source(error.text()))?;
-            let scanned = names.len() as u64;
-            let keys = names.into_iter().map(|name| Key { db, source: name.clone(), name });
-            transfer.run(&mut source, keys.collect()).await?;
-            progress.inc(scanned);
-            next = (cursor != 0).then_some(cursor);
-        }
+        let cursor = Mutex::new(Some(0));
+        let copy = async |(source, transfer): &mut (Standalone, Transfer<'_>)| {
+            source.call(&["SELECT", &db.to_string()]).await?;
+            while let Some(names) = source.next_page(&cursor).await? {
+                progress.inc(names.len() as u64);
+                let keys = names.into_iter().map(|name| Key { db, source: name.clone(), name });
+                transfer.run(source, keys.collect()).await?;
+            }
+            Ok::<_, Error>(())
+        };
+        futures_util::future::try_join_all(lanes.iter_mut().map(copy)).await?;
     }
-    Ok(transfer.report.into())
+    let reports = lanes.into_iter().map(|(_, transfer)| transfer.report);
+    Ok(reports.fold(Report::new(!options.apply), Report::joined).into())
 }
 
 struct Standalone(Connection);
@@ -79,6 +89,19 @@ impl Standalone {
         let expected = "a standalone server, or --database with a number other than 0";
         let server = settings.for_server(&options.url.parse().map_err(unreadable)?);
         connect(server, copies_first.then_some(expected)).await.map(Self)
+    }
+
+    /// The lanes take turns with one cursor, which is `None` at the end.
+    async fn next_page(
+        &mut self,
+        cursor: &Mutex<Option<u64>>,
+    ) -> Result<Option<Vec<bytes::Bytes>>, Error> {
+        let mut cursor = cursor.lock().await;
+        let Some(start) = *cursor else { return Ok(None) };
+        let page = self.call(&["SCAN", &start.to_string(), "COUNT", SCAN_COUNT]).await?;
+        let (next, names) = split_page(page).map_err(Self::error)?;
+        *cursor = (next != 0).then_some(next);
+        Ok(Some(names))
     }
 
     async fn call(&mut self, command: &[&str]) -> Result<Reply, Error> {

@@ -105,6 +105,16 @@ impl Report {
         }
     }
 
+    pub(super) fn joined(mut self, other: Self) -> Self {
+        for (result, Group { count, examples }) in other.results {
+            let group = self.results.entry(result).or_default();
+            group.count += count;
+            group.examples.extend(examples);
+            group.examples.truncate(EXAMPLES);
+        }
+        self
+    }
+
     /// Whether no key was left behind.
     pub fn is_clean(&self) -> bool {
         self.out_of_reach.is_none() && !self.results.keys().any(|result| result.is_problem())

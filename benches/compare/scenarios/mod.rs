@@ -8,6 +8,7 @@ mod hot_keys;
 mod instructions;
 mod jobs;
 mod memory;
+mod moving;
 pub mod neighbours;
 mod paced;
 mod patterns;
@@ -37,13 +38,14 @@ pub const ALL: &[Scenario] = &[
     Scenario { name: "neighbours", run: neighbours::run },
     Scenario { name: "fleet", run: fleet::run },
     Scenario { name: "plan", run: plan::run },
+    Scenario { name: "moving", run: moving::run },
 ];
 
 /// What `--loads` can pick.
 pub fn load_names() -> Vec<&'static str> {
     let (patterns, jobs) = (patterns::ALL.map(|it| it.name), jobs::ALL.map(|it| it.name));
     let (rates, speed) = (fixed_rate::ALL.map(|it| it.name), speed::loads().map(|it| it.name));
-    [&patterns[..], &jobs, &rates, &speed].concat()
+    [&patterns[..], &jobs, &rates, &speed, &moving::SIZES.map(|it| it.0)].concat()
 }
 
 /// The samples of each of `count` rivals. They take turns, and each round starts with the next one,
