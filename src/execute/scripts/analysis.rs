@@ -6,7 +6,7 @@ use super::digest::Digest;
 use super::lua::{
     Argument, Code, Condition, Conditions, List, Part, Site, Token, Unread, skim, split_shebang,
 };
-use super::prelude::{Edits, Prelude};
+use super::prelude::{Edits, Prelude, shape};
 use crate::command::{Call, CommandTable, KeyLayout, Kind, Reach};
 use crate::keyspace::is_reserved;
 use crate::resp::RequestBuf;
@@ -25,6 +25,8 @@ pub struct Analysis {
     /// And it does so whatever the arguments of a call are.
     pub always_needs_prelude: bool,
     pub has_undeclared_keys: bool,
+    /// It calls commands on no keys but its KEYS, and cannot tell stored names from the client's own.
+    pub takes_stored_names: bool,
     /// It may call commands at other places than its sites.
     pub has_hidden_calls: bool,
     /// The sites that can be refused. Those that may go beyond their keys come first.
@@ -63,7 +65,11 @@ impl Analysis {
             // It is either rejected, or run by an engine that the prelude is no use to.
             Err(Unread::NotLua) => Self { has_undeclared_keys: true, ..Self::default() },
         };
-        let edits = if function.is_none() { prelude.edits(text, &code) } else { Edits::default() };
+        let edits = if function.is_none() {
+            prelude.edits(text, &code, commands)
+        } else {
+            Edits::default()
+        };
         Self { version: commands.version(), edits, ..analysis }
     }
 
@@ -98,7 +104,12 @@ impl Analysis {
                 !call.command.flags.read_only && !matches!(call.command.kind, Kind::Local(_))
             })
         };
-        let sites = code.sites(writes).into_iter().map(|it| (risk(&it.arguments, commands), it));
+        let sites = code.sites(writes);
+        let only_passes_keys = !sites.is_empty()
+            && code
+                .only_passes_keys(&sites, |site, are_keys| has_keys_at(site, are_keys, commands))
+            && code.literals().all(|it| it != b"acl_check_cmd");
+        let sites = sites.into_iter().map(|it| (risk(&it.arguments, commands), it));
         let mut sites: Vec<_> = sites.filter(|(risk, _)| *risk != Risk::None).collect();
         sites.sort_by_key(|(risk, site)| (*risk, !site.is_direct));
         let has = |wanted| sites.iter().any(|(risk, _)| *risk == wanted);
@@ -121,6 +132,7 @@ impl Analysis {
             needs_prelude: always_needs_prelude || has_unknown_commands || has(Risk::WholeShard),
             always_needs_prelude,
             has_undeclared_keys,
+            takes_stored_names: only_passes_keys && !has_undeclared_keys,
             has_hidden_calls: code.has_hidden_calls,
             sites: sites.into_iter().take(MOST_SITES).map(with_condition).collect(),
             literals: starts_of(code.literals().filter(|_| has_undeclared_keys)),
@@ -157,6 +169,18 @@ fn sample(arguments: &[Argument], commands: &CommandTable) -> Option<Call> {
     arguments.first()?;
     let request = RequestBuf::new(&arguments.iter().map(stand_in).collect::<Vec<_>>());
     Some(Call::new(commands.find(request.view())?, request))
+}
+
+/// Whether a site's command takes just these arguments for keys, and has no name in its reply.
+fn has_keys_at(site: &Site, are_keys: &[bool], commands: &CommandTable) -> bool {
+    let command = sample(&site.arguments, commands).map(|call| call.command);
+    let command = command.filter(|it| !it.flags.names_in_reply && !it.flags.container);
+    let Some(shape) = command.and_then(shape) else { return false };
+    let last_key = usize::try_from(shape).unwrap_or(usize::MAX);
+    site.arguments.iter().zip(are_keys).enumerate().all(|(place, (argument, is_key))| {
+        let can_spill = *is_key && shape >= 0 && !matches!(argument, Argument::One(_));
+        *is_key == (1..=last_key).contains(&place) && !can_spill
+    })
 }
 
 fn risk(arguments: &[Argument], commands: &CommandTable) -> Risk {

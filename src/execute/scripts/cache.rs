@@ -29,7 +29,11 @@ pub async fn load(context: &Context, call: &Call) -> Result<Reply, Reply> {
     context.services().scripts.add_loaded(&script);
     let analysis = script.analysis.load_full();
     if (needs_prelude || analysis.needs_prelude) && !context.is_standalone() {
-        let loading = load_everywhere(&context.gateway, analysis.edits.apply(text));
+        let loading = async {
+            if !analysis.takes_stored_names {
+                load_everywhere(&context.gateway, analysis.edits.apply(text)).await;
+            }
+        };
         tokio::join!(loading, in_cluster::save(context, in_cluster::Origin::Loaded, &script));
     }
     Ok(digest)

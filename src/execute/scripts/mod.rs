@@ -3,7 +3,8 @@
 //! Nodes keep their own script caches, so the [`Store`] remembers bodies for those that lack one.
 //! Each body is read once, for its [`analysis`], and a call that cannot give the right result is
 //! refused by [`check`]. Where keys are not stored under their own names, or the text does not
-//! settle what a script calls, it runs behind a prelude: see `prelude.lua` and [`wrapping`].
+//! settle what a script calls, it runs behind a prelude: see `prelude.lua` and [`wrapping`]. A
+//! script that only hands its KEYS to commands needs none.
 
 mod analysis;
 mod cache;
@@ -75,14 +76,16 @@ pub fn prepare(context: &Context, call: Call) -> Result<Call, Reply> {
                 return Ok(wrapping::wrap(names, db, &call, &home, digest, None));
             }
         },
-        None => {
-            return Ok(Call::new(call.command, RequestBuf::new(&stored_args(names, db, &call))));
-        }
+        None => return Ok(with_stored_keys(context, call)),
     };
     let analysis = script.analysis.load_full();
     let may_reach_own_keys = || analysis.has_undeclared_keys && request.args().any(is_reserved);
     if is_plain && !analysis.needs_prelude && !may_reach_own_keys() {
         return Ok(call);
+    }
+    // An argument that reads like the mark would make it pass for a wrapped call.
+    if !is_plain && analysis.takes_stored_names && marked_digest(request).is_none() {
+        return Ok(with_stored_keys(context, call));
     }
     let run = Check::new(context, &call, &analysis);
     run.check_script().map_err(|violation| violation.refuse(context, &call))?;
@@ -102,6 +105,11 @@ pub fn prepare(context: &Context, call: Call) -> Result<Call, Reply> {
         _ => hex(&analysis.wrapped_digest(&script.text)).into(),
     };
     Ok(wrapping::wrap(names, db, &call, &run.home, script.digest, Some(&sent)))
+}
+
+fn with_stored_keys(context: &Context, call: Call) -> Call {
+    let request = RequestBuf::new(&stored_args(context.names(), context.db, &call));
+    Call { request, ..call }
 }
 
 /// Fails if a client's FCALL could get a wrong answer.
@@ -213,7 +221,8 @@ fn amend_error(context: &Context, request: &[u8], error: &[u8]) -> Option<Reply>
     }
     let explained = refusals::explain(context, request, error);
     let Some(own) = marked_digest(request).as_ref().map(hex) else {
-        return explained.map(Reply::from_raw);
+        let unmapped = || without_stored_prefixes(error).filter(|_| !context.has_plain_names());
+        return explained.or_else(unmapped).map(Reply::from_raw);
     };
     let mut error =
         explained.or_else(|| without_stored_prefixes(error)).unwrap_or_else(|| error.to_vec());

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use super::lua::{Code, Token, Unread, skim, split_shebang};
+use super::lua::{Argument, Code, Part, Site, Token, Unread, skim, split_shebang};
 use crate::command::{
     AcrossSlots, Begin, Command, CommandTable, Extent, KeyLayout, KeySpec, Kind, Reach,
 };
@@ -28,17 +28,25 @@ const REPLACED: [&str; 15] = [
     "setmetatable",
 ];
 
+/// The library functions by which a command's name can differ from what a site spells, or be given
+/// at another place than a site.
+const HIDE_NAMES: [&[u8]; 3] = [b"lower", b"upper", b"acl_check_cmd"];
+
 pub struct Prelude {
     /// That of the command table.
     pub version: usize,
     line: Arc<str>,
     line_with_globals: Arc<str>,
+    /// For a script whose commands all have a shape.
+    short_line: Arc<str>,
 }
 
 /// What turns one body into its wrapped form.
 #[derive(Default)]
 pub struct Edits {
     line: Arc<str>,
+    /// Takes the place of SHAPES in the line.
+    shapes: String,
     /// Follows the line.
     locals: String,
     /// With their places after the shebang, in order.
@@ -47,20 +55,29 @@ pub struct Edits {
 
 impl Prelude {
     pub fn new(commands: &CommandTable) -> Self {
-        let line = one_line(include_str!("prelude.lua")).replace("LAYOUTS", &layouts(commands));
+        let core = one_line(include_str!("prelude.lua"));
+        let by_layout =
+            one_line(include_str!("layouts.lua")).replace("LAYOUTS", &layouts(commands));
+        let line = core.replace("BY_LAYOUT", &by_layout);
         Self {
             version: commands.version(),
             line_with_globals: line
                 .replace("GLOBALS", &one_line(include_str!("globals.lua")))
                 .into(),
             line: line.replace("GLOBALS", "").into(),
+            short_line: core.replace("BY_LAYOUT", "").replace("GLOBALS", "").into(),
         }
     }
 
     /// `text` is without its shebang.
-    pub fn edits(&self, text: &[u8], code: &Result<Code<'_>, Unread>) -> Edits {
+    pub fn edits(
+        &self,
+        text: &[u8],
+        code: &Result<Code<'_>, Unread>,
+        commands: &CommandTable,
+    ) -> Edits {
         let (line, locals) = match code {
-            Ok(code) => return self.edits_of_parsed(code),
+            Ok(code) => return self.edits_of_parsed(code, commands),
             // The server will say what is wrong. Should it disagree, no name leads past the prelude.
             Err(Unread::NotLua) => (&self.line, format!("local {};", REPLACED[1..].join(","))),
             // Its globals cannot be told from its other names, so locals stand in for them.
@@ -71,10 +88,10 @@ impl Prelude {
                 (&self.line_with_globals, names.into_iter().map(local).collect())
             }
         };
-        Edits { line: line.clone(), locals, insertions: Vec::new() }
+        Edits { line: line.clone(), locals, ..Edits::default() }
     }
 
-    fn edits_of_parsed(&self, code: &Code<'_>) -> Edits {
+    fn edits_of_parsed(&self, code: &Code<'_>, commands: &CommandTable) -> Edits {
         // Lua forgets a function that ends by calling another, and with it the line of an error.
         let mut insertions: Vec<_> = code.tail_calls().map(|at| (at, " nil or")).collect();
         let needs_globals =
@@ -84,8 +101,16 @@ impl Prelude {
             insertions.extend(replaced.map(|(_, at)| (at, "__slotmux.")));
         }
         insertions.sort_unstable();
-        let line = if needs_globals { &self.line_with_globals } else { &self.line };
-        Edits { line: line.clone(), locals: String::new(), insertions }
+        let sites = code.sites(|_| false);
+        let shapes = BTreeSet::from_iter(sites.iter().map(|site| shape_field(site, commands)));
+        let line =
+            match shapes.contains(&None) || code.literals().any(|it| HIDE_NAMES.contains(&it)) {
+                _ if needs_globals => &self.line_with_globals,
+                true => &self.line,
+                false => &self.short_line,
+            };
+        let shapes = shapes.into_iter().flatten().collect();
+        Edits { line: line.clone(), shapes, locals: String::new(), insertions }
     }
 }
 
@@ -100,8 +125,9 @@ impl Edits {
         if !shebang.is_empty() && !shebang.ends_with(b"\n") {
             return vec![body];
         }
-        let (mut pieces, mut copied) =
-            (vec![shebang, self.line.as_bytes(), self.locals.as_bytes()], 0);
+        let (start, end) = self.line.split_once("SHAPES").unwrap_or_default();
+        let (mut pieces, mut copied) = (vec![shebang], 0);
+        pieces.extend([start, &self.shapes, end, &self.locals].map(str::as_bytes));
         for &(at, insertion) in self.insertions.iter().chain(&[(text.len(), "")]) {
             pieces.extend([&text[copied..at], insertion.as_bytes()]);
             copied = at;
@@ -127,6 +153,40 @@ fn one_line(source: &str) -> String {
         line.push(character);
     }
     line
+}
+
+/// The entry of the prelude's `shapes` for a site's command, if it can have one.
+fn shape_field(site: &Site, commands: &CommandTable) -> Option<String> {
+    let Argument::One(name) = site.arguments.first()? else { return None };
+    let [Part::Literal(name)] = &name[..] else { return None };
+    let name = str::from_utf8(name).ok()?;
+    let command = commands.named(&name.to_ascii_lowercase()).filter(|it| !it.flags.container)?;
+    Some(format!("[{}]={},", quote(name), shape(command)?))
+}
+
+/// How many of a command's first arguments are keys, or -1 if all are. `None` if it takes more than
+/// that to map the command and its reply.
+pub fn shape(command: &Command) -> Option<isize> {
+    let is_special = command.kind == Kind::BetweenDatabases
+        || command.across_slots == AcrossSlots::FirstOf
+        || command.flags.subcommand;
+    let specs = match (command.reach(), &command.keys) {
+        (Reach::Named, KeyLayout::Sole(_)) if !is_special => return Some(1),
+        (Reach::Named, KeyLayout::Specs(specs)) if !is_special => specs,
+        _ => return None,
+    };
+    specs.iter().try_fold(0, |count: isize, spec| match (&spec.begin, &spec.extent) {
+        (&Begin::Index(at), &Extent::Range { last, step: 1, share: ..=1 })
+            if usize::try_from(count).is_ok_and(|count| at == count + 1) =>
+        {
+            match last {
+                0 => Some(count + 1),
+                -1 => Some(-1),
+                _ => None,
+            }
+        }
+        _ => None,
+    })
 }
 
 /// Lua that returns the layout of the command named `c`, unless its first argument is its one key.
@@ -205,7 +265,8 @@ mod tests {
 
     fn wrap(body: &str) -> String {
         let text = split_shebang(body.as_bytes()).1;
-        let edits = Prelude::new(&CommandTable::default()).edits(text, &Code::read(text, 100));
+        let commands = CommandTable::default();
+        let edits = Prelude::new(&commands).edits(text, &Code::read(text, 100), &commands);
         String::from_utf8(edits.apply(body.as_bytes())).unwrap()
     }
 

@@ -122,6 +122,8 @@ pub struct Store {
     evaluated: Cache,
     /// The long scripts that are kept or in use, by a hash that is far quicker than their digest.
     long: DashMap<u64, Weak<Script>>,
+    /// The digests of the short ones that came more than once, by the same hash.
+    short: DashMap<u64, Digest, ahash::RandomState>,
     hasher: ahash::RandomState,
     /// Scripts that only the nodes may have, with the time of the search for their bodies.
     foreign: DashMap<Digest, Instant>,
@@ -142,6 +144,7 @@ impl Store {
             loaded: Cache::default(),
             evaluated: Cache::default(),
             long: DashMap::new(),
+            short: DashMap::default(),
             hasher: ahash::RandomState::new(),
             foreign: DashMap::new(),
             prelude: ArcSwapOption::empty(),
@@ -172,10 +175,19 @@ impl Store {
     }
 
     pub(super) fn find(&self, text: &[u8]) -> Option<Arc<Script>> {
-        if text.len() <= LONG_SCRIPT {
-            return self.get(digest(text));
+        let (hash, is_it) = (self.hasher.hash_one(text), |it: &Arc<Script>| it.text == text);
+        if text.len() > LONG_SCRIPT {
+            return self.long.get(&hash)?.upgrade().filter(is_it);
         }
-        self.long.get(&self.hasher.hash_one(text))?.upgrade().filter(|script| script.text == text)
+        let known = self.short.get(&hash).map(|digest| *digest);
+        known.and_then(|digest| self.get(digest)).filter(is_it).or_else(|| {
+            let script = self.get(digest(text))?;
+            if self.short.len() >= MOST_INDEXED {
+                self.short.clear();
+            }
+            self.short.insert(hash, script.digest);
+            Some(script)
+        })
     }
 
     /// Lets [`Self::find`] find a long script for as long as anyone holds it.

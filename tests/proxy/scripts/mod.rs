@@ -2,6 +2,7 @@
 
 mod busy;
 mod cache;
+mod cost;
 mod functions;
 mod globals;
 mod mapped;
