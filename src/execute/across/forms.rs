@@ -5,13 +5,14 @@
 //! arrival is kept.
 
 use std::cell::Cell;
+use std::rc::Rc;
 
 use super::lines::{Collection, Want};
 use super::pops::Pop;
 use super::streams::{Read, resolve_last_ids};
 use super::waiting::{Availability, Waiter};
 use super::{moves, pops};
-use crate::cluster::{Lease, Query, Retry, Target, is_denial};
+use crate::cluster::{Lease, Node, Outcome, Query, Retry, Target, is_denial};
 use crate::command::{AcrossSlots, Call, End, stream_options};
 use crate::execute::blocking::{Timeout, put_back};
 use crate::execute::{Cause, Context, Interrupt};
@@ -21,6 +22,8 @@ use crate::resp::Reply;
 pub enum Served {
     Reply(Reply),
     Lease(Lease),
+    /// The connection to this node ended while it may have been popping.
+    Lost(Rc<Node>, String),
 }
 
 /// The wait of a command whose keys share a slot, until it has its reply or a lease.
@@ -32,6 +35,7 @@ pub struct SharedWait<'a> {
     form: Form<'a>,
     /// Kept for when it loses its lease.
     number: u64,
+    has_tried: Cell<bool>,
 }
 
 /// How the command is run without blocking.
@@ -110,7 +114,7 @@ impl<'a> SharedWait<'a> {
     ) -> Option<Self> {
         let (slot, form) = (call.slot()?, Form::parse(context, call).ok()?);
         let number = context.services().across.lines.next_number();
-        Some(Self { context, call, slot, patience, form, number })
+        Some(Self { context, call, slot, patience, form, number, has_tried: Cell::new(false) })
     }
 
     /// Also returns its place in the lines, to be dropped once the command is on its way.
@@ -119,6 +123,10 @@ impl<'a> SharedWait<'a> {
         let waiter = Box::new(
             Waiter::new(self.context, wants, Some(self.patience), self.number).in_one_slot(),
         );
+        if let Some(served) = self.try_at_once(&waiter).await {
+            return Ok((served, waiter));
+        }
+        waiter.close_lines();
         if let Some(lease) = self.lease(&waiter, Some(target)).await? {
             return Ok((Served::Lease(lease), waiter));
         }
@@ -144,6 +152,33 @@ impl<'a> SharedWait<'a> {
         }));
         let timed_out = || Served::Reply(Reply::null_array(self.context.protocol()));
         Ok((served.await?.unwrap_or_else(timed_out), waiter))
+    }
+
+    /// A queue that has work needs no lease. An error is left to the command itself to meet.
+    async fn try_at_once(&self, waiter: &Waiter<'_>) -> Option<Served> {
+        let keys = Vec::from_iter(self.call.keys());
+        let (query, sources) = match &self.form {
+            Form::Pop(pop) => (pop.query(&keys), keys.len()),
+            Form::Move(ends) => (self.move_query(ends), 1),
+            Form::Read(_) => return None,
+        };
+        let is_due = !self.has_tried.replace(true) && waiter.may_try_at_once(0..sources);
+        let node = pops::ready_owner(&self.context.gateway, self.slot).filter(|_| is_due)?;
+        let (run_id, taking) = (node.run_id(), self.context.gateway.ask(&node, &query, false));
+        match (waiter.without_stalling_others(taking).await, &self.form) {
+            (Outcome::Lost, _) => Some(Served::Lost(node, run_id)),
+            (Outcome::Refused(_), _) => None,
+            (Outcome::Replied(reply), _) if reply.is_error() || reply.is_null() => None,
+            (Outcome::Replied(reply), Form::Pop(pop)) => {
+                pop.whole_reply(&keys, reply).map(Served::Reply)
+            }
+            (Outcome::Replied(reply), _) => Some(Served::Reply(reply)),
+        }
+    }
+
+    fn move_query(&self, ends: &[End; 2]) -> Query {
+        let (request, [from, to]) = (self.call.view(), ends.map(|end| end.word().as_bytes()));
+        Query::write(&[b"LMOVE", request.arg(1), request.arg(2), from, to])
     }
 
     async fn lease(
@@ -177,10 +212,7 @@ impl<'a> SharedWait<'a> {
         let reply = match &self.form {
             Form::Pop(pop) => pop.take_from_first(self.context, &keys, found).await?,
             Form::Move(ends) => {
-                let (request, [from, to]) =
-                    (self.call.view(), ends.map(|end| end.word().as_bytes()));
-                let query = Query::write(&[b"LMOVE", request.arg(1), request.arg(2), from, to]);
-                Some(self.context.gateway.run(self.slot, &query).await?)
+                Some(self.context.gateway.run(self.slot, &self.move_query(ends)).await?)
             }
             Form::Read(_) => None,
         };

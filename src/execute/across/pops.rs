@@ -1,13 +1,18 @@
 //! Pops from the first of several keys that has something.
 
+use std::pin::pin;
+use std::rc::Rc;
+
+use futures_util::future::{Either, select};
+
 use super::waiting::{Availability, Waiter};
-use crate::cluster::Query;
+use crate::cluster::{Failure, Gateway, Node, Outcome, Query};
 use crate::command::{Call, End, Take};
 use crate::execute::Context;
-use crate::keyspace::slot_of;
+use crate::keyspace::{Slot, slot_of};
 use crate::resp::Reply;
 
-/// The form of a command that takes one key and does not block.
+/// The form of a command that does not block.
 pub struct Pop<'a> {
     pub end: End,
     /// What follows the keys of LMPOP and ZMPOP; `None` for the pops that do not count their keys.
@@ -21,7 +26,32 @@ pub async fn attempt(
     pop: &Pop<'_>,
     keys: &[&[u8]],
 ) -> Result<Option<Reply>, Reply> {
-    let mut states = waiter.look_at_keys(keys.len()).await?;
+    let node =
+        ready_owner(&context.gateway, slot_of(keys[0])).filter(|_| waiter.may_try_at_once(0..1));
+    let mut states = match node {
+        None => waiter.look_at_keys(keys.len()).await?,
+        // The first key needs no look, as nothing comes before it.
+        Some(node) => {
+            let taking = context.gateway.ask(&node, &pop.query(&keys[..1]), false);
+            let looks = pin!(waiter.look_among(1..keys.len()));
+            let (outcome, looks) = match select(pin!(taking), looks).await {
+                Either::Left((outcome, looks)) => (outcome, Either::Left(looks)),
+                Either::Right((states, taking)) => (taking.await, Either::Right(async { states })),
+            };
+            match outcome {
+                Outcome::Lost => {
+                    return Err(context.cluster().count(Failure::OutcomeUnknown).into());
+                }
+                Outcome::Replied(reply) if !reply.is_error() => {
+                    match pop.whole_reply(&keys[..1], reply) {
+                        None => [Availability::Nothing].into_iter().chain(looks.await?).collect(),
+                        reply => return Ok(reply),
+                    }
+                }
+                _ => waiter.look_at_keys(keys.len()).await?,
+            }
+        }
+    };
     // The keys were looked at in no particular order. An earlier one that was filled before a
     // later one may still have been seen empty, so those ahead of the find get a second look.
     if let Some(found) = states.iter().position(|state| matches!(state, Availability::Something)) {
@@ -40,6 +70,13 @@ pub async fn attempt(
         }
     }
     Ok(None)
+}
+
+/// The slot's owner, if a write can go on its shared link at once, and no reply can cost the link.
+pub fn ready_owner(gateway: &Rc<Gateway>, slot: Slot) -> Option<Rc<Node>> {
+    let cluster = &gateway.cluster;
+    let is_calm = !cluster.is_migrating(slot) && cluster.client_memory().is_none();
+    cluster.owner(slot).filter(|node| is_calm && !node.is_down() && gateway.is_linked(node))
 }
 
 impl<'a> Pop<'a> {
@@ -74,43 +111,44 @@ impl<'a> Pop<'a> {
         if keys[0] == found {
             return self.take_from(context, found).await;
         }
-        let (name, count, end) =
-            (self.end.multi_pop().as_bytes(), keys.len().to_string(), [self.end.word().as_bytes()]);
-        let args =
-            [&[name, count.as_bytes()], keys, self.options.as_deref().unwrap_or(&end)].concat();
-        let Some(reply) =
-            context.gateway.run_unless_torn(slot_of(found), &Query::write(&args)).await?
-        else {
-            return self.take_from(context, found).await;
-        };
-        Ok(self.whole_reply(reply, |reply| {
-            let mut parts = reply.elements();
-            parts.next().zip(parts.next()?.elements().next())
-        }))
+        match context.gateway.run_unless_torn(slot_of(found), &self.query(keys)).await? {
+            Some(reply) => Ok(self.whole_reply(keys, reply)),
+            None => self.take_from(context, found).await,
+        }
     }
 
     /// The whole command's reply. `None` if someone else was quicker.
     async fn take_from(&self, context: &Context, key: &[u8]) -> Result<Option<Reply>, Reply> {
-        let args = match &self.options {
-            Some(options) => [&[self.end.multi_pop().as_bytes(), b"1", key], &options[..]].concat(),
-            None => vec![self.end.pop().as_bytes(), key],
-        };
-        let reply = context.gateway.run(slot_of(key), &Query::write(&args)).await?;
-        Ok(self.whole_reply(reply, |taken| Some((Reply::bulk(key), taken))))
+        let reply = context.gateway.run(slot_of(key), &self.query(&[key])).await?;
+        Ok(self.whole_reply(&[key], reply))
     }
 
-    /// `split` finds the key and what was taken in the reply of a command that stood in.
-    fn whole_reply(
-        &self,
-        reply: Reply,
-        split: impl Fn(Reply) -> Option<(Reply, Reply)>,
-    ) -> Option<Reply> {
+    /// Pops from the first of these keys of one slot that has something.
+    pub fn query(&self, keys: &[&[u8]]) -> Query {
+        if let (None, &[key]) = (&self.options, keys) {
+            return Query::write(&[self.end.pop().as_bytes(), key]);
+        }
+        let (name, count, end) =
+            (self.end.multi_pop().as_bytes(), keys.len().to_string(), [self.end.word().as_bytes()]);
+        Query::write(
+            &[&[name, count.as_bytes()], keys, self.options.as_deref().unwrap_or(&end)].concat(),
+        )
+    }
+
+    /// The client's reply, from the one to [`Self::query`]. `None` if the keys had nothing.
+    pub fn whole_reply(&self, keys: &[&[u8]], reply: Reply) -> Option<Reply> {
         if reply.is_null() || reply.raw() == "*0\r\n" {
             return None;
         } else if reply.is_error() || self.options.is_some() {
             return Some(reply);
         }
-        let (key, taken) = split(reply)?;
+        let (key, taken) = match keys {
+            [key] => (Reply::bulk(key), reply),
+            _ => {
+                let mut parts = reply.elements();
+                parts.next().zip(parts.next()?.elements().next())?
+            }
+        };
         let taken = if self.end.is_of_list() { vec![taken] } else { taken.elements().collect() };
         Some(Reply::array(&[vec![key], taken].concat()))
     }

@@ -7,6 +7,7 @@
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::future::pending;
+use std::ops::Range;
 use std::pin::pin;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -118,6 +119,7 @@ impl<'a> Waiter<'a> {
         loop {
             // The cluster has answered, so the next outage gets `cluster.hold` in full.
             Waited::reset();
+            self.close_lines();
             tokio::select! {
                 biased;
                 reply = self.end_of_patience() => return Err(reply),
@@ -139,6 +141,21 @@ impl<'a> Waiter<'a> {
     pub fn may_block_on_node(&self) -> bool {
         let is_behind = |want: &Want| want.kind != Collection::Stream && !self.is_first_for(want);
         !self.saw_wrong_type.get() && !self.wants.iter().any(is_behind)
+    }
+
+    /// Whether it may pop from these keys without a look. A line whose first has not found its key
+    /// empty holds only others that have just come.
+    pub fn may_try_at_once(&self, keys: Range<usize>) -> bool {
+        let is_free = |want| self.is_first_for(want) || !self.lines().is_stalled(want);
+        self.patience.is_none() || !self.has_waited() && self.wants[keys].iter().all(is_free)
+    }
+
+    /// Keeps newcomers from trying at once, in the lines that it leads.
+    pub fn close_lines(&self) {
+        let takes = |want: &&Want| matches!(want.kind, Collection::List | Collection::SortedSet);
+        for want in self.wants.iter().filter(takes).filter(|_| self.is_in_line.get()) {
+            self.lines().set_stalled(&self.arrival, want, true);
+        }
     }
 
     /// Whether a newcomer must leave a stream's new entries to its group's line. One that moves
@@ -168,8 +185,13 @@ impl<'a> Waiter<'a> {
 
     /// Looks at the first `count` keys, [`Self::patiently`].
     pub async fn look_at_keys(&self, count: usize) -> Result<Vec<Availability>, Reply> {
+        self.look_among(0..count).await
+    }
+
+    pub async fn look_among(&self, keys: Range<usize>) -> Result<Vec<Availability>, Reply> {
+        self.close_lines();
         self.saw_wrong_type.set(false);
-        let states = concurrently(self.wants[..count].iter().map(|want| self.look_at(want)));
+        let states = concurrently(self.wants[keys].iter().map(|want| self.look_at(want)));
         self.patiently(states.try_collect()).await?
     }
 

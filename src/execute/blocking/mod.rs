@@ -1,6 +1,7 @@
 //! Commands that wait for data in one slot.
 //!
-//! The server does the waiting, on a leased connection. When the slot leaves that server, the
+//! A pop is first tried on the shared link, in its form that does not block. If it finds nothing,
+//! the server does the waiting, on a leased connection. When the slot leaves that server, the
 //! command is sent to the next one with the time that is left. When there is no lease to spare,
 //! or others are in line before it, the command shares a wait in the proxy.
 
@@ -118,6 +119,11 @@ impl BlockedCall<'_> {
                         Ok(lease)
                     }
                     Ok((Served::Reply(reply), _)) | Err(reply) => return Ok(Some(reply)),
+                    Ok((Served::Lost(node, run_id), _)) => {
+                        refusal = Some(node.connection_lost());
+                        self.lost = Some((node, run_id));
+                        continue;
+                    }
                 },
                 _ => tokio::select! {
                     biased;

@@ -107,7 +107,7 @@ fn a_lost_reply_is_an_error_for_a_pop_and_nothing_for_a_read() {
     let proxy = Proxy::start(&cluster);
     let mut client = proxy.client();
     client.ok("RPUSH a x y");
-    relay.drop_reply_to("BLPOP");
+    relay.drop_reply_to("LPOP");
     assert!(client.call("BLPOP a 0").error().contains("outcome is unknown"));
     assert_eq!(client.call("LRANGE a 0 -1").texts(), ["y"]);
 

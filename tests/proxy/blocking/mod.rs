@@ -5,6 +5,7 @@ mod crowds;
 mod deadlines;
 mod full_node;
 mod leaving;
+mod ready;
 mod replies;
 mod wait;
 
