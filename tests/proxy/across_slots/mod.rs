@@ -1,6 +1,7 @@
 //! Commands whose keys are in several slots. Keys `b`, `c` and `a` live on nodes 0, 1 and 2.
 
 mod blocking;
+mod cost;
 mod gate;
 mod gather;
 mod hardened;

@@ -28,12 +28,13 @@ impl Journal {
         (0..SLOT_COUNT as Slot).step_by(SPACING).map(Self)
     }
 
-    /// One on a master that the move depends on anyway, if there is one.
+    /// One on a master that the move depends on anyway, if there is one. The source's is best, as
+    /// the intent can then travel with the permit.
     pub fn near(cluster: &Cluster, intent: &Intent) -> Self {
         let owner_of = |slot| cluster.owner(slot).map(|node| node.index);
         let involved = intent.keys().map(|key| owner_of(slot_of(key)));
         let merit = |journal: &Self| {
-            let is_near = involved.contains(&owner_of(journal.0));
+            let is_near = involved.map(|owner| owner == owner_of(journal.0));
             let is_settled = !cluster.is_migrating(journal.0);
             (journal.is_reachable(cluster), is_settled, is_near, fastrand::u8(..))
         };
@@ -44,8 +45,13 @@ impl Journal {
         cluster.owner(self.0).is_some_and(|node| !node.is_down() && !node.is_written_off())
     }
 
-    pub async fn record(self, context: &Context, id: &str, intent: &Intent) -> Result<(), Reply> {
-        self.call(context, "HSET", &[id.as_bytes(), &intent.encode()]).await.map(drop)
+    pub fn slot(self) -> Slot {
+        self.0
+    }
+
+    pub fn recording(self, id: &str, intent: &Intent) -> Query {
+        let key = own_key(self.0, "moves", b"");
+        Query::repeatable(&[b"HSET", &key[..], id.as_bytes(), &intent.encode()])
     }
 
     /// Returns whether the intent was still there.

@@ -14,6 +14,9 @@
 //! 7                                   clear the intent
 //! ```
 //!
+//! Steps 1 and 2 share a round trip if the journal is on the source's node, and the client of a
+//! small element need not wait for steps 5 to 7.
+//!
 //! Any proxy that finds the intent may go on from step 4, even while the mover is alive. It first
 //! withdraws the permit, so that nothing is taken once the intent is gone. It reads the ticket's
 //! token before the staging key, and delivers only while the ticket has that token and no reply.
@@ -28,8 +31,10 @@ mod intent;
 mod journal;
 mod mover;
 mod rescue;
+mod script;
 mod steps;
 
+use std::cell::Cell;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
@@ -46,13 +51,20 @@ use crate::execute::blocking::Timeout;
 use crate::resp::Reply;
 use intent::{Action, Fingerprint, Intent};
 use mover::Mover;
-use steps::{ATTEMPTS, Move, check_size, reserve_memory};
+use steps::{ATTEMPTS, Ending, Move, check_size, reserve_memory};
 
 pub use journal::has_unfinished_moves;
 pub use rescue::{cancel_moves, finish_abandoned_moves};
 
 /// How long a reply waits for the clearing up after its move, which then goes on without it.
 const CLEARING_PATIENCE: Duration = Duration::from_secs(2);
+
+/// With more moves than this clearing up on a worker, replies wait for that.
+const MOST_CLEARINGS: usize = 64;
+
+thread_local! {
+    static CLEARINGS: Cell<usize> = const { Cell::new(0) };
+}
 
 /// Does not wait for data.
 pub async fn run(context: &Context, call: &Call) -> Result<Reply, Reply> {
@@ -62,6 +74,8 @@ pub async fn run(context: &Context, call: &Call) -> Result<Reply, Reply> {
     let (mut first_seen, mut number) = (None, 0);
     // The size that an earlier attempt found, and the memory that was waited for.
     let (mut found, mut awaited) = (0, None);
+    // A whole key's move waits for its watch in any case.
+    let may_hurry = &Cell::new(!intent.action.takes_whole_key());
     while number < ATTEMPTS {
         let began = Instant::now();
         let keys = Keys::inspect(context, intent).await?;
@@ -89,18 +103,29 @@ pub async fn run(context: &Context, call: &Call) -> Result<Reply, Reply> {
         let time_limit = TimeLimit::start(round_trip, size.bytes);
         let recorded = Intent { fingerprint: Some(fingerprint), ..intent.clone() };
         let steps = Move::begin(context, recorded, (permit, capacity));
-        let mover = Mover { context, steps: &steps, time_limit, may_start_over: number == 0 };
+        let (may_start_over, could_hurry) = (number == 0, may_hurry.get());
+        let mover = Mover { context, steps: &steps, time_limit, may_start_over, may_hurry };
         let outcome = mover.carry_out().await;
         context.services().across.ended_moves.fetch_add(1, Relaxed);
         let (reply, ending) = outcome?;
         let excess = steps.excess_size.get();
+        // With one database, DBSIZE may go by the nodes' counts, which include the move's keys.
+        let is_unnoticed = ending == Ending::Delivered
+            && !intent.action.takes_whole_key()
+            && steps.large().is_none()
+            && context.databases() > 1;
         steps.memory.take();
+        CLEARINGS.set(CLEARINGS.get() + 1);
         let clearing = spawn_local(async move {
-            steps.settle(ending).await?;
-            steps.close().await
+            // Whatever fails here is left to a rescuer.
+            if steps.settle(ending).await.is_ok() {
+                let _ = steps.close().await;
+            }
+            CLEARINGS.set(CLEARINGS.get() - 1);
         });
-        // Whatever fails here is left to a rescuer.
-        let _ = timeout(CLEARING_PATIENCE, clearing).await;
+        if !is_unnoticed || CLEARINGS.get() > MOST_CLEARINGS {
+            let _ = timeout(CLEARING_PATIENCE, clearing).await;
+        }
         if let Some(reply) = reply {
             return Ok(reply);
         }
@@ -110,6 +135,7 @@ pub async fn run(context: &Context, call: &Call) -> Result<Reply, Reply> {
                 check_size(context, intent, bytes)?;
                 found = bytes.max(capacity);
             }
+            None if could_hurry != may_hurry.get() => {}
             None => number += 1,
         }
     }

@@ -1,5 +1,7 @@
 //! The part of a move that its own proxy plays, up to the delivery.
 
+use std::cell::Cell;
+
 use futures_util::future::join;
 
 use super::fingerprint::{HELD_UP, OVERWRITTEN};
@@ -24,6 +26,8 @@ pub struct Mover<'a> {
     pub steps: &'a Move,
     pub time_limit: TimeLimit,
     pub may_start_over: bool,
+    /// Whether steps 1 and 2 may go together. Cleared if that fails.
+    pub may_hurry: &'a Cell<bool>,
 }
 
 impl Mover<'_> {
@@ -37,10 +41,19 @@ impl Mover<'_> {
                 false => None,
             }
         };
-        let (watch, permit) = join(watch, steps.permit()).await;
+        let hurried = self.may_hurry.get().then(|| steps.permit_and_record()).flatten();
+        let permit = async { if hurried.is_some() { Ok(()) } else { steps.permit().await } };
+        let (watch, permit) = join(watch, permit).await;
         permit?;
         let lifetime = watch.is_none().then_some(self.time_limit.length);
-        let token = match join(steps.record(), steps.open_ticket(lifetime)).await {
+        let is_hurried = hurried.is_some();
+        let record = async {
+            let Some(hurried) = hurried else { return steps.record().await };
+            self.may_hurry.set(hurried.await);
+            Ok(())
+        };
+        let token = match join(record, steps.open_ticket(lifetime)).await {
+            (_, Ok(_)) if is_hurried && !self.may_hurry.get() => return untaken(None),
             (Ok(()), Ok(Ticket::Open(token))) => token,
             (Ok(()), Ok(Ticket::Answered(_))) => return untaken(None),
             (Err(error), _) | (_, Err(error)) => return untaken(Some(error)),
@@ -77,7 +90,7 @@ impl Mover<'_> {
         let delivery = steps.delivery(token, value);
         let mut may_arrive = false;
         if let Some(watch) = watch {
-            match watch.commit(&delivery).await {
+            match watch.commit(&delivery.by_body).await {
                 Commit::Ran(replies) => return self.heed(replies.elements().next()).await,
                 Commit::Changed if self.time_limit.is_spent() => {
                     let error = Reply::refusal(DESTINATION_CHANGED);

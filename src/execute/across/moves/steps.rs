@@ -12,13 +12,15 @@ use bytes::Bytes;
 use super::fingerprint::OVERWRITTEN;
 use super::intent::{Action, Fingerprint, Intent};
 use super::journal::Journal;
-use crate::cluster::{Effect, Failure, Gateway, Query, Waited};
+use super::script::{CLAIM, DELIVER, OPEN_TICKET, Script, ScriptCall, TAKE};
+use crate::cluster::{Effect, Failure, Gateway, Outcome, Query, Waited};
 use crate::execute::Context;
 use crate::execute::across::dump::{Dump, Limit, Size, size_of_key, too_large_to_dump};
 use crate::execute::across::large_query::LargeQuery;
 use crate::execute::across::memory::{
     MemoryError, MemoryPermit, Need, small_size, wait_until_settled,
 };
+use crate::execute::across::pops::ready_owner;
 use crate::execute::across::scratch::{STRANDED_SECONDS, ask_as_proxy, scratch_key, unique_id};
 use crate::keyspace::{quoted, slot_of};
 use crate::resp::Reply;
@@ -107,18 +109,38 @@ impl Move {
     }
 
     pub async fn permit(&self) -> Result<(), Reply> {
-        self.call("SET", &self.at_source("permit"), &[b"", b"PX", LIFETIME]).await
+        let (gateway, slot) = (self.context.own_gateway(), slot_of(&self.intent.source));
+        gateway.try_run(slot, &self.permit_query()).await.map(drop)
+    }
+
+    fn permit_query(&self) -> Query {
+        Query::repeatable(&[b"SET", &self.at_source("permit")[..], b"", b"PX", LIFETIME])
+    }
+
+    /// Sends the permit and the intent on one link, which keeps their order, if one node takes
+    /// both. The result says whether both ran. If not, the move is void, as a permit that is sent
+    /// again would come after the intent.
+    pub fn permit_and_record(&self) -> Option<impl Future<Output = bool> + use<>> {
+        let gateway = self.context.own_gateway();
+        let node = ready_owner(&gateway, slot_of(&self.intent.source))?;
+        ready_owner(&gateway, self.journal.slot()).filter(|it| Rc::ptr_eq(it, &node))?;
+        let [permit, record] =
+            [self.permit_query(), self.journal.recording(&self.id, &self.intent)]
+                .map(|query| gateway.ask(&node, &query, false));
+        let has_run = |outcome| matches!(outcome, Outcome::<Reply>::Replied(it) if !it.is_error());
+        Some(async move { has_run(permit.await) & has_run(record.await) })
     }
 
     pub async fn record(&self) -> Result<(), Reply> {
-        self.journal.record(&self.context, &self.id, &self.intent).await
+        let query = self.journal.recording(&self.id, &self.intent);
+        self.context.own_gateway().try_run(self.journal.slot(), &query).await.map(drop)
     }
 
     /// Fails on a full node and waits for a migration, so that a move does not begin that could
     /// not end. The mover's token is void after `lifetime`, if that is given.
     pub async fn open_ticket(&self, lifetime: Option<Duration>) -> Result<Ticket, Reply> {
         let keys = [&self.at_destination("ticket")[..], &self.at_destination("copy")];
-        self.claim_by(include_str!("claim.lua"), &keys, MOVER, lifetime).await
+        self.claim_by(&OPEN_TICKET, &keys, MOVER, lifetime).await
     }
 
     pub async fn shorten_ticket(&self, lifetime: Duration) -> Result<(), Reply> {
@@ -127,21 +149,22 @@ impl Move {
 
     /// Reads the ticket, and opens it if there is none.
     async fn claim(&self, field: &[u8], lifetime: Option<Duration>) -> Result<Ticket, Reply> {
-        let body = concat!("#!lua flags=allow-oom\n", include_str!("claim.lua"));
-        self.claim_by(body, &[&self.at_destination("ticket")], field, lifetime).await
+        self.claim_by(&CLAIM, &[&self.at_destination("ticket")], field, lifetime).await
     }
 
     async fn claim_by(
         &self,
-        body: &str,
+        script: &Script,
         keys: &[&[u8]],
         field: &[u8],
         lifetime: Option<Duration>,
     ) -> Result<Ticket, Reply> {
         let millis = lifetime.map(|lifetime| lifetime.as_millis().to_string());
         let lifetime = millis.as_ref().map_or(LIFETIME, String::as_bytes);
-        let query = script(body, keys, &[field, unique_id().as_bytes(), lifetime]);
-        let reply = self.context.own_gateway().try_run(slot_of(keys[0]), &query).await?;
+        let (count, token) = (keys.len().to_string(), unique_id());
+        let args = [&[count.as_bytes()], keys, &[field, token.as_bytes(), lifetime]].concat();
+        let (call, gateway) = (script.call_with(Effect::Read, &args), self.context.own_gateway());
+        let reply = call.run(&gateway, slot_of(keys[0]), None).await?.into_result()?;
         let mut fields = reply.elements();
         let token = fields.next().and_then(|token| token.to_bytes()).unwrap_or_default();
         Ok(fields.next().map_or(Ticket::Open(token), Ticket::Answered))
@@ -152,10 +175,9 @@ impl Move {
         let [permit, staged, origin] = self.notes_at_source();
         let capacity = self.memory.borrow().as_ref().map_or(0, |(_, capacity)| *capacity);
         let limit = limits(&self.context).iter().fold(capacity, |least, it| least.min(it.bytes));
-        let (limit, body) = (limit.to_string(), include_str!("take.lua").as_bytes());
-        let args: [&[u8]; 8] =
-            [b"EVAL", body, b"4", &permit, source, &staged, &origin, limit.as_bytes()];
-        let script = LargeQuery::of(Effect::Write, &[&args, &action.command()[..]].concat());
+        let limit = limit.to_string();
+        let args: [&[u8]; 6] = [b"4", &permit, source, &staged, &origin, limit.as_bytes()];
+        let script = TAKE.call_with(Effect::Write, &[&args, &action.command()[..]].concat());
         let reply = match script.run(gateway, slot_of(source), self.large()).await {
             Ok(reply) if reply.is_error() => return Taken::InDoubt(reply),
             Err(failure @ Failure::OutcomeUnknown) => return Taken::InDoubt(failure.into()),
@@ -180,7 +202,7 @@ impl Move {
         }
     }
 
-    fn large(&self) -> Option<usize> {
+    pub fn large(&self) -> Option<usize> {
         let memory = self.memory.borrow();
         memory.as_ref().and_then(|(permit, capacity)| permit.is_large().then_some(*capacity))
     }
@@ -211,7 +233,7 @@ impl Move {
     }
 
     /// The mover's delivery. Its reply holds the one on the ticket, or nothing if the token is void.
-    pub fn delivery(&self, token: &[u8], value: &Result<Dump, Reply>) -> LargeQuery {
+    pub fn delivery(&self, token: &[u8], value: &Result<Dump, Reply>) -> ScriptCall {
         self.delivery_by([MOVER, token], self.deliverable(value), &self.intent.action, "")
     }
 
@@ -219,7 +241,7 @@ impl Move {
         &self,
         token: &[u8],
         value: &Result<Dump, Reply>,
-    ) -> Result<LargeQuery, Reply> {
+    ) -> Result<ScriptCall, Reply> {
         let Intent { action, fingerprint, .. } = &self.intent;
         let now = Fingerprint::of_type(&self.context, &self.intent).await?;
         let now = now.in_detail(&self.context, &self.intent).await?;
@@ -235,7 +257,7 @@ impl Move {
         value: Result<&Dump, Reply>,
         action: &Action,
         instead_of_zero: &str,
-    ) -> LargeQuery {
+    ) -> ScriptCall {
         let (payload, expiry, refusal) = match &value {
             Ok(value) => (value.payload.clone(), &value.expiry[..], NOT_LOADED.as_bytes()),
             Err(error) => (Bytes::new(), "0", error.as_bytes().unwrap_or_default()),
@@ -244,24 +266,23 @@ impl Move {
         let (ticket, copy) = (self.at_destination("ticket"), self.at_destination("copy"));
         // RENAMENX may stand in for RENAME, whose client expects another reply.
         let stands_in: &[u8] = if *action == self.intent.action { b"" } else { b"OK" };
-        let (body, destination) =
-            (include_str!("deliver.lua").as_bytes(), &self.intent.destination);
-        let call: [&[u8]; 6] = [b"EVAL", body, b"3", &ticket, &copy, destination];
+        let keys: [&[u8]; 4] = [b"3", &ticket, &copy, &self.intent.destination];
         let args = [field, token, refusal, instead_of_zero.as_bytes(), expiry.as_bytes()];
-        let (mut delivery, rest) =
-            (LargeQuery::new(Effect::Read), [vec![stands_in], action.command()]);
-        delivery.push_with(&[&call[..], &args].concat(), &payload, &rest.concat());
-        delivery
+        let rest = [vec![stands_in], action.command()].concat();
+        DELIVER.call(|start| {
+            let mut delivery = LargeQuery::new(Effect::Read);
+            delivery.push_with(&[start, &keys, &args].concat(), &payload, &rest);
+            delivery
+        })
     }
 
     /// With `Effect::Write` a lost connection is a failure, so the caller knows of it.
     pub async fn send_delivery(
         &self,
-        delivery: &LargeQuery,
+        delivery: &ScriptCall,
         effect: Effect,
     ) -> Result<Reply, Failure> {
-        let (gateway, mut delivery) = (self.context.own_gateway(), delivery.clone());
-        delivery.effect = effect;
+        let (gateway, delivery) = (self.context.own_gateway(), delivery.with_effect(effect));
         delivery.run(&gateway, slot_of(&self.intent.destination), self.large()).await
     }
 
