@@ -94,7 +94,7 @@ pub enum DialError {
     NotACluster,
     #[error("it is a cluster node; expected a standalone server")]
     NotStandalone,
-    #[error("the proxies have switched to another copy of the keys")]
+    #[error("the proxies may have switched to another copy of the keys")]
     Outdated,
     #[error("it runs {0}; slotmux needs Redis 7.0, Valkey 7.2 or later")]
     TooOld(String),

@@ -167,10 +167,6 @@ impl Node {
         profile: &Profile,
     ) -> Result<Connection, DialError> {
         dialer.check_side(&self.id)?;
-        self.discovery.assurance.confirm().await;
-        if self.discovery.assurance.is_outdated() {
-            return Err(DialError::Outdated);
-        }
         self.capacity.admit_dial()?;
         let handshake = async {
             let earlier_id = self.last_client_id.get();
@@ -207,9 +203,11 @@ impl Node {
             }
             Ok(connection)
         };
-        timeout(dialer.settings.timeout, handshake)
+        let connection = timeout(dialer.settings.timeout, handshake)
             .await?
-            .inspect_err(|error| self.capacity.note_failure(error))
+            .inspect_err(|error| self.capacity.note_failure(error))?;
+        // A switch that begins from now on sees the connection.
+        self.discovery.assurance.confirm().await.then_some(connection).ok_or(DialError::Outdated)
     }
 
     fn note_restart(&self) {

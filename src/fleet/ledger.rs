@@ -41,6 +41,10 @@ const OFFER: &str = "local old = redis.call('HMGET', KEYS[1], 'serial', 'rank', 
     end \
     return serial <= known and old[3]";
 
+/// WAIT covers only what precedes a write of its own connection.
+const TOUCH: &str = "redis.call('HDEL', KEYS[1], 'touched') \
+    redis.call('HSET', KEYS[1], 'touched', '') redis.call('HDEL', KEYS[1], 'touched')";
+
 pub fn record_key() -> Vec<u8> {
     key(NAME)
 }
@@ -100,7 +104,8 @@ impl Record {
         record.ok_or(Problem::Unreadable)
     }
 
-    fn finalised(mut self) -> Self {
+    /// What follows from the outcome, if it has one.
+    pub fn finalised(mut self) -> Self {
         if std::mem::take(&mut self.phase) == Phase::Committed {
             self.decisions.switch();
         }
@@ -180,6 +185,20 @@ impl Ledger {
         futures_util::future::join_all(offers).await;
     }
 
+    /// If one master has both slots, only its replicas can keep an outcome that it would lose.
+    async fn secure_against_one_failover(&self) -> Result<(), Problem> {
+        let replicas = self.second.replicas_shared_with(&self.first) as i64;
+        if replicas == 0 {
+            return Ok(());
+        }
+        let touch = command!["EVAL", TOUCH, 1, self.second.key(NAME)];
+        let wait = command!["WAIT", replicas, HEAD_START.as_millis() as i64];
+        match self.second.call(&[touch, wait]).await {
+            Ok(_) | Err(Problem::Denied(_)) => Ok(()),
+            Err(problem) => Err(problem),
+        }
+    }
+
     /// Ends an attempt with the outcome `wish`, unless it has another already, and returns the final
     /// record. After a failure the outcome is unknown, and this must be called again.
     pub async fn settle(&self, wish: &Record) -> Result<Record, Problem> {
@@ -195,6 +214,7 @@ impl Ledger {
         }
         if held.phase != Phase::Final {
             held = Self::offer(&self.second, &held, false).await?;
+            self.secure_against_one_failover().await?;
         }
         if let Some(server) = self.server.as_ref().filter(|_| held.phase == Phase::Committed) {
             held = Self::offer(server, &held, false).await?;

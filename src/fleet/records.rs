@@ -120,6 +120,19 @@ impl Records {
         own_key(slot, "keyspace", name.as_bytes())
     }
 
+    /// The number of working replicas of the master that has both places, if one does.
+    pub(super) fn replicas_shared_with(&self, other: &Self) -> usize {
+        let (Place::Slot(discovery, one), Place::Slot(_, other)) = (&self.place, &other.place)
+        else {
+            return 0;
+        };
+        let topology = discovery.load().view().topology.clone();
+        let owner = |slot| Some(topology.ranges.iter().find(|it| it.slots.contains(slot))?.owner);
+        let Some(master) = owner(one).filter(|it| Some(*it) == owner(other)) else { return 0 };
+        let master = Some(&topology.nodes[master].id);
+        topology.nodes.iter().filter(|it| !it.failed && it.master_id.as_ref() == master).count()
+    }
+
     pub(super) fn hang_up(&self) {
         drop(self.session.try_lock().map(|mut kept| kept.take()));
     }

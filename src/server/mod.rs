@@ -130,7 +130,7 @@ impl Server {
             if let Some(listener) = admin {
                 runtime.spawn_local(admin::serve(listener, services, draining.clone()));
             }
-            let membership = runtime.spawn_local(fleet::take_part(fleet.clone()));
+            let membership = runtime.spawn_local(join_fleet(fleet.clone()));
             runtime.spawn_local(warn_of_unseen_keys(fleet.clone(), live.clone()));
             systemd::announce_start();
             let life = async {
@@ -178,11 +178,21 @@ impl Server {
     }
 }
 
-async fn warn_of_unseen_keys(fleet: Arc<fleet::Fleet>, live: crate::config::LiveSettings) {
+async fn until_home_is_known(fleet: &fleet::Fleet) {
     fleet.discovery.until_ready().await;
     while !fleet.knows_home.load(std::sync::atomic::Ordering::Relaxed) {
-        tokio::time::sleep(std::time::Duration::from_millis(50)).await;
+        tokio::time::sleep(std::time::Duration::from_millis(5)).await;
     }
+}
+
+/// Outdated settings must not be announced, as the other proxies would warn of them.
+async fn join_fleet(fleet: Arc<fleet::Fleet>) {
+    until_home_is_known(&fleet).await;
+    fleet::take_part(fleet).await;
+}
+
+async fn warn_of_unseen_keys(fleet: Arc<fleet::Fleet>, live: crate::config::LiveSettings) {
+    until_home_is_known(&fleet).await;
     let (discovery, settings) = (&fleet.discovery, live.borrow().clone());
     // The hidden keys of a remap that is under way are its copies.
     if discovery.view().is_standalone || settings.in_force.upcoming.is_some() {

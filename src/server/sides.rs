@@ -162,7 +162,7 @@ impl Sides {
         self.home = home;
         self.services.objections.forget();
         serving.assurance.set_outdated(false);
-        serving.assurance.give(crate::fleet::TERM);
+        serving.assurance.suspend();
         self.clients.attach().await;
     }
 }

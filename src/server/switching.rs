@@ -9,10 +9,12 @@
 //!
 //! Once it has said that it is paused, it serves again only when it knows the outcome.
 
+use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use futures_util::future::{Either, select};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::sides::{Destination, Sides};
@@ -27,7 +29,9 @@ const WATCHFUL: Duration = Duration::from_millis(500);
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
 /// How long the first slot is waited for before the second is asked too.
 const HEAD_START: Duration = Duration::from_millis(250);
-/// How long a proxy that has switched waits for the others to subscribe anew.
+/// How long the cluster or the standalone server is waited for when the other has answered.
+const STRAGGLER: Duration = Duration::from_millis(600);
+/// A proxy that has switched waits for the others to subscribe anew: within `--max-pause`, or so long.
 const BARRIER: Duration = Duration::from_secs(1);
 /// How long a proxy with a source waits for the cluster at its start.
 const START_PATIENCE: Duration = Duration::from_secs(3);
@@ -59,28 +63,26 @@ impl Switching {
     /// Runs on the control thread for the life of the process.
     pub async fn run(mut self) {
         self.start().await;
-        let discovery = self.fleet.discovery.clone();
-        let (routine, mut pause) = (|it: &Fleet| fleet::period(it), Duration::ZERO);
-        if self.known.serial == 0 && self.ledger.server.is_none() {
-            pause = routine(&self.fleet);
-        }
+        let (discovery, mut began) = (self.fleet.discovery.clone(), Instant::now());
+        let assurance = &discovery.assurance;
+        let is_idle = self.known.serial == 0 && self.ledger.server.is_none();
+        let mut next = Some(if is_idle { fleet::period(&self.fleet) } else { Duration::ZERO });
         loop {
-            discovery.assurance.give((2 * pause).max(fleet::TERM));
-            let _ = timeout(pause, discovery.assurance.wanted()).await;
+            let routine = fleet::period(&self.fleet);
+            match next {
+                Some(pause) => assurance.give(began, (2 * pause).max(fleet::TERM)),
+                None if assurance.is_wary() => sleep(RETRY_PAUSE).await,
+                None => assurance.give(Instant::now(), RETRY_PAUSE),
+            }
+            let retry = if assurance.is_wary() { RETRY_PAUSE } else { routine.min(fleet::TERM) };
+            let _ = timeout(next.unwrap_or(retry), assurance.wanted()).await;
             self.sides.follow_reload();
-            pause = match self.look().await {
-                Ok(Some(pause)) => pause,
-                Ok(None) if self.is_led || self.ledger.server.is_some() => WATCHFUL,
-                Ok(None) | Err(Problem::Denied(_)) => routine(&self.fleet),
-                Err(_) => {
-                    discovery.assurance.give(RETRY_PAUSE);
-                    let _ = timeout(
-                        routine(&self.fleet).min(fleet::TERM),
-                        discovery.assurance.wanted(),
-                    )
-                    .await;
-                    Duration::ZERO
-                }
+            began = Instant::now();
+            next = match self.look().await {
+                Ok(Some(pause)) => Some(pause),
+                Ok(None) if self.is_led || self.ledger.server.is_some() => Some(WATCHFUL),
+                Ok(None) | Err(Problem::Denied(_)) => Some(routine),
+                Err(_) => None,
             };
         }
     }
@@ -94,6 +96,31 @@ impl Switching {
 
     /// Clients are held until this returns.
     async fn start(&mut self) {
+        self.insist_on_record().await;
+        let (own, decisions) = (self.sides.home.clone(), self.known.decisions.clone());
+        self.sides.edit_settings(|it| it.in_force.renamings = decisions.renamings);
+        let home = decisions.resolve_at_start(&own);
+        if *home != own {
+            tracing::warn!(
+                "this proxy serves from {home}, as `slotmux switch` has recorded, although its \
+                 settings name {own}; {}",
+                match decisions.following.as_ref().is_some_and(|route| route.to == own) {
+                    true => "they apply after the switch",
+                    false => "update them",
+                }
+            );
+            self.change_to(home).await;
+            // The server that was left knows nothing of later switches.
+            if own.server().is_some() && home.layout().is_some() {
+                self.insist_on_record().await;
+            }
+        }
+        self.obey().await;
+        self.sides.clients.resume().await;
+        self.fleet.knows_home.store(true, Relaxed);
+    }
+
+    async fn insist_on_record(&mut self) {
         let began = Instant::now();
         loop {
             match self.read_at_start(began).await {
@@ -102,29 +129,9 @@ impl Switching {
                     self.complain(format!("this proxy cannot serve: {unreadable}"));
                     sleep(WATCHFUL).await;
                 }
-                Ok(()) | Err(Problem::Denied(_)) => break,
+                Ok(()) | Err(Problem::Denied(_)) => return,
             }
         }
-        let (own, decisions) = (self.sides.home.clone(), self.known.decisions.clone());
-        self.sides.edit_settings(|it| it.in_force.renamings = decisions.renamings);
-        let home = decisions.resolve_at_start(&own);
-        if *home != own {
-            tracing::warn!(
-                "this proxy serves from {home}, as `slotmux switch` has recorded, although its \
-                 settings name {own}; {}",
-                if decisions.resolve(&own) == home {
-                    "update them"
-                } else {
-                    "they apply after the switch"
-                }
-            );
-            self.change_to(home).await;
-        }
-        if self.is_called(&self.known) {
-            self.take_part().await;
-        }
-        self.sides.clients.resume().await;
-        self.fleet.knows_home.store(true, Relaxed);
     }
 
     async fn read_at_start(&mut self, began: Instant) -> Result<(), Problem> {
@@ -189,10 +196,11 @@ impl Switching {
         is_behind
     }
 
-    async fn read_board(&self) -> Result<Board, Problem> {
-        let mut first = std::pin::pin!(self.ledger.first.board());
-        let second =
-            async { Ok(Board { record: self.ledger.read_second().await?, ..Board::default() }) };
+    /// The record, with the rest of the board unless only the second slot has answered.
+    async fn read_board(&self) -> Result<(Record, Option<Board>), Problem> {
+        let mut first =
+            pin!(async { self.ledger.first.board().await.map(|it| (it.record.clone(), Some(it))) });
+        let second = async { Ok((self.ledger.read_second().await?, None)) };
         match timeout(HEAD_START, &mut first).await {
             Ok(Err(Problem::Unavailable(_))) => second.await,
             Ok(board) => board,
@@ -205,31 +213,30 @@ impl Switching {
 
     /// Returns how soon to look again, if a follower asks for that.
     async fn look(&mut self) -> Result<Option<Duration>, Problem> {
-        let (board, of_server) = match &self.ledger.server {
-            Some(server) => {
-                let of_server = timeout(HEAD_START * 2, Ledger::read_at(server));
-                let (board, record) =
-                    tokio::join!(timeout(HEAD_START * 3, self.read_board()), of_server);
-                (board, record.ok().and_then(Result::ok))
-            }
-            None => (Ok(self.read_board().await), None),
+        let (of_cluster, of_server) = match &self.ledger.server {
+            Some(server) => either_or_both(self.read_board(), Ledger::read_at(server)).await,
+            None => (self.read_board().await, Err(Problem::Unavailable(String::new()))),
         };
-        let board = board.unwrap_or(Err(Problem::Unavailable(String::new())));
-        let (board, problem) = match board {
-            Ok(board) => (Some(board), None),
-            Err(problem) => (None, Some(problem).filter(|_| of_server.is_none())),
+        let (of_cluster, board) = match (of_cluster, &of_server) {
+            (Ok((record, board)), _) => (Some(record), board),
+            (Err(_), Ok(_)) if self.sides.home.server().is_some() => (None, None),
+            (Err(_), Err(denial @ Problem::Denied(_))) => return Err(denial.clone()),
+            (Err(problem), _) => return Err(problem),
         };
-        let mut is_lost = board.as_ref().is_some_and(|it| self.learn(it.record.clone()));
+        let mut is_lost = of_cluster.is_some_and(|it| self.learn(it));
         // Nothing is written to a source before the first attempt to leave it.
-        is_lost |= of_server.is_some_and(|it| self.learn(it))
+        is_lost |= of_server.is_ok_and(|it| self.learn(it))
             && self.known.decisions.home.as_ref() == Some(&self.sides.home);
         if is_lost && self.known.phase == Phase::Final {
             self.write_back().await;
         }
         self.obey().await;
-        problem.map_or(Ok(()), Err)?;
-        let Some(board) = board else { return Ok(None) };
-        self.attend(board).await
+        let Some(board) = board else { return Ok(self.route().map(|_| ATTENTIVE)) };
+        match self.attend(board).await {
+            // The record has been read all the same.
+            Err(Problem::Unavailable(_)) => Ok(Some(RETRY_PAUSE)),
+            pause => pause,
+        }
     }
 
     async fn write_back(&mut self) {
@@ -243,24 +250,41 @@ impl Switching {
         self.known.decisions.following.as_ref().filter(|it| it.from == self.sides.home)
     }
 
-    fn is_called(&self, record: &Record) -> bool {
-        record.phase != Phase::Final && self.route().is_some()
-    }
-
     /// Does what the newest record asks of this proxy.
     async fn obey(&mut self) {
-        let home = self.known.decisions.resolve(&self.sides.home).clone();
-        if home != self.sides.home {
-            tracing::warn!("the other proxies switched to {home} while this one was out of touch");
-            self.fleet.discovery.assurance.set_outdated(true);
-            self.sides.clients.pause().await;
-            self.change_to(&home).await;
-            self.sides.clients.disconnect_subscribers().await;
-            self.sides.clients.resume().await;
+        let (discovery, clients) = (self.fleet.discovery.clone(), self.sides.clients.clone());
+        let (assurance, mut has_paused) = (&discovery.assurance, false);
+        let mut is_in_touch = assurance.holds_at(Instant::now());
+        loop {
+            assurance.set_wary(self.route().is_some() || self.sides.home.server().is_some());
+            let home = self.known.decisions.resolve(&self.sides.home).clone();
+            let is_awaited = is_in_touch || self.armed.0 == self.known.serial;
+            if home != self.sides.home {
+                tracing::warn!(
+                    "the other proxies switched to {home} while this one was out of touch"
+                );
+                assurance.set_outdated(true);
+                assurance.suspend();
+                clients.pause().await;
+                self.change_to(&home).await;
+                clients.disconnect_subscribers().await;
+                has_paused = true;
+            } else if self.known.phase == Phase::Final || self.route().is_none() {
+                break;
+            } else if self.known.phase == Phase::Preparing && is_awaited {
+                self.take_part().await;
+                has_paused = true;
+            } else {
+                // The follower may not know of this proxy, so it must not finish its requests.
+                let cause = format!("proxy {} was out of touch; try again", Identity::own().id);
+                let outcome = self.settle(&self.known.aborted(cause)).await;
+                self.learn(outcome);
+                self.disarm();
+            }
+            is_in_touch = false;
         }
-        if self.is_called(&self.known) {
-            self.take_part().await;
-            self.sides.clients.resume().await;
+        if has_paused {
+            clients.resume().await;
         }
         let upcoming = self.route().and_then(|route| route.to.layout().cloned());
         if upcoming != self.sides.settings().in_force.upcoming {
@@ -290,6 +314,7 @@ impl Switching {
             return Ok(self.route().map(|_| WATCHFUL));
         };
         let Some(serial) = notice.call.filter(|serial| *serial > self.known.serial) else {
+            self.disarm();
             return Ok(Some(ATTENTIVE));
         };
         if serial != self.armed.0 {
@@ -321,6 +346,13 @@ impl Switching {
         Ok(Answer::Armed(self.sides.services.objections.recent()))
     }
 
+    /// Lets go of the destination.
+    fn disarm(&mut self) {
+        if self.armed.1.take().is_some() || self.sides.home.server().is_none() {
+            self.ledger.set_server(self.sides.server_dialer());
+        }
+    }
+
     async fn save_scripts(&mut self) -> Result<(), Problem> {
         let saves = self.scripts.saves(&self.sides.services.scripts);
         for some in saves.chunks(16) {
@@ -336,7 +368,7 @@ impl Switching {
             (Instant::now(), Duration::from_millis(attempt.max_pause_ms));
         let deadline = last_undecided + max_pause;
         // Requests under way may need a new connection.
-        self.fleet.discovery.assurance.give(max_pause + fleet::TERM);
+        self.fleet.discovery.assurance.suspend();
         let clients = self.sides.clients.clone();
         let pausing = async {
             if self.armed.0 != attempt.serial || self.armed.1.is_none() {
@@ -368,15 +400,14 @@ impl Switching {
         let home = self.known.decisions.resolve(&self.sides.home).clone();
         if home == self.sides.home {
             tracing::info!("the switch was called off: {}", self.known.cause);
-            self.ledger.set_server(self.sides.server_dialer());
-            return self.armed.1 = None;
+            return self.disarm();
         }
         // The follower commits without this proxy only if it does not know of it.
         self.fleet.discovery.assurance.set_outdated(problem.is_err());
         clients.pause().await;
         self.change_to(&home).await;
         tracing::info!("switched to {home}");
-        if !self.meet_others(attempt.serial, last_undecided).await {
+        if !self.meet_others(attempt.serial, last_undecided, deadline).await {
             clients.disconnect_subscribers().await;
         }
     }
@@ -425,30 +456,50 @@ impl Switching {
 
     /// Waits until all proxies hear the new side. Returns false if one may have published before this
     /// one did. None gives up sooner than [`BARRIER`] after the attempt was `last_undecided`.
-    async fn meet_others(&self, serial: i64, last_undecided: Instant) -> bool {
-        let (is_early, deadline) = (last_undecided.elapsed() < BARRIER, Instant::now() + BARRIER);
-        let meeting = async {
-            let mut is_in_time = None;
-            self.answer(serial, Answer::Switched).await.ok()?;
+    async fn meet_others(&self, serial: i64, last_undecided: Instant, deadline: Instant) -> bool {
+        let is_early = last_undecided.elapsed() < BARRIER;
+        let (deadline, mut is_in_time) = (deadline.max(Instant::now() + BARRIER), None);
+        let mut meet = async || {
+            self.answer(serial, Answer::Switched).await?;
             loop {
-                let answers = self.ledger.first.answers(serial).await.ok()?;
+                let answers = self.ledger.first.answers(serial).await?;
                 let any = |wanted| answers.values().any(|it| *it == wanted);
-                let is_in_time = *is_in_time.get_or_insert(!any(Answer::Impatient));
-                if Instant::now() >= deadline {
-                    self.answer(serial, Answer::Impatient).await.ok()?;
-                } else if any(Answer::Paused) && !any(Answer::Impatient) {
-                    sleep(self.quick()).await;
-                    continue;
+                is_in_time.get_or_insert(!any(Answer::Impatient));
+                if !any(Answer::Paused) || any(Answer::Impatient) {
+                    return Ok(());
+                } else if Instant::now() >= deadline {
+                    return self.answer(serial, Answer::Impatient).await;
                 }
-                return Some(is_in_time);
+                sleep(self.quick()).await;
             }
         };
-        match timeout(2 * BARRIER, meeting).await {
-            Ok(Some(is_in_time)) => is_early || is_in_time,
-            _ => {
-                tokio::time::sleep_until(deadline).await;
-                is_early
+        let meeting = async {
+            while meet().await.is_err() && Instant::now() < deadline {
+                sleep(RETRY_PAUSE).await;
             }
+        };
+        let _ = tokio::time::timeout_at(deadline + BARRIER, meeting).await;
+        is_early || is_in_time == Some(true)
+    }
+}
+
+/// Waits for both, but not for long once one has succeeded.
+async fn either_or_both<A, B>(
+    one: impl Future<Output = Result<A, Problem>>,
+    other: impl Future<Output = Result<B, Problem>>,
+) -> (Result<A, Problem>, Result<B, Problem>) {
+    async fn late<T>(
+        is_needed: bool,
+        work: impl Future<Output = Result<T, Problem>>,
+    ) -> Result<T, Problem> {
+        let patience = if is_needed { Duration::MAX } else { STRAGGLER };
+        timeout(patience, work).await.unwrap_or(Err(Problem::Unavailable(String::new())))
+    }
+    match select(pin!(one), pin!(other)).await {
+        Either::Left((one, other)) => {
+            let other = late(one.is_err(), other).await;
+            (one, other)
         }
+        Either::Right((other, one)) => (late(other.is_err(), one).await, other),
     }
 }

@@ -35,28 +35,30 @@ pub struct Attempt<'a> {
     request: &'a Request,
     record: Record,
     scripts: Handover,
-    pub notes: Vec<String>,
 }
 
 impl<'a> Attempt<'a> {
     pub async fn new(session: &'a mut Session, request: &'a Request) -> Result<Self, Error> {
-        let mut record =
-            session.record.borrow().next(session.ledger.first.now().await?, Phase::Preparing);
+        let now = session.ledger.first.now().await?;
+        let mut record = session.record.borrow().next(now, Phase::Preparing);
         record.max_pause_ms = request.max_pause_ms;
-        Ok(Self { session, request, record, scripts: Handover::default(), notes: Vec::new() })
+        Ok(Self { session, request, record, scripts: Handover::default() })
     }
 
-    /// Returns the final record, and for how long clients were paused. Fails if nobody was.
-    pub async fn run(&mut self) -> Result<(Record, Duration), Error> {
+    /// Returns the final record, and for how long clients were paused. Before the pause it can fail,
+    /// or give `None` if the request has lapsed or the copy must be compared again.
+    pub async fn run(&mut self) -> Result<Option<(Record, Duration)>, Error> {
         self.check_left_out()?;
         self.wait_for_writers_to_stop().await?;
         self.session.notice.borrow_mut().call = Some(self.record.serial);
-        self.call_proxies().await?;
+        if !self.call_proxies().await? {
+            return Ok(None);
+        }
         self.load_scripts().await?;
         self.session.follower.catch_up().await?;
         self.session.follower.catch_up().await?;
         if !self.session.follower.is_compared() || !self.session.is_requested(&self.request.id) {
-            return call_off("the copy fell out of step, or `slotmux switch` was stopped");
+            return Ok(None);
         }
         let (began, max_pause) = (Instant::now(), Duration::from_millis(self.request.max_pause_ms));
         let mut stage = String::new();
@@ -65,7 +67,7 @@ impl<'a> Attempt<'a> {
             Ok(Err(why)) => self.record.aborted(why.to_string()),
             Err(_) => self.record.aborted(format!("--max-pause passed while {stage}")),
         };
-        Ok((settle(&self.session.ledger, &wish).await, began.elapsed()))
+        Ok(Some((settle(&self.session.ledger, &wish).await, began.elapsed())))
     }
 
     fn check_left_out(&self) -> Result<(), Error> {
@@ -103,10 +105,10 @@ impl<'a> Attempt<'a> {
         let mut calm_since = began;
         loop {
             let company = Company::of(&origin).await?;
-            if company.is_unknown {
-                self.notes.push(format!(
-                    "{} denies CLIENT LIST, so clients that bypass the proxies were looked for only \
-                     during the pause.",
+            if company.is_unknown && !self.request.force {
+                return call_off(format!(
+                    "{} denies CLIENT LIST, so a frozen proxy or a client that bypasses the proxies \
+                     could go on writing there unseen; allow it, or rule that out and add --force",
                     origin.home
                 ));
             }
@@ -138,7 +140,10 @@ impl<'a> Attempt<'a> {
         if let Some(address) = company.older_proxy {
             return call_off(format!("the proxy at {address} is too old to switch; upgrade it"));
         }
-        let ids = BTreeSet::from_iter(members.iter().map(|it| &it.id).chain(&company.proxies));
+        // One that has answered counts on being waited for, even if it is cut off since.
+        let armed = answers.iter().filter(|it| matches!(it.1, Answer::Armed(_))).map(|it| it.0);
+        let ids = members.iter().map(|it| &it.id).chain(&company.proxies).chain(armed);
+        let ids = BTreeSet::from_iter(ids);
         let mut missing = None;
         for id in ids {
             let member = members.iter().find(|it| it.id == *id);
@@ -181,7 +186,8 @@ impl<'a> Attempt<'a> {
         }
     }
 
-    async fn call_proxies(&mut self) -> Result<(), Error> {
+    /// Returns false if the request has lapsed meanwhile.
+    async fn call_proxies(&mut self) -> Result<bool, Error> {
         if fleet::has_older_proxies(&self.session.ledger.first).await? {
             return call_off(
                 "a proxy that is too old to switch uses the cluster; upgrade it, and wait 30 seconds",
@@ -198,6 +204,7 @@ impl<'a> Attempt<'a> {
         let answers = loop {
             match self.roll_call(|it| matches!(it, Answer::Armed(_))).await? {
                 (answers, None) => break answers,
+                _ if !self.session.is_requested(&self.request.id) => return Ok(false),
                 (_, Some(proxy)) if began.elapsed() > CALL_PATIENCE => {
                     return call_off(format!(
                         "{proxy} is silent; if it is frozen, end it; if it has died, wait 30 seconds"
@@ -211,7 +218,7 @@ impl<'a> Attempt<'a> {
             .flat_map(|it| if let Answer::Armed(list) = it { list } else { Vec::new() });
         let refusals = std::collections::BTreeMap::from_iter(refusals);
         if refusals.is_empty() || self.request.force {
-            return Ok(());
+            return Ok(true);
         }
         let lines = String::from_iter(
             refusals.iter().map(|(command, error)| format!("\n  {command}: {error}")),

@@ -119,9 +119,17 @@ impl Job<'_> {
             return self.copy_once(follower).await;
         }
         let mut claim = record.next(ledger.first.now().await?, Phase::Final);
+        let is_export = route.to.server().is_some();
         claim.decisions.following = Some(route);
         let record = ledger.publish(&claim).await?;
+        if record.decisions != claim.decisions {
+            return refuse("another follower has just started; stop it first".into());
+        }
         ledger.set_server(server.map(|it| it.dialer()));
+        // For a proxy that is given the target as its source too early, and cannot reach the cluster.
+        if is_export {
+            ledger.publish(&record).await?;
+        }
         Ok(Session::new(settings, cluster, follower, ledger, record).run().await?.into())
     }
 
@@ -242,7 +250,12 @@ impl Job<'_> {
         if route.name() == "remap" && members.iter().any(|it| it.home.as_ref() == Some(&route.to)) {
             return refuse(format!("a proxy serves from {}; stop it first", route.to));
         }
-        let count = tidy::discard(ledger, &destination).await?;
+        let count = tidy::discard(ledger, route, &destination).await?;
+        if route.to.server().is_some() {
+            let mut ledger = ledger_of(self.cluster);
+            ledger.set_server(Some(destination.dialer()));
+            ledger.publish(&ledger.read_cluster().await?).await?;
+        }
         Ok(format!("Deleted from {}: {}\n", route.to, keys(count)).into())
     }
 

@@ -67,8 +67,13 @@ impl Session {
                 continue;
             }
             let verdict = self.attempt(&request).await;
-            served = request.id;
             self.notice.borrow_mut().call = None;
+            let Some(verdict) = verdict else {
+                // Gives the heartbeat time to find out what has happened.
+                sleep(RETRY_PAUSE).await;
+                continue;
+            };
+            served = request.id;
             self.notice.borrow_mut().verdict = Some(verdict.clone());
             if verdict.is_switched {
                 drop(display);
@@ -86,17 +91,16 @@ impl Session {
         Ok(true)
     }
 
-    async fn attempt(&mut self, request: &Request) -> Verdict {
-        let attempt = async {
-            let mut attempt = Attempt::new(self, request).await?;
-            Ok::<_, Error>((attempt.run().await?, attempt.notes))
-        };
-        let (is_switched, text) = match attempt.await {
+    async fn attempt(&mut self, request: &Request) -> Option<Verdict> {
+        let attempt = async { Attempt::new(self, request).await?.run().await };
+        let (is_switched, text) = match attempt.await.transpose()? {
             Err(why) => (false, why.to_string()),
-            Ok(((record, pause), mut notes)) => {
+            Ok((record, pause)) => {
                 let is_switched = record.decisions.former.contains(&self.route.from);
-                notes.insert(0, format!("Clients were paused for {} ms.", pause.as_millis()));
-                let text = if is_switched { notes.join("\n") } else { record.cause.clone() };
+                let text = match is_switched {
+                    true => format!("Clients were paused for {} ms.", pause.as_millis()),
+                    false => record.cause.clone(),
+                };
                 self.record.replace(record);
                 (is_switched, text)
             }
@@ -111,7 +115,7 @@ impl Session {
                 );
             }
         }
-        verdict
+        Some(verdict)
     }
 
     async fn finish(&mut self, verdict: Verdict) -> Result<String, Error> {
@@ -128,7 +132,11 @@ impl Session {
                     let advice = "the proxies have switched, but old names or marks are left; run `slotmux switch` to delete them";
                     return Err(Error::Refused(format!("{advice}: {error}")));
                 }
-                Err(_) => sleep(RETRY_PAUSE).await,
+                Err(_) => {
+                    let record = self.record.borrow().clone();
+                    self.ledger.restore(&record).await;
+                    sleep(RETRY_PAUSE).await;
+                }
                 Ok(()) => {
                     return Ok(format!(
                         "The proxies serve from {}.\n{}\n",

@@ -46,7 +46,9 @@ impl Session {
     }
 
     pub fn is_requested(&self, id: &str) -> bool {
-        self.request.borrow().as_ref().is_some_and(|it| it.id == id)
+        // What a follower has read before it was frozen says nothing.
+        let is_current = self.follower.copier.allowed_until.get() > Some(Instant::now());
+        is_current && self.request.borrow().as_ref().is_some_and(|it| it.id == id)
     }
 
     pub fn heartbeat(&self) -> Heartbeat {
@@ -90,10 +92,10 @@ impl Heartbeat {
                 "another follower is running; stop it, and wait three seconds".into(),
             ));
         }
-        let is_in_attempt =
-            notice.call.is_some() || notice.verdict.as_ref().is_some_and(|it| it.is_switched);
         let known = self.record.borrow().clone();
-        if is_in_attempt {
+        let has_switched = notice.verdict.as_ref().is_some_and(|it| it.is_switched);
+        // Others may have ended this follower's attempt and gone on, while it was frozen.
+        if has_switched || notice.call.is_some_and(|call| board.record.serial <= call) {
         } else if board.record.age() < known.age() {
             self.ledger.publish_in_cluster(&known).await?;
         } else if board.record.decisions.following.as_ref() != Some(&self.route) {

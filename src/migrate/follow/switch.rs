@@ -10,7 +10,7 @@ use super::display::Display;
 use super::job::{Job, ledger_of};
 use crate::cluster::{Gateway, Identity};
 use crate::config::Settings;
-use crate::fleet::{self, Home, Request, Route, TERM};
+use crate::fleet::{self, Home, Ledger, Request, Route, TERM};
 
 const POLL: Duration = Duration::from_millis(50);
 
@@ -31,11 +31,15 @@ pub async fn switch(
 ) -> Result<String, Error> {
     let (ledger, id) = (ledger_of(cluster), &Identity::own().id);
     let (mut display, mut route, mut heard_at) = (Display::new(), None::<Route>, Instant::now());
+    let mut failed_at = heard_at;
     let max_pause_ms = options.max_pause.as_millis().clamp(1, 3_600_000) as u64;
     loop {
         let look = async {
             let (board, now) = (ledger.first.board().await?, ledger.first.now().await?);
-            let is_taken = board.request.as_ref().is_some_and(|it| it.id != *id && it.until > now);
+            let verdict = board.notice.as_ref().and_then(|it| it.verdict.as_ref());
+            let is_taken = board.request.as_ref().is_some_and(|it| {
+                it.id != *id && it.until > now && verdict.is_none_or(|done| done.request != it.id)
+            });
             if !is_taken && board.notice.as_ref().is_some_and(|it| it.until > now) {
                 let request = Request {
                     id: id.clone(),
@@ -49,18 +53,21 @@ pub async fn switch(
         };
         match look.await {
             Ok((board, now)) => {
-                route = route.or(board.record.decisions.following);
-                let verdict = board
-                    .notice
-                    .as_ref()
-                    .and_then(|it| it.verdict.as_ref())
-                    .filter(|it| it.request == *id);
-                match (verdict, &route) {
-                    (Some(verdict), Some(route)) if verdict.is_switched => {
+                let decisions = board.record.finalised().decisions;
+                route = route.or(decisions.following);
+                match (board.notice.as_ref().and_then(|it| it.verdict.as_ref()), &route) {
+                    // Another `slotmux switch` may have asked for it.
+                    (Some(verdict), Some(route))
+                        if verdict.is_switched
+                            && (verdict.request == *id
+                                || decisions.former.contains(&route.from)) =>
+                    {
                         return Ok(advice(route, &verdict.text));
                     }
-                    (Some(verdict), _) => return Err(called_off(&verdict.text)),
-                    (None, _) => {}
+                    (Some(verdict), _) if verdict.request == *id && !verdict.is_switched => {
+                        return Err(called_off(&verdict.text));
+                    }
+                    _ => {}
                 }
                 match board.notice.filter(|it| it.until > now) {
                     Some(notice) => {
@@ -68,13 +75,19 @@ pub async fn switch(
                         heard_at = Instant::now();
                     }
                     // The follower may just be starting, or may have to write a flushed notice back.
-                    None if heard_at.elapsed() > TERM => {
-                        return without_follower(cluster, settings, route).await;
+                    None if heard_at.max(failed_at).elapsed() > TERM => {
+                        let result = without_follower(cluster, settings, route.clone()).await;
+                        if result.is_ok() || !is_follower_back(&ledger).await {
+                            return result;
+                        }
                     }
                     None => {}
                 }
             }
-            Err(Error::Unavailable(_)) if heard_at.elapsed() < settings.cluster.hold.max(TERM) => {}
+            Err(Error::Unavailable(_)) if heard_at.elapsed() < settings.cluster.hold.max(TERM) => {
+                // The follower could not renew its notice either.
+                failed_at = Instant::now();
+            }
             Err(error) if route.is_none() => return Err(error),
             Err(error) => {
                 let advice = "the outcome is not known; run `slotmux switch` again to learn it";
@@ -83,6 +96,11 @@ pub async fn switch(
         }
         sleep(POLL).await;
     }
+}
+
+async fn is_follower_back(ledger: &Ledger) -> bool {
+    let (board, now) = (ledger.first.board().await, ledger.first.now().await);
+    board.ok().and_then(|it| it.notice).zip(now.ok()).is_some_and(|(it, now)| it.until > now)
 }
 
 /// Finishes whatever a follower that has died may have begun.

@@ -4,7 +4,7 @@
 //! settings in `config`, and check that no error reply went unnoticed.
 
 mod planned;
-mod program;
+pub mod program;
 
 use self::program::Program;
 use crate::support::*;

@@ -77,6 +77,8 @@ fn clients_of_two_proxies_notice_none_of_three_switches() {
     client.ok("RPUSH b x");
     assert_eq!(waiter.reply().texts(), ["b", "x"]);
     for proxy in [&first, &second] {
-        assert!(!proxy.log().contains("WARN"), "{}", proxy.log());
+        // One may see the other's announcement of the old layout for a moment.
+        let is_warning = |it: &&str| it.contains("WARN") && !it.contains("other keyspace settings");
+        assert_eq!(proxy.log().lines().find(is_warning), None);
     }
 }
