@@ -192,11 +192,8 @@ impl Step {
             _ => reply,
         };
         match self.work {
-            // A list in Lua cannot hold a null.
-            Work::Across if command.keys == KeyLayout::Sort && reply.raw().starts_with(b"*") => {
-                let own = |it: Reply| if it.raw() == "#f\r\n" { Reply::null(protocol) } else { it };
-                Reply::array(&Vec::from_iter(reply.elements().map(own)))
-            }
+            // Its reply has values only.
+            Work::Across if command.keys == KeyLayout::Sort => reply,
             _ => execute::amended(&self.context, command, &self.stored, reply),
         }
     }

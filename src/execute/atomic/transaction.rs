@@ -12,7 +12,7 @@ use super::scope;
 use super::shortcuts::Shortcut;
 use super::step::{Step, Work};
 use super::watch::Watch;
-use crate::command::{Command, KeyAccess, Kind};
+use crate::command::{AcrossSlots, Command, KeyAccess, Kind};
 use crate::execute::across;
 use crate::execute::context::Context;
 use crate::keyspace::readable;
@@ -104,7 +104,8 @@ async fn decide(
     let shortcut = shortcut.and_then(|last| Shortcut::begin(&steps[last], &mut wanted));
     let (copied, direct) =
         steps.split_at(last.filter(|_| shortcut.is_none()).map_or(0, |it| it + 1));
-    copied.iter().chain(direct.iter().filter(|it| it.needs_copies())).try_for_each(check_keys)?;
+    copied.iter().try_for_each(|step| check_keys(step, false))?;
+    direct.iter().filter(|it| it.needs_copies()).try_for_each(|step| check_keys(step, true))?;
 
     let has_keys = |step: &&Step| !matches!(step.work, Work::Fails(_) | Work::Message);
     let keys =
@@ -152,7 +153,7 @@ fn is_independent(earlier: &[Step], step: &Step) -> bool {
 
 /// A key that is not atomic can change after it was read. So it may only be read, or be replaced
 /// whatever it holds.
-fn check_keys(step: &Step) -> Result<(), Reply> {
+fn check_keys(step: &Step, has_shortcut: bool) -> Result<(), Reply> {
     let (context, command) = (&step.context, step.call.command);
     if matches!(step.work, Work::Fails(_) | Work::Message | Work::Script(_)) {
         return Ok(());
@@ -161,9 +162,13 @@ fn check_keys(step: &Step) -> Result<(), Reply> {
         && command.takes.is_none()
         && command.kind == Kind::Keyed
         && !command.flags.pairs;
+    // Without copies, these look at the key once more as they take from it.
+    let decides_when_run =
+        has_shortcut && matches!(command.across_slots, AcrossSlots::FirstOf | AcrossSlots::Streams);
     let accesses = step.call.key_positions.iter().map(|key| key.access).chain([KeyAccess::Update]);
     for ((db, key), access) in scope::keys_of(context, &step.call).into_iter().zip(accesses) {
         let is_harmless = command.flags.read_only
+            || decides_when_run
             || access == KeyAccess::Read
             || access == KeyAccess::Overwrite && may_replace;
         if !is_harmless && !scope::is_agreed(context, db, key) {
@@ -226,7 +231,7 @@ async fn run_on_copies(
                         Op::MOST_ARGUMENTS
                     ))));
                 }
-                let body = Body::Commands(group.iter().map(|step| &step.call.request).collect());
+                let body = Body::Commands(group.iter().map(|step| &step.call).collect());
                 let replies = copies.run(context, &body, locks, plan, [has_more, false]).await?;
                 let mut replies = replies.into_result()?.elements();
                 for _ in group {

@@ -4,9 +4,9 @@
 use std::cell::Cell;
 
 use super::commit::nodes::Nodes;
-use super::commit::record::Op;
+use super::commit::record::{Op, absent_key};
 use super::single;
-use crate::cluster::Waited;
+use crate::cluster::{Query, Waited};
 use crate::command::{AcrossSlots, Call, Take, stream_options};
 use crate::execute::across::{Availability, Collection, Read, Waiter, Want, resolve_last_ids};
 use crate::execute::blocking::Timeout;
@@ -19,8 +19,7 @@ use crate::resp::{Reply, RequestBuf};
 pub async fn run(context: &Context, call: &Call, interrupt: &Interrupt) -> Result<Reply, Reply> {
     let timeout = match Timeout::start(call) {
         Ok(Some(timeout)) => timeout,
-        // The first attempt finds the error that a server would report.
-        Err(_) => return single::run(context, call).await,
+        Err(error) => return Err(rejection(context, call).await.unwrap_or(error)),
         Ok(None) => {
             let why = "a module's command cannot wait for keys that keyspace.atomic covers";
             return Err(execute::unsupported(call.command, why));
@@ -52,6 +51,15 @@ pub async fn run(context: &Context, call: &Call, interrupt: &Interrupt) -> Resul
         put_back(context, call, &reply).await;
     }
     Ok(reply)
+}
+
+/// Only a server knows which error a bad timeout leads to. It is asked about keys that never exist.
+async fn rejection(context: &Context, call: &Call) -> Option<Reply> {
+    let slot = context.cluster().any_slot();
+    let (absent, mut args) = (absent_key(slot), Vec::from_iter(call.view().args()));
+    call.key_positions.iter().for_each(|key| args[key.index] = &absent);
+    let exec = context.own_gateway().run(slot, &Query::transaction([Query::read(&args)])).await;
+    exec.ok()?.elements().next().filter(|it| it.is_error() && !it.is_error_of("NOGROUP"))
 }
 
 /// The stored call, whose ids are resolved, with the client's own names.

@@ -21,6 +21,14 @@ fn replies_survive_the_guard() {
              XREADGROUP GROUP g c STREAMS x > \n XREADGROUP GROUP g c STREAMS x > \n XDEL x 1-1
              XREADGROUP GROUP g c STREAMS x 0 \n MOVE h 2 \n MOVE h 2 \n COPY g g DB 3",
         );
+        // On copies, as a script follows.
+        pair.check_script(
+            "ZADD z 0.5 m \n RPUSH n 1 \n SORT n BY nosort GET # \n MULTI \n MGET none a none
+             ZMSCORE z none m none \n ZRANGE z 0 -1 WITHSCORES \n GEOHASH g none p \n ZINCRBY z 1 m
+             INCRBY i 9007199254740993 \n LPOP none 2 \n SORT n GET none:* \n SMEMBERS s",
+        );
+        pair.check(eval(TRANSFER, "2 d e 1"));
+        pair.check("EXEC");
         let many = || (0..20_000).map(|it| it.to_string());
         pair.check(Command::new("RPUSH l").args(many()));
         pair.check_pipeline([
@@ -151,6 +159,39 @@ fn waiters_get_each_element_once_and_only_after_its_transaction() {
         jobs.sort();
         assert_eq!(jobs, Vec::from_iter(0..150));
     });
+}
+
+#[test]
+fn what_was_read_on_copies_is_invalidated() {
+    let cluster = Cluster::start();
+    let [proxy] = fleet(&cluster);
+    let (mut reader, mut writer) = (proxy.client().speaking(Protocol::Resp3), proxy.client());
+    reader.ok("CLIENT TRACKING ON");
+    let undeclared = eval("return redis.call('scard', 'e')", "0");
+    for (read, key) in [("SUNION a b".into(), "b"), ("MGET c d".into(), "d"), (undeclared, "e")] {
+        reader.ok(read);
+        writer.ok(["SADD", key, "x"]);
+        while reader.push().items()[1].texts() != [key] {}
+    }
+}
+
+#[test]
+fn a_pop_whose_client_has_left_is_put_back() {
+    let cluster = Cluster::start();
+    let relay = cluster.put_behind_relay(2);
+    let [proxy] = fleet(&cluster);
+    let (mut client, mut node) = (proxy.client(), cluster.client(2));
+    client.ok("RPUSH a 1 2 3");
+    relay.stall_if(|traffic| traffic.contains("$1\r\n1\r\n$1\r\n2\r\n"));
+    client.send("BLMPOP 0 1 a LEFT COUNT 2");
+    eventually("the elements are popped", || node.call("LLEN a") == 1);
+    drop(client);
+    proxy.wait_for_metric("slotmux_blocked_clients", &[], 1);
+    eventually("the proxy has seen the client leave", || {
+        proxy.client().ok("CLIENT LIST").text().lines().count() == 1
+    });
+    relay.resume();
+    eventually("they are back", || node.call("LRANGE a 0 -1").texts() == ["1", "2", "3"]);
 }
 
 #[test]

@@ -4,5 +4,4 @@ if redis.call('HGET', KEYS[1], 'holder') ~= ARGV[1] then return 0 end
 -- A full node refuses only the first write of a script, and never this one.
 redis.call('HDEL', KEYS[1], 'holder', 'since')
 if ARGV[3] ~= '' then redis.call('HSET', KEYS[1], ARGV[3], ARGV[4]) end
-redis.setresp(ARGV[2] + 0)
-return call_all(redis, ARGV, 5)
+return call_all(redis, ARGV, 5, ARGV[2])

@@ -2,10 +2,10 @@
 
 use std::rc::Rc;
 
-use super::lua::{Arguments, FINISH, GUARD, Lua, run_whole, unwrapped, whole};
+use super::lua::{Arguments, FINISH, GUARD, Lua, READ, run_whole, track, unwrapped, whole};
 use super::record::{Manner, Op, absent_key, record_key};
 use crate::cluster::{Effect, Gateway, Outcome, Query};
-use crate::keyspace::Slot;
+use crate::keyspace::{Slot, slot_of};
 use crate::resp::{ABORTED, Fault, Reply};
 
 /// What [`Manner::Script`] puts before a script. The record is its last key, and the token its last
@@ -62,18 +62,26 @@ impl Guard<'_> {
             None => {}
         }
         let protocol = self.gateway.profile.protocol;
+        let read = ops.iter().filter(|op| !op.writes()).flat_map(|op| op.request.view().args());
+        track(self.gateway, read.filter(|arg| slot_of(arg) == self.slot)).await;
         let reply = match (self.ending, ops) {
             (None, [op]) if op.manner == Manner::Script => {
                 let (script, args) = self.script(op);
                 let reply = script.run(self.gateway, self.slot, &args, effect).await?;
                 return Ok(reply.as_integer().is_none().then(|| vec![self.reply_of(reply)]));
             }
-            (None, [op]) => GUARD.run(self.gateway, self.slot, &self.command(op), effect).await?,
+            (None, [op]) if op.writes() => {
+                let reply = GUARD.run(self.gateway, self.slot, &self.command(op), effect).await?;
+                return Ok(reply.as_integer().is_none().then(|| vec![self.reply_of(reply)]));
+            }
+            (None, _) => {
+                let args = Arguments::on_record(self.slot).with(self.token).with(self.protocol());
+                READ.run(self.gateway, self.slot, &args.with_commands(ops), effect).await?
+            }
             _ => FINISH.run(self.gateway, self.slot, &self.finish(ops), effect).await?,
         };
         Ok(match reply.into_result()? {
             reply if reply.as_integer().is_some() => None,
-            reply if self.ending.is_none() => Some(vec![unwrapped(&reply, protocol)]),
             reply => Some(reply.elements().map(|it| unwrapped(&it, protocol)).collect()),
         })
     }

@@ -3,15 +3,18 @@
 use std::rc::Rc;
 use std::sync::LazyLock;
 
+use super::protocol::together;
 use super::record::{Op, absent_key, record_key};
 use crate::cluster::{Effect, Failure, Gateway, Query, Retry};
-use crate::keyspace::Slot;
-use crate::resp::{Protocol, Reply, RespWrite};
+use crate::keyspace::{Slot, slot_of};
+use crate::resp::{Protocol, Reply, Request, RespWrite};
 
-pub const CALL_ALL: &str = include_str!("commands.lua");
+const REPLIES: &str = include_str!("replies.lua");
+pub const CALL_ALL: &str = concat!(include_str!("replies.lua"), include_str!("commands.lua"));
 const AGE: &str = include_str!("age.lua");
 
-pub static GUARD: LazyLock<Lua> = LazyLock::new(|| Lua::own(&[include_str!("guard.lua")]));
+pub static GUARD: LazyLock<Lua> = LazyLock::new(|| Lua::own(&[REPLIES, include_str!("guard.lua")]));
+pub static READ: LazyLock<Lua> = LazyLock::new(|| Lua::own(&[CALL_ALL, include_str!("read.lua")]));
 pub static LOCK: LazyLock<Lua> =
     LazyLock::new(|| Lua::own(&[CALL_ALL, AGE, include_str!("lock.lua")]));
 pub static FINISH: LazyLock<Lua> =
@@ -107,9 +110,14 @@ impl Arguments {
     /// As `commands.lua` takes them.
     pub fn with_commands<'a>(self, ops: impl IntoIterator<Item = &'a Op>) -> Self {
         ops.into_iter().fold(self, |mut args, op| {
-            args.push_number(op.request.view().arg_count());
-            args.with_all(op.request.view().args())
+            args.push_command(op.request.view(), op.writes());
+            args
         })
+    }
+
+    pub fn push_command(&mut self, request: Request<'_>, writes: bool) {
+        self.push_number(request.arg_count() as i64 * if writes { 1 } else { -1 });
+        request.args().for_each(|arg| self.push(arg));
     }
 
     pub fn bytes(&self) -> usize {
@@ -120,6 +128,16 @@ impl Arguments {
 /// The reply that Lua has put in a table of its own.
 pub fn unwrapped(table: &Reply, protocol: Protocol) -> Reply {
     table.elements().next().unwrap_or_else(|| Reply::null(protocol))
+}
+
+/// Redis 7.0 tracks only the keys that a script declares. So before a script reads others for a
+/// tracking client, they are read by a command too.
+pub async fn track<'a>(gateway: &Rc<Gateway>, keys: impl Iterator<Item = &'a [u8]>) {
+    if gateway.profile.tracking {
+        // What makes one of these fail also invalidates the key.
+        together(keys.map(async |key| gateway.run(slot_of(key), &Query::exists([key])).await))
+            .await;
+    }
 }
 
 /// The way to a slot that waits for the end of its migration.

@@ -13,6 +13,7 @@ use bytes::Bytes;
 
 pub use self::run::{Body, Name};
 use self::run::{Change, Report, Run, Value, split_number, unreadable};
+use super::commit::lua::track;
 use super::commit::nodes::Nodes;
 use super::commit::protocol::{Answers, Locks, together};
 use super::commit::record::{Manner, Op, Parts};
@@ -84,6 +85,10 @@ impl<'a> Copies<'a> {
                 rights::check(context, &[&b"DUMP"[..], &self.stored(name)]).await
             });
             together(checks).await.into_iter().collect::<Result<(), _>>()?;
+        }
+        if context.gateway.profile.tracking {
+            let keys = Vec::from_iter(fetch.iter().map(|(_, name)| self.stored(name)));
+            track(&self.nodes.gateway, keys.iter().map(Vec::as_slice)).await;
         }
         let mut exists = false;
         for (slot, name) in fetch.into_iter().rev() {

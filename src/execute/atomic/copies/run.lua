@@ -4,7 +4,9 @@
 --
 -- run.rs fills in LAYOUTS, and describes the arguments and the reply.
 local real, type, unpack, select = redis, type, unpack, select
-local find, match, lower, sub, format = string.find, string.match, string.lower, string.sub, string.format
+local find, match, sub, format = string.find, string.match, string.sub, string.format
+-- The server reads an option up to a zero byte.
+local function lower(word) return match(word:lower(), '^%Z*') end
 local at = 0
 local function take() at = at + 1 return ARGV[at] end
 local function take_list()
@@ -348,7 +350,7 @@ local function call(...)
       return real.pcall(...)
     end
   end
-  local name = lower(args[1])
+  local name = args[1]:lower()
   local layout = layouts[name] or layout_of(' ' .. name .. ' ')
   layouts[name] = layout
   if layout.family then layout = layout_of(' ' .. name .. '|' .. lower(args[2] or '') .. ' ') end

@@ -7,6 +7,7 @@ use bytes::Bytes;
 
 use super::layouts::layouts;
 use crate::cluster::Effect;
+use crate::command::Call;
 use crate::execute::atomic::commit::lua::{Arguments, CALL_ALL, Lua, compact, unwrapped};
 use crate::execute::atomic::commit::record::record_key;
 use crate::execute::atomic::source::Source;
@@ -41,7 +42,7 @@ pub enum Body<'a> {
     /// With its KEYS and its ARGV.
     Script(&'a Source, [Vec<&'a [u8]>; 2]),
     /// The reply has one element for each.
-    Commands(Vec<&'a RequestBuf>),
+    Commands(Vec<&'a Call>),
 }
 
 pub struct Run<'a> {
@@ -111,7 +112,7 @@ impl Run<'_> {
         let body = match self.body {
             Body::Script(source, _) => &source.code[..],
             Body::Commands(_) => {
-                let call = "redis.setresp(ARGV[1] + 0) return call_all(redis, ARGV, 2)";
+                let call = "return call_all(redis, ARGV, 2, ARGV[1])";
                 of_commands = compact(&[CALL_ALL, call]);
                 of_commands.as_bytes()
             }
@@ -155,9 +156,9 @@ impl Run<'_> {
                     1 + commands.iter().map(|it| 1 + it.view().arg_count()).sum::<usize>(),
                 );
                 args.push(context.protocol().pick("2", "3"));
-                commands
-                    .iter()
-                    .for_each(|it| push_list(&mut args, &Vec::from_iter(it.view().args())));
+                for call in commands {
+                    args.push_command(call.view(), !call.command.flags.read_only);
+                }
             }
         }
         args.push_number(self.values.len());
