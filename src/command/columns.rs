@@ -27,7 +27,7 @@ pub struct Flags {
     pub wakes: bool,
     /// It is about sharded channels.
     pub sharded: bool,
-    /// EVAL_RO or EVALSHA_RO.
+    /// EVAL_RO, EVALSHA_RO or FCALL_RO.
     pub read_only_script: bool,
     /// For a missing key it answers with nothing but nulls, zeros and empty values.
     pub blank_if_missing: bool,

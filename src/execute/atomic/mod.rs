@@ -8,7 +8,6 @@
 //! | `single`, `waiting`, `watch` | A command by itself, one that blocks, and WATCH. |
 //! | `scope`, `sweep` | Which calls are concerned; what dead proxies have left. |
 
-mod code;
 mod commit;
 mod copies;
 mod plan;
@@ -56,10 +55,17 @@ pub async fn exec(
     calls: &[(u32, &Call)],
     watch: &mut Watch,
 ) -> Result<Option<Vec<Reply>>, Reply> {
+    let is_script = |call: &Call| matches!(call.command.kind, Kind::Script(_));
+    // A long script is kept only for as long as someone holds it.
     let mut scripts = Vec::new();
-    for (db, call) in calls.iter().filter(|(_, call)| matches!(call.command.kind, Kind::Script(_)))
-    {
-        scripts.push(code::make_known(&context.in_database(*db), call).await);
+    for (db, call) in calls.iter().filter(|(_, call)| is_script(call)) {
+        let context = &context.in_database(*db);
+        let is_unfamiliar = super::scripts::is_unfamiliar(context, call.command, call.view());
+        scripts.push(if is_unfamiliar {
+            super::scripts::look_up(context, call).await
+        } else {
+            None
+        });
     }
     let steps = |may_run_in_place| {
         let step = |(db, call): &(u32, &Call)| {
@@ -88,8 +94,7 @@ pub async fn exec(
 impl Step {
     /// A client's call with its slot, if one request there serves it.
     pub fn in_one_request(context: &Context, call: &Call) -> Option<(Slot, Self)> {
-        let is_script = matches!(call.command.kind, Kind::Script(_));
-        if is_script && super::scripts::may_use_undeclared_keys(context, call) {
+        if super::scripts::may_use_undeclared_keys(context, call) {
             return None;
         }
         let step = Self::new(context, call, true);

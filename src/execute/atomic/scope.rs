@@ -1,8 +1,5 @@
 //! Which keys and calls are atomic.
 
-use memchr::memmem;
-
-use super::code;
 use crate::command::{Call, KeyLayout, Kind, sort_options};
 use crate::execute::context::Context;
 use crate::execute::{names, scripts};
@@ -41,7 +38,6 @@ pub fn concerns(context: &Context, call: &Call) -> bool {
     if guarded.is_empty() || HOLDS_LOCKS.try_with(|()| ()).is_ok() {
         return false;
     }
-    let mut prefixes = guarded.prefixes_in(context.db);
     match call.command.kind {
         Kind::Local(_) | Kind::Wide(_) | Kind::Refused(_) | Kind::Unlisted | Kind::Publish => false,
         _ if keys_of(context, call).iter().any(|(db, key)| is_guarded(context, *db, key)) => true,
@@ -50,14 +46,7 @@ pub fn concerns(context: &Context, call: &Call) -> bool {
         {
             false
         }
-        // Only its words can tell whether it builds such names.
-        Kind::Script(_) => {
-            let mentions = |prefix: &[u8]| {
-                call.view().args().any(|arg| memmem::find(arg, prefix).is_some())
-                    || code::mentions(context, call, prefix)
-            };
-            prefixes.any(mentions) && scripts::may_use_undeclared_keys(context, call)
-        }
+        Kind::Script(_) => scripts::may_build(context, call, guarded.prefixes_in(context.db)),
         _ => patterns_of(call).any(|pattern| {
             let start = pattern.split(|byte| *byte == b'*').next().unwrap_or_default();
             let overlaps = |prefix: &[u8]| start.starts_with(prefix) || prefix.starts_with(start);

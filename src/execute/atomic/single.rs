@@ -1,6 +1,5 @@
 //! One command on atomic keys, by itself and without waiting for data.
 
-use super::code;
 use super::commit::nodes::Nodes;
 use super::commit::protocol::Locks;
 use super::commit::record::Parts;
@@ -8,7 +7,7 @@ use super::scope::{self, HOLDS_LOCKS};
 use super::step::{Step, Work};
 use super::transaction::{self, Ending};
 use super::watch::Watch;
-use crate::command::{Call, Kind};
+use crate::command::Call;
 use crate::execute;
 use crate::execute::context::Context;
 use crate::keyspace::Slot;
@@ -16,16 +15,9 @@ use crate::resp::{ABORTED, Reply};
 
 /// Takes a client's call.
 pub async fn run(context: &Context, call: &Call) -> Result<Reply, Reply> {
-    let _script = match call.command.kind {
-        Kind::Script(_) => code::make_known(context, call).await,
-        _ => None,
-    };
     let steps = [Step::new(context, call, true)];
     let is_one_request = matches!(steps[0].work, Work::Direct(..) | Work::Fails(_));
-    if !scope::concerns(context, call) {
-        return as_before(context, call).await;
-    }
-    if !is_one_request && !scope::is_in_force(context, call) || call.command.kind == code::FCALL {
+    if !is_one_request && !scope::is_in_force(context, call) {
         let slots = steps[0].slots();
         let reply = under_locks(context, slots, as_before(context, call)).await??;
         return Ok(with_reason(context, reply));

@@ -2,10 +2,10 @@
 
 use memchr::memmem;
 
-use super::code::{self, Code};
 use crate::cluster::Query;
 use crate::command::{Call, Kind, Script};
 use crate::execute::context::Context;
+use crate::execute::scripts::Code;
 use crate::resp::Reply;
 
 /// Runs a library's code to collect its functions, and calls the one named by the last argument.
@@ -24,8 +24,8 @@ pub struct Source {
     pub is_read_only: bool,
     /// Whether a full server refuses it. `None` if its first write decides.
     pub needs_room: Option<bool>,
-    /// It has a flag or an engine that only a server can judge.
-    pub has_strange_shebang: bool,
+    /// It has a flag, an engine or a syntax that only a server can judge.
+    pub is_strange: bool,
     /// It can run where its keys are, as far as its flags tell.
     pub allows_cluster: bool,
 }
@@ -34,7 +34,7 @@ impl Source {
     /// Fails as a server does for a script that it lacks.
     pub fn of(context: &Context, call: &Call) -> Result<Self, Reply> {
         let is_function = call.command.kind == Kind::Script(Script::Function);
-        let original = code::code_of(context, call)?;
+        let original = Code::of(context, call)?;
         let (shebang, _) = split_shebang(&original.text);
         let mut words = str::from_utf8(shebang).unwrap_or("?").split_whitespace();
         let has_lua = words.next().is_none_or(|engine| engine.eq_ignore_ascii_case("#!lua"));
@@ -47,11 +47,12 @@ impl Source {
             ["no-writes", "allow-oom", "allow-stale", "no-cluster", "allow-cross-slot-keys"];
         let (has_flags, no_writes) = (!shebang.is_empty(), flags.contains(&"no-writes"));
         let is_read_only_call = call.command.flags.read_only_script;
-        let text = &original.traceable[shebang.len()..];
-        let has_strange_shebang = !has_lua
+        let text = &original.traceable()[shebang.len()..];
+        let is_strange = !has_lua
+            || original.is_unreadable()
             || flags.iter().any(|flag| !known.contains(flag))
             || has_flags && text.is_empty();
-        if is_read_only_call && has_flags && !no_writes && !has_strange_shebang {
+        if is_read_only_call && has_flags && !no_writes && !is_strange {
             return Err(Reply::error(
                 "ERR Can not execute a script with write flag using *_ro command.",
             ));
@@ -62,7 +63,7 @@ impl Source {
             is_function,
             is_read_only: is_read_only_call || no_writes,
             needs_room: has_flags.then(|| !no_writes && !flags.contains(&"allow-oom")),
-            has_strange_shebang,
+            is_strange,
             allows_cluster: !flags.contains(&"no-cluster"),
             original,
         })
@@ -105,20 +106,20 @@ impl Source {
 
     /// What a server says of the code by itself, if it rejects it.
     pub async fn rejection(&self, context: &Context) -> Option<Reply> {
+        (!self.is_function).then_some(())?;
         let query = Query::read(&[b"SCRIPT", &b"LOAD"[..], &self.original.text]);
         let error = context.own_gateway().try_run_anywhere(&query).await.err()?;
-        code::forget_rejected(context, &self.original, &error);
+        if error.fault().is_some() || error.is_error_of("NOPERM") {
+            return None;
+        }
+        self.original.forget(context);
         Some(error)
     }
 
     /// A compiler's error would be about the text around the code too.
     pub async fn explain(&self, context: &Context, error: Reply) -> Reply {
-        match error.is_error_of("ERR Error compiling script") && !self.is_function {
-            true => self
-                .rejection(context)
-                .await
-                .filter(|it| !it.is_error_of("NOPERM"))
-                .unwrap_or(error),
+        match error.is_error_of("ERR Error compiling script") {
+            true => self.rejection(context).await.unwrap_or(error),
             false => error,
         }
     }

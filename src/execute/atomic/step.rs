@@ -3,9 +3,9 @@
 use super::commit::guard::SCRIPT_GUARD;
 use super::commit::lua::digest_of;
 use super::commit::record::{Manner, Op, record_key};
+use super::scope;
 use super::source::{Source, split_shebang};
-use super::{code, scope};
-use crate::command::{AcrossSlots, Call, Command, KeyLayout, Kind, Take, stream_options};
+use crate::command::{AcrossSlots, Call, Command, KeyLayout, Kind, Script, Take, stream_options};
 use crate::execute::blocking::Timeout;
 use crate::execute::context::Context;
 use crate::execute::fan_out::Split;
@@ -101,11 +101,11 @@ impl Step {
 
     fn work_of_script(&mut self, may_run_in_place: bool) -> Result<Work, Reply> {
         let (context, request) = (&self.context, self.call.view());
+        let is_function = self.command.kind == Kind::Script(Script::Function);
         match request.integer(FIRST_KEY - 1) {
             Some(count) if count == self.call.key_positions.len() as i64 => {}
-            _ if self.command.kind == code::FCALL
-                && code::code_of(context, &self.call).is_err() => {}
-            None if self.command.kind == code::FCALL => {
+            _ if is_function && scripts::Code::of(context, &self.call).is_err() => {}
+            None if is_function => {
                 return Err(Reply::error("ERR Bad number of keys provided"));
             }
             None => return Err(Reply::not_an_integer()),
@@ -122,7 +122,7 @@ impl Step {
             && context.gateway.profile.user.is_none()
             && source.allows_cluster
             && !source.is_function
-            && !source.has_strange_shebang
+            && !source.is_strange
             && !self.stored.spans_slots()
             && !scripts::may_use_undeclared_keys(context, &self.call);
         let Some(slot) = self.stored.slot().filter(|_| stays) else {
@@ -130,7 +130,7 @@ impl Step {
         };
 
         self.stored = execute::prepare(context, self.call.clone())?;
-        let text = code::text_for_node(context, &self.stored)?;
+        let text = scripts::text_for_node(context, &self.stored)?;
         let ((shebang, code), [before, after]) =
             (split_shebang(&text), SCRIPT_GUARD.map(str::as_bytes));
         let (line_end, code) = code.split_at(usize::from(!shebang.is_empty()));

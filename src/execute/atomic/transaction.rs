@@ -204,7 +204,7 @@ async fn run_on_copies(
                 let body = Body::Script(source, first.lists(source));
                 let has_own_key =
                     first.call.keys().any(|key| scope::is_guarded(context, context.db, key));
-                let rejection = match source.has_strange_shebang {
+                let rejection = match source.is_strange {
                     true => source.rejection(context).await,
                     false => None,
                 };

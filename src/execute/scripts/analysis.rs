@@ -34,6 +34,10 @@ pub struct Analysis {
     /// The starts of its strings, which its undeclared keys may be made of.
     pub literals: Vec<Vec<u8>>,
     pub edits: Edits,
+    /// The places after `return` in each `return redis.call(...)`, in order, after the shebang.
+    pub tail_calls: Vec<usize>,
+    /// It is not Lua, as far as the proxy can tell.
+    pub is_unreadable: bool,
     wrapped_digest: OnceLock<Digest>,
 }
 
@@ -70,7 +74,10 @@ impl Analysis {
         } else {
             Edits::default()
         };
-        Self { version: commands.version(), edits, ..analysis }
+        let mut tail_calls = Vec::from_iter(code.iter().flat_map(Code::tail_calls));
+        tail_calls.sort_unstable();
+        let is_unreadable = matches!(code, Err(Unread::NotLua));
+        Self { version: commands.version(), edits, tail_calls, is_unreadable, ..analysis }
     }
 
     pub fn wrapped_digest(&self, body: &[u8]) -> Digest {

@@ -15,6 +15,11 @@ use crate::command::Call;
 use crate::execute::Context;
 use crate::resp::Reply;
 
+/// Whether the nodes run another text than the client's, so that their copy of a script is no use.
+pub fn needs_bodies(context: &Context) -> bool {
+    !context.has_plain_names() || context.snapshot.has_guards
+}
+
 pub async fn load(context: &Context, call: &Call) -> Result<Reply, Reply> {
     let (text, needs_prelude) = (call.view().arg(2), !context.has_plain_names());
     if needs_prelude && text.len() > LONGEST_SCRIPT {
@@ -28,9 +33,9 @@ pub async fn load(context: &Context, call: &Call) -> Result<Reply, Reply> {
     let script = reading::read(context, call.request.raw().slice_ref(text)).await;
     context.services().scripts.add_loaded(&script);
     let analysis = script.analysis.load_full();
-    if (needs_prelude || analysis.needs_prelude) && !context.is_standalone() {
+    if (needs_bodies(context) || analysis.needs_prelude) && !context.is_standalone() {
         let loading = async {
-            if !analysis.takes_stored_names {
+            if (needs_prelude || analysis.needs_prelude) && !analysis.takes_stored_names {
                 load_everywhere(&context.gateway, analysis.edits.apply(text)).await;
             }
         };
@@ -55,7 +60,7 @@ pub async fn exists(context: &Context, call: &Call) -> Result<Reply, Reply> {
     let digests: Vec<_> = digests.map(parse_digest).collect();
     let mut found: Vec<_> =
         digests.iter().map(|it| it.is_some_and(|digest| store.get(digest).is_some())).collect();
-    if !context.has_plain_names() {
+    if needs_bodies(context) {
         for (found, digest) in found.iter_mut().zip(digests).filter(|(found, _)| !**found) {
             let Some(digest) = digest else { continue };
             *found = in_cluster::fetch(context, digest).await.is_some();

@@ -21,6 +21,7 @@ const DENIED_FOR: Duration = Duration::from_secs(60);
 pub struct Function {
     pub name: Vec<u8>,
     pub library: Bytes,
+    pub flags: Vec<String>,
     /// Missing until it is first called.
     pub analysis: ArcSwapOption<Analysis>,
 }
@@ -104,12 +105,17 @@ fn functions_of(libraries: &Reply, old: &Functions) -> Functions {
         };
         let members = library.field("functions").into_iter().flat_map(|it| it.elements());
         let mut is_same = None;
-        for name in members.filter_map(|it| it.field("name")) {
+        for (name, member) in members.filter_map(|it| Some((it.field("name")?, it))) {
             let name = name.text().to_ascii_lowercase().into_bytes();
             let known =
                 old.get(&name).filter(|it| *is_same.get_or_insert_with(|| it.library == code));
-            let new =
-                || Function { name: name.clone(), library: code.clone(), analysis: None.into() };
+            let flags = member.field("flags").into_iter().flat_map(|it| it.elements());
+            let new = || Function {
+                name: name.clone(),
+                library: code.clone(),
+                flags: flags.map(|flag| flag.text()).collect(),
+                analysis: None.into(),
+            };
             functions.insert(name.clone(), known.cloned().unwrap_or_else(|| new().into()));
         }
     }

@@ -9,6 +9,7 @@
 mod analysis;
 mod cache;
 mod check;
+mod code;
 mod digest;
 mod functions;
 mod handover;
@@ -43,6 +44,7 @@ use crate::command::{Call, Command, Kind, Scripting, Wide};
 use crate::keyspace::is_reserved;
 use crate::resp::{Reply, Request, RequestBuf};
 
+pub use code::{Code, may_build, text_for_node};
 pub use handover::Handover;
 pub use in_multi::{Bodies, approve_digests, fetch_bodies, missing_body};
 pub use prepared::{may_use_undeclared_keys, needs_whole_slot, send_body_ahead, without_prelude};
@@ -135,12 +137,12 @@ pub fn is_unfamiliar(context: &Context, command: &Command, request: Request<'_>)
     let needs_reading = |script: Arc<Script>| is_outdated(context, &script.analysis.load());
     match command.kind {
         EVALSHA => parse_digest(name).is_some_and(|digest| {
-            let may_be_found = || !(context.has_plain_names() && store.is_foreign(digest));
+            let may_be_found = || cache::needs_bodies(context) || !store.is_foreign(digest);
             store.get(digest).map_or_else(may_be_found, needs_reading)
         }),
         EVAL => store.find(name).map_or(name.len() > LONG_SCRIPT, needs_reading),
         FCALL => {
-            context.db == 0
+            (context.db == 0 || context.snapshot.has_guards)
                 && (!store.libraries.is_up_to_date(name)
                     || unread_function(context, name).is_some())
         }

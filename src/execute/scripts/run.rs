@@ -18,7 +18,7 @@ use crate::resp::{Reply, Request, RequestBuf};
 /// As Redis and as Valkey say it.
 pub const NO_SCRIPT: [&[u8]; 2] =
     [b"-NOSCRIPT No matching script. Please use EVAL.\r\n", b"-NOSCRIPT No matching script.\r\n"];
-const NO_FUNCTION: &[u8] = b"-ERR Function not found\r\n";
+pub const NO_FUNCTION: &[u8] = b"-ERR Function not found\r\n";
 
 /// What stands behind a script's reply.
 pub enum Finding {

@@ -181,15 +181,12 @@ fn a_pop_whose_client_has_left_is_put_back() {
     let relay = cluster.put_behind_relay(2);
     let [proxy] = fleet(&cluster);
     let (mut client, mut node) = (proxy.client(), cluster.client(2));
+    let id = client.ok("CLIENT ID").integer();
     client.ok("RPUSH a 1 2 3");
-    relay.stall_if(|traffic| traffic.contains("$1\r\n1\r\n$1\r\n2\r\n"));
+    relay.stall_if(|traffic| traffic.contains("*2\r\n$1\r\n1\r\n$1\r\n2\r\n"));
     client.send("BLMPOP 0 1 a LEFT COUNT 2");
     eventually("the elements are popped", || node.call("LLEN a") == 1);
-    drop(client);
-    proxy.wait_for_metric("slotmux_blocked_clients", &[], 1);
-    eventually("the proxy has seen the client leave", || {
-        proxy.client().ok("CLIENT LIST").text().lines().count() == 1
-    });
+    assert_eq!(proxy.client().call(format!("CLIENT KILL ID {id}")), 1);
     relay.resume();
     eventually("they are back", || node.call("LRANGE a 0 -1").texts() == ["1", "2", "3"]);
 }

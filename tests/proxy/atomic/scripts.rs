@@ -66,6 +66,7 @@ fn errors_are_the_server_s_and_earlier_writes_stay() {
         pair.check("SET text x");
         for script in [
             "redis.call('incr', KEYS[1])\nredis.call('incr', KEYS[2])\nredis.call('incr', 'text')",
+            "redis.call('incr', KEYS[1])\nlocal function f()\nreturn redis.call('lpop', 'text')\nend\nreturn f()",
             "redis.call('incr', KEYS[2])\nerror('mine')",
             "redis.call('incr', KEYS[2])\nerror({err = 'MINE too'})",
             "redis.call('incr', KEYS[1])\nreturn KEYS[9] .. 'x'",
@@ -78,6 +79,7 @@ fn errors_are_the_server_s_and_earlier_writes_stay() {
             "redis.call('get', {})",
             "redis.call('xgroup', 'createconsumer', KEYS[1] .. 'x', 'g', 'c')",
             "return redis.call('get', KEYS[1]) +",
+            "return 1 end local function balanced()",
             "#!lua flags=no-writes\nredis.call('get', KEYS[1])\nredis.call('del', KEYS[2])",
             "#!lua\nredis.call('incr', KEYS[1])\nredis.call('lpop', KEYS[1])",
             "#!lua flags=nonsense\nreturn 1",
@@ -142,6 +144,36 @@ fn a_message_is_published_once_however_often_its_script_runs() {
     assert_eq!([(); 2].map(|()| subscriber.push().texts()[2].clone()), ["d", "end"]);
     proxy.wait_for_metric("slotmux_atomic_slow_scripts_total", &[], 1);
     assert!(proxy.log().contains("to make it much faster"));
+}
+
+#[test]
+fn a_script_that_one_proxy_has_loaded_runs_through_another() {
+    let cluster = Cluster::start();
+    let [first, second] = fleet(&cluster);
+    let digest = first.client().ok(["SCRIPT", "LOAD", TRANSFER]).text();
+    let mut client = second.client();
+    assert_eq!(client.call(format!("SCRIPT EXISTS {digest}")).items()[0], 1);
+    let replies = client.pipeline(["MULTI", &format!("EVALSHA {digest} 2 a b 4"), "GET a", "EXEC"]);
+    assert!(replies[3].items()[0] == 4 && replies[3].items()[1] == "-4", "{replies:?}");
+}
+
+#[test]
+fn functions_reach_any_key() {
+    let library = "#!lua name=bank\n\
+        local function add(key, amount) return redis.call('incrby', key, amount) end\n\
+        redis.register_function('pay', function(keys, args)\n\
+          add(keys[1], -args[1])\n\
+          return add(args[2], args[1])\n\
+        end)\n\
+        redis.register_function{function_name = 'look', flags = {'no-writes'},\n\
+          callback = function(keys) return redis.call('mget', unpack(keys)) end}";
+    compare_atomic(|pair| {
+        pair.check(["FUNCTION", "LOAD", "REPLACE", library]);
+        pair.check_script(
+            "FCALL pay 1 a 5 b \n FCALL_RO look 2 a b \n FCALL_RO pay 1 a 5 b \n RPUSH c x
+             FCALL pay 1 a 1 c \n FCALL pay 1 a \n FCALL none 2 a b",
+        );
+    });
 }
 
 #[test]
