@@ -99,7 +99,7 @@ impl<'a> Upkeep<'a> {
     }
 
     fn period(&self) -> Duration {
-        period(&self.fleet)
+        period(self.fleet)
     }
 
     async fn do_what_is_due(&mut self) -> Result<(), Problem> {

@@ -51,8 +51,7 @@ impl Agreement {
                 self.settings.send_modify(|it| Arc::make_mut(it).in_force.atomic = new.clone());
                 self.report(old, &new);
             }
-            if changes_keys || !std::mem::replace(&mut has_begun, true) {
-                has_begun = true;
+            if !std::mem::replace(&mut has_begun, true) || changes_keys {
                 self.clients.release().await;
             }
             if new.announced != old.announced {
@@ -75,8 +74,7 @@ impl Agreement {
             let has_older = !wanted.is_empty() && fleet::has_older_proxies(&fleet.records).await?;
             Ok::<_, fleet::Problem>((members, has_older))
         };
-        let reading = timeout(PERIOD, reading).await.map_err(|_| "it took too long".to_string());
-        let (members, has_older) = match reading.and_then(|it| it.map_err(|it| it.to_string())) {
+        let (members, has_older) = match reading.await {
             Ok(reading) => reading,
             Err(problem) => {
                 let (guarded, agreed) =
@@ -114,7 +112,8 @@ impl Agreement {
     fn report(&self, old: &Atomic, new: &Atomic) {
         let state = &self.services.atomic;
         state.in_force.set((!new.agreed.is_empty() && new.agreed == new.announced).into());
-        if old.agreed.intersection(&new.agreed) != old.agreed {
+        let has_shrunk = |old: &Coverage, new| old.intersection(new) != *old;
+        if has_shrunk(&old.agreed, &new.agreed) || has_shrunk(&old.guarded, &new.guarded) {
             state.ask_for_sweep();
         }
         match &new.obstacle {

@@ -42,7 +42,7 @@ async fn finish_abandoned(context: &Context) -> Result<(), Reply> {
         let claims = Vec::from_iter(fields.iter().filter_map(|it| Claim::parse(it.as_bytes()?)));
         let nodes = Nodes::new(context);
         for claim in &claims {
-            complete(&nodes, *claim).await?;
+            nodes.note_completed(complete(&nodes, *claim).await?);
         }
         if fields.len() > claims.len() {
             let mut locks = Locks::new(&nodes);

@@ -52,6 +52,7 @@ pub async fn run(
     if watch.is_empty() && is_in_one_slot(steps) {
         let (mut plan, mut answers) = (Plan::default(), Answers::new());
         steps.iter().for_each(|step| plan.add_step(step));
+        nodes.check_size(&plan.parts)?;
         for (slot, ops) in &plan.parts {
             answers.insert(*slot, nodes.visit(*slot, ops).await?);
         }
@@ -134,6 +135,7 @@ async fn decide(
     if (plan.needs_room || steps.iter().any(grows)) && plan.parts.iter().any(is_refused) {
         return Err(NO_ROOM.into());
     }
+    locks.slots().check_size(&plan.parts)?;
     if !watch.is_empty() {
         let (holds, is_confirmed) =
             tokio::join!(watch.holds(locks.slots().context), locks.confirm());

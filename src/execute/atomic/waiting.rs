@@ -41,8 +41,9 @@ pub async fn run(context: &Context, call: &Call, interrupt: &Interrupt) -> Resul
         let is_first = is_first.replace(false);
         let Some(call) = on_available_keys(call, &states, is_first) else { return Ok(None) };
         let reply = single::run(context, &call).await?;
-        let outwaits_type = !is_first && call.command.flags.read_only
-            || !is_first && call.command.across_slots == AcrossSlots::FirstOf;
+        // Only a move has a second key that can be what is wrong, and a group is gone with its key.
+        let pops = call.command.across_slots == AcrossSlots::FirstOf;
+        let outwaits_type = !is_first && (pops || call.command.flags.read_only);
         Ok(Some(reply).filter(|it| !(it.is_null() || outwaits_type && it.is_error_of("WRONGTYPE"))))
     };
     let reply =

@@ -162,6 +162,41 @@ fn waiters_get_each_element_once_and_only_after_its_transaction() {
 }
 
 #[test]
+fn every_kind_of_waiter_is_woken_by_a_script() {
+    let both = Differential::with_config(ALL);
+    let (mut waiter, mut writer) = (both.connect(Protocol::Resp3), both.connect(Protocol::Resp2));
+    writer.check_script("SELECT 1 \n XGROUP CREATE s g 0 MKSTREAM \n XGROUP CREATE t g 0 MKSTREAM");
+    waiter.check("SELECT 1");
+    for (wait, write) in [
+        ("BLPOP l 0", "'rpush', 'l', 1"),
+        ("BLMPOP 0 2 m l RIGHT COUNT 2", "'rpush', 'l', 1, 2"),
+        ("BRPOPLPUSH l m 0", "'rpush', 'l', 3"),
+        ("BZPOPMAX y z 0", "'zadd', 'z', 0.5, 'm'"),
+        ("XREADGROUP GROUP g c BLOCK 0 STREAMS s t > >", "'xadd', 't', '1-1', 'f', 'v'"),
+        ("XREAD BLOCK 0 STREAMS t 1-1", "'xadd', 't', '2-1', 'f', 'v'"),
+    ] {
+        waiter.send(wait);
+        both.proxy.wait_for_metric("slotmux_blocked_clients", &[], 1);
+        assert!(waiter.proxied.is_silent_for(std::time::Duration::from_millis(50)));
+        writer.check(eval(&format!("redis.call({write})"), "0"));
+        waiter.check_reply_to(wait);
+    }
+    writer.check_data();
+}
+
+#[test]
+fn a_transaction_over_the_nodes_limit_is_refused_whole() {
+    let cluster = Cluster::start();
+    cluster.on_every_node("CONFIG SET proto-max-bulk-len 1mb");
+    let [proxy] = fleet(&cluster);
+    let (mut client, value) = (proxy.client(), "x".repeat(700_000));
+    let reply = client.call(["MSET", "a", &value, "b", "1", "c", &value]);
+    assert!(reply.error().contains("proto-max-bulk-len"), "{reply:?}");
+    assert_eq!(client.call("EXISTS a b c"), 0);
+    client.ok(["MSET", "a", &value, "b", "1"]);
+}
+
+#[test]
 fn what_was_read_on_copies_is_invalidated() {
     let cluster = Cluster::start();
     let [proxy] = fleet(&cluster);

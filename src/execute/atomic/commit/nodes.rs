@@ -12,7 +12,7 @@ use tokio::time::{Instant, sleep};
 use super::guard::Guard;
 use super::lua::{Arguments, LOCK, SETTLE, unwrapped};
 use super::protocol::{Fate, Locking, Locks, Slots, complete};
-use super::record::{Claim, Intent, Op, Token, record_key};
+use super::record::{Claim, Intent, Op, Parts, Token, record_key};
 use super::turns::Turn;
 use crate::cluster::{Effect, Failure, Gateway, Query, Waited};
 use crate::execute::atomic::state::State;
@@ -99,6 +99,26 @@ impl<'a> Nodes<'a> {
             }
             self.check_time()?;
         }
+    }
+
+    pub fn note_completed(&self, has_helped: bool) {
+        self.state().rescues.with_label_values(&["completed"]).inc_by(has_helped.into());
+    }
+
+    /// A node answers a request over its limits by closing the connection, which other clients
+    /// share. A part that has been committed could then never run.
+    pub fn check_size(&self, parts: &Parts) -> Result<(), Reply> {
+        let (limits, ops) = (&self.context.facts().limits, parts.values().flatten());
+        let bytes: usize = ops.clone().map(|op| op.request.raw().len() + 256).sum();
+        let written = ops.filter(|op| op.writes()).map(|op| op.request.raw().len() + 96);
+        let intent = if parts.len() > 1 { written.sum() } else { 0 };
+        if intent <= limits.argument_bytes && bytes + 4096 <= limits.request_bytes {
+            return Ok(());
+        }
+        Err(Reply::refusal(
+            "the command did not run: with what keyspace.atomic adds, it is longer than the nodes' \
+             proto-max-bulk-len or client-query-buffer-limit",
+        ))
     }
 
     fn note_wait(&self) {
@@ -194,15 +214,7 @@ impl Slots for Nodes<'_> {
     ) -> Result<Option<Vec<Reply>>, Reply> {
         let (claim, intent) =
             intent.map(|(claim, intent)| (claim.to_string(), intent.encode())).unwrap_or_default();
-        let limits = &self.context.facts().limits;
-        let own_bytes: usize = ops.iter().map(|op| op.request.raw().len() + 256).sum();
-        // A node would answer by closing the connection, which other clients share.
-        if intent.len() > limits.argument_bytes || intent.len() + own_bytes > limits.request_bytes {
-            return Err(Reply::refusal(
-                "the transaction did not run: its record would be longer than the nodes' \
-                 proto-max-bulk-len or client-query-buffer-limit",
-            ));
-        }
+
         Guard { ending: Some([claim.as_bytes(), &intent]), ..self.guard(slot, token) }
             .run(ops)
             .await
@@ -250,7 +262,7 @@ impl Slots for Nodes<'_> {
         spawn_local(async move {
             let nodes = Nodes::new(&context);
             match complete(&nodes, claim).await {
-                Ok(()) => nodes.state().rescues.with_label_values(&["completed"]).inc(),
+                Ok(has_helped) => nodes.note_completed(has_helped),
                 Err(error) => {
                     tracing::warn!("a transaction cannot be completed yet: {}", error.text());
                     nodes.state().ask_for_sweep();

@@ -223,17 +223,20 @@ impl<'a, S: Slots> Locks<'a, S> {
         match slots.finish(claim.primary, &primary.token, part(claim.primary), recorded).await {
             Ok(Some(replies)) => drop(answers.insert(claim.primary, replies)),
             Ok(None) => return self.give_up(Ok(None)).await,
-            Err(error) if error.fault() != Some(Fault::Lost) => {
+            Err(error) if matches!(error.fault(), Some(Fault::Refused | Fault::Unavailable)) => {
                 self.held.insert(claim.primary, primary);
                 return self.give_up(Err(error)).await;
             }
-            Err(unknown) => match slots.settle(claim, true).await {
+            // Even a node's own error may have come after the intent was recorded.
+            Err(error) => match slots.settle(claim, true).await {
                 Ok(Fate::Committed(_)) => {}
-                Ok(Fate::Stopped) => return self.give_up(Ok(None)).await,
-                Ok(Fate::Over) => return self.give_up(Err(unknown)).await,
+                Ok(Fate::Stopped) if error.fault().is_some() => {
+                    return self.give_up(Ok(None)).await;
+                }
+                Ok(Fate::Stopped | Fate::Over) => return self.give_up(Err(error)).await,
                 Ok(Fate::Running) | Err(_) => {
                     slots.leave_unfinished(claim);
-                    return Err(unknown);
+                    return Err(error);
                 }
             },
         }
@@ -322,13 +325,16 @@ pub async fn rescue(slots: &impl Slots, slot: Slot, token: &Token) -> Result<(),
     slots.finish(slot, token, &ops.unwrap_or_default(), None).await.map(drop)
 }
 
-/// Runs what is left of a transaction that has committed, and drops its intent.
-pub async fn complete(slots: &impl Slots, claim: Claim) -> Result<(), Reply> {
-    let Fate::Committed(Intent(parts)) = slots.settle(claim, false).await? else { return Ok(()) };
+/// Runs what is left of a transaction that has committed, and drops its intent. Returns whether
+/// there was one.
+pub async fn complete(slots: &impl Slots, claim: Claim) -> Result<bool, Reply> {
+    let Fate::Committed(Intent(parts)) = slots.settle(claim, false).await? else {
+        return Ok(false);
+    };
     let runs = parts.iter().map(|(slot, (token, ops))| insist(slots, *slot, token, ops));
     together(runs).await.into_iter().try_for_each(|result| result.map(drop))?;
     slots.forget(claim).await;
-    Ok(())
+    Ok(true)
 }
 
 /// The results of `requests`, in order.

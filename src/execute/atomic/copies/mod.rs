@@ -149,9 +149,8 @@ impl<'a> Copies<'a> {
             if names().any(|(_, name)| is_reserved(name)) {
                 return Err(crate::execute::checks::reserved_name_error().into());
             }
-            if may_be_foreign
-                && names().next().is_some_and(|it| !scope::is_guarded(context, it.0, &it.1))
-            {
+            let is_guarded = |(db, name): &Name| scope::is_guarded(context, *db, name);
+            if may_be_foreign && !report.touched.is_empty() && !names().any(is_guarded) {
                 return Err(Setback::Foreign);
             }
             self.needed.extend(names().cloned());
