@@ -281,14 +281,15 @@ impl<'a> Dispatcher<'a> {
             Kind::Local(_) | Kind::Wide(_) | Kind::Refused(_) | Kind::Unlisted => operation(),
             Kind::Script(_) if scripts::may_echo_a_migration(request) => operation(),
             _ if is_large && is_fan_out || command.blocks(request) => operation(),
-            _ if context.snapshot.has_guards && atomic::concerns(context, &call()) => {
+            _ if context.snapshot.has_guards
+                && let Some(call) = Some(call()).filter(|it| atomic::concerns(context, it)) =>
+            {
                 let may_pipeline = !has_user && request.raw().len() < LARGE / 2;
-                let step = may_pipeline.then(|| atomic::Step::in_one_request(context, &call()));
-                match step.flatten() {
+                match may_pipeline.then(|| atomic::Step::in_one_request(context, &call)).flatten() {
                     Some((slot, step)) => {
                         commands::guarded::send(client, label, slot, step).then_some(()).into()
                     }
-                    None => operation(),
+                    None => self.operation(label, call),
                 }
             }
             // A message often announces a write, which its receiver then expects to see.

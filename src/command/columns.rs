@@ -43,6 +43,8 @@ pub struct Flags {
     pub suits_standalone: bool,
     /// It may take memory, so a full server refuses it.
     pub grows: bool,
+    /// As a write, it answers with none of the types that only RESP3 has.
+    pub plain_reply: bool,
     /// A write whose reply has numbers that Lua would round.
     pub unfit_for_lua: bool,
     /// With a count it answers with an array, and for a missing key with a null array.

@@ -317,6 +317,11 @@ pub fn swaps_databases(name: &str) -> bool {
     name == "swapdb"
 }
 
+/// Whether the writes of an ACL category answer with strings, integers and arrays only.
+pub fn has_plain_replies(category: &str) -> bool {
+    matches!(category, "@string" | "@list" | "@hash" | "@keyspace" | "@bitmap" | "@hyperloglog")
+}
+
 /// Whether a write is likely to answer with stored values. The words cover modules' commands too.
 pub fn returns_data(name: &str) -> bool {
     ["get", "pop", "lmove", "read", "claim", "sort", "radius"]

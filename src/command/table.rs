@@ -99,6 +99,8 @@ impl CommandTable {
                         pure_read: !tips.iter().any(|tip| tip.starts_with("nondeterministic")),
                         no_multi: has("no_multi"),
                         grows: has("denyoom"),
+                        plain_reply: !has("module")
+                            && words(categories).iter().any(|it| special::has_plain_replies(it)),
                         admin: has("admin"),
                         container: subcommands.elements().next().is_some(),
                         module: has("module"),

@@ -144,7 +144,7 @@ impl Step {
         args.extend(
             self.stored.keys().chain([&record[..]]).chain(request.args().skip(FIRST_KEY + keys)),
         );
-        Ok(Work::Direct(slot, Op { manner: Manner::Script, request: RequestBuf::new(&args) }))
+        Ok(Work::Direct(slot, Op::new(Manner::Script, RequestBuf::new(&args))))
     }
 
     /// The KEYS and the ARGV of a script.
@@ -232,7 +232,7 @@ pub fn op_of(call: &Call, request: RequestBuf) -> Op {
         () if view.arg_count() > Op::MOST_ARGUMENTS => Manner::Watched,
         () => Manner::Write,
     };
-    Op { manner, request }
+    Op { manner, request, has_plain_reply: flags.plain_reply }
 }
 
 /// The command that does at once what a blocking one would. `None` if the call needs no other form.

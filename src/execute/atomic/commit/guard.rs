@@ -2,7 +2,9 @@
 
 use std::rc::Rc;
 
-use super::lua::{Arguments, FINISH, GUARD, Lua, READ, run_whole, track, unwrapped, whole};
+use super::lua::{
+    Arguments, FINISH, GUARD, LOCKED, Lua, READ, WRITE, run_whole, track, unwrapped, whole,
+};
 use super::record::{Manner, Op, absent_key, record_key};
 use crate::cluster::{Effect, Gateway, Outcome, Query};
 use crate::keyspace::{Slot, slot_of};
@@ -44,7 +46,7 @@ impl Guard<'_> {
             Some(Box::pin(self.run_watched(ops)).await)
         } else if !fits_one_script || !ops.iter().all(Op::writes) {
             let reply = run_whole(self.gateway, self.slot, &self.transaction(ops, false)).await?;
-            Some(reply.into_result().and_then(|reply| self.replies_in(reply, ops, false)))
+            Some(reply.into_result().and_then(|reply| self.replies_in(reply, ops)))
         } else {
             None
         };
@@ -71,8 +73,9 @@ impl Guard<'_> {
                 return Ok(reply.as_integer().is_none().then(|| vec![self.reply_of(reply)]));
             }
             (None, [op]) if op.writes() => {
-                let reply = GUARD.run(self.gateway, self.slot, &self.command(op), effect).await?;
-                return Ok(reply.as_integer().is_none().then(|| vec![self.reply_of(reply)]));
+                let (script, args) = self.write(op, op.has_plain_reply);
+                let reply = script.run(self.gateway, self.slot, &args, effect).await?;
+                return Ok((reply != LOCKED).then(|| vec![reply]));
             }
             (None, _) => {
                 let args = Arguments::on_record(self.slot).with(self.token).with(self.protocol());
@@ -95,13 +98,14 @@ impl Guard<'_> {
         self.gateway.profile.protocol.pick("2", "3")
     }
 
-    fn command(&self, op: &Op) -> Arguments {
-        let committed = self.gateway.profile.protocol.pick("2!", "3!");
-        let mode = if self.ending.is_some() { committed } else { self.protocol() };
-        Arguments::on_record(self.slot)
-            .with(self.token)
-            .with(mode)
-            .with_all(op.request.view().args())
+    fn write(&self, op: &Op, has_plain_reply: bool) -> (&'static Lua, Arguments) {
+        let (args, protocol) = (Arguments::on_record(self.slot), self.gateway.profile.protocol);
+        let mode = if self.ending.is_some() { protocol.pick("2!", "3!") } else { self.protocol() };
+        let (script, args) = match self.token.is_empty() && protocol.pick(true, has_plain_reply) {
+            true => (&*WRITE, args),
+            false => (&*GUARD, args.with(self.token).with(mode)),
+        };
+        (script, args.with_all(op.request.view().args()))
     }
 
     fn finish(&self, ops: &[Op]) -> Arguments {
@@ -126,6 +130,8 @@ impl Guard<'_> {
 
     /// A look at the lock, and then the commands. Without a WATCH, each write looks for itself.
     fn transaction(&self, ops: &[Op], is_watched: bool) -> Query {
+        // All writes use one script, whose text goes with the first.
+        let are_plain = ops.iter().all(|op| op.manner != Manner::Write || op.has_plain_reply);
         let mut is_first = true;
         let query = |op: &Op| match op.manner {
             Manner::Script => {
@@ -133,7 +139,8 @@ impl Guard<'_> {
                 script.query(&args, Effect::Write, true)
             }
             Manner::Write if !is_watched => {
-                GUARD.query(&self.command(op), Effect::Write, std::mem::take(&mut is_first))
+                let (script, args) = self.write(op, are_plain);
+                script.query(&args, Effect::Write, std::mem::take(&mut is_first))
             }
             _ => Query { bytes: op.request.raw().clone(), commands: 1, effect: Effect::Read },
         };
@@ -145,12 +152,7 @@ impl Guard<'_> {
         Query { effect: self.effect(ops), ..Query::transaction(queries) }
     }
 
-    fn replies_in(
-        &self,
-        exec: Reply,
-        ops: &[Op],
-        is_watched: bool,
-    ) -> Result<Option<Vec<Reply>>, Reply> {
+    fn replies_in(&self, exec: Reply, ops: &[Op]) -> Result<Option<Vec<Reply>>, Reply> {
         let mut replies = exec.elements();
         let Some(holder) = replies.next() else { return Ok(None) };
         if holder.into_result()?.as_bytes().unwrap_or_default() != self.token {
@@ -158,7 +160,6 @@ impl Guard<'_> {
         }
         let reply = |(op, reply): (&Op, Reply)| match op.manner {
             Manner::Script => self.reply_of(reply),
-            Manner::Write if !is_watched => self.reply_of(reply),
             _ => reply,
         };
         Ok(Some(ops.iter().zip(replies).map(reply).collect()))
@@ -191,7 +192,7 @@ impl Guard<'_> {
                 Ok(reply) if reply.is_null() => lease.release(),
                 Ok(reply) => {
                     lease.release();
-                    return self.replies_in(reply, ops, true);
+                    return self.replies_in(reply, ops);
                 }
                 Err(refusal) => retry.absorb(refusal).await?,
             }

@@ -14,6 +14,10 @@ pub const CALL_ALL: &str = concat!(include_str!("replies.lua"), include_str!("co
 const AGE: &str = include_str!("age.lua");
 
 pub static GUARD: LazyLock<Lua> = LazyLock::new(|| Lua::own(&[REPLIES, include_str!("guard.lua")]));
+pub static WRITE: LazyLock<Lua> =
+    LazyLock::new(|| Lua::own(&[&include_str!("write.lua").replace("REPLIES", REPLIES)]));
+/// What those two answer if the lock is not as expected. No command does.
+pub const LOCKED: Reply = Reply::fixed(b"+slotmux: locked\r\n");
 pub static READ: LazyLock<Lua> = LazyLock::new(|| Lua::own(&[CALL_ALL, include_str!("read.lua")]));
 pub static LOCK: LazyLock<Lua> =
     LazyLock::new(|| Lua::own(&[CALL_ALL, AGE, include_str!("lock.lua")]));

@@ -67,18 +67,24 @@ pub enum Manner {
 pub struct Op {
     pub manner: Manner,
     pub request: RequestBuf,
+    /// Its reply is known to have none of the types that only RESP3 has.
+    pub has_plain_reply: bool,
 }
 
 impl Op {
     /// Lua passes at most 8,000 values to a function.
     pub const MOST_ARGUMENTS: usize = 7900;
 
+    pub fn new(manner: Manner, request: RequestBuf) -> Self {
+        Self { manner, request, has_plain_reply: false }
+    }
+
     pub fn read(args: &[&[u8]]) -> Self {
-        Self { manner: Manner::Read, request: RequestBuf::new(args) }
+        Self::new(Manner::Read, RequestBuf::new(args))
     }
 
     pub fn write(args: &[&[u8]]) -> Self {
-        Self { manner: Manner::Write, request: RequestBuf::new(args) }
+        Self::new(Manner::Write, RequestBuf::new(args))
     }
 
     pub fn writes(&self) -> bool {
@@ -118,7 +124,7 @@ impl Intent {
         let op = |(manner, request): (Reply, Reply)| {
             let manners = [Manner::Read, Manner::Write, Manner::Watched];
             let manner = *manners.get(usize::try_from(manner.as_integer()?).ok()?)?;
-            Some(Op { manner, request: RequestBuf::decode(request.raw().clone())? })
+            Some(Op::new(manner, RequestBuf::decode(request.raw().clone())?))
         };
         let part = |part: Reply| {
             let mut pairs = part.pairs();

@@ -228,7 +228,7 @@ impl<'a> Copies<'a> {
                             name.0,
                             call.as_ref().ok_or_else(unreadable)?,
                         );
-                        effects.push(Op { manner: Manner::Write, request: RequestBuf::new(&args) });
+                        effects.push(Op::new(Manner::Write, RequestBuf::new(&args)));
                     }
                 }
             }
