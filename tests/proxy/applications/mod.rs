@@ -3,6 +3,7 @@
 //! The programs in `tests/applications` check their own results. These tests run them with the
 //! settings in `config`, and check that no error reply went unnoticed.
 
+mod atomic;
 mod planned;
 pub mod program;
 
