@@ -2,6 +2,8 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::fmt::Debug;
+use std::ops::RangeInclusive;
+use std::time::Instant;
 
 use super::history::{Action, Fate, History, Id, Operation, is_no_such_key};
 use super::workloads::SHELF_PREFIX;
@@ -27,8 +29,14 @@ pub enum Violation {
     Stale,
     /// A write ran although the client was told that it had not.
     RanThoughRefused,
-    /// A transaction within one slot ran in part.
+    /// A transaction within one slot, or on atomic keys, ran in part.
     Torn,
+    /// No order of the transactions on atomic keys explains what they read and left.
+    Unserializable,
+    /// Accounts that were read together do not add up.
+    Unbalanced,
+    /// What was read in an atomic key is gone, or in another order.
+    Undone,
     /// An operation failed while nothing but planned changes went on, or was never answered.
     Unprovoked,
 }
@@ -41,6 +49,8 @@ pub struct Checker<'a> {
     pub lost_in_replication: usize,
     /// Messages that a subscriber missed as a node went down.
     pub missed_in_crashes: usize,
+    /// Transactions on atomic keys that lost some or all of their writes with a master.
+    pub transactions_hurt_in_replication: usize,
 }
 
 impl<'a> Checker<'a> {
@@ -52,6 +62,7 @@ impl<'a> Checker<'a> {
             findings: Vec::new(),
             lost_in_replication: 0,
             missed_in_crashes: 0,
+            transactions_hurt_in_replication: 0,
         };
         let mut by_key = BTreeMap::<&str, Vec<_>>::new();
         let mut by_family = BTreeMap::<&str, Vec<_>>::new();
@@ -93,6 +104,7 @@ impl<'a> Checker<'a> {
             }
         }
         history.subscriptions.iter().for_each(|it| checker.check_subscription(it));
+        checker.check_transactions();
         checker
     }
 
@@ -129,24 +141,32 @@ impl<'a> Checker<'a> {
     }
 
     fn check_fate(&mut self, operation: &Operation) {
-        let mut disruptions =
-            self.history.disruptions.iter().filter(|it| operation.overlaps(&it.time));
-        let violation = match &operation.fate {
-            Fate::Answered(reply) if fits(reply, operation) => return,
-            Fate::Answered(_) => Violation::Foreign,
-            Fate::Failed(text) if !text.starts_with("ERR slotmux: ") => Violation::Leaked,
-            Fate::Failed(_) if disruptions.any(|it| !it.kills_a_proxy) => return,
+        if operation.answer().is_some_and(|reply| !fits(reply, operation)) {
+            self.report(Violation::Foreign, operation);
+        } else if let Some(violation) = self.judge_failure(&operation.fate, &operation.time) {
+            self.report(violation, operation);
+        }
+    }
+
+    /// `None` for an answer, and for a failure that a disruption explains.
+    pub fn judge_failure(&self, fate: &Fate, time: &RangeInclusive<Instant>) -> Option<Violation> {
+        let overlaps =
+            |it: &RangeInclusive<Instant>| time.start() <= it.end() && it.start() <= time.end();
+        let mut disruptions = self.history.disruptions.iter().filter(|it| overlaps(&it.time));
+        match fate {
+            Fate::Answered(_) => None,
+            Fate::Failed(text) if !text.starts_with("ERR slotmux: ") => Some(Violation::Leaked),
+            Fate::Failed(_) if disruptions.any(|it| !it.kills_a_proxy) => None,
             // A waiter's timeout is shorter than a planned change can hold it.
             Fate::Failed(text)
                 if text.ends_with("its own timeout ran out first")
-                    && self.history.handovers.iter().any(|it| operation.overlaps(it)) =>
+                    && self.history.handovers.iter().any(overlaps) =>
             {
-                return;
+                None
             }
-            Fate::Disconnected if disruptions.any(|it| it.kills_a_proxy) => return,
-            _ => Violation::Unprovoked,
-        };
-        self.report(violation, operation);
+            Fate::Disconnected if disruptions.any(|it| it.kills_a_proxy) => None,
+            _ => Some(Violation::Unprovoked),
+        }
     }
 }
 

@@ -80,7 +80,7 @@ impl Stage {
         operations
     }
 
-    fn pause(&self, rng: &mut Rng) {
+    pub fn pause(&self, rng: &mut Rng) {
         for _ in 0..rng.u32(1..8) {
             if self.is_hurried.load(Relaxed) {
                 return thread::sleep(Duration::from_millis(rng.u64(..8)));
@@ -95,12 +95,16 @@ fn start_proxy(cluster: &Cluster, place: usize) -> Proxy {
     let (mode, workers) = [("cache", 2), ("copies", 1)][place];
     let settings = format!(
         "cluster: {{hold: 50s, timeout: 40s}}\n\
+         keyspace: {{atomic: [{{prefixes: ['{}']}}]}}\n\
          hot_keys: {{mode: {mode}, always: ['{}*'], max_staleness: {}ms}}",
+        super::atomic::PREFIX,
         super::workloads::HOT_PREFIX,
         MAX_STALENESS.as_millis(),
     );
     let seed = cluster.address(cluster.running_nodes()[0]);
-    Launcher::new().seed(seed).config(settings).workers(workers).start()
+    let proxy = Launcher::new().seed(seed).config(settings).workers(workers).start();
+    proxy.wait_for_metric("slotmux_atomic_in_force", &[], 1);
+    proxy
 }
 
 /// Sends one pipeline and records its fate. Returns whether the connection is still usable.

@@ -5,6 +5,7 @@ use std::fmt;
 use std::ops::RangeInclusive;
 use std::time::{Instant, SystemTime};
 
+use super::atomic::Transactions;
 use super::listeners::Kind;
 use crate::support::*;
 
@@ -13,6 +14,10 @@ pub struct History {
     /// Each client's operations are in the order in which it sent them.
     pub operations: Vec<Operation>,
     pub subscriptions: Vec<Subscription>,
+    /// Those on atomic keys.
+    pub transactions: Transactions,
+    /// How often a proxy was killed or frozen while it held a lock.
+    pub stopped_lock_holders: usize,
     pub disruptions: Vec<Disruption>,
     /// When nodes were killed or frozen, or the links between them were replaced.
     pub crashes: Vec<RangeInclusive<Instant>>,

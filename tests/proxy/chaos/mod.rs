@@ -5,6 +5,7 @@
 //! by default it plays one. `SLOTMUX_CHAOS_SEED` decides the events and the commands, though not
 //! their timing.
 
+mod atomic;
 mod checker;
 mod clients;
 mod history;
@@ -72,6 +73,17 @@ fn add_up(round: &Round, checker: &Checker, totals: &mut BTreeMap<&str, usize>) 
     add("lost in replication", checker.lost_in_replication);
     add("atomic migrations", round.history.atomic_migrations.len());
     add("messages missed in crashes", checker.missed_in_crashes);
+    add("atomic: hurt in replication", checker.transactions_hurt_in_replication);
+    add("atomic: proxies stopped with a lock", round.history.stopped_lock_holders);
+    for transaction in &round.history.transactions.all {
+        let fate = match transaction.has_committed() {
+            Some(true) if transaction.way == atomic::Way::Plain => "atomic: plain commands",
+            Some(true) => "atomic: committed",
+            Some(false) => "atomic: stopped by WATCH or refused",
+            None => "atomic: of unknown outcome",
+        };
+        add(fate, 1);
+    }
     for subscription in &round.history.subscriptions {
         add("messages heard", subscription.tokens.len());
         add("subscribers disconnected", usize::from(subscription.was_closed));

@@ -20,6 +20,9 @@ pub enum Event {
     /// A live node closes the connections that carry subscriptions, as at its output limit.
     DropSubscribers,
     KillProxy,
+    /// These two strike a proxy while it has atomic keys locked.
+    KillLockHolder,
+    FreezeLockHolder,
     RestartReplica,
     Failover,
     Reshard,
@@ -29,7 +32,12 @@ pub enum Event {
 
 use Event::*;
 
-pub const EVENTS: [Event; 12] = [
+/// Longer than a lock lasts, so that the other proxy overtakes the frozen one.
+const FROZEN_TIME: Duration = Duration::from_secs(3);
+
+pub const EVENTS: [Event; 14] = [
+    KillLockHolder,
+    FreezeLockHolder,
     KillMaster,
     FreezeMaster,
     CutOffMaster,
@@ -84,6 +92,21 @@ impl Nemesis<'_> {
                 let aim = |victim: &Proxy| stop_in_mid_move(self.cluster, victim);
                 self.stage.replace_proxy(self.cluster, self.rng.usize(..2), aim);
             }
+            KillLockHolder | FreezeLockHolder => {
+                let (place, has_committed) = (self.rng.usize(..2), self.rng.bool());
+                let mut aim = |victim: &Proxy| {
+                    let is_hit = stop_with_a_lock(self.cluster, victim, has_committed);
+                    self.history.stopped_lock_holders += usize::from(is_hit);
+                };
+                if event == KillLockHolder {
+                    self.stage.replace_proxy(self.cluster, place, aim);
+                } else {
+                    let victim = &self.stage.proxies.read().unwrap()[place];
+                    self.stage.hurried(|| aim(victim));
+                    thread::sleep(FROZEN_TIME);
+                    self.stage.hurried(|| victim.signal(libc::SIGCONT));
+                }
+            }
             RestartReplica => {
                 let killed = Instant::now();
                 self.cluster.server(replica).restart().unwrap();
@@ -109,7 +132,8 @@ impl Nemesis<'_> {
             self.history.handovers.push(time.clone());
         }
         if !went_to_plan || !matches!(event, RestartReplica | Failover | Reshard | Resize) {
-            self.history.disruptions.push(Disruption { time, kills_a_proxy: event == KillProxy });
+            let kills_a_proxy = matches!(event, KillProxy | KillLockHolder);
+            self.history.disruptions.push(Disruption { time, kills_a_proxy });
         }
         went_to_plan
     }
@@ -215,6 +239,40 @@ impl Nemesis<'_> {
         self.cluster.remove_shard(leaver, heir);
         self.history.crashes.push(killed..=Instant::now());
         Some(leaver)
+    }
+}
+
+/// Leaves a proxy stopped. Returns whether it holds a lock, before or after its commit as asked.
+fn stop_with_a_lock(cluster: &Cluster, proxy: &Proxy, has_committed: bool) -> bool {
+    let mut nodes: Vec<_> = cluster.masters().into_iter().map(|it| cluster.client(it)).collect();
+    let mut look = || {
+        let mut fields = Vec::new();
+        for node in &mut nodes {
+            let records = node.ok("KEYS __slotmux:atomic:*").texts();
+            let replies = node.pipeline(records.iter().map(|name| ["HGETALL", name]));
+            fields.extend(replies.iter().filter(|it| !it.is_error()).flat_map(Value::pairs));
+        }
+        // The record of a commit is a field that is named after the start of its locks' tokens.
+        let is_recorded =
+            |token: &Value| fields.iter().any(|it| token.bytes().starts_with(it.0.bytes()));
+        let locks =
+            fields.iter().filter(|it| it.0 == "holder" && is_recorded(&it.1) == has_committed);
+        Vec::from_iter(locks.map(|(_, token)| token.text()))
+    };
+    let deadline = Instant::now() + Duration::from_secs(3);
+    loop {
+        proxy.signal(libc::SIGSTOP);
+        // What the other proxy has locked is soon free.
+        let tokens = look();
+        let is_hit = (0..5).all(|_| {
+            thread::sleep(Duration::from_millis(if tokens.is_empty() { 0 } else { 10 }));
+            look().iter().any(|token| tokens.contains(token))
+        });
+        if is_hit || Instant::now() > deadline {
+            return is_hit;
+        }
+        proxy.signal(libc::SIGCONT);
+        thread::sleep(Duration::from_millis(2));
     }
 }
 

@@ -7,6 +7,7 @@ use std::{panic, thread};
 
 use fastrand::Rng;
 
+use super::atomic::{CLIENTS, Library, Transactions};
 use super::clients::Stage;
 use super::history::{Action, History, as_logged};
 use super::listeners::KINDS;
@@ -54,6 +55,7 @@ impl Arena {
         let Self { stage, cluster, bus } = self;
         let (stage, keys, mut rng) = (&*stage, Keys { round: seed }, Rng::with_seed(seed));
         let (mut history, mut unplanned_failovers) = (History::default(), 0);
+        let (library, mut transactions) = (&Library::new(seed), Vec::new());
         stage.dead_proxies.lock().unwrap().clear();
         stage.is_over.store(false, Relaxed);
         thread::scope(|scope| {
@@ -68,7 +70,13 @@ impl Arena {
                 scope.spawn(move || stage.listen(kind, place, keys, rng))
             });
             let listeners: Vec<_> = listeners.collect();
-            let busy_slots = keys.all().iter().map(slot_of).collect();
+            let transactors = Vec::from_iter((0..CLIENTS.len()).map(|client| {
+                let rng = rng.fork();
+                scope.spawn(move || library.play(stage, client, rng))
+            }));
+            // The atomic keys have few slots, which should get a third of the events.
+            let busy_slots =
+                keys.all().iter().map(slot_of).chain(library.slots().repeat(7)).collect();
             let mut nemesis = Nemesis {
                 cluster,
                 bus,
@@ -90,6 +98,7 @@ impl Arena {
             stage.is_over.store(true, Relaxed);
             outcome.unwrap_or_else(|panic| panic::resume_unwind(panic));
             history.operations = clients.into_iter().flat_map(|it| it.join().unwrap()).collect();
+            transactions.extend(transactors.into_iter().flat_map(|it| it.join().unwrap()));
             let deadline = Instant::now() + FAREWELL_TIME;
             while !listeners.iter().all(|it| it.is_finished()) && Instant::now() < deadline {
                 stage.bid_farewell(keys);
@@ -99,6 +108,8 @@ impl Arena {
                 listeners.into_iter().flat_map(|it| it.join().unwrap()).collect();
         });
         self.let_rescuers_finish();
+        history.transactions =
+            Transactions::read_back(transactions, &self.stage.proxies.read().unwrap()[0]);
         history.remains = self.contents(&keys.all());
         self.read_back_overwritten(&mut history);
         let mut client = self.stage.proxies.read().unwrap()[0].client();
