@@ -15,10 +15,7 @@ fn run_atomic(file: &str) {
     proxies.iter().for_each(|proxy| proxy.wait_for_metric("slotmux_atomic_in_force", &[], 1));
     let urls = proxies.iter().map(|proxy| format!("redis://{credentials}{}", proxy.address()));
     Program::start(file, &Vec::from_iter(urls).join(" ")).finish();
-    // A Sentinel client's first attempt has no password.
-    if credentials.is_empty() {
-        proxies.iter().for_each(|proxy| super::assert_no_unexpected_error(proxy, &cluster));
-    }
+    proxies.iter().for_each(|proxy| super::assert_no_unexpected_error(proxy, &cluster));
 }
 
 macro_rules! atomic {
