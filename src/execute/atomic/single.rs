@@ -7,11 +7,11 @@ use super::scope::{self, HOLDS_LOCKS};
 use super::step::{Step, Work};
 use super::transaction::{self, Ending};
 use super::watch::Watch;
-use crate::command::Call;
-use crate::execute;
+use crate::command::{AcrossSlots, Call};
 use crate::execute::context::Context;
+use crate::execute::{self, across};
 use crate::keyspace::Slot;
-use crate::resp::{ABORTED, Reply};
+use crate::resp::{ABORTED, Fault, Reply};
 
 /// Takes a client's call.
 pub async fn run(context: &Context, call: &Call) -> Result<Reply, Reply> {
@@ -25,7 +25,32 @@ pub async fn run(context: &Context, call: &Call) -> Result<Reply, Reply> {
     match transaction::run(context, Some(call.command), &steps, &mut Watch::default()).await {
         Ok(Ending::Replies(mut replies)) => replies.pop().ok_or_else(Reply::syntax_error),
         Ok(Ending::Foreign | Ending::WatchBroken) => as_before(context, call).await,
+        Err(error) if error.fault() == Some(Fault::Refused) && is_gathered_read(&steps[0]) => {
+            gather_under_locks(&steps[0]).await
+        }
         Err(error) => Err(without_transaction(error)),
+    }
+}
+
+fn is_gathered_read(step: &Step) -> bool {
+    matches!(step.work, Work::Across)
+        && step.command.flags.read_only
+        && step.command.across_slots == AcrossSlots::Gather
+}
+
+/// For a read that is too large for copies of all its keys. A gather leaves the largest in place.
+async fn gather_under_locks(step: &Step) -> Result<Reply, Reply> {
+    let nodes = Nodes::new(&step.context);
+    loop {
+        let mut locks = Locks::new(&nodes);
+        let result = match locks.acquire(&step.slots().map(|it| (it, Vec::new())).collect()).await {
+            Ok(_) => Box::pin(across::gather(&step.context, &step.stored)).await,
+            Err(error) => Err(error),
+        };
+        if locks.release().await || result.is_err() {
+            return result.map(|reply| step.reply(reply));
+        }
+        nodes.check_time()?;
     }
 }
 

@@ -10,9 +10,9 @@ use crate::resp::Reply;
 
 /// Runs a library's code to collect its functions, and calls the one named by the last argument.
 const AROUND_LIBRARY: [&str; 2] = [
-    "local __functions={} redis.register_function=function(name,callback)\
+    "local __functions={} rawset(redis,'register_function',function(name,callback)\
      if type(name)=='table'then name,callback=name.function_name,name.callback end \
-     __functions[name:lower()]=callback end;(function()",
+     __functions[name:lower()]=callback end);(function()",
     "\nend)()return(__functions[table.remove(ARGV):lower()](KEYS,ARGV))",
 ];
 

@@ -4,7 +4,8 @@
 use std::cell::Cell;
 
 use super::commit::nodes::Nodes;
-use super::commit::record::{Op, absent_key};
+use super::commit::protocol::together;
+use super::commit::record::{Op, absent_key, record_key};
 use super::single;
 use crate::cluster::{Query, Waited};
 use crate::command::{AcrossSlots, Call, Take, stream_options};
@@ -36,14 +37,23 @@ pub async fn run(context: &Context, call: &Call, interrupt: &Interrupt) -> Resul
         waiter = waiter.in_one_slot();
     }
     let is_first = Cell::new(true);
+    let reads_several = stored.command.flags.read_only && stored.spans_slots();
+    let plain_read = reads_several.then(|| Read::parse(context, &stored));
     let attempt = async || {
         let states = waiter.look_at_keys(count).await?;
         let is_first = is_first.replace(false);
+        // An idle queue should cost no locks. Only the command itself checks its options, though.
+        let seems_empty = match &plain_read {
+            Some(read) => matches!(read.attempt(&waiter).await, Ok(None)),
+            None if is_first && !matches!(call.command.takes, Some(Take::Pop(_))) => false,
+            None => states.iter().all(|state| matches!(state, Availability::Nothing)),
+        };
+        if seems_empty && !waiter.patiently(is_any_locked(context, &stored)).await? {
+            return Ok(None);
+        }
         let Some(call) = on_available_keys(call, &states, is_first) else { return Ok(None) };
         let reply = single::run(context, &call).await?;
-        // Only a move has a second key that can be what is wrong, and a group is gone with its key.
-        let pops = call.command.across_slots == AcrossSlots::FirstOf;
-        let outwaits_type = !is_first && (pops || call.command.flags.read_only);
+        let outwaits_type = !is_first && outwaits_type(&call);
         Ok(Some(reply).filter(|it| !(it.is_null() || outwaits_type && it.is_error_of("WRONGTYPE"))))
     };
     let reply =
@@ -52,6 +62,16 @@ pub async fn run(context: &Context, call: &Call, interrupt: &Interrupt) -> Resul
         put_back(context, call, &reply).await;
     }
     Ok(reply)
+}
+
+/// A transaction that has committed may be about to fill a key that looks empty.
+async fn is_any_locked(context: &Context, call: &Call) -> bool {
+    let gateway = context.plain_gateway();
+    let looks = call.keys().map(slot_of).map(async |slot| {
+        let holder = Query::read(&[&b"HGET"[..], &record_key(slot), b"holder"]);
+        !gateway.run(slot, &holder).await.is_ok_and(|holder| holder.is_null())
+    });
+    together(looks).await.contains(&true)
 }
 
 /// Only a server knows which error a bad timeout leads to. It is asked about keys that never exist.
@@ -70,6 +90,11 @@ fn with_own_keys(call: &Call, stored: &Call) -> Call {
     Call { request: RequestBuf::new(&args), ..call.clone() }
 }
 
+/// Only a move has a second key that can be what is wrong, and a group is gone with its key.
+fn outwaits_type(call: &Call) -> bool {
+    call.command.across_slots == AcrossSlots::FirstOf || call.command.flags.read_only
+}
+
 fn wants(context: &Context, call: &Call) -> Vec<Want> {
     let (kind, count) = match call.command.takes {
         None if stream_options(call.view()).keys.is_empty() => return Vec::new(),
@@ -83,21 +108,24 @@ fn wants(context: &Context, call: &Call) -> Vec<Want> {
     call.keys().take(count).map(|key| Want { key: key.into(), kind, detail: vec![] }).collect()
 }
 
-/// The call without the keys that are owed to earlier waiters. An empty key stays, as a transaction
-/// that has committed may be about to fill it.
+/// The call without the keys that are owed to earlier waiters, or whose wrong type it outwaits.
 fn on_available_keys(call: &Call, states: &[Availability], is_first: bool) -> Option<Call> {
     let is_open = |state: &&Availability| match state {
         Availability::Nothing | Availability::Something => true,
-        Availability::WrongType(_) => is_first || call.command.across_slots != AcrossSlots::FirstOf,
+        Availability::WrongType(_) => is_first || !outwaits_type(call),
         Availability::Owed | Availability::Pending => false,
     };
     if states.iter().all(|state| is_open(&state)) {
         return Some(call.clone());
     }
-    if call.command.across_slots != AcrossSlots::FirstOf {
-        let reads =
-            call.command.takes.is_none() && (is_first || states.iter().any(|it| is_open(&it)));
-        return reads.then(|| call.clone());
+    if call.command.across_slots == AcrossSlots::Streams {
+        let (request, keys) = (call.view(), stream_options(call.view()).keys);
+        let open = keys.clone().zip(states).filter(|(_, state)| is_open(state)).map(|(at, _)| at);
+        let places = (0..keys.start).chain(open.clone()).chain(open.map(|at| at + keys.len()));
+        let args = Vec::from_iter(places.map(|at| request.arg(at)));
+        return (args.len() > keys.start).then(|| Call::new(call.command, RequestBuf::new(&args)));
+    } else if call.command.across_slots != AcrossSlots::FirstOf {
+        return None;
     }
     let keys = call.keys().zip(states).take_while(|(_, it)| !matches!(it, Availability::Pending));
     let keys = Vec::from_iter(keys.filter(|(_, state)| is_open(state)).map(|(key, _)| key));

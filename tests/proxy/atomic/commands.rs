@@ -25,7 +25,8 @@ fn replies_survive_the_guard() {
         pair.check_script(
             "ZADD z 0.5 m \n RPUSH n 1 \n SORT n BY nosort GET # \n MULTI \n MGET none a none
              ZMSCORE z none m none \n ZRANGE z 0 -1 WITHSCORES \n GEOHASH g none p \n ZINCRBY z 1 m
-             INCRBY i 9007199254740993 \n LPOP none 2 \n SORT n GET none:* \n SMEMBERS s",
+             INCRBY i 9007199254740993 \n LPOP none 2 \n SORT n GET none:* \n SADD s 3 1 2
+             SMEMBERS s \n HSET m z 1 y 2 x 3 \n HGETALL m \n HGETALL none \n XREAD STREAMS x 0",
         );
         pair.check(eval(TRANSFER, "2 d e 1"));
         pair.check("EXEC");
@@ -49,7 +50,7 @@ fn commands_across_slots_match() {
         pair.check_script(
             "MSETNX a 1 b 2 \n MSETNX c 3 b 4 \n MSETNX a 1 b \n MGET a b c \n RENAME a c
              PEXPIRE c 100000 \n RENAME c a \n RENAME none a \n RENAMENX a b \n COPY a c DB 2
-             BITOP OR c a b \n LCS a c \n DEL a b c \n RPUSH a 3 1 2 \n LMOVE a b LEFT RIGHT
+             BITOP OR c a b \n LCS a c IDX \n DEL a b c \n RPUSH a 3 1 2 \n LMOVE a b LEFT RIGHT
              LMOVE c b LEFT RIGHT \n LMOVE a b UP DOWN \n BLMOVE a c RIGHT LEFT 0.01 \n SADD d x y
              RPOPLPUSH a d \n SMOVE d e x \n SMOVE d e z \n SMOVE d a y \n SUNIONSTORE f d e
              SINTERCARD 2 f d \n ZUNIONSTORE z 2 d f WEIGHTS 0.1 3 \n ZDIFF 2 z d WITHSCORES
@@ -182,6 +183,25 @@ fn every_kind_of_waiter_is_woken_by_a_script() {
         waiter.check_reply_to(wait);
     }
     writer.check_data();
+}
+
+#[test]
+fn an_idle_queue_costs_no_locks() {
+    let cluster = Cluster::start();
+    let [proxy] = fleet(&cluster);
+    let mut client = proxy.client();
+    assert!(client.call("BRPOP a b c 0.05").is_nil());
+    assert!(client.call("XREAD BLOCK 50 STREAMS a b $ $").is_nil());
+    assert_eq!(cluster.calls("evalsha"), 0);
+}
+
+#[test]
+fn a_read_leaves_an_operand_in_place_that_is_too_large_to_copy() {
+    let both = Differential::with_config("keyspace: {atomic: all, gather_limit: 4kb}");
+    both.compare(|pair| {
+        pair.check(Command::new("SADD a").args((0..3000).map(|it| format!("{it}x"))));
+        pair.check_script("SADD b 7x y \n SINTER a b");
+    });
 }
 
 #[test]

@@ -60,6 +60,30 @@ fn a_proxy_without_it_heeds_locks_from_its_first_request() {
 }
 
 #[test]
+#[ignore = "needs the previous release; `make test-all` builds it"]
+fn a_proxy_of_the_previous_release_keeps_it_from_coming_into_force() {
+    let cluster = Cluster::start();
+    let _older = Launcher::released().seed(cluster.address(0)).start();
+    eventually("it has announced itself", || {
+        !cluster.client(0).ok("KEYS __slotmux:keyspace:*").items().is_empty()
+    });
+    let proxy = Proxy::with_config(&cluster, ALL);
+    assert!(proxy.client().call(eval(TRANSFER, "2 a b 1")).error().contains("older release"));
+}
+
+#[test]
+fn a_standalone_source_is_served_as_it_is() {
+    let (cluster, source) = (Cluster::start(), Server::start(&[]).unwrap());
+    let address = source.address().to_string();
+    let proxy = Proxy::launcher(&cluster).config(ALL).args(["--source", &address]).start();
+    let mut client = proxy.client();
+    assert_eq!(client.call(eval(TRANSFER, "2 a b 1")), 1);
+    assert_eq!(client.pipeline(["WATCH a b", "MULTI", "INCR a", "EXEC"])[3].items()[0], 0);
+    assert_eq!(Client::of_server(&source).ok("INFO commandstats").field("cmdstat_evalsha"), None);
+    assert_eq!(proxy.metric("slotmux_atomic_transactions_total", &[]), 0.0);
+}
+
+#[test]
 fn a_flush_does_not_end_the_agreement() {
     let cluster = Cluster::start();
     let proxy = Proxy::with_config(&cluster, &format!("cluster: {{refresh: 500ms}}\n{ALL}"));

@@ -129,9 +129,16 @@ impl Arguments {
     }
 }
 
-/// The reply that Lua has put in a table of its own.
+/// The reply that Lua has put in a table of its own, and perhaps its type behind it.
 pub fn unwrapped(table: &Reply, protocol: Protocol) -> Reply {
-    table.elements().next().unwrap_or_else(|| Reply::null(protocol))
+    let mut parts = table.elements();
+    let reply = parts.next().unwrap_or_else(|| Reply::null(protocol));
+    let kind = parts.next().and_then(|kind| kind.as_bytes()?.first().copied());
+    let Some(kind @ (b'%' | b'~')) = kind else { return reply };
+    Reply::build(|out| {
+        out.put_header(kind, reply.elements().count() / if kind == b'%' { 2 } else { 1 });
+        reply.elements().for_each(|element| out.put_raw(element.raw()));
+    })
 }
 
 /// Redis 7.0 tracks only the keys that a script declares. So before a script reads others for a

@@ -386,7 +386,14 @@ local function call(...)
   return reply
 end
 
-local api = setmetatable({
+local function extended(base, own)
+  for name, value in pairs(base) do
+    if own[name] == nil then own[name] = value end
+  end
+  return setmetatable(own, {__index = base, __newindex = base})
+end
+
+local api = extended(real, {
   pcall = call,
   call = function(...)
     local reply = call(...)
@@ -397,7 +404,7 @@ local api = setmetatable({
     real.set_repl(...)
     real.set_repl(real.REPL_NONE)
   end,
-}, {__index = real})
+})
 
 local function unless_stopped(...)
   if problem then stop() end
@@ -410,7 +417,7 @@ local function values()
   return unpack(list, 1, #names)
 end
 globals.redis, globals.server, globals.KEYS, globals.ARGV = api, rawget(_G, 'server') and api, own_keys, own_args
-globals._G = setmetatable({}, {__index = setmetatable(globals, {__index = _G}), __newindex = _G})
+globals._G = globals
 globals.pcall = function(...) return unless_stopped(pcall(...)) end
 globals.xpcall = function(...) return unless_stopped(xpcall(...)) end
 globals.loadstring = function(code, name)
@@ -418,6 +425,8 @@ globals.loadstring = function(code, name)
   if not chunk then return nil, why end
   return loadstring('local ' .. table.concat(names, ',') .. '=... return function(...) ' .. code .. '\nend', name or code)(values())
 end
+
+extended(_G, globals)
 
 local failure, line = 0, 0
 local is_done, result = xpcall(function() return body(values()) end, function(raised)
