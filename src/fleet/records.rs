@@ -15,6 +15,8 @@ use crate::resp::{Protocol, Reply, RespWrite};
 const SLOT: Slot = 0;
 const DEADLINE: Duration = Duration::from_secs(5);
 const CLOCK_LIFETIME: Duration = Duration::from_secs(120);
+/// A later reply to TIME is not kept: every term would be misjudged by that much.
+const CLOCK_TOLERANCE: Duration = Duration::from_millis(500);
 
 /// Milliseconds since 1970, by the clock of the master that holds the records.
 pub type Moment = i64;
@@ -153,12 +155,13 @@ impl Records {
             {
                 return Ok(Ok(after(then, at.elapsed())));
             }
+            let asked = Instant::now();
             let reply = session.connection.call(&["TIME"]).await?;
             Ok(self.check(b"TIME", reply).map(|time| {
                 let part = |index| time.elements().nth(index)?.as_integer();
                 let now = part(0).unwrap_or(0).saturating_mul(1000);
                 let now = now.saturating_add(part(1).unwrap_or(0) / 1000);
-                session.clock = Some((now, Instant::now()));
+                session.clock = (asked.elapsed() < CLOCK_TOLERANCE).then(|| (now, Instant::now()));
                 now
             }))
         })

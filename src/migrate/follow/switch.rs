@@ -76,9 +76,11 @@ pub async fn switch(
                     }
                     // The follower may just be starting, or may have to write a flushed notice back.
                     None if heard_at.max(failed_at).elapsed() > TERM => {
-                        let result = without_follower(cluster, settings, route.clone()).await;
-                        if result.is_ok() || !is_follower_back(&ledger).await {
-                            return result;
+                        match without_follower(cluster, settings, route.clone()).await {
+                            Err(Error::Unavailable(_))
+                                if heard_at.elapsed() < settings.cluster.hold => {}
+                            Err(_) if is_follower_back(&ledger).await => {}
+                            result => return result,
                         }
                     }
                     None => {}

@@ -65,8 +65,7 @@ fn strike(tour: &mut Tour, run: &Run, writers: &Writers, victim: Victim, signal:
         eventually("the others have gone on", || !witness.is_running() || Instant::now() > end);
         process.signal(libc::SIGCONT);
     } else if matches!(victim, Victim::Proxy) {
-        // Its port stays reserved until the writers have noticed.
-        let _killed = std::mem::replace(&mut tour.proxies[0], tour.stage.proxy(PINS));
+        tour.proxies[0] = tour.stage.proxy(PINS);
     }
 }
 

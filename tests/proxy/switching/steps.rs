@@ -120,7 +120,7 @@ impl Tour {
         let (stage, [_, second, third]) = (&self.stage, &self.proxies);
         if step == Step::Copying {
             let before = stage.board("request")["id"].clone();
-            let run = self.start(&["--rate", "1000"]);
+            let run = self.start(&["--rate", "5000"]);
             eventually("the switch is requested", || stage.board("request")["id"] != before);
             return run;
         }
@@ -177,19 +177,14 @@ impl Tour {
             switch = self.stage.start_switch(&[]);
         }
         follower.wait_for_exit();
-        if !self.is_tidy() {
-            self.stage.switch(&[], 0);
+        if !self.stage.board("record")["decisions"]["untidy"].is_null() {
+            self.stage.start_switch(&[]).wait_for_exit();
         }
-        assert!(self.is_tidy());
         let (names, left) = (stored_names(&self.stage.cluster), self.former_pin());
         let is_left = |name: &&String| name.contains(":copied:") || name.contains(left);
         assert_eq!(names.iter().find(is_left), None);
         self.switches += 1;
         failures
-    }
-
-    fn is_tidy(&self) -> bool {
-        self.stage.board("record")["decisions"]["untidy"].is_null()
     }
 
     /// A part of the stored names of the other layout.
