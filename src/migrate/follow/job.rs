@@ -61,6 +61,23 @@ pub fn ledger_of(cluster: &Gateway) -> Ledger {
     Ledger::new(Records::new(cluster.cluster.discovery.clone()).into())
 }
 
+/// On a busy machine, this process may itself be too slow for the deadline of a first contact.
+async fn reach_server(
+    cluster: &Gateway,
+    settings: &Settings,
+    url: &ServerUrl,
+) -> Result<End, Error> {
+    const SLOW: std::time::Duration = std::time::Duration::from_secs(2);
+    let mut retries = 0..3;
+    loop {
+        let began = tokio::time::Instant::now();
+        match End::on_server(cluster, settings, url).await {
+            Err(_) if began.elapsed() > SLOW && retries.next().is_some() => {}
+            result => return result,
+        }
+    }
+}
+
 fn refuse<T>(why: String) -> Result<T, Error> {
     Err(Error::Refused(why))
 }
@@ -84,7 +101,7 @@ impl Job<'_> {
         let Self { cluster, settings, options, apply } = *self;
         let server = match &direction {
             Direction::Import(url) | Direction::Export(url) => {
-                Some(End::on_server(cluster, settings, url).await?)
+                Some(reach_server(cluster, settings, url).await?)
             }
             Direction::Remap => None,
         };
@@ -173,7 +190,7 @@ impl Job<'_> {
                     settings.source.clone().filter(|it| it.address.to_string() == wanted.address);
                 let url =
                     own.or(wanted.url()).ok_or(Error::Refused("the record is damaged".into()))?;
-                Some(End::on_server(cluster, settings, &url).await?)
+                Some(reach_server(cluster, settings, &url).await?)
             }
             _ => None,
         };
