@@ -4,6 +4,7 @@ use super::commit::protocol::Answers;
 use super::commit::record::{Op, Parts};
 use super::step::{Step, Work, op_of};
 use crate::command::{AcrossSlots, Call};
+use crate::execute::context::Context;
 use crate::execute::{self, pubsub};
 use crate::keyspace::Slot;
 use crate::resp::{Fault, Reply, RequestBuf, RespWrite};
@@ -82,25 +83,33 @@ impl Plan {
         self.outcomes.push(outcome);
     }
 
-    /// Publishes the messages of a transaction that has committed, and gives each step its reply.
-    pub async fn conclude(
-        mut self,
-        steps: &[Step],
-        answers: &Answers,
-    ) -> Result<Vec<Reply>, Reply> {
-        let answer = |(slot, number): &Place| answers.get(slot)?.get(*number).cloned();
-        let context = &steps.first().map(|step| step.context.clone());
-        for (step, call) in &self.messages {
-            let Some(context) = context else { break };
-            let reply = pubsub::publish(context, call).await.unwrap_or_else(Reply::from);
+    /// Such a message may carry what the script has read, and so must not be overtaken.
+    pub fn has_messages_of_scripts(&self) -> bool {
+        self.messages.iter().any(|(step, _)| step.is_none())
+    }
+
+    pub async fn publish(&mut self, context: &Context) {
+        for (step, call) in std::mem::take(&mut self.messages) {
+            let reply = pubsub::publish(context, &call).await.unwrap_or_else(Reply::from);
             match step {
-                Some(step) => self.outcomes[*step] = Outcome::Known(reply),
+                Some(step) => self.outcomes[step] = Outcome::Known(reply),
                 None if reply.is_error() => {
                     tracing::warn!("a script's message was lost: {}", reply.text())
                 }
                 None => {}
             }
         }
+    }
+
+    /// Publishes the messages of a transaction that has committed, and gives each step its reply.
+    pub async fn conclude(
+        mut self,
+        context: &Context,
+        steps: &[Step],
+        answers: &Answers,
+    ) -> Result<Vec<Reply>, Reply> {
+        self.publish(context).await;
+        let answer = |(slot, number): &Place| answers.get(slot)?.get(*number).cloned();
         if let Some(error) = self.effects.iter().filter_map(answer).find(Reply::is_error) {
             tracing::error!("a node refused a write of a committed transaction: {}", error.text());
             return Err(Reply::unfinished(format!(

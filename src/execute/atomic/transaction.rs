@@ -52,11 +52,11 @@ pub async fn run(
     if watch.is_empty() && is_in_one_slot(steps) {
         let (mut plan, mut answers) = (Plan::default(), Answers::new());
         steps.iter().for_each(|step| plan.add_step(step));
-        nodes.check_size(&plan.parts)?;
+        nodes.check_size(&plan.parts, false)?;
         for (slot, ops) in &plan.parts {
             answers.insert(*slot, nodes.visit(*slot, ops).await?);
         }
-        return plan.conclude(steps, &answers).await.map(Ending::Replies);
+        return plan.conclude(context, steps, &answers).await.map(Ending::Replies);
     }
     nodes.state().transactions.with_label_values(&[command.map_or("exec", |it| &it.name)]).inc();
     let mut copies = Copies::new(&nodes);
@@ -68,13 +68,15 @@ pub async fn run(
                 locks.release().await;
                 return Ok(Ending::WatchBroken);
             }
-            Ok(Some(plan)) => match locks.commit(&plan.parts).await? {
-                Some(answers) => {
+            Ok(Some(mut plan)) => {
+                let parts = std::mem::take(&mut plan.parts);
+                let announce = plan.has_messages_of_scripts().then(|| plan.publish(context));
+                if let Some(answers) = locks.commit_and(&parts, announce).await? {
                     note_cost(&nodes, steps, &copies);
-                    return plan.conclude(steps, &answers).await.map(Ending::Replies);
+                    return plan.conclude(context, steps, &answers).await.map(Ending::Replies);
                 }
-                None => Setback::Overtaken,
-            },
+                Setback::Overtaken
+            }
             Err(setback) => {
                 locks.release().await;
                 setback
@@ -135,7 +137,7 @@ async fn decide(
     if (plan.needs_room || steps.iter().any(grows)) && plan.parts.iter().any(is_refused) {
         return Err(NO_ROOM.into());
     }
-    locks.slots().check_size(&plan.parts)?;
+    locks.slots().check_size(&plan.parts, plan.has_messages_of_scripts())?;
     if !watch.is_empty() {
         let (holds, is_confirmed) =
             tokio::join!(watch.holds(locks.slots().context), locks.confirm());

@@ -53,6 +53,11 @@ fn undeclared_keys_are_found_however_they_are_built() {
                 "1 a",
             ),
             ("return redis.call('sort', 'active', 'get', 'job:*->tries')", "0"),
+            ("redis.call('zadd', 'q', 1, 'a', 2, 'b') return redis.pcall('bzpopmin', 'q', 0)", "0"),
+            (
+                "redis.call('sadd', 'p', 1) return {redis.call('spop', 'p', 3), redis.call('spop', 'p'), redis.pcall('spop', 'z')}",
+                "0",
+            ),
             ("return redis.call('get', KEYS[1]) -- no line follows", "1 a"),
         ] {
             pair.check(eval(script, rest));
@@ -144,6 +149,68 @@ fn a_message_is_published_once_however_often_its_script_runs() {
     assert_eq!([(); 2].map(|()| subscriber.push().texts()[2].clone()), ["d", "end"]);
     proxy.wait_for_metric("slotmux_atomic_slow_scripts_total", &[], 1);
     assert!(proxy.log().contains("to make it much faster"));
+}
+
+#[test]
+fn messages_arrive_in_the_order_of_their_scripts() {
+    let cluster = Cluster::start();
+    let proxies: [_; 2] = fleet(&cluster);
+    let mut subscriber = proxies[0].client();
+    subscriber.ok("SUBSCRIBE news");
+    let script =
+        "redis.call('incr', KEYS[1]) redis.call('publish', 'news', redis.call('incr', 'a'))";
+    std::thread::scope(|scope| {
+        for (number, key) in ["b", "c", "b", "d"].into_iter().enumerate() {
+            let mut client = proxies[number % 2].client();
+            scope.spawn(move || {
+                (0..40).for_each(|_| drop(client.ok(eval(script, &format!("1 {key}")))))
+            });
+        }
+    });
+    (1..=160).for_each(|number| assert_eq!(subscriber.push().texts()[2], number.to_string()));
+    assert_nothing_is_left(&cluster);
+}
+
+#[test]
+fn a_scan_of_a_copy_misses_no_member_wherever_it_goes_on() {
+    let cluster = Cluster::start();
+    let [proxy] = fleet(&cluster);
+    let mut client = proxy.client();
+    client.ok(Command::new("SADD a").args((0..1000).map(|it| format!("m{it}"))));
+    for homes in [["b", "c"], ["b", ""], ["", "c"]] {
+        let (mut cursor, mut seen) = ("0".to_string(), std::collections::HashSet::new());
+        for page in 0.. {
+            let reply = match homes[page.min(1)] {
+                "" => client.ok(format!("SSCAN a {cursor} COUNT 300")),
+                home => client.ok(eval(
+                    "return redis.call('sscan', 'a', ARGV[1], 'count', 300)",
+                    &format!("1 {home} {cursor}"),
+                )),
+            };
+            seen.extend(reply.items()[1].texts());
+            cursor = reply.items()[0].text();
+            if cursor == "0" {
+                break;
+            }
+        }
+        assert_eq!(seen.len(), 1000, "{homes:?}");
+    }
+}
+
+#[test]
+fn a_repeated_run_makes_the_same_random_choices() {
+    let cluster = Cluster::start();
+    let [proxy] = fleet(&cluster);
+    let mut client = proxy.client();
+    client.ok(Command::new("SADD a").args((0..300).map(|it| it.to_string())));
+    client
+        .ok(Command::new("MSET").args((0..300).flat_map(|it| [format!("item:{it}"), "x".into()])));
+    let script = "local count = redis.call('exists', 'item:' .. math.random(0, 299)) \
+        for _, id in ipairs(redis.call('spop', KEYS[1], 20)) do count = count + redis.call('del', 'item:' .. id) end \
+        return count";
+    assert_eq!(client.call(eval(script, "1 a")), 21);
+    assert_eq!(client.call("SCARD a"), 280);
+    assert!(proxy.metric("slotmux_atomic_reruns_total", &[("reason", "keys")]) <= 2.0);
 }
 
 #[test]

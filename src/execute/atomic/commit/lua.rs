@@ -23,6 +23,7 @@ pub static LOCK: LazyLock<Lua> =
     LazyLock::new(|| Lua::own(&[CALL_ALL, AGE, include_str!("lock.lua")]));
 pub static FINISH: LazyLock<Lua> =
     LazyLock::new(|| Lua::own(&[CALL_ALL, include_str!("finish.lua")]));
+pub static KEEP: LazyLock<Lua> = LazyLock::new(|| Lua::own(&[AGE, include_str!("keep.lua")]));
 pub static SETTLE: LazyLock<Lua> = LazyLock::new(|| Lua::own(&[AGE, include_str!("settle.lua")]));
 
 pub struct Lua {

@@ -10,7 +10,7 @@ use tokio::task::spawn_local;
 use tokio::time::{Instant, sleep};
 
 use super::guard::Guard;
-use super::lua::{Arguments, LOCK, SETTLE, unwrapped};
+use super::lua::{Arguments, KEEP, LOCK, SETTLE, unwrapped};
 use super::protocol::{Fate, Locking, Locks, Slots, complete};
 use super::record::{Claim, Intent, Op, Parts, Token, record_key};
 use super::turns::Turn;
@@ -107,11 +107,11 @@ impl<'a> Nodes<'a> {
 
     /// A node answers a request over its limits by closing the connection, which other clients
     /// share. A part that has been committed could then never run.
-    pub fn check_size(&self, parts: &Parts) -> Result<(), Reply> {
+    pub fn check_size(&self, parts: &Parts, has_messages: bool) -> Result<(), Reply> {
         let (limits, ops) = (&self.context.facts().limits, parts.values().flatten());
         let bytes: usize = ops.clone().map(|op| op.request.raw().len() + 256).sum();
         let written = ops.filter(|op| op.writes()).map(|op| op.request.raw().len() + 96);
-        let intent = if parts.len() > 1 { written.sum() } else { 0 };
+        let intent = if parts.len() > 1 || has_messages { written.sum() } else { 0 };
         if intent <= limits.argument_bytes && bytes + 4096 <= limits.request_bytes {
             return Ok(());
         }
@@ -203,6 +203,19 @@ impl Slots for Nodes<'_> {
             is_full: is_full.as_integer() == Some(1),
             answers: answers.elements().map(|it| unwrapped(&it, self.context.protocol())).collect(),
         })
+    }
+
+    async fn renew(&self, slot: Slot, old: &Token, new: &Token) -> Result<bool, Reply> {
+        let args = Arguments::on_record(slot).with(old).with("holder").with(new);
+        let reply = KEEP.run(&self.gateway, slot, &args, Effect::Read).await?;
+        Ok(reply.into_result()?.as_integer() == Some(1))
+    }
+
+    async fn record(&self, claim: Claim, token: &Token, intent: &Intent) -> Result<bool, Reply> {
+        let args = Arguments::on_record(claim.primary).with(token).with(claim.to_string());
+        let args = args.with(intent.encode());
+        let reply = KEEP.run(&self.gateway, claim.primary, &args, Effect::Write).await?;
+        Ok(reply.into_result()?.as_integer() == Some(1))
     }
 
     async fn finish(

@@ -69,6 +69,10 @@ pub trait Slots {
         probes: &[Op],
         joins_line: bool,
     ) -> Result<Locking, Reply>;
+    /// Gives the lock a new token if it has the old one. Returns whether it has the new one.
+    async fn renew(&self, slot: Slot, old: &Token, new: &Token) -> Result<bool, Reply>;
+    /// Records the intent if the primary's lock has this token, and keeps that lock.
+    async fn record(&self, claim: Claim, token: &Token, intent: &Intent) -> Result<bool, Reply>;
     /// If the lock has this token: runs the commands, records the intent and unlocks.
     async fn finish(
         &self,
@@ -182,11 +186,18 @@ impl<'a, S: Slots> Locks<'a, S> {
         Ok(Some(answers))
     }
 
-    /// Whether the other locks have lasted until after the primary's was granted.
+    /// Whether the other locks have lasted until after the primary's was granted. They get new
+    /// tokens, as someone may have found no trace of the transaction before, and be about to unlock.
     pub async fn confirm(&mut self) -> Result<bool, Reply> {
-        let others = self.held.keys().filter(|slot| Some(**slot) != self.primary());
-        let others = others.map(|slot| (*slot, Vec::new())).collect();
-        Ok(self.acquire_from(&others, false).await?.is_some())
+        let (slots, primary) = (self.slots, self.primary());
+        let others = self.held.iter_mut().filter(|(slot, _)| Some(**slot) != primary);
+        let renewals = others.map(async |(slot, held)| {
+            let new = Token::from([&held.token[..], b" confirmed"].concat());
+            let is_held = slots.renew(*slot, &held.token, &new).await?;
+            held.token = new;
+            Ok::<_, Reply>(is_held)
+        });
+        together(renewals).await.into_iter().try_fold(true, |all, it| Ok(all & it?))
     }
 
     /// Returns whether every lock was still held, so that what was read under them is of one moment.
@@ -196,13 +207,23 @@ impl<'a, S: Slots> Locks<'a, S> {
 
     /// Runs the parts, whose slots are locked, and unlocks. `None` if the attempt was overtaken and
     /// has changed nothing. The answers lack the slots whose parts another proxy ran, or will run.
-    pub async fn commit(mut self, parts: &Parts) -> Result<Option<Answers>, Reply> {
+    pub async fn commit(self, parts: &Parts) -> Result<Option<Answers>, Reply> {
+        self.commit_and(parts, None::<std::future::Ready<()>>).await
+    }
+
+    /// Like [`Self::commit`]. `announce` runs after the commit while every slot is still locked, so
+    /// that the messages of transactions keep their order. It does not run if no slot is locked.
+    pub async fn commit_and(
+        mut self,
+        parts: &Parts,
+        announce: Option<impl Future<Output = ()>>,
+    ) -> Result<Option<Answers>, Reply> {
         let slots = self.slots;
         let part = |slot| parts.get(&slot).map_or(&[][..], Vec::as_slice);
         let writes = |ops: &[Op]| ops.iter().any(Op::writes);
-        let claim = self.claim.filter(|_| parts.values().any(|ops| writes(ops)));
-        let Some((claim, primary)) =
-            claim.and_then(|it| Some((it, self.held.remove(&it.primary)?)))
+        let announces = announce.is_some();
+        let claim = self.claim.filter(|_| announces || parts.values().any(|ops| writes(ops)));
+        let Some((claim, primary)) = claim.and_then(|it| Some((it, self.held.get(&it.primary)?)))
         else {
             let reads = self.held.iter().map(async |(&slot, held)| {
                 Ok(slots.finish(slot, &held.token, part(slot), None).await?.map(|it| (slot, it)))
@@ -210,21 +231,24 @@ impl<'a, S: Slots> Locks<'a, S> {
             return together(reads).await.into_iter().collect();
         };
 
-        let later = self.held.iter().filter(|(slot, _)| writes(part(**slot)));
-        let later = later.map(|(&slot, held)| {
-            (
-                slot,
-                (held.token.clone(), part(slot).iter().filter(|op| op.writes()).cloned().collect()),
-            )
+        let is_later = |slot| if slot == claim.primary { announces } else { writes(part(slot)) };
+        let later = self.held.iter().filter(|(slot, _)| is_later(**slot)).map(|(&slot, held)| {
+            let ops = part(slot).iter().filter(|op| op.writes()).cloned().collect();
+            (slot, (held.token.clone(), ops))
         });
         let intent = Intent(later.collect());
         let recorded = (!intent.0.is_empty()).then_some((claim, &intent));
+        let result = match announces {
+            true => slots.record(claim, &primary.token, &intent).await.map(|it| it.then(Vec::new)),
+            false => {
+                slots.finish(claim.primary, &primary.token, part(claim.primary), recorded).await
+            }
+        };
         let mut answers = Answers::new();
-        match slots.finish(claim.primary, &primary.token, part(claim.primary), recorded).await {
-            Ok(Some(replies)) => drop(answers.insert(claim.primary, replies)),
+        match result {
+            Ok(Some(replies)) => answers.extend((!announces).then_some((claim.primary, replies))),
             Ok(None) => return self.give_up(Ok(None)).await,
             Err(error) if matches!(error.fault(), Some(Fault::Refused | Fault::Unavailable)) => {
-                self.held.insert(claim.primary, primary);
                 return self.give_up(Err(error)).await;
             }
             // Even a node's own error may have come after the intent was recorded.
@@ -241,7 +265,10 @@ impl<'a, S: Slots> Locks<'a, S> {
             },
         }
 
-        drop(primary);
+        match announce {
+            Some(announce) => announce.await,
+            None => drop(self.held.remove(&claim.primary)),
+        }
         let rest = self
             .held
             .into_iter()

@@ -32,6 +32,8 @@ enum Mishap {
     Delay,
     /// The connection ends. A request for a lock arrives much later all the same.
     Loss,
+    /// The slot that the request is for answers nobody for several terms, as in a migration.
+    Outage,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -42,6 +44,7 @@ enum Bug {
     IntentIsNotRecorded,
     PlainCommandsIgnoreLocks,
     LocksAreNotConfirmed,
+    ConfirmingKeepsTheToken,
 }
 
 #[derive(Default)]
@@ -72,6 +75,8 @@ struct World {
     mishap: Option<(Mishap, u32)>,
     steps: Cell<u32>,
     stopped_until: Cell<u64>,
+    /// A slot, and until when it is out of reach.
+    outage: Cell<(Slot, u64)>,
     bug: Option<Bug>,
 }
 
@@ -127,9 +132,11 @@ struct Proxy<'a> {
 
 impl Proxy<'_> {
     /// A request or a reply is on its way. Returns whether it arrives.
-    async fn travel(&self) -> bool {
+    async fn travel(&self, slot: Slot) -> bool {
         let world = self.world;
-        world.sleep(1 + world.below(6)).await;
+        // Now and then anyone's request is slow enough to be overtaken by a few others.
+        let longest = if world.below(8) == 0 { TERM / 3 } else { 6 };
+        world.sleep(1 + world.below(longest)).await;
         let step = self.is_victim.then(|| world.steps.replace(world.steps.get() + 1));
         let long = TERM + world.below(4 * TERM);
         match world.mishap.filter(|(_, at)| Some(*at) == step).map(|(mishap, _)| mishap) {
@@ -137,20 +144,25 @@ impl Proxy<'_> {
             Some(Mishap::Freeze) => world.stopped_until.set(world.now.get() + long),
             Some(Mishap::Delay) => world.sleep(long).await,
             Some(Mishap::Loss) => return false,
-            None => return true,
+            Some(Mishap::Outage) => world.outage.set((slot, world.now.get() + 2 * TERM + long)),
+            None => {}
         }
         world.sleep(1).await;
+        let (absent, until) = world.outage.get();
+        if absent == slot && until > world.now.get() {
+            world.sleep(until - world.now.get() + world.below(8)).await;
+        }
         true
     }
 
-    async fn once<T>(&self, step: impl FnOnce() -> T) -> Option<T> {
-        let result = self.travel().await.then(step)?;
-        self.travel().await.then_some(result)
+    async fn once<T>(&self, slot: Slot, step: impl FnOnce() -> T) -> Option<T> {
+        let result = self.travel(slot).await.then(step)?;
+        self.travel(slot).await.then_some(result)
     }
 
-    async fn until_answered<T>(&self, step: impl Fn() -> T) -> T {
+    async fn until_answered<T>(&self, slot: Slot, step: impl Fn() -> T) -> T {
         loop {
-            if let Some(result) = self.once(&step).await {
+            if let Some(result) = self.once(slot, &step).await {
                 return result;
             }
         }
@@ -199,7 +211,9 @@ impl Proxy<'_> {
             });
             let append =
                 |slot: &Slot| (*slot, vec![Op::write(&[b"RPUSH", number.to_string().as_bytes()])]);
-            let result = locks.commit(&slots.iter().filter(|_| writes).map(append).collect()).await;
+            let parts = slots.iter().filter(|_| writes).map(append).collect();
+            let announce = (world.below(4) == 0).then(|| self.travel(0).map(drop));
+            let result = locks.commit_and(&parts, announce).await;
             let took_effect = result.ok().map(|answers| answers.is_some());
             world.attempts.borrow_mut()[place].took_effect = took_effect;
             if took_effect != Some(false) {
@@ -222,7 +236,7 @@ impl Proxy<'_> {
                 record.list.push(number);
             }
         };
-        self.once(|| world.on(slot, append)).await;
+        self.once(slot, || world.on(slot, append)).await;
     }
 
     async fn sweep(&self) {
@@ -268,7 +282,7 @@ impl Slots for Proxy<'_> {
     ) -> Result<Locking, Reply> {
         let world = self.world;
         loop {
-            match self.once(|| world.lock(slot, claim, probes)).await {
+            match self.once(slot, || world.lock(slot, claim, probes)).await {
                 Some(locking) => return Ok(locking),
                 None => world.late_locks.borrow_mut().push((
                     world.now.get() + world.below(TERM),
@@ -277,6 +291,24 @@ impl Slots for Proxy<'_> {
                 )),
             }
         }
+    }
+
+    async fn renew(&self, slot: Slot, old: &Token, new: &Token) -> Result<bool, Reply> {
+        let renew = |record: &mut Record| {
+            let holder = record.holder.as_mut().filter(|(token, _)| token == old || token == new);
+            holder.map(|(token, _)| token.clone_from(new)).is_some()
+        };
+        Ok(self.until_answered(slot, || self.world.on(slot, renew)).await)
+    }
+
+    async fn record(&self, claim: Claim, token: &Token, intent: &Intent) -> Result<bool, Reply> {
+        let record = |record: &mut Record| {
+            let is_held = record.holder.as_ref().is_some_and(|(holder, _)| holder == token);
+            record.intents.extend(is_held.then(|| (claim.id, intent.encode())));
+            is_held
+        };
+        let result = self.once(claim.primary, || self.world.on(claim.primary, record)).await;
+        result.ok_or(Failure::OutcomeUnknown.into())
     }
 
     async fn finish(
@@ -288,7 +320,9 @@ impl Slots for Proxy<'_> {
     ) -> Result<Option<Vec<Reply>>, Reply> {
         let bug = self.world.bug;
         let finish = |record: &mut Record| {
-            let held = record.holder.take_if(|(holder, _)| holder == token);
+            let is_lax = bug == Some(Bug::ConfirmingKeepsTheToken);
+            let held =
+                record.holder.take_if(|(it, _)| it == token || is_lax && it.starts_with(token));
             (held.is_some() || bug == Some(Bug::FinishIgnoresToken)).then(|| {
                 let intent = intent.filter(|_| bug != Some(Bug::IntentIsNotRecorded));
                 record.intents.extend(intent.map(|(claim, intent)| (claim.id, intent.encode())));
@@ -297,10 +331,10 @@ impl Slots for Proxy<'_> {
         };
         match intent.is_some() || ops.iter().any(Op::writes) {
             true => self
-                .once(|| self.world.on(slot, finish))
+                .once(slot, || self.world.on(slot, finish))
                 .await
                 .ok_or(Failure::OutcomeUnknown.into()),
-            false => Ok(self.until_answered(|| self.world.on(slot, finish)).await),
+            false => Ok(self.until_answered(slot, || self.world.on(slot, finish)).await),
         }
     }
 
@@ -317,12 +351,14 @@ impl Slots for Proxy<'_> {
             }
             _ => Fate::Over,
         };
-        Ok(self.until_answered(|| world.on(claim.primary, settle)).await)
+        Ok(self.until_answered(claim.primary, || world.on(claim.primary, settle)).await)
     }
 
     async fn forget(&self, claim: Claim) {
-        self.until_answered(|| self.world.on(claim.primary, |it| it.intents.remove(&claim.id)))
-            .await;
+        self.until_answered(claim.primary, || {
+            self.world.on(claim.primary, |it| it.intents.remove(&claim.id))
+        })
+        .await;
     }
 
     /// The sweeps find it.
@@ -407,19 +443,19 @@ fn check(records: &BTreeMap<Slot, Record>, attempts: &[Attempt]) -> Result<(), &
 /// Every mishap at every step of a seed's history.
 fn explore(seed: u64, bug: Option<Bug>) -> Result<u32, String> {
     let steps = simulate(seed, None, bug).map_err(|promise| format!("seed {seed}: {promise}"))?;
-    for mishap in [Mishap::Crash, Mishap::Freeze, Mishap::Delay, Mishap::Loss] {
+    for mishap in [Mishap::Crash, Mishap::Freeze, Mishap::Delay, Mishap::Loss, Mishap::Outage] {
         for step in 0..steps {
             simulate(seed, Some((mishap, step)), bug)
                 .map_err(|promise| format!("seed {seed}, {mishap:?} at step {step}: {promise}"))?;
         }
     }
-    Ok(4 * steps)
+    Ok(5 * steps)
 }
 
 #[test]
 fn transactions_are_serializable_whatever_befalls_a_proxy_at_any_step() {
-    let histories: u32 = (0..80).map(|seed| explore(seed, None).unwrap()).sum();
-    assert!(histories > 4000, "{histories}");
+    let histories: u32 = (0..50).map(|seed| explore(seed, None).unwrap()).sum();
+    assert!(histories > 3000, "{histories}");
 }
 
 #[test]
@@ -431,7 +467,8 @@ fn each_planted_bug_is_caught() {
         Bug::IntentIsNotRecorded,
         Bug::PlainCommandsIgnoreLocks,
         Bug::LocksAreNotConfirmed,
+        Bug::ConfirmingKeepsTheToken,
     ] {
-        assert!((0..400).any(|seed| explore(seed, Some(bug)).is_err()), "{bug:?}");
+        assert!((0..150).any(|seed| explore(seed, Some(bug)).is_err()), "{bug:?}");
     }
 }

@@ -49,7 +49,7 @@ fn layout(command: &Command) -> String {
     let flags = [
         ("keyed", true),
         ("writes", !command.flags.read_only),
-        ("module", command.flags.module),
+        ("whole", command.flags.module || command.kind != Kind::Keyed),
         ("pops", command.across_slots == AcrossSlots::FirstOf),
     ];
     fields.extend(flags.iter().filter(|(_, is_set)| *is_set).map(|(it, _)| format!("{it}=true")));

@@ -36,6 +36,8 @@ pub struct Copies<'a> {
     /// The sizes of the keys that were not copied, which matters only if they are used.
     too_large: HashMap<Name, usize>,
     answers: HashMap<Bytes, Vec<Bytes>>,
+    /// The answers that the next attempt starts with, so that it needs the same keys.
+    choices: HashMap<Bytes, Vec<Bytes>>,
     memory: Vec<Charge>,
     /// Of this attempt.
     pub bytes: usize,
@@ -47,14 +49,15 @@ pub type Fetch = Vec<(Slot, Name)>;
 
 impl<'a> Copies<'a> {
     pub fn new(nodes: &'a Nodes<'a>) -> Self {
-        let (needed, values, too_large, answers, memory) = Default::default();
-        Self { nodes, needed, values, too_large, answers, memory, bytes: 0, reruns: 0 }
+        let (needed, values, too_large, answers, choices, memory) = Default::default();
+        Self { nodes, needed, values, too_large, answers, choices, memory, bytes: 0, reruns: 0 }
     }
 
     /// Begins an attempt, and adds the probes for these keys and for those that earlier ones used.
     pub fn begin(&mut self, keys: impl Iterator<Item = Name>, wanted: &mut Parts) -> Fetch {
         let mut needed = std::mem::take(&mut self.needed);
-        *self = Self { reruns: self.reruns, ..Self::new(self.nodes) };
+        let answers = std::mem::take(&mut self.choices);
+        *self = Self { reruns: self.reruns, answers, ..Self::new(self.nodes) };
         needed.extend(keys);
         self.probe(needed, wanted)
     }
@@ -138,12 +141,17 @@ impl<'a> Copies<'a> {
         plan: &mut Plan,
         [wants_values, may_be_foreign]: [bool; 2],
     ) -> Result<Reply, Setback> {
+        let seed = fastrand::u32(..1 << 31);
         loop {
             let home = locks.primary().unwrap_or_else(|| settled_slot(context));
             let token = locks.token(home).cloned().unwrap_or_default();
             let (values, answers) = (&self.values, &self.answers);
-            let run = Run { context, body, home, token: &token, values, answers, wants_values };
-            let report = run.send().await?;
+            let run =
+                Run { context, body, home, token: &token, values, answers, wants_values, seed };
+            let mut report = run.send().await?;
+            let choices = std::mem::take(&mut report.choices);
+            self.choices.extend(choices.iter().cloned());
+            self.answers.extend(choices);
 
             let names = || report.touched.iter().map(|(name, ..)| name);
             if names().any(|(_, name)| is_reserved(name)) {

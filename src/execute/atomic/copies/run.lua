@@ -16,7 +16,8 @@ local function take_list()
 end
 
 local prefix, record, token = KEYS[1], take(), take()
-local db, databases, lines, options = take(), take() + 0, take() + 0, take()
+local db, databases, lines, seed, options = take(), take() + 0, take() + 0, take() + 0, take()
+math.randomseed(seed)
 local is_read_only, wants_dumps, uses_counts = find(options, 'r'), find(options, 'd'), find(options, 'c')
 local own_keys, own_args, copies, answers = take_list(), take_list(), {}, {}
 for _ = 1, take() + 0 do
@@ -69,7 +70,7 @@ end
 -- can expire in between would make them do something else.
 local function note(key, command)
   key.log = key.log or {}
-  key.log[#key.log + 1] = command
+  key.log[#key.log + 1], key.writes = command, (key.writes or 0) + 1
   key.is_whole = key.is_whole or key.expires or not command
   key.expires = key.is_whole or real.call('PEXPIRETIME', key.copy) > 0
 end
@@ -106,6 +107,16 @@ local function list_keys(pattern)
   return found
 end
 
+-- The first place in a sorted list whose row begins with at least this number.
+local function first_from(order, cursor)
+  local place, high = 1, #order + 1
+  while place < high do
+    local middle = math.floor((place + high) / 2)
+    if order[middle][1] < cursor then place = middle + 1 else high = middle end
+  end
+  return place
+end
+
 -- A cursor is a place in the order of the keys' hashes, so it stays good while keys come and go.
 local orders = {}
 local function scan(args)
@@ -128,11 +139,7 @@ local function scan(args)
     table.sort(order, function(left, right) return left[1] < right[1] end)
     orders[db .. ' ' .. pattern] = order
   end
-  local place, high, page = 1, #order + 1, {}
-  while place < high do
-    local middle = math.floor((place + high) / 2)
-    if order[middle][1] < cursor then place = middle + 1 else high = middle end
-  end
+  local place, page = first_from(order, cursor), {}
   while order[place] and (count > 0 or order[place][1] == order[place - 1][1]) do
     local name = order[place][2]
     local key = kind and touch(name) or keys[db .. ':' .. name]
@@ -141,6 +148,69 @@ local function scan(args)
     place, count = place + 1, count - 1
   end
   return {order[place] and format('%.0f', order[place][1]) or '0', page}
+end
+
+-- A cursor of one node's table means nothing in the next copy, nor in the real key. So a copy is
+-- paged in the order of its members' hashes, with cursors that are multiples of 2^32. Such a cursor
+-- makes a real scan start over, as any other does here, and a scan may repeat members.
+local function scan_copy(key, mapped)
+  local cursor, name, count = tonumber(mapped[3]), lower(mapped[1]), 10
+  local first = cursor and real.pcall(mapped[1], key.copy, '0', unpack(mapped, 4))
+  if not first or first.err or first[1] == '0' then return first or real.pcall(unpack(mapped)) end
+  local options, width = {unpack(mapped, 4)}, name == 'sscan' and 1 or 2
+  for i, option in ipairs(options) do
+    if lower(option) == 'count' and i % 2 == 1 then count = tonumber(options[i + 1]) or count end
+    if lower(option) == 'novalues' or lower(option) == 'noscores' then width = 1 end
+  end
+  cursor = cursor % 2 ^ 32 == 0 and cursor / 2 ^ 32 or 0
+  local id = table.concat(mapped, ' ', 4) .. ' ' .. (width == 2 and key.writes or 0)
+  if cursor == 0 or key.order_id ~= id then
+    local order, at = {}, '0'
+    repeat
+      local page = real.call(mapped[1], key.copy, at, unpack(options))
+      for i = 1, #page[2], width do
+        order[#order + 1] = {tonumber(sub(real.sha1hex(page[2][i]), 1, 5), 16) + 1, page[2][i], page[2][i + 1]}
+      end
+      at = page[1]
+    until at == '0'
+    table.sort(order, function(left, right) return left[1] < right[1] end)
+    key.order, key.order_id = order, id
+  end
+  local order, page, place = key.order, {}, first_from(key.order, cursor)
+  while order[place] and (count > 0 or order[place][1] == order[place - 1][1]) do
+    local row = order[place]
+    if name ~= 'sscan' or not key.writes or real.call('SISMEMBER', key.copy, row[2]) == 1 then
+      for i = 2, width + 1 do page[#page + 1] = row[i] end
+    end
+    place, count = place + 1, count - 1
+  end
+  return {order[place] and format('%.0f', order[place][1] * 2 ^ 32) or '0', page}
+end
+
+-- Takes what the run before took, as the keys that were locked since may be named after that.
+local choices = {}
+local function pop_members(key, mapped, args)
+  local question, count = 'spop ' .. key.id, mapped[3] or '1'
+  local form = #mapped < 4 and match(count, '^[1-9]%d*$') and real.pcall('SPOP', key.copy, '0')
+  if not form or form.err then return real.pcall(unpack(mapped)) end
+  if not key.popped then
+    key.popped, key.offered = {}, 0
+    choices[#choices + 1], choices[#choices + 2] = question, key.popped
+  end
+  local earlier, taken = answers[question] or {}, {}
+  while #taken < count + 0 do
+    key.offered = key.offered + 1
+    local member = earlier[key.offered] or real.call('SRANDMEMBER', key.copy)
+    if not member then break end
+    if real.call('SREM', key.copy, member) == 1 then
+      taken[#taken + 1], key.popped[#key.popped + 1] = member, member
+      note(key, {'SREM', args[2], member})
+    end
+  end
+  if not mapped[3] then return taken[1] or real.pcall(unpack(mapped)) end
+  if not form.set then return taken end
+  for _, member in ipairs(taken) do form.set[member] = true end
+  return form
 end
 
 local function database(text)
@@ -263,7 +333,7 @@ local function each_key(layout, args, visit)
 end
 
 -- These do not do the same each time.
-local UNREPEATABLE = {spop = true, xclaim = true, xautoclaim = true, xreadgroup = true, restore = true}
+local UNREPEATABLE = {spop = true, xclaim = true, xautoclaim = true, restore = true}
 
 local function note_writes(name, layout, args, written, count, reply)
   local key = written[1].key
@@ -283,7 +353,7 @@ local function note_writes(name, layout, args, written, count, reply)
     local has_id = match(args[i] or '', '^[%d*]')
     args[i] = reply
     if reply then note(key, has_id and args) end
-  elseif count == 1 and not layout.module and not UNREPEATABLE[name] then
+  elseif count == 1 and not layout.whole and not UNREPEATABLE[name] then
     note(key, args)
   else
     for _, it in ipairs(written) do note(it.key) end
@@ -367,6 +437,8 @@ local function call(...)
     mapped[place], count = key.copy, count + 1
     if is_written and layout.writes then written[#written + 1] = {at = place, key = key} end
   end)
+  if name == 'spop' and #args > 1 then return pop_members(touch(args[2]), mapped, args) end
+  if find(name, '^[hsz]scan$') and #args > 2 then return scan_copy(touch(args[2]), mapped) end
   reply = real.pcall(unpack(mapped))
   local is_table = type(reply) == 'table'
   if is_table and reply.err then
@@ -450,4 +522,4 @@ end
 -- Nobody could look at the lock while this ran, so the time does not count against its holder.
 if has_written and real.pcall('HGET', record, 'holder') == token then real.pcall('HSET', record, 'since', '') end
 if not is_done then result = nil end
-return {problem or 0, report, questions, messages, first_write or '', failure, line, {result}}
+return {problem or 0, report, questions, choices, messages, first_write or '', failure, line, {result}}

@@ -57,6 +57,8 @@ pub struct Run<'a> {
     pub answers: &'a HashMap<Bytes, Vec<Bytes>>,
     /// Another run follows, which needs the new values.
     pub wants_values: bool,
+    /// For `math.random`.
+    pub seed: u32,
 }
 
 pub enum Change {
@@ -72,6 +74,8 @@ pub struct Report {
     pub touched: Vec<(Name, Change, Value)>,
     /// Such as `keys 0 job:*`.
     pub questions: Vec<Bytes>,
+    /// What it has picked at random. As answers, they make the next run pick the same.
+    pub choices: Vec<(Bytes, Vec<Bytes>)>,
     pub messages: Vec<RequestBuf>,
     /// The name of the first command that writes.
     pub first_write: String,
@@ -141,6 +145,7 @@ impl Run<'_> {
         args.push_number(context.db);
         args.push_number(context.settings().keyspace.databases);
         args.push_number(lines);
+        args.push_number(self.seed);
         let source = if let Body::Script(source, _) = self.body { Some(source) } else { None };
         let options = [
             ('r', source.is_some_and(|it| it.is_read_only)),
@@ -179,7 +184,7 @@ impl Run<'_> {
     /// A script can forge its report, so nothing in it is taken on trust.
     fn report(&self, reply: &Reply) -> Option<Report> {
         let fields = Vec::from_iter(reply.elements());
-        let [problem, touched, questions, messages, first_write, failure, line, result] =
+        let [problem, touched, questions, choices, messages, first_write, failure, line, result] =
             &fields[..]
         else {
             return None;
@@ -212,6 +217,15 @@ impl Run<'_> {
             touched: touched.elements().map(key).collect::<Option<_>>()?,
             questions: questions.elements().map(|it| text(&it)).collect::<Option<_>>()?,
             messages: requests(messages)?,
+            choices: choices
+                .pairs()
+                .map(|(name, list)| {
+                    Some((
+                        text(&name)?,
+                        list.elements().map(|it| text(&it)).collect::<Option<_>>()?,
+                    ))
+                })
+                .collect::<Option<_>>()?,
             first_write: first_write.text(),
             failed_at: text(failure).and(line.as_integer()),
             reply,
