@@ -73,12 +73,19 @@ fn check_random_commands(both: &Differential, database: u32, rounds: usize) {
         }
     }
     assert_nothing_is_left(&both.cluster);
-    assert!(both.proxy.metric("slotmux_cross_slot_emulations_total", &[]) > 30.0 * rounds as f64);
+    let counters = ["slotmux_cross_slot_emulations_total", "slotmux_atomic_transactions_total"];
+    let across: f64 = counters.iter().map(|name| both.proxy.metric(name, &[])).sum();
+    assert!(across > 30.0 * rounds as f64);
 }
 
 #[test]
 fn random_commands_match_a_standalone_server() {
     check_random_commands(&Differential::start(), 0, 40);
+}
+
+#[test]
+fn random_commands_match_on_atomic_keys() {
+    check_random_commands(&Differential::with_config("keyspace: {atomic: all}"), 1, 10);
 }
 
 #[test]
