@@ -17,7 +17,7 @@ mod widening;
 mod words;
 
 pub use bystanders::Bystanders;
-pub use entry::Entry;
+pub use entry::{AtomicEntry, Entry};
 pub use solver::solve;
 pub use tie::{Anchor, Member, Tie};
 pub use ties::Ties;

@@ -5,6 +5,7 @@
 //!                                survey ─┘
 //! ```
 
+mod atomic;
 mod capture;
 mod findings;
 mod lines;

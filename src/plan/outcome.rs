@@ -27,6 +27,8 @@ pub struct Plan {
     /// The value for `keyspace.databases`, if the default is too low.
     pub databases: Option<u32>,
     pub pins: Vec<PlannedPin>,
+    /// Pins that would put too much on one shard, and whose keys `keyspace.atomic` serves instead.
+    pub atomic: Vec<PlannedPin>,
     pub findings: Vec<Finding>,
     pub hot_keys: Vec<HotKey>,
     pub large_keys: Vec<LargeKey>,
@@ -86,6 +88,10 @@ impl Plan {
                 on_one_shard,
             }
         });
+        let (atomic, pins) = pins.partition(|it| {
+            it.on_one_shard.is_heavy()
+                && super::atomic::suits(&traffic, &names, &it.pin, keys, &uses)
+        });
         let seconds = traffic
             .listened
             .or(traffic.span.map(|(first, last)| (last - first).max(0.0)))
@@ -109,7 +115,8 @@ impl Plan {
             seconds: rounded(seconds),
             databases: (last_database >= KeyspaceSettings::default().databases)
                 .then_some(last_database + 1),
-            pins: pins.collect(),
+            pins,
+            atomic,
             hot_keys: hot_keys.collect(),
             large_keys: large_keys.collect(),
             unreadable_count: traffic.unreadable,
@@ -197,7 +204,7 @@ fn unknowns(traffic: &Traffic, survey: Option<&Survey>) -> Vec<String> {
     let mut unknowns = vec![
         "Code that did not run, such as a nightly job or the handling of a failure, may need more.".to_owned(),
         "MONITOR does not show administrative commands such as CONFIG, which may need clients.allow_admin.".into(),
-        "Whether a transaction without WATCH must be atomic. If so, pin its keys.".into(),
+        "Whether a transaction without WATCH must be atomic. If so, pin its keys or cover them with keyspace.atomic.".into(),
         "The commands of a watched transaction that was aborted each time.".into(),
     ];
     unknowns.push(match survey {

@@ -15,6 +15,13 @@ pub struct Shares {
     pub traffic: f64,
 }
 
+impl Shares {
+    /// A pin that puts more of anything on one shard is worth a second thought.
+    pub fn is_heavy(&self) -> bool {
+        [self.keys, self.bytes.unwrap_or(0.0), self.traffic].iter().any(|share| *share > 0.3)
+    }
+}
+
 /// The shares of all keys that a pin covers, and of those in its fullest slot.
 pub fn of_pin(names: &Names, pin: &Pin, keys: &[SampledKey], uses: &[SampledKey]) -> [Shares; 2] {
     let measure = |sample: &[SampledKey], weight: fn(&SampledKey) -> f64| {

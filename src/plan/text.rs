@@ -7,16 +7,13 @@ use indicatif::HumanBytes;
 use super::findings::{Finding, Verdict};
 use super::outcome::{Plan, PlannedPin};
 use super::shares::Shares;
-use crate::advice::Entry;
-
-/// A pin that puts more of anything on one shard is worth a second thought.
-const HEAVY: f64 = 0.3;
+use crate::advice::{AtomicEntry, Entry};
 
 pub struct SettingsFile<'a>(pub &'a Plan);
 
 impl Display for SettingsFile<'_> {
     fn fmt(&self, out: &mut Formatter<'_>) -> fmt::Result {
-        let Plan { commands, databases, pins, .. } = self.0;
+        let Plan { commands, databases, pins, atomic, .. } = self.0;
         writeln!(
             out,
             "# From `slotmux plan`, after {commands} commands: slotmux --config THIS --seed HOST:PORT"
@@ -25,7 +22,15 @@ impl Display for SettingsFile<'_> {
         if let Some(databases) = databases {
             writeln!(out, "  # Database {} is in use.\n  databases: {databases}", databases - 1)?;
         }
-        if pins.is_empty() {
+        if !atomic.is_empty() {
+            writeln!(out, "  # A pin would put too much on one shard.\n  atomic:")?;
+        }
+        for it in atomic {
+            writeln!(out, "    # {}.\n    - {}", it.reason, AtomicEntry(&it.pin))?;
+        }
+        if pins.is_empty() && !atomic.is_empty() {
+            return writeln!(out, "  pins: []");
+        } else if pins.is_empty() {
             return writeln!(
                 out,
                 "  # No script or watched transaction spanned slots.\n  pins: []"
@@ -62,9 +67,23 @@ impl Display for Report<'_> {
             )?;
         }
         section(out, "Pins", plan.pins.iter().map(describe_pin))?;
+        if !plan.atomic.is_empty() {
+            let describe = |it: &PlannedPin| {
+                let (entry, shares) = (AtomicEntry(&it.pin), describe_shares(&it.covers));
+                format!(
+                    "{entry}\nkeeps {shares} spread over the shards\nthe pin {} would be faster, on one shard",
+                    Entry(&it.pin)
+                )
+            };
+            section(out, "Atomic keys", plan.atomic.iter().map(describe))?;
+        }
+        let served = match plan.atomic.is_empty() {
+            true => "Served by the pins, and refused without them",
+            false => "Served by the pins and keyspace.atomic, and refused without them",
+        };
         for (verdict, title) in [
             (Verdict::Refused, "Refused, also with these settings"),
-            (Verdict::RefusedWithoutPins, "Served by the pins, and refused without them"),
+            (Verdict::RefusedWithoutPins, served),
             (Verdict::Emulated, "Emulated across slots"),
             (Verdict::NotAtomic, "Not atomic across slots"),
         ] {
@@ -121,11 +140,12 @@ fn describe_pin(PlannedPin { pin, covers, on_one_shard, .. }: &PlannedPin) -> St
             describe_shares(on_one_shard)
         );
     }
-    if [on_one_shard.keys, on_one_shard.bytes.unwrap_or(0.0), on_one_shard.traffic]
-        .iter()
-        .any(|share| *share > HEAVY)
-    {
+    if on_one_shard.is_heavy() {
         text += "\none master must have the memory and the speed for that";
+        text += &format!(
+            "\nin its place, {} in keyspace.atomic keeps the keys spread, but is slower",
+            AtomicEntry(pin)
+        );
     }
     text
 }

@@ -1,5 +1,6 @@
 //! What can be measured. A new scenario is a file here and a row in [`ALL`].
 
+mod atomic;
 mod failover;
 mod fixed_rate;
 mod fleet;
@@ -38,6 +39,7 @@ pub const ALL: &[Scenario] = &[
     Scenario { name: "neighbours", run: neighbours::run },
     Scenario { name: "fleet", run: fleet::run },
     Scenario { name: "plan", run: plan::run },
+    Scenario { name: "atomic", run: atomic::run },
     Scenario { name: "moving", run: moving::run },
 ];
 

@@ -20,11 +20,8 @@ const WRITES_IN_BATCH: usize = 20;
 const POLL: Duration = Duration::from_millis(20);
 
 pub fn run(options: &Options, testbed: &Testbed, _: &[Contender]) -> Result<()> {
-    let is_chosen = |it: &(&str, u32)| {
-        options.loads.is_empty() || options.loads.iter().any(|name| name == it.0)
-    };
     let mut rows = Vec::new();
-    for (_, keys) in SIZES.into_iter().filter(is_chosen) {
+    for (_, keys) in SIZES.into_iter().filter(|it| options.wants(it.0)) {
         let source = Server::start(&["--enable-debug-command", "yes"])?;
         // It shares the follower's core, and the cluster has the other.
         let (core, pid) = (testbed.cores.proxy.to_string(), source.pid().to_string());

@@ -20,12 +20,13 @@ impl Client {
     }
 
     /// A reply that is an error or a null fails the run.
-    pub fn pipeline<'a, const N: usize>(
+    pub fn pipeline<'a>(
         &mut self,
-        commands: impl IntoIterator<Item = [&'a str; N]>,
+        commands: impl IntoIterator<Item: AsRef<[&'a str]>>,
     ) -> io::Result<Vec<Reply>> {
         let mut requests = Vec::new();
-        let count = commands.into_iter().map(|command| requests.put_strings(&command)).count();
+        let count =
+            commands.into_iter().map(|command| requests.put_strings(command.as_ref())).count();
         self.0.write_all(&requests)?;
         let (mut replies, mut unread, mut chunk) = (Vec::new(), Vec::new(), [0; 16 * 1024]);
         while replies.len() < count {

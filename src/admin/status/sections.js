@@ -5,7 +5,7 @@ import { UNKNOWN, bytes, counted, element, fill, keyed, milliseconds, table, who
 const SVG = "http://www.w3.org/2000/svg";
 
 export function showSections(status) {
-  const sections = [summary, move, slotMap, shardTable, hotKeyTables, crossSlotTable, fleetTable, eventTable];
+  const sections = [summary, move, slotMap, shardTable, hotKeyTables, crossSlotTable, atomicTable, fleetTable, eventTable];
   for (const show of sections) show(status);
 }
 
@@ -201,6 +201,26 @@ function crossSlotTable({ crossSlot, scrape }) {
   ];
   const identity = ({ name, labels }) => `${name} ${labels.command}`;
   fill("cross-slot", table(columns, used, identity, "No command has been emulated or refused."));
+}
+
+function atomicTable({ scrape, crossSlot }) {
+  const rows = [
+    ["Transactions that locked their slots", "transactions"],
+    ["Waits for a lock", "waits"],
+    ["Runs that were repeated", "reruns"],
+    ["Transactions taken over from another proxy", "rescues"],
+    ["Scripts that a group would make much faster", "slow_scripts"],
+  ].map(([label, name]) => ({ label, name: `atomic_${name}_total` }));
+  const isUsed = scrape.sum("atomic_in_force") + scrape.sum(rows[0].name) > 0;
+  document.getElementById("atomic-keys").hidden = !isUsed;
+  const advice = ({ name }) => (name === rows.at(-1).name && crossSlot.slow_script) || "";
+  const columns = [
+    ["What", ({ label }) => label],
+    ["Per second", ({ name }) => whole(scrape.rate(name)), "number"],
+    ["Total", ({ name }) => whole(scrape.sum(name)), "number"],
+    ["Advice", (row) => element("span", "quiet", advice(row)), "below"],
+  ];
+  fill("atomic", table(columns, rows, ({ name }) => name, ""));
 }
 
 function fleetTable({ fleet: { size, members, older_proxies } }) {

@@ -22,6 +22,21 @@ fn patient_cluster(masters: usize, replicas_per_master: usize) -> Cluster {
 
 #[test]
 #[ignore = "needs chromium"]
+fn the_page_shows_atomic_keys_and_the_group_for_a_slow_script() {
+    let cluster = Cluster::start();
+    let proxy = Proxy::with_config(&cluster, "keyspace: {atomic: all}");
+    proxy.wait_for_metric("slotmux_atomic_in_force", &[], 1);
+    let mut client = proxy.client();
+    client.ok(Command::new("SET queue:mail:jobs")
+        .arg(Vec::from_iter((0..400_000).map(|_| fastrand::u8(..)))));
+    client.ok("EVAL return(redis.call('strlen',KEYS[1])+redis.call('incr',KEYS[2])) 2 queue:mail:jobs queue:mail:count");
+    let mut page = Page::of(&proxy);
+    page.wait_for("#atomic", "Waits for a lock");
+    page.wait_for("#atomic", "queue:*:");
+}
+
+#[test]
+#[ignore = "needs chromium"]
 fn the_page_shows_the_cluster_and_key_names_as_they_were_written() {
     with_loaded_proxy(|cluster, proxy| {
         let mut page = Page::of(proxy);

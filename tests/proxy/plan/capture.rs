@@ -24,6 +24,29 @@ fn plan(capture: impl AsRef<[u8]>, code: i32) -> Slotmux {
 }
 
 #[test]
+fn many_accounts_get_atomic_and_a_queue_that_all_jobs_pass_keeps_its_pin() {
+    let script = |first: &str, second: &str| {
+        format!(
+            "1700000000.0 [0 10.0.0.7:5000] \"evalsha\" \"00\" \"2\" \"{first}\" \"{second}\"\n"
+        )
+    };
+    let mut random = fastrand::Rng::with_seed(1);
+    let mut account = || format!("account:{}", random.u32(1000..2000));
+    let transfers = String::from_iter((0..2000).map(|_| script(&account(), &account())));
+    let jobs = String::from_iter((0..2000).map(|id| script("rq:queue", &format!("rq:job:{id}"))));
+    let run = plan(transfers + &jobs, 0);
+    assert_says(&run.stdout(), "  atomic:\n    # EVALSHA used keys such as account:");
+    let entries = [r#"{prefixes: ["account:"]}"#, r#"{name: rq, prefixes: ["rq:"]}"#];
+    assert_eq!(pins_in(&run.stdout()), entries);
+    assert_says(&run.log(), r#"in its place, {prefixes: ["rq:"]} in keyspace.atomic"#);
+
+    let cluster = Cluster::start();
+    let proxy = Proxy::with_config(&cluster, &run.stdout());
+    proxy.wait_for_metric("slotmux_atomic_in_force", &[], 1);
+    assert_eq!(proxy.client().ok("MSETNX account:1 1 account:2 2"), 1);
+}
+
+#[test]
 fn a_capture_reads_the_same_however_it_was_saved() {
     let clean = plan(CAPTURE, 0);
     let pins = [

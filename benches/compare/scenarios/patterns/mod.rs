@@ -10,6 +10,7 @@ use slotmux::demo::Server;
 use slotmux::resp::RespWrite;
 use tempfile::NamedTempFile;
 
+pub use self::distance::move_away;
 pub use self::loads::ALL;
 use self::loads::{Exchange, PIN, Pattern};
 use super::take_turns;
