@@ -31,7 +31,6 @@ mod intent;
 mod journal;
 mod mover;
 mod rescue;
-mod script;
 mod steps;
 
 use std::cell::Cell;

@@ -90,7 +90,7 @@ impl Mover<'_> {
         let delivery = steps.delivery(token, value);
         let mut may_arrive = false;
         if let Some(watch) = watch {
-            match watch.commit(&delivery.by_body).await {
+            match watch.commit(&delivery).await {
                 Commit::Ran(replies) => return self.heed(replies.elements().next()).await,
                 Commit::Changed if self.time_limit.is_spent() => {
                     let error = Reply::refusal(DESTINATION_CHANGED);

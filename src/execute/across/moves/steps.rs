@@ -12,7 +12,6 @@ use bytes::Bytes;
 use super::fingerprint::OVERWRITTEN;
 use super::intent::{Action, Fingerprint, Intent};
 use super::journal::Journal;
-use super::script::{CLAIM, DELIVER, OPEN_TICKET, Script, ScriptCall, TAKE};
 use crate::cluster::{Effect, Failure, Gateway, Outcome, Query, Waited};
 use crate::execute::Context;
 use crate::execute::across::dump::{Dump, Limit, Size, size_of_key, too_large_to_dump};
@@ -24,6 +23,12 @@ use crate::execute::across::pops::ready_owner;
 use crate::execute::across::scratch::{STRANDED_SECONDS, ask_as_proxy, scratch_key, unique_id};
 use crate::keyspace::{quoted, slot_of};
 use crate::resp::Reply;
+
+// They go by their text, as the documented rights include only EVAL.
+const OPEN_TICKET: &str = include_str!("claim.lua");
+const CLAIM: &str = concat!("#!lua flags=allow-oom\n", include_str!("claim.lua"));
+const TAKE: &str = include_str!("take.lua");
+const DELIVER: &str = include_str!("deliver.lua");
 
 /// How often a move starts over because it was held up.
 pub const ATTEMPTS: usize = 4;
@@ -140,7 +145,7 @@ impl Move {
     /// not end. The mover's token is void after `lifetime`, if that is given.
     pub async fn open_ticket(&self, lifetime: Option<Duration>) -> Result<Ticket, Reply> {
         let keys = [&self.at_destination("ticket")[..], &self.at_destination("copy")];
-        self.claim_by(&OPEN_TICKET, &keys, MOVER, lifetime).await
+        self.claim_by(OPEN_TICKET, &keys, MOVER, lifetime).await
     }
 
     pub async fn shorten_ticket(&self, lifetime: Duration) -> Result<(), Reply> {
@@ -149,22 +154,20 @@ impl Move {
 
     /// Reads the ticket, and opens it if there is none.
     async fn claim(&self, field: &[u8], lifetime: Option<Duration>) -> Result<Ticket, Reply> {
-        self.claim_by(&CLAIM, &[&self.at_destination("ticket")], field, lifetime).await
+        self.claim_by(CLAIM, &[&self.at_destination("ticket")], field, lifetime).await
     }
 
     async fn claim_by(
         &self,
-        script: &Script,
+        body: &str,
         keys: &[&[u8]],
         field: &[u8],
         lifetime: Option<Duration>,
     ) -> Result<Ticket, Reply> {
         let millis = lifetime.map(|lifetime| lifetime.as_millis().to_string());
         let lifetime = millis.as_ref().map_or(LIFETIME, String::as_bytes);
-        let (count, token) = (keys.len().to_string(), unique_id());
-        let args = [&[count.as_bytes()], keys, &[field, token.as_bytes(), lifetime]].concat();
-        let (call, gateway) = (script.call_with(Effect::Read, &args), self.context.own_gateway());
-        let reply = call.run(&gateway, slot_of(keys[0]), None).await?.into_result()?;
+        let query = script(body, keys, &[field, unique_id().as_bytes(), lifetime]);
+        let reply = self.context.own_gateway().try_run(slot_of(keys[0]), &query).await?;
         let mut fields = reply.elements();
         let token = fields.next().and_then(|token| token.to_bytes()).unwrap_or_default();
         Ok(fields.next().map_or(Ticket::Open(token), Ticket::Answered))
@@ -176,8 +179,9 @@ impl Move {
         let capacity = self.memory.borrow().as_ref().map_or(0, |(_, capacity)| *capacity);
         let limit = limits(&self.context).iter().fold(capacity, |least, it| least.min(it.bytes));
         let limit = limit.to_string();
-        let args: [&[u8]; 6] = [b"4", &permit, source, &staged, &origin, limit.as_bytes()];
-        let script = TAKE.call_with(Effect::Write, &[&args, &action.command()[..]].concat());
+        let args: [&[u8]; 8] =
+            [b"EVAL", TAKE.as_bytes(), b"4", &permit, source, &staged, &origin, limit.as_bytes()];
+        let script = LargeQuery::of(Effect::Write, &[&args, &action.command()[..]].concat());
         let reply = match script.run(gateway, slot_of(source), self.large()).await {
             Ok(reply) if reply.is_error() => return Taken::InDoubt(reply),
             Err(failure @ Failure::OutcomeUnknown) => return Taken::InDoubt(failure.into()),
@@ -233,7 +237,7 @@ impl Move {
     }
 
     /// The mover's delivery. Its reply holds the one on the ticket, or nothing if the token is void.
-    pub fn delivery(&self, token: &[u8], value: &Result<Dump, Reply>) -> ScriptCall {
+    pub fn delivery(&self, token: &[u8], value: &Result<Dump, Reply>) -> LargeQuery {
         self.delivery_by([MOVER, token], self.deliverable(value), &self.intent.action, "")
     }
 
@@ -241,7 +245,7 @@ impl Move {
         &self,
         token: &[u8],
         value: &Result<Dump, Reply>,
-    ) -> Result<ScriptCall, Reply> {
+    ) -> Result<LargeQuery, Reply> {
         let Intent { action, fingerprint, .. } = &self.intent;
         let now = Fingerprint::of_type(&self.context, &self.intent).await?;
         let now = now.in_detail(&self.context, &self.intent).await?;
@@ -257,7 +261,7 @@ impl Move {
         value: Result<&Dump, Reply>,
         action: &Action,
         instead_of_zero: &str,
-    ) -> ScriptCall {
+    ) -> LargeQuery {
         let (payload, expiry, refusal) = match &value {
             Ok(value) => (value.payload.clone(), &value.expiry[..], NOT_LOADED.as_bytes()),
             Err(error) => (Bytes::new(), "0", error.as_bytes().unwrap_or_default()),
@@ -269,20 +273,19 @@ impl Move {
         let keys: [&[u8]; 4] = [b"3", &ticket, &copy, &self.intent.destination];
         let args = [field, token, refusal, instead_of_zero.as_bytes(), expiry.as_bytes()];
         let rest = [vec![stands_in], action.command()].concat();
-        DELIVER.call(|start| {
-            let mut delivery = LargeQuery::new(Effect::Read);
-            delivery.push_with(&[start, &keys, &args].concat(), &payload, &rest);
-            delivery
-        })
+        let (start, mut delivery) = ([b"EVAL", DELIVER.as_bytes()], LargeQuery::new(Effect::Read));
+        delivery.push_with(&[&start[..], &keys, &args].concat(), &payload, &rest);
+        delivery
     }
 
     /// With `Effect::Write` a lost connection is a failure, so the caller knows of it.
     pub async fn send_delivery(
         &self,
-        delivery: &ScriptCall,
+        delivery: &LargeQuery,
         effect: Effect,
     ) -> Result<Reply, Failure> {
-        let (gateway, delivery) = (self.context.own_gateway(), delivery.with_effect(effect));
+        let (gateway, mut delivery) = (self.context.own_gateway(), delivery.clone());
+        delivery.effect = effect;
         delivery.run(&gateway, slot_of(&self.intent.destination), self.large()).await
     }
 
