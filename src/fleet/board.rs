@@ -68,6 +68,8 @@ pub struct Verdict {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Request {
     pub id: String,
+    /// The id in the notice that it answers, so that a later follower does not obey it.
+    pub follower: String,
     pub until: Moment,
     pub max_pause_ms: u64,
     pub force: bool,

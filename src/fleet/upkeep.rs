@@ -206,7 +206,11 @@ impl<'a> Upkeep<'a> {
     async fn bury(&self, entry: &Entry) -> Result<(), Problem> {
         // Counted first, as the reply to the removal could be lost.
         self.fleet.losses.fetch_add(1, Relaxed);
-        if members::remove(&self.fleet.records, entry).await? && entry.end > LEFT {
+        let records = &self.fleet.records;
+        // A proxy that has switched has a new entry, and may have failed to withdraw the old one.
+        let lives_on =
+            async || Ok(members::living(records).await?.iter().any(|it| it.id == entry.member.id));
+        if members::remove(records, entry).await? && entry.end > LEFT && !lives_on().await? {
             let (fleet, members::Member { id, host, .. }) =
                 (self.fleet.clone(), entry.member.clone());
             tracing::info!("proxy {id:?} on {host:?} has stopped renewing its entry");

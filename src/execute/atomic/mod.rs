@@ -26,9 +26,7 @@ pub use scope::{concerns, has_guarded_keys, is_agreed, is_guarded, is_in_force, 
 pub use single::{under_locks, with_reason};
 pub use state::State;
 pub use step::Step;
-#[allow(unused_imports, reason = "it is for the switch")]
-pub use sweep::has_unfinished;
-pub use sweep::keep_sweeping;
+pub use sweep::{has_unfinished, keep_sweeping};
 pub use watch::Watch;
 
 use self::commit::nodes::Nodes;

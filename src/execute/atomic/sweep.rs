@@ -26,7 +26,6 @@ async fn fields_of(gateway: &Rc<Gateway>, slot: Slot) -> Result<Vec<Reply>, Repl
 
 /// Whether a transaction has committed and may not have run in all of its slots. It takes one
 /// request for each slot.
-#[allow(dead_code, reason = "it is for the switch")]
 pub async fn has_unfinished(gateway: &Rc<Gateway>) -> Result<bool, Reply> {
     let records = together((0..SLOT_COUNT as Slot).map(|slot| fields_of(gateway, slot))).await;
     let fields = records.into_iter().collect::<Result<Vec<_>, _>>()?.concat();

@@ -12,8 +12,8 @@ use super::end::End;
 use super::session::Session;
 use crate::cluster::{Query, info_field, is_denial};
 use crate::config::AuthMode;
-use crate::execute::has_unfinished_moves;
 use crate::execute::scripts::Handover;
+use crate::execute::{atomic, has_unfinished_moves};
 use crate::fleet::{self, Answer, Home, Ledger, Phase, Record, Request};
 use crate::keyspace::own_key;
 
@@ -24,6 +24,8 @@ const WRITER_PATIENCE: Duration = Duration::from_millis(3200);
 const CALM: Duration = Duration::from_millis(1200);
 /// How long the origin is watched for writers that the proxies do not hold.
 const WATCH: Duration = Duration::from_millis(50);
+/// A proxy clears up after a move or a transaction when its client has the reply.
+const CLEARING_PATIENCE: Duration = Duration::from_millis(200);
 const POLL: Duration = Duration::from_millis(2);
 
 fn call_off<T>(why: impl Into<String>) -> Result<T, Error> {
@@ -235,6 +237,31 @@ impl<'a> Attempt<'a> {
         Ok(self.scripts.load(&session.cluster, &destination.gateway, trusts_evaluated).await?)
     }
 
+    /// Their records are not copied, so they would stay half done.
+    async fn wait_for_unfinished_work(&self) -> Result<(), Error> {
+        let (session, began) = (&*self.session, Instant::now());
+        let origin = &session.follower.copier.origin;
+        if origin.home.layout().is_none() {
+            return Ok(());
+        }
+        let has_atomic_keys = !session.settings.keyspace.atomic.is_empty()
+            || fleet::living(&session.ledger.first).await?.iter().any(|it| !it.atomic.is_empty());
+        loop {
+            let is_late = began.elapsed() > CLEARING_PATIENCE;
+            let is_unfinished = has_unfinished_moves(&origin.gateway).await?
+                || has_atomic_keys && atomic::has_unfinished(&origin.gateway).await?;
+            match (is_unfinished, is_late) {
+                (false, _) => return Ok(()),
+                (true, false) => sleep(POLL).await,
+                (true, true) => {
+                    return call_off(
+                        "a proxy has left a move or a transaction unfinished; try again in a minute",
+                    );
+                }
+            }
+        }
+    }
+
     /// Succeeds if the switch may be committed. `stage` says what it is waiting for.
     async fn in_pause(&mut self, stage: &mut String) -> Result<(), Error> {
         *stage = "the attempt was being recorded".into();
@@ -248,16 +275,12 @@ impl<'a> Attempt<'a> {
             }
             sleep(POLL).await;
         }
-        *stage = "the last changes were being copied; a large key that changes all the time needs a longer one".into();
         let (watched_until, copier) =
             (Instant::now() + WATCH, self.session.follower.copier.clone());
-        if copier.origin.home.layout().is_some()
-            && has_unfinished_moves(&copier.origin.gateway).await?
-        {
-            return call_off(
-                "a proxy has left a move between slots unfinished; try again in a minute",
-            );
-        }
+        *stage = "moves and transactions were being finished".into();
+        self.wait_for_unfinished_work().await?;
+        *stage = "the last changes were being copied; a large key that changes all the time needs a longer one".into();
+
         self.session.follower.catch_up().await?;
         self.load_scripts().await?;
         self.check_left_out()?;

@@ -95,6 +95,8 @@ impl Follower {
     /// Has all keys compared, as soon as the pass that is under way has ended.
     pub fn compare(&mut self) {
         (self.due, self.compared) = (Some(Mode::Compare), None);
+        // One slow inspection puts the next off for long, and a switch must not wait for that.
+        self.next_inspection = Instant::now();
     }
 
     pub fn is_in_step(&self) -> bool {

@@ -105,7 +105,7 @@ impl Heartbeat {
         } else if board.record.phase == Phase::Final {
             self.record.replace(board.record);
         }
-        self.request.replace(board.request.filter(|it| it.until > now));
+        self.request.replace(board.request.filter(|it| it.until > now && it.follower == notice.id));
         notice.until = fleet::after(now, TERM);
         records.post_notice(&notice).await?;
         self.copier.allowed_until.set(Some(began + TERM));

@@ -10,7 +10,7 @@ use super::display::Display;
 use super::job::{Job, ledger_of};
 use crate::cluster::{Gateway, Identity};
 use crate::config::Settings;
-use crate::fleet::{self, Home, Ledger, Request, Route, TERM};
+use crate::fleet::{self, Home, Ledger, Notice, Request, Route, TERM};
 
 const POLL: Duration = Duration::from_millis(50);
 
@@ -36,13 +36,17 @@ pub async fn switch(
     loop {
         let look = async {
             let (board, now) = (ledger.first.board().await?, ledger.first.now().await?);
-            let verdict = board.notice.as_ref().and_then(|it| it.verdict.as_ref());
-            let is_taken = board.request.as_ref().is_some_and(|it| {
-                it.id != *id && it.until > now && verdict.is_none_or(|done| done.request != it.id)
-            });
-            if !is_taken && board.notice.as_ref().is_some_and(|it| it.until > now) {
+            let is_taken = |notice: &Notice| {
+                board.request.as_ref().is_some_and(|it| {
+                    let is_open = notice.verdict.as_ref().is_none_or(|done| done.request != it.id);
+                    it.id != *id && it.follower == notice.id && it.until > now && is_open
+                })
+            };
+            if let Some(notice) = board.notice.as_ref().filter(|it| it.until > now && !is_taken(it))
+            {
                 let request = Request {
                     id: id.clone(),
+                    follower: notice.id.clone(),
                     until: fleet::after(now, TERM),
                     max_pause_ms,
                     force: options.force,

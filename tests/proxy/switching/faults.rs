@@ -148,6 +148,22 @@ fn a_follower_that_thaws_after_another_has_switched_writes_nothing() {
 }
 
 #[test]
+fn a_follower_does_not_obey_a_request_to_the_one_before_it() {
+    let tour = Tour::new(Stage::new(), 0);
+    let (follower, mut node) = (tour.stage.import(PINS), tour.stage.cluster.client(0));
+    let key = node.ok("KEYS __slotmux:keyspace:*switch").texts().remove(0);
+    let request =
+        r#"{"id":"a","follower":"b","until":99999999999999,"max_pause_ms":2000,"force":true}"#;
+    node.ok(["HSET", &key, "request", request]);
+    let renewed = || tour.stage.board("notice")["until"].as_i64().unwrap();
+    let seen = renewed();
+    eventually("it has read the request for a second", || renewed() > seen + 1000);
+    assert_eq!(tour.stage.board("notice")["call"].as_i64(), None);
+    assert!(!follower.output().contains("Comparing"), "{}", follower.output());
+    tour.stage.switch_with(follower);
+}
+
+#[test]
 fn a_clean_up_that_thaws_after_the_way_back_deletes_nothing() {
     let tour = Tour::new(Stage::new(), 1);
     let frozen = tour.hold_at(Tidying).follower;
