@@ -12,8 +12,8 @@ use crate::cluster::{Node, Outcome};
 use crate::net::{Backlog, Piece, ShortReplies};
 use crate::resp::short_reply;
 
-/// A shorter round trip, in microseconds, is not worth telling a receiver of.
-const NEARBY: u64 = 256;
+/// With a shorter round trip, in microseconds, the usual window keeps a client busy enough.
+const NEARBY: u64 = 1000;
 
 /// Told what became of a request. What it sends on the same link from within the call is held back
 /// until the replies that have arrived are delivered.

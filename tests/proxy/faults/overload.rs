@@ -59,6 +59,8 @@ fn small_replies_earn_no_credit_for_large_ones() {
     let cluster = Cluster::start();
     let (_, proxy) = (store(&cluster, MIB), Proxy::start(&cluster));
     let mut client = proxy.client();
+    // One of these shows that the node is near, even on a busy machine.
+    (0..500).for_each(|_| drop(client.ok("STRLEN a")));
     client.pipeline(["STRLEN a"; 5000]);
     client.send_all(["GET a"; 1500]);
     settled(|| cluster.calls("get"));
