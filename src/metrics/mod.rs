@@ -68,6 +68,10 @@ impl Metrics {
         self.register(IntGauge::with_opts(options(name, help)))
     }
 
+    pub fn fractional_gauge(&self, name: &str, help: &str) -> prometheus::Gauge {
+        self.register(prometheus::Gauge::with_opts(options(name, help)))
+    }
+
     pub fn gauges(&self, name: &str, help: &str, labels: &[&str]) -> IntGaugeVec {
         self.register(IntGaugeVec::new(options(name, help), labels))
     }

@@ -25,7 +25,7 @@ fn progress_shows_in_the_output_and_the_metrics_at_a_limited_rate() {
         assert_says(&follower.output(), "of 20000 keys");
 
         proxy.client().pipeline((0..5000).map(|n| format!("SET key:{n} y")));
-        eventually("it lags", || proxy.metric("slotmux_follow_lag_milliseconds", &[]) > 200.0);
+        eventually("it lags", || proxy.metric("slotmux_follow_lag_seconds", &[]) > 0.2);
         assert!(proxy.metric("slotmux_follow_keys_behind", &[]) > 0.0);
     });
 }
