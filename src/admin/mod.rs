@@ -77,6 +77,7 @@ impl Admin {
             "/crossslot" => json(&json!({
                 "emulated": self.services.across.emulations.examples(),
                 "refused": self.services.across.refusals.examples(),
+                "slow_script": *self.services.atomic.slow_script.lock(),
                 "would_refuse": std::collections::BTreeMap::from_iter(self.services.objections.recent()),
             })),
             "/" => page("text/html; charset=utf-8", include_str!("status/index.html")),

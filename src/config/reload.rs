@@ -19,9 +19,13 @@ impl Settings {
             new.clients.password.clone_from(&self.clients.password);
         }
         new.in_force.clone_from(&self.in_force);
-        // Only a switch changes where the keys are, so dropping a source that was left needs nothing.
-        if new.source.is_some() || self.in_force.server.is_some() {
-            keep!(source);
+        // Only a switch changes where the keys are. A source that it has left, or led to, needs nothing.
+        match (&mut new.in_force.server, &new.source) {
+            (Some(served), Some(source)) if served.address == source.address => {
+                served.clone_from(source)
+            }
+            (None, None) => {}
+            _ => keep!(source),
         }
         keep!(listen);
         keep!(admin);

@@ -79,12 +79,26 @@ pub fn remedy_for(context: &Context, tie: Tie) -> String {
     }
     let mut taken = Vec::from_iter(names.pins().iter().map(|pin| pin.name.clone()));
     let pins = solve(db, &ties, names, &Bystanders::default(), &mut taken);
+    let offer = offer_of_atomic(context, &pins).unwrap_or_default();
     match changes(names, db, &pins) {
         Some(changes) => format!(
-            "{by_tag}{changes}; if such keys exist already, `slotmux remap` must then move them"
+            "{by_tag}{changes}; if such keys exist already, `slotmux remap` must then move them{offer}"
         ),
         None => format!("{by_tag}pass one of the keys in KEYS"),
     }
+}
+
+/// For a new pin without groups, whose keys would all be on one shard.
+fn offer_of_atomic(context: &Context, pins: &[Pin]) -> Option<String> {
+    let is_new = |pin: &&Pin| context.names().pins().iter().all(|it| it.name != pin.name);
+    let pin = pins.iter().filter(is_new).find(|pin| pin.groups.is_empty())?;
+    let is_unpinned = |start| context.names().pin_of(pin.database, start).is_none();
+    (context.settings().keyspace.atomic.is_empty() && pin.starts().all(is_unpinned)).then(|| {
+        format!(
+            ". If they are too many for one shard, add {} to keyspace.atomic instead",
+            crate::advice::AtomicEntry(pin)
+        )
+    })
 }
 
 fn changes(names: &Names, db: u32, pins: &[Pin]) -> Option<String> {

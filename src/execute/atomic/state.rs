@@ -23,6 +23,8 @@ pub struct State {
     pub(super) rescues: IntCounterVec,
     pub(super) copied_bytes: IntCounter,
     pub(super) slow_scripts: IntCounter,
+    /// The latest log line about one.
+    pub slow_script: parking_lot::Mutex<Option<String>>,
 }
 
 impl State {
@@ -35,10 +37,11 @@ impl State {
                 "atomic_in_force",
                 "Whether this proxy has keyspace.atomic, and all others have it too.",
             ),
-            transactions: metrics.counters(
+            transactions: metrics.counters_by(
                 "atomic_transactions_total",
                 "Commands on atomic keys that locked their slots.",
-                &["command"],
+                "command",
+                &["exec"],
             ),
             waits: metrics.counter(
                 "atomic_waits_total",
@@ -60,6 +63,7 @@ impl State {
                 "atomic_copied_bytes_total",
                 "Bytes of values that were copied for scripts and commands on atomic keys.",
             ),
+            slow_script: Default::default(),
             slow_scripts: metrics.counter(
                 "atomic_slow_scripts_total",
                 "Scripts on atomic keys that ran several times or copied much. A group is faster.",

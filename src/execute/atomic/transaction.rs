@@ -263,11 +263,13 @@ fn note_cost(nodes: &Nodes<'_>, steps: &[Step], copies: &Copies<'_>) {
         let keys = copies.used_keys();
         let remedy =
             across::remedy(&script.context, &Vec::from_iter(keys.iter().map(Vec::as_slice)));
-        tracing::info!(
+        let line = format!(
             "a script on {} atomic keys ran {} times and copied {} bytes; to make it much faster, {remedy}",
             keys.len(),
             copies.reruns + 1,
             copies.bytes
         );
+        tracing::info!("{line}");
+        *nodes.state().slow_script.lock() = Some(line);
     }
 }

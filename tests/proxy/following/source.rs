@@ -98,7 +98,7 @@ fn what_the_cluster_would_refuse_is_counted_and_logged() {
     ]);
     assert_eq!(proxy.metric("slotmux_would_refuse_total", &[]), 0.0);
 
-    client.pipeline(["MSETNX d 1 e 2", "SWAPDB 1 2", "WATCH a", "MULTI", "INCR b", "EXEC"]);
+    client.pipeline(["MSETNX d 1 e 2", "SWAPDB 1 2", "WATCH a c", "MULTI", "INCR b", "EXEC"]);
     assert_eq!(client.ok("EVAL return(1) 2 a b"), 1);
     assert_eq!(["msetnx", "swapdb", "exec", "eval"].map(count), [1.0; 4]);
     assert_eq!(proxy.metric("slotmux_would_refuse_total", &[]), 4.0);

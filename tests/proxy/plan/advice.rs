@@ -2,6 +2,16 @@
 
 use super::*;
 
+#[test]
+fn atomic_is_offered_where_a_pin_would_take_one_shard() {
+    let cluster = Cluster::start();
+    let proxy = Proxy::start(&cluster);
+    let error = proxy.client().call("MSETNX account:17 1 account:18 2");
+    assert_says(error.error(), r#"add {prefixes: ["account:"]} to keyspace.atomic"#);
+    let error = proxy.client().call("MSETNX lock:17 1 lock-signal:17 2");
+    assert!(!error.error().contains("atomic"), "{error:?}");
+}
+
 fn with_pins(cluster: &Cluster, pins: &str) -> Proxy {
     Proxy::with_config(cluster, &format!("keyspace: {{pins: [{pins}]}}"))
 }

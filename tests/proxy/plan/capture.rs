@@ -27,7 +27,10 @@ fn plan(capture: impl AsRef<[u8]>, code: i32) -> Slotmux {
 fn many_accounts_get_atomic_and_a_queue_that_all_jobs_pass_keeps_its_pin() {
     let script = |first: &str, second: &str| {
         format!(
-            "1700000000.0 [0 10.0.0.7:5000] \"evalsha\" \"00\" \"2\" \"{first}\" \"{second}\"\n"
+            r#"1700000000.0 [0 10.0.0.7:5000] "evalsha" "00" "2" "{first}" "{second}"
+1700000000.0 [0 lua] "incr" "{first}"
+1700000000.0 [0 lua] "incr" "{second}"
+"#
         )
     };
     let mut random = fastrand::Rng::with_seed(1);
