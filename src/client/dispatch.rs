@@ -275,6 +275,15 @@ impl<'a> Dispatcher<'a> {
                 self.reply(label, commands::ping(client, command, request))
             }
             Kind::Local(Local::Echo) if !has_user => self.reply(label, Reply::bulk(request.arg(1))),
+            Kind::Local(Local::Multi) if !has_user => {
+                self.reply(label, client.transaction.open(context))
+            }
+            Kind::Local(Local::Exec) if !has_user && self.sender().takes_transactions() => {
+                let sent = client
+                    .transaction
+                    .forward(context, |it| self.sender().whole(label, it).is_some());
+                sent.map_or_else(operation, |is_sent| is_sent.then_some(()).into())
+            }
             Kind::Local(Local::Subscription(kind)) => {
                 client.subscriber.change(context, kind, call()).then_some(()).into()
             }

@@ -106,12 +106,17 @@ impl Gateway {
     ) -> Result<Result<Reply, Refusal>, Failure> {
         match &outcome {
             Outcome::Lost => after_loss(query.effect).map_err(|it| self.cluster.count(it))?,
-            Outcome::Replied(reply) if *reply == UNWRAPPED => {
-                self.cluster.discovery.relearn_commands()
-            }
+            Outcome::Replied(reply) => self.learn_from(reply.raw()),
             _ => {}
         }
         Ok(outcome.or_refusal(node))
+    }
+
+    /// A reply can show that a node has begun to refuse MULTI.
+    pub fn learn_from(&self, reply: &[u8]) {
+        if UNWRAPPED.raw() == reply {
+            self.cluster.discovery.relearn_commands();
+        }
     }
 
     /// The error for a query of several commands, if it must not be sent. Without MULTI they would

@@ -118,6 +118,11 @@ impl Link {
         self.enqueue(request, 0, receiver, ticket);
     }
 
+    /// Like [`Self::send`], for several commands of which the last one's reply is wanted.
+    pub fn send_query(&self, query: &Query, receiver: Rc<dyn Receiver>, ticket: u64) {
+        self.enqueue(Piece::of(&query.bytes), query.commands - 1, receiver, ticket);
+    }
+
     /// Like [`Self::send`], for a receiver that may send many commands in a row.
     #[inline(always)]
     pub fn send_for(

@@ -230,11 +230,18 @@ pub fn is_http(request: Request<'_>) -> bool {
     request.is(0, "post") || request.is(0, "host:")
 }
 
-/// A name of up to eight bytes with its letters in lower case, and its place among the shortcuts.
+/// A name of three to eight bytes with its letters in lower case, and its place among the shortcuts.
 #[inline(always)]
 fn pack(name: &[u8]) -> Option<(u64, usize)> {
-    let word = (name.len() <= 8)
-        .then(|| name.iter().fold(0, |word, byte| word << 8 | u64::from(byte | 0x20)))?;
+    // Two loads that may overlap take the place of a loop over the bytes.
+    let word = match (name, name.first_chunk(), name.last_chunk()) {
+        (&[a, b, c], ..) => u64::from(u32::from_le_bytes([a, b, c, 0]) | 0x20_2020),
+        (_, Some(first), Some(last)) if name.len() <= 8 => {
+            let lower = |half: &[u8; 4]| u64::from(u32::from_le_bytes(*half) | 0x2020_2020);
+            lower(first) | lower(last) << (8 * (name.len() - 4))
+        }
+        _ => return None,
+    };
     Some((word, (word.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - SHORTCUTS.ilog2())) as usize))
 }
 

@@ -88,9 +88,23 @@ impl Split {
     }
 
     /// Merges the encoded replies to the parts, given in the parts' order. An error wins.
-    pub fn merge<'a>(&self, replies: impl Iterator<Item = &'a [u8]>, out: &mut Vec<u8>) {
+    pub fn merge<'a>(
+        &self,
+        replies: impl ExactSizeIterator<Item = &'a [u8]> + Clone,
+        out: &mut Vec<u8>,
+    ) {
         let mut elements =
             vec![&b""[..]; if self.merge == Merge::Elements { self.keys.len() } else { 0 }];
+        // Usually each key is a part of its own, and each reply one element.
+        let mut place = |(&(_, number), reply): (&(Slot, u32), &'a [u8])| {
+            reply.strip_prefix(b"*1\r\n").map(|it| elements[number as usize] = it).is_some()
+        };
+        if self.merge == Merge::Elements
+            && replies.len() == self.keys.len()
+            && self.keys.iter().zip(replies.clone()).all(&mut place)
+        {
+            return put_elements(&elements, out);
+        }
         let (mut sum, mut answer) = (0i64, None);
         let mut replies = self.parts().zip(replies).enumerate();
         while let Some((number, (part, reply))) = replies.next() {
@@ -118,13 +132,15 @@ impl Split {
         match self.merge {
             Merge::AllOk => out.put_raw(answer.unwrap_or(b"+OK\r\n")),
             Merge::Sum => out.put_integer(sum),
-            Merge::Elements => {
-                out.put_array(elements.len());
-                out.reserve(elements.iter().map(|element| element.len()).sum());
-                elements.iter().for_each(|element| out.put_raw(element));
-            }
+            Merge::Elements => put_elements(&elements, out),
         }
     }
+}
+
+fn put_elements(elements: &[&[u8]], out: &mut Vec<u8>) {
+    out.put_array(elements.len());
+    out.reserve(elements.iter().map(|element| element.len()).sum());
+    elements.iter().for_each(|element| crate::net::append(out, element));
 }
 
 impl Part<'_> {

@@ -67,7 +67,8 @@ pub fn prepare(context: &Context, call: Call) -> Result<Call, Reply> {
     if context.snapshot.rehearsal.is_some() {
         let as_it_is = context.is_standalone().then(|| standalone::prepare(context, call.clone()));
         let as_it_is = as_it_is.transpose()?;
-        if !call.command.is_simple() {
+        // A WATCH is judged with its EXEC.
+        if !call.command.is_simple() && !matches!(call.command.kind, Kind::Local(_)) {
             context.rehearse(&call.command.name, |context| try_out(context, &call));
         }
         if let Some(call) = as_it_is {
@@ -153,6 +154,7 @@ pub fn amend(caller: &Caller, command: &Command, request: &[u8], reply: &[u8]) -
     match command.kind {
         Kind::Publish => pubsub::amend_publish(caller, command, request, reply),
         Kind::Script(_) => scripts::amend(caller, request, reply),
+        Kind::Local(crate::command::Local::Exec) => transaction::amend(caller, reply),
         Kind::Wide(wide) if caller.cluster().view().is_standalone => {
             standalone::amend(&caller.context(), wide, reply)
         }

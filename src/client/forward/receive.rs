@@ -169,8 +169,10 @@ fn count(
     if has_failed {
         worker.note_error(reply);
     }
-    if worker.slowlog.admits(micros) {
-        log_slow(client, request, micros);
+    match command.kind {
+        _ if !worker.slowlog.admits(micros) => {}
+        Kind::Local(_) => client.log_slow(command, [&b"EXEC"[..]].into_iter(), micros),
+        _ => log_slow(client, request, micros),
     }
 }
 

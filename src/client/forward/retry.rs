@@ -26,6 +26,9 @@ pub async fn recover(client: Rc<Client>) {
     let commands = context.commands();
     socket.pipeline(|it| {
         it.begin_recovery(|label, request| {
+            if let Some(exec) = label.command.filter(|it| is_exec(it)) {
+                return execute::transaction::as_call(commands, exec, &request);
+            }
             let request = RequestBuf::decode(request).expect("it was parsed or encoded before");
             let command = commands.find(request.view()).or(label.command);
             Call::new(command.expect("a forwarded request has a command"), request)
@@ -58,6 +61,11 @@ pub async fn recover(client: Rc<Client>) {
     if room.side_lane.is_some() || room.overdraft.is_some() {
         until_read(socket).await;
     }
+}
+
+/// Its request is a whole transaction.
+fn is_exec(command: &crate::command::Command) -> bool {
+    command.kind == crate::command::Kind::Local(crate::command::Local::Exec)
 }
 
 /// Returns the request's slot.
@@ -130,6 +138,9 @@ async fn send_alone(
     };
     step.fate = Fate::Ran(match reply {
         Some(reply) => reply,
+        None if is_exec(step.call.command) => {
+            execute::transaction::run_whole(context, &step.call).await
+        }
         None => execute::run(context, &step.call, None).await,
     });
     Ok(())

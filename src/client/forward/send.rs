@@ -168,6 +168,38 @@ impl Sender<'_> {
         Some(())
     }
 
+    /// Otherwise some feature must see each of a transaction's commands, or choose its link.
+    pub fn takes_transactions(self) -> bool {
+        let (client, worker) = (self.client, self.client.worker());
+        !(worker.executor.spreads_hot_keys
+            || worker.nodes_have_limits.get()
+            || client.tracking.is_on()
+            || client.socket.pipeline(|it| it.has_special_links()))
+    }
+
+    /// Forwards MULTI, its commands and EXEC as one request.
+    pub fn whole(self, label: Label, whole: &execute::transaction::Whole<'_>) -> Sent {
+        let (socket, slot, request) = (&self.client.socket, whole.slot, &whole.query.bytes);
+        let label = Label { slot, is_write: true, needs_amending: true, ..label };
+        let mut keys = Vec::from_iter(whole.calls.iter().flat_map(|call| call.keys()));
+        keys.sort_unstable();
+        keys.dedup();
+        let likeness = (keys.len() > 1).then(|| hash_of(keys.into_iter()));
+        socket.pipeline(|it| !it.must_wait(label, likeness)).then_some(())?;
+        self.make_way([slot].into_iter())?;
+        whole.calls.iter().for_each(|call| self.context.before_sending(call));
+        let (way, bytes) =
+            (if likeness.is_some() { Way::Fragile(likeness) } else { Way::Plain }, request.len());
+        let sent = socket.pipeline(|it| it.send(label, LinkSet::MAIN, way, bytes));
+        match (sent, self.context.gateway.direct_link(LinkSet::MAIN, slot)) {
+            (Ok(ticket), Some(link)) => link.send_query(&whole.query, self.client.clone(), ticket),
+            (Ok(ticket) | Err(ticket), _) => {
+                set_aside(socket, ticket, Piece::of(request), Fate::NotRun, 0)
+            }
+        }
+        Some(())
+    }
+
     /// Forwards one part of a fan-out for each slot.
     pub fn split(self, label: Label, request: Request<'_>, split: Split) -> Sent {
         let socket = &self.client.socket;
@@ -376,11 +408,14 @@ fn piece_of(request: Request<'_>) -> Piece<'_> {
 }
 
 fn likeness_of(call: &Call) -> u64 {
-    let mut hasher = DefaultHasher::new();
-    if matches!(call.command.kind, Kind::Script(_)) && scripts::is_guarded(call) {
-        call.slot().hash(&mut hasher);
-    } else {
-        call.keys().for_each(|key| key.hash(&mut hasher));
+    match matches!(call.command.kind, Kind::Script(_)) && scripts::is_guarded(call) {
+        true => hash_of(call.slot().into_iter()),
+        false => hash_of(call.keys()),
     }
+}
+
+fn hash_of(parts: impl Iterator<Item: Hash>) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    parts.for_each(|part| part.hash(&mut hasher));
     hasher.finish()
 }

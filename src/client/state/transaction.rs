@@ -92,6 +92,28 @@ impl Transaction {
         error
     }
 
+    pub fn open(&self, context: &Context) -> Reply {
+        let mut state = self.state.take().unwrap_or_default();
+        let reply = state.multi(context);
+        self.put_back(state);
+        reply
+    }
+
+    /// Gives the transaction to `send` if it can go as one request, and ends it if that returns true.
+    pub fn forward(
+        &self,
+        context: &Context,
+        send: impl FnOnce(&transaction::Whole<'_>) -> bool,
+    ) -> Option<bool> {
+        let mut state = self.state.take()?;
+        let is_sent = state.whole(context).as_ref().map(send);
+        if is_sent == Some(true) {
+            state.end();
+        }
+        self.put_back(state);
+        is_sent
+    }
+
     /// MULTI, EXEC, DISCARD, WATCH and UNWATCH.
     pub async fn run(&self, host: &impl Host, local: Local, call: Call) -> Reply {
         let (mut state, usage) = (self.state.take().unwrap_or_default(), &self.socket.usage);

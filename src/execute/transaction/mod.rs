@@ -4,13 +4,17 @@
 //! share a slot, and otherwise one for each slot and phase (see [`plan`]).
 
 mod atomic;
+mod errors;
 mod exec;
 mod plan;
 mod results;
 mod step;
 mod watch;
+mod whole;
 
+pub use errors::amend;
 pub use exec::Host;
+pub use whole::{Whole, as_call, run as run_whole};
 
 use self::step::{NOT_ALLOWED, Step};
 use self::watch::{ENTRY_OVERHEAD, Watch};
@@ -101,6 +105,14 @@ impl Transaction {
         if let Some(queue) = &mut self.queue {
             **queue = Queue { has_failed: true, ..Queue::default() };
         }
+    }
+
+    /// What EXEC would send, if it can be pipelined.
+    pub fn whole(&self, context: &Context) -> Option<Whole<'_>> {
+        let queue = self.queue.as_ref().filter(|_| !self.is_watching())?;
+        let is_ready = !queue.has_failed && queue.switches == context.settings().in_force.switches;
+        (is_ready && queue.bytes < crate::net::LARGE / 2)
+            .then(|| Whole::of(context, &queue.steps))?
     }
 
     pub async fn exec(&mut self, host: &impl Host) -> Reply {

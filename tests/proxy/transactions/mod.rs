@@ -5,6 +5,7 @@ mod cluster_events;
 mod databases;
 mod denied;
 mod one_slot;
+mod pipelined;
 mod random;
 mod scripts;
 mod watch;
