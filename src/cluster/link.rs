@@ -298,7 +298,6 @@ impl Link {
         let (queue, now) = (&mut *self.queue.borrow_mut(), self.wire.reactor().now());
         self.last_progress.set(now);
         let round_trip = queue.oldest().map(|oldest| now - oldest.since);
-        round_trip.inspect(|micros| self.wire.reactor().pacer.note_round_trip(*micros));
         let (in_flight, mut largest) = (queue.backlog.len(), 0);
         let waiting = in_flight + self.held_back.borrow().len();
         frames.for_each_left(
@@ -321,6 +320,7 @@ impl Link {
         }
         let answered = in_flight - queue.backlog.len();
         if let Some(micros) = round_trip.filter(|_| answered > 0) {
+            self.wire.reactor().pacer.note_replies(answered as u64, micros);
             queue.round_trip = Some(queue.round_trip.map_or(micros, |least| least.min(micros)));
         }
         largest = largest.max(frames.needed);

@@ -13,9 +13,9 @@ const WINDOW: u64 = 4000;
 const ROUND_TRIP_SHARES: u64 = 2;
 /// A spacing that would gather fewer reads from clients is not worth its delay.
 const LEAST_READS_PER_TURN: u64 = 2;
-/// Below so many reads within the widest spacing, a worker has CPU to spare, and latency matters
-/// more. By default that is 25,000 a second.
-const BUSY_READS: u64 = 5;
+/// Below so many replies from nodes within the widest spacing, a worker has CPU to spare, and latency
+/// matters more. By default that is 25,000 a second.
+const BUSY_REPLIES: u64 = 5;
 /// A sleep of fewer microseconds costs more than it saves.
 const SHORTEST_PAUSE: u64 = 20;
 
@@ -28,6 +28,7 @@ pub struct Pacer {
     turn_began: Cell<Option<u64>>,
     window_began: Cell<u64>,
     client_reads: Cell<u64>,
+    replies: Cell<u64>,
     was_busy: Cell<bool>,
     round_trips: Cell<u64>,
     round_trip_time: Cell<u64>,
@@ -43,8 +44,10 @@ impl Pacer {
         self.client_reads.update(|reads| reads + 1);
     }
 
+    /// Takes the replies that arrived together, and the age of their oldest request.
     #[inline]
-    pub fn note_round_trip(&self, micros: u64) {
+    pub fn note_replies(&self, count: u64, micros: u64) {
+        self.replies.update(|replies| replies + count);
         // One slow command must not outweigh many quick ones.
         let counted = micros.min(2 * ROUND_TRIP_SHARES * self.limit.get());
         self.round_trips.update(|count| count + 1);
@@ -70,12 +73,12 @@ impl Pacer {
     fn spacing_for(&self, window: u64) -> u64 {
         let round_trip = self.round_trip_time.take().checked_div(self.round_trips.take());
         let spacing = self.limit.get().min(round_trip.unwrap_or(0) / ROUND_TRIP_SHARES);
-        let reads = self.client_reads.take();
-        let reads_within = |micros| reads.saturating_mul(micros) / window;
+        let within = |count: u64, micros| count.saturating_mul(micros) / window;
         // One busy window can be chance, or the end of a stall.
-        let is_busy = reads_within(self.limit.get()) >= BUSY_READS;
+        let is_busy = within(self.replies.take(), self.limit.get()) >= BUSY_REPLIES;
         let stays_busy = self.was_busy.replace(is_busy) && is_busy;
-        if stays_busy && reads_within(spacing) >= LEAST_READS_PER_TURN { spacing } else { 0 }
+        let gathers = within(self.client_reads.take(), spacing) >= LEAST_READS_PER_TURN;
+        if stays_busy && gathers { spacing } else { 0 }
     }
 }
 
@@ -85,12 +88,22 @@ mod tests {
 
     /// The pause after a turn of `busy`, once clients have sent a request every `gap` for a while.
     fn pause(limit: u64, gap: u64, round_trip: u64, busy: u64) -> Option<u128> {
+        pause_in_pipelines(1, limit, gap, round_trip, busy)
+    }
+
+    fn pause_in_pipelines(
+        length: u64,
+        limit: u64,
+        gap: u64,
+        round_trip: u64,
+        busy: u64,
+    ) -> Option<u128> {
         let pacer = Pacer::default();
         pacer.set_limit(Duration::from_micros(limit));
         let window = |end| {
             for _ in 0..WINDOW / gap {
                 pacer.note_client_read();
-                pacer.note_round_trip(round_trip);
+                pacer.note_replies(length, round_trip);
             }
             pacer.note_time(end);
             pacer.end_turn(|| end + busy).map(|pause| pause.as_micros())
@@ -110,6 +123,7 @@ mod tests {
     fn a_lone_client_is_never_delayed() {
         for round_trip in [20, 100, 500, 2000] {
             assert_eq!(pause(200, round_trip, round_trip, 0), None, "{round_trip}");
+            assert_eq!(pause_in_pipelines(100, 200, round_trip, round_trip, 0), None);
         }
     }
 
@@ -117,6 +131,7 @@ mod tests {
     fn a_moderate_rate_is_not_delayed_however_far_the_nodes_are() {
         assert_eq!(pause(200, 50, 5000, 0), None);
         assert_eq!(pause(200, 40, 5000, 0), Some(200));
+        assert_eq!(pause_in_pipelines(32, 200, 80, 5000, 0), Some(200));
     }
 
     #[test]
@@ -129,7 +144,7 @@ mod tests {
         let pacer = Pacer::default();
         pacer.set_limit(Duration::from_micros(200));
         let turn = |now| {
-            pacer.note_round_trip(5000);
+            pacer.note_replies(1000, 5000);
             pacer.note_time(now);
             pacer.end_turn(|| now)
         };
