@@ -194,6 +194,16 @@ impl ReplyOrder {
             return out.put(frame);
         }
         self.held_bytes += frame.len();
+        // Such frames in a row share a place, which leaves the window to requests for the nodes.
+        let newest = self.tickets().end - 1;
+        if let (Label { is_silent: false, part: 0, .. }, Place::Stashed(range)) =
+            &mut self.places[newest]
+            && range.end as usize == self.stash.len()
+            && range.len() + frame.len() <= LONGEST_STASHED
+        {
+            append(&mut self.stash, &frame);
+            return range.end = self.stash.len() as u32;
+        }
         let place = Place::hold(frame, &mut self.stash);
         *self.places.push().1 = (Label::default(), place);
     }
