@@ -147,9 +147,22 @@ pub struct Scan {
     pub scanned: u64,
 }
 
+/// A server takes about a millisecond for a SCAN of so many keys, and serves nobody else meanwhile.
+const PAGE_KEYS: usize = 2000;
+
 impl Scan {
-    /// The next page, or `None` at the end. After a failure, the same page can be asked for again.
+    /// About so many keys, or `None` at the end. After a failure, the same can be asked for again.
     pub async fn next(&mut self, count: usize) -> Result<Option<Vec<Name>>, Error> {
+        let pages = count.div_ceil(PAGE_KEYS).max(1);
+        let Some(mut names) = self.page(count / pages).await? else { return Ok(None) };
+        for _ in 1..pages {
+            let Ok(Some(more)) = self.page(count / pages).await else { break };
+            names.extend(more);
+        }
+        Ok(Some(names))
+    }
+
+    async fn page(&mut self, count: usize) -> Result<Option<Vec<Name>>, Error> {
         let Some((master, db, cursor)) = self.cursors.front().cloned() else { return Ok(None) };
         let gateway = self.end.gateway.cluster.gateway(&Profile { db, ..Profile::default() });
         let scan = Query::read(&["SCAN", &cursor.to_string(), "COUNT", &count.to_string()]);

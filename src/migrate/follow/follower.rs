@@ -3,6 +3,7 @@
 //! A key is read only after changes have begun to be heard, and again after each change. So when a
 //! pass has ended and no change waits, the copy is right. Whatever breaks that starts a new pass.
 
+use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::rc::Rc;
 use std::sync::Arc;
@@ -22,8 +23,10 @@ use super::functions;
 use crate::fleet::Progress;
 
 /// While one lane waits for a server, the others work.
-const LANES: usize = 3;
-const LANE_KEYS: usize = 1500;
+const LANES: usize = 4;
+/// A step has several parts for each lane, so that the lanes do not all wait for the same server.
+const PART_KEYS: usize = 750;
+const STEP_KEYS: usize = 24 * PART_KEYS;
 /// A key with a larger dump is left alone for [`REST_PER_MEGABYTE`] after it has been copied.
 const LARGE_DUMP: usize = 64 << 10;
 const REST_PER_MEGABYTE: Duration = Duration::from_secs(1);
@@ -132,7 +135,7 @@ impl Follower {
         if self.changed.is_empty() {
             self.collect_changes(false).await?;
         }
-        let count = self.changed.len().min(self.pace.portion(LANES * LANE_KEYS));
+        let count = self.changed.len().min(self.pace.portion(STEP_KEYS));
         self.pace.admit(count).await;
         self.sync_changed(count, Mode::Copy).await?;
         Ok(self.advance_pass().await? || count > 0)
@@ -263,7 +266,7 @@ impl Follower {
             self.begin_pass(mode).await?;
         }
         let (Some(pass), copier) = (&mut self.pass, self.copier.clone()) else { return Ok(false) };
-        let (count, (names, is_sweep)) = (self.pace.portion(LANES * LANE_KEYS), &pass.listed);
+        let (count, (names, is_sweep)) = (self.pace.portion(STEP_KEYS), &pass.listed);
         self.pace.admit(names.len()).await;
         let work = async {
             let names = match is_sweep {
@@ -333,7 +336,7 @@ impl Follower {
                 }
                 None => true,
             });
-            for some in streams.chunks(LANES * LANE_KEYS) {
+            for some in streams.chunks(STEP_KEYS) {
                 let done = sync(&self.copier, &mut self.lanes, some, Mode::Streams).await?;
                 self.note(done);
             }
@@ -353,7 +356,7 @@ impl Follower {
     pub async fn catch_up(&mut self) -> Result<(), Error> {
         self.drain().await?;
         while !self.changed.is_empty() {
-            self.sync_changed(self.changed.len().min(LANES * LANE_KEYS), Mode::Copy).await?;
+            self.sync_changed(self.changed.len().min(STEP_KEYS), Mode::Copy).await?;
         }
         self.sync_unreported(true).await
     }
@@ -433,9 +436,17 @@ async fn sync(
     names: &[Name],
     mode: Mode,
 ) -> Result<Vec<Done>, Error> {
-    let parts = names.chunks(names.len().div_ceil(lanes.len()).max(LANE_KEYS / 4));
-    let done =
-        try_join_all(parts.zip(lanes).map(|(part, lane)| copier.sync(lane, part, mode))).await?;
+    let size = names.len().div_ceil(lanes.len()).clamp(PART_KEYS / 2, PART_KEYS);
+    let parts = RefCell::new(names.chunks(size));
+    let next = || parts.borrow_mut().next();
+    let done = try_join_all(lanes.iter_mut().map(async |lane| {
+        let mut done = Vec::new();
+        while let Some(part) = next() {
+            done.extend(copier.sync(lane, part, mode).await?);
+        }
+        Ok::<_, Error>(done)
+    }))
+    .await?;
     Ok(done.into_iter().flatten().collect())
 }
 
