@@ -18,14 +18,19 @@ pub fn run(_: &Options, testbed: &Testbed, contenders: &[Contender]) -> Result<(
     let mut rows = Vec::new();
     for contender in contenders {
         let proxy = contender.start(testbed)?;
-        let (alone, before) = settled_kib(&proxy)?;
+        let (resident, own) = settled_kib(&proxy)?;
+        // What the first requests set up, such as links and read buffers, is no cost of each client.
+        drop(proxy.set_keys(&Vec::from_iter((0..CLIENTS).map(|n| format!("client:{n}"))), "x")?);
+        let before = settled_kib(&proxy)?.1;
         // One request each, as a proxy may allocate a client's buffers at first use.
         let clients = (0..CLIENTS).map(|n| proxy.set_keys(&[format!("client:{n}")], "x"));
         let _clients = clients.collect::<Result<Vec<_>>>()?;
         let per_client = (settled_kib(&proxy)?.1 - before) / f64::from(CLIENTS);
-        rows.push([proxy.name, format!("{:.1}", alone / 1024.0), format!("{per_client:.1}")]);
+        let figures = [resident / 1024.0, own / 1024.0, per_client].map(|it| format!("{it:.1}"));
+        let [resident, own, per_client] = figures;
+        rows.push([proxy.name, resident, own, per_client]);
     }
-    print_table(["Proxy", "Idle RSS, MiB", "Per idle client, KiB"], 1, &rows);
+    print_table(["Proxy", "Idle RSS, MiB", "Anonymous, MiB", "Per idle client, KiB"], 1, &rows);
     Ok(())
 }
 
