@@ -212,7 +212,7 @@ impl Link {
                 self.last_progress.set(self.wire.reactor().now());
             }
             let own = (held.requester.name(), held.requester.since);
-            if batch.replace(own) != Some(own) {
+            if batch.replace(own) != Some(own) || held.requester.earlier_replies > 0 {
                 self.begin_batch(queue, held.requester);
             }
             queue.backlog.push(held.ticket, Piece::of(&held.request), &self.wire);

@@ -52,6 +52,46 @@ fn they_run_once_and_in_order_while_their_slot_moves() {
 }
 
 #[test]
+fn they_get_their_own_replies_after_waiting_for_room_on_the_link() {
+    // With so little memory, a link starts with one request in flight.
+    let both = Differential::with_config("clients: {memory_limit: 32mb}");
+    let commands = ["MULTI", "INCR a", "PTTL a", "EXEC", "GET a"].repeat(50);
+    both.compare(|pair| drop(pair.check_pipeline(commands.iter().copied())));
+}
+
+#[test]
+fn a_lost_reply_is_an_error_and_nothing_runs_twice() {
+    let cluster = Cluster::start();
+    let relay = cluster.put_behind_relay(cluster.owner_of_key("a"));
+    let proxy = Proxy::start(&cluster);
+    let mut client = proxy.client();
+    client.ok("SET a 0");
+    relay.drop_reply_to("EXEC");
+    let replies = client.pipeline(["MULTI", "INCR a", "INCR a", "EXEC"]);
+    assert!(replies[3].error().contains("outcome is unknown"), "{replies:?}");
+    assert_eq!(client.pipeline(["MULTI", "INCR a", "EXEC"])[2].items(), [3]);
+}
+
+#[test]
+fn one_that_a_node_refuses_to_queue_leaves_the_others_alone() {
+    let cluster = Cluster::start();
+    let proxy = Proxy::start(&cluster);
+    let mut client = proxy.client();
+    for (setting, refused, cause) in [
+        ("ACL SETUSER default -append", "APPEND a 0", "NOPERM"),
+        ("CONFIG SET maxmemory 1", "INCR a", "OOM"),
+    ] {
+        client.ok("SET a 1");
+        cluster.client_for("a").ok(setting);
+        let commands = format!("MULTI|DEL a|{refused}|EXEC|GET a|MULTI|INCR b|EXEC|DEL b");
+        let replies = client.pipeline(commands.split('|'));
+        let error = replies[3].error();
+        assert!(error.starts_with("EXECABORT") && error.contains(cause), "{error}");
+        assert!(replies[4] == "1" && replies[7].items() == [1], "{replies:?}");
+    }
+}
+
+#[test]
 fn their_errors_name_the_clients_own_keys() {
     compare_script(
         "SELECT 1
