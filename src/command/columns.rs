@@ -37,7 +37,7 @@ pub struct Flags {
     pub names_in_reply: bool,
     /// Its arguments are keys and values, which a server counts only when it runs the command.
     pub pairs: bool,
-    /// As a write, it usually answers with stored values rather than with a status or a count.
+    /// It usually answers with stored values rather than with a status or a count.
     pub returns_data: bool,
     /// It is refused only because a cluster has several nodes.
     pub suits_standalone: bool,

@@ -52,7 +52,9 @@ impl Command {
         };
         special::row(name).iter().for_each(|column| command.set(*column));
         let is_script = matches!(command.kind, Kind::Script(_));
-        command.flags.returns_data = is_script || special::returns_data(name);
+        command.flags.returns_data = is_script
+            || special::returns_data(name)
+            || command.flags.read_only && !special::only_measures(name);
         command.flags.wakes |= is_script && !flags.read_only;
         if command.keys.is_empty() {
             command.across_slots = AcrossSlots::Refuse;
@@ -122,6 +124,11 @@ impl Command {
     /// the server rejects the request.
     pub fn find_keys(&self, request: Request<'_>, found: &mut Vec<KeyPosition>) {
         self.keys.find(request, found);
+    }
+
+    /// Whether the request's reply can hold stored values, as it does for SET with GET.
+    pub fn may_return_data(&self, request: Request<'_>) -> bool {
+        self.flags.returns_data || (3..request.arg_count()).any(|index| request.is(index, "get"))
     }
 
     /// Whether the request can wait for data. XREAD and XREADGROUP do so only with BLOCK.

@@ -322,6 +322,13 @@ pub fn has_plain_replies(category: &str) -> bool {
     matches!(category, "@string" | "@list" | "@hash" | "@keyspace" | "@bitmap" | "@hyperloglog")
 }
 
+/// Whether a read answers with a number or a word, however much its key holds.
+pub fn only_measures(name: &str) -> bool {
+    ["ttl", "time", "len", "card", "count", "exists", "ismember", "zscore", "rank", "type"]
+        .iter()
+        .any(|ending| name.ends_with(ending))
+}
+
 /// Whether a write is likely to answer with stored values. The words cover modules' commands too.
 pub fn returns_data(name: &str) -> bool {
     ["get", "pop", "lmove", "read", "claim", "sort", "radius"]

@@ -295,11 +295,10 @@ impl Sender<'_> {
         if gateway.profile.tracking {
             return Some(LinkSet::MAIN);
         }
-        let has_get_option = || (3..request.arg_count()).any(|index| request.is(index, "get"));
         let risk = match command.flags.read_only && !matches!(command.kind, Kind::Script(_)) {
             true if follows_write => Risk::ReadAfterWrite,
             true => Risk::Read,
-            false if command.flags.returns_data || has_get_option() => Risk::WriteWithData,
+            false if command.may_return_data(request) => Risk::WriteWithData,
             false => Risk::Write,
         };
         self.client.socket.choose_links(risk, gateway)

@@ -1,6 +1,7 @@
 //! A transaction as one request, which is pipelined like a plain command.
 //!
-//! That suits the usual one: writes to one slot, no WATCH, and replies that hold no key names.
+//! That suits the usual one: writes to one slot, no WATCH, and replies that hold no key names and no
+//! values. The reply to a write cannot be shed, so large ones must come one at a time.
 
 use bytes::Bytes;
 
@@ -22,7 +23,7 @@ impl<'a> Whole<'a> {
     pub(super) fn of(context: &Context, steps: &'a [Step]) -> Option<Self> {
         let Route::Slot(slot, _) = steps.first()?.route else { return None };
         let calls = steps.iter().map(|step| match &step.route {
-            Route::Slot(own, call) if *own == slot && is_plain(step.original.command) => Some(call),
+            Route::Slot(own, call) if *own == slot && is_plain(&step.original) => Some(call),
             _ => None,
         });
         let calls = calls.collect::<Option<Vec<_>>>()?;
@@ -36,8 +37,10 @@ impl<'a> Whole<'a> {
     }
 }
 
-fn is_plain(command: &Command) -> bool {
+fn is_plain(call: &Call) -> bool {
+    let command = call.command;
     command.kind == Kind::Keyed
+        && !command.may_return_data(call.view())
         && !(command.needs_amending() || command.flags.names_in_reply || command.flags.hides_keys)
         && command.across_slots != AcrossSlots::FirstOf
 }

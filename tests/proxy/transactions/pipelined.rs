@@ -60,6 +60,21 @@ fn they_get_their_own_replies_after_waiting_for_room_on_the_link() {
 }
 
 #[test]
+fn those_that_return_values_wait_for_their_client_to_read() {
+    let cluster = Cluster::start();
+    let proxy = Proxy::with_config(&cluster, "clients: {memory_limit: 32mb}");
+    let mut node = cluster.client_for("a");
+    node.ok("SETRANGE a 4000000 x");
+    let (mut client, mut other) = (proxy.client(), proxy.client());
+    let count = client.send_all(["MULTI", "INCR {a}runs", "GET a", "EXEC"].repeat(20));
+    eventually("one has run", || !node.call("GET {a}runs").is_nil());
+    // Each of these stands in line behind what the first client has in flight.
+    (0..20).for_each(|_| drop(other.ok("INCR {a}other")));
+    assert!(node.call("GET {a}runs").text().parse::<u32>().unwrap() < 15);
+    assert_eq!(client.replies(count)[count - 1].items()[0], 20);
+}
+
+#[test]
 fn a_lost_reply_is_an_error_and_nothing_runs_twice() {
     let cluster = Cluster::start();
     let relay = cluster.put_behind_relay(cluster.owner_of_key("a"));
