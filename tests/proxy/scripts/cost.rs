@@ -22,7 +22,7 @@ const ONLY_PASS_KEYS: [&str; 9] = [
     "return redis.call('xpending', KEYS[1], 'nobody')",
 ];
 
-const SEE_NAMES: [&str; 22] = [
+const SEE_NAMES: [&str; 24] = [
     "return KEYS",
     "return KEYS[1]",
     "local key = KEYS[1] return {key}",
@@ -45,6 +45,8 @@ const SEE_NAMES: [&str; 22] = [
     "redis.call('rpush', KEYS[1], 1) return redis.call('blpop', KEYS[1], 0)",
     "return _G['KE' .. 'YS'][1]",
     "return redis.call(('SET'):lower(), KEYS[1], KEYS[1])",
+    "local arg = KEYS local function add(...) redis.call('incr', arg[1]) end add(ARGV[2])",
+    "local self, t = KEYS[2], {} function t:add() redis.call('incr', self) end t.add(ARGV[2])",
 ];
 
 /// Also compares the replies and the data with a server's.

@@ -152,10 +152,14 @@ impl<'a> Parser<'a> {
         } else if self.take("function") {
             let (at, name) = (self.at, self.name()?);
             let mut target = self.variable(name, at);
-            while self.take(".") || self.take(":") {
+            while self.take(".") {
                 target = self.field(target)?;
             }
-            let value = self.function()?;
+            let is_method = self.take(":");
+            if is_method {
+                target = self.field(target)?;
+            }
+            let value = self.function(is_method)?;
             self.assign(&[target], vec![value], first);
         } else if self.take("local") {
             self.local(first)?;
@@ -249,7 +253,7 @@ impl<'a> Parser<'a> {
             // Its own body can name it, so its value comes first.
             let value = self.add(Expr::Function(self.out.successors.len()));
             variables.push(self.declare(name, Some(value)));
-            self.function()?;
+            self.function(false)?;
         } else {
             let names = self.list(Self::name)?;
             let mut values =
@@ -288,7 +292,7 @@ impl<'a> Parser<'a> {
         }
     }
 
-    fn function(&mut self) -> Option<Id> {
+    fn function(&mut self, is_method: bool) -> Option<Id> {
         let (outer, entry) = ((self.function, self.point, self.exits), self.out.successors.len());
         self.out.successors.resize(entry + 2, Vec::new());
         (self.function, self.point) = (entry, entry);
@@ -296,13 +300,20 @@ impl<'a> Parser<'a> {
             parser.enter_branch(None);
             parser.out.branches[parser.branch].parent = parser.branch;
             parser.expect("(")?;
+            if is_method {
+                parser.declare("self", None);
+            }
             for number in 0.. {
                 if let Token::Name(name) = parser.token {
                     parser.advance();
                     let value = parser.add(Expr::Parameter { function: entry, number });
                     parser.declare(name, Some(value));
                 }
-                if parser.take("...") || !parser.take(",") {
+                if parser.take("...") {
+                    // Lua 5.1 has the further arguments in a local of this name.
+                    parser.declare("arg", None);
+                }
+                if !parser.take(",") {
                     break;
                 }
             }
@@ -367,7 +378,7 @@ impl<'a> Parser<'a> {
             Token::Sign("not") => Expr::Not(self.expression(8)?),
             Token::Sign("#") => Expr::Length(self.expression(8)?),
             Token::Sign("-") => self.expression(8).map(|_| Expr::Other(vec![]))?,
-            Token::Sign("function") => return self.function(),
+            Token::Sign("function") => return self.function(false),
             Token::Sign("{") => self.table()?,
             _ => return None,
         };
