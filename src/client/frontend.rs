@@ -14,6 +14,7 @@ use super::registry::{Clients, Registry};
 use super::socket::{Peer, Socket};
 use super::state::Client;
 use super::upkeep;
+use crate::execute::until_cleared_up;
 use crate::net::{Stream, Wire};
 
 /// The end of a drain that is kept for ending blocked commands cleanly, at most.
@@ -59,5 +60,7 @@ impl Frontend {
         registry.connected().for_each(|client| client.socket.close_after_replies());
         let _ = timeout_at(deadline, registry.until_empty()).await;
         registry.connected().for_each(|client| client.socket.kill());
+        // Other proxies look for unfinished moves after a death, but not after a leave.
+        let _ = timeout_at(deadline, until_cleared_up()).await;
     }
 }

@@ -35,7 +35,7 @@ use crate::command::{Call, Command, Kind, Wide};
 use crate::keyspace::is_reserved;
 use crate::net::LARGE;
 use crate::resp::Reply;
-pub use across::has_unfinished_moves;
+pub use across::{has_unfinished_moves, until_cleared_up};
 pub use checks::NO_ROUTE;
 use checks::{check_length, check_module, check_supported};
 

@@ -25,7 +25,7 @@ pub use advice::{note_together, remedy, remedy_for};
 pub use forms::{Served, SharedWait};
 pub use gather::run as gather;
 pub use lines::{Collection, Want};
-pub use moves::{cancel_moves, finish_abandoned_moves, has_unfinished_moves};
+pub use moves::{cancel_moves, finish_abandoned_moves, has_unfinished_moves, until_cleared_up};
 pub use report::{note_emulation, note_refusal, refuse, refuse_with};
 pub use scratch::{STRANDED_SECONDS, stranded_key};
 pub use state::State;

@@ -39,7 +39,7 @@ use std::time::Duration;
 
 use futures_util::future::try_join3;
 use tokio::task::spawn_local;
-use tokio::time::{Instant, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::destination::{DESTINATION_CHANGED, TimeLimit};
 use super::dump::{Dump, Limit, Size, size_of_key};
@@ -63,6 +63,13 @@ const MOST_CLEARINGS: usize = 64;
 
 thread_local! {
     static CLEARINGS: Cell<usize> = const { Cell::new(0) };
+}
+
+/// Completes when no move of this worker is clearing up.
+pub async fn until_cleared_up() {
+    while CLEARINGS.get() > 0 {
+        sleep(Duration::from_millis(1)).await;
+    }
 }
 
 /// Does not wait for data.
