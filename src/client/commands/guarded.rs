@@ -15,7 +15,8 @@ use crate::net::Piece;
 /// Returns false if the step must wait until the client's earlier requests have been answered.
 pub fn send(client: &Rc<Client>, label: Label, slot: Slot, step: Step) -> bool {
     let socket = &client.socket;
-    if !client.lanes.has_room() || socket.pipeline(|it| it.is_written(slot)) {
+    let must_wait = socket.pipeline(|it| it.is_written(slot) || it.could_pass_message(label));
+    if must_wait || !client.lanes.has_room() {
         return false;
     }
     client.before_sending(&step.context, &step.stored);

@@ -23,7 +23,7 @@ use super::recovery::{Action, Fate, Recovery, Resend, Unsettled};
 use super::replies::{Label, Output, Progress, ReplyOrder, Ticket};
 use super::window::{USUAL_SIZE, Window};
 use crate::cluster::{LinkChoice, LinkSet, Risk};
-use crate::command::{Call, Kind};
+use crate::command::Call;
 use crate::execute::fan_out::Split;
 use crate::keyspace::Slot;
 use crate::net::Piece;
@@ -100,12 +100,16 @@ impl Pipeline {
     /// Whether a request must wait until all earlier ones have been answered.
     #[inline(always)]
     pub fn must_wait(&self, label: Label, likeness: Likeness) -> bool {
-        // A script or a transaction can publish too, and must not pass a message that is held.
-        let may_publish = || label.command.is_none_or(|it| !matches!(it.kind, Kind::Keyed));
         label.is_write
             && !label.is_message
             && (self.hazards.bars_write(label.slot, likeness)
-                || self.messages.is_some() && may_publish())
+                || self.messages.is_some() && label.may_publish())
+    }
+
+    /// Whether a request that goes its own way could publish before a message that is held or set
+    /// aside.
+    pub fn could_pass_message(&self, label: Label) -> bool {
+        (self.messages.is_some() || !self.is_flowing()) && label.may_publish()
     }
 
     /// Whether a message must be given to [`Self::hold_message`] instead of being sent.

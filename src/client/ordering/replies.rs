@@ -11,7 +11,7 @@ use std::ops::Range;
 use bytes::Bytes;
 
 use super::ring::Ring;
-use crate::command::Command;
+use crate::command::{Command, Kind};
 use crate::execute::fan_out::Split;
 use crate::keyspace::Slot;
 use crate::net::{LARGE, Piece, append};
@@ -60,6 +60,12 @@ impl Label {
     #[inline]
     pub fn of(command: &'static Command) -> Self {
         Self { command: Some(command), is_write: !command.flags.read_only, ..Self::default() }
+    }
+
+    /// A script or a transaction can publish too.
+    #[inline]
+    pub fn may_publish(&self) -> bool {
+        self.command.is_none_or(|it| !matches!(it.kind, Kind::Keyed))
     }
 }
 

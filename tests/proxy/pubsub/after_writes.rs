@@ -29,6 +29,28 @@ fn only_the_message_waits_for_a_slow_write() {
 }
 
 #[test]
+fn a_script_on_atomic_keys_does_not_pass_a_message_that_waits() {
+    let cluster = Cluster::start();
+    let relay = cluster.put_behind_relay(cluster.owner_of_key("a"));
+    let proxy = Proxy::with_config(&cluster, "keyspace: {atomic: [{prefixes: ['{b}']}]}");
+    let (mut listener, mut client) = (subscriber(&proxy, "SUBSCRIBE b"), proxy.client());
+    proxy.wait_for_metric("slotmux_atomic_in_force", &[], 1);
+    let script = "return redis.call('publish', 'b', ARGV[1])";
+    client.ok("MGET a {b}1");
+    // A script is pipelined once the proxy knows it.
+    client.ok(["SCRIPT", "LOAD", script]);
+
+    relay.stall_if(|traffic| traffic.contains("slow"));
+    client.send_all(["SET a slow", "PUBLISH b one"]);
+    client.send(["EVAL", script, "1", "{b}1", "two"]);
+    assert!(listener.is_silent_for(std::time::Duration::from_millis(200)));
+    relay.resume();
+    for text in ["one", "two"] {
+        assert_eq!(next_line(&mut listener), format!("message b {text}"));
+    }
+}
+
+#[test]
 fn messages_stay_in_order_and_behind_writes_that_are_redirected() {
     const PAIRS: usize = 200;
     let cluster = Cluster::start();
