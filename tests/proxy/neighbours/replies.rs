@@ -7,6 +7,10 @@ use super::*;
 
 fn limit_output(cluster: &Cluster) {
     cluster.on_every_node(["CONFIG", "SET", "client-output-buffer-limit", "normal 8mb 0 0"]);
+    // Only Valkey 9 has this, and may not count a value that it sends without a copy.
+    for node in cluster.running_nodes() {
+        cluster.client(node).call("CONFIG SET min-string-size-avoid-copy-reply 0");
+    }
 }
 
 /// Has 200 clients read a value of `size` five times, all at the same moment.
