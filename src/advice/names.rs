@@ -1,14 +1,33 @@
 //! Finds the words that stand for names, such as users or tenants, though only a few were seen.
+//!
+//! Ties that are alike show them before any rule is made, and pins that are alike show the rest.
 
 use std::collections::{BTreeSet, HashMap};
 
-use super::words::{boundaries, first_word, is_major, is_separator, is_writable};
+use super::rules::Rules;
+use super::words::{
+    boundaries, first_word, is_major, is_separator, is_writable, last_segment_start,
+};
 use super::{Bystanders, Tie};
 use crate::keyspace::GroupPattern;
 
-/// This many ties that are alike but for one segment show that it varies.
+/// This many ties or pins that are alike but for one segment show that it varies.
 const ALIKE: usize = 3;
-const ALIKE_AT_THE_TOP: usize = 5;
+/// A first segment takes more, and pins the most, as each library has a first segment of its own.
+const TIES_AT_THE_TOP: usize = 5;
+const PINS_AT_THE_TOP: usize = 8;
+
+/// Whether the pattern's star stands for a name. Each sibling comes with the words it has there.
+fn is_name(
+    pattern: &GroupPattern,
+    siblings: &BTreeSet<BTreeSet<&[u8]>>,
+    least_at_the_top: usize,
+    bystanders: &Bystanders,
+) -> bool {
+    let words = BTreeSet::from_iter(siblings.iter().flatten().copied());
+    siblings.len() >= if pattern.start.is_empty() { least_at_the_top } else { ALIKE }
+        && bystanders.allow_group(pattern, |word, _| words.contains(word))
+}
 
 /// The prefixes that such a name follows: `acct:` for `acct:ann:balance` and `acct:bob:balance`.
 pub fn prefixes_of_names(
@@ -37,12 +56,25 @@ pub fn prefixes_of_names(
         }
     }
     let found = variants.into_iter().filter_map(|((prefix, _), names)| {
-        (names.len() >= if prefix.is_empty() { ALIKE_AT_THE_TOP } else { ALIKE }).then_some(())?;
         let pattern = GroupPattern { start: prefix.into(), end: vec![names.first()?.first()?.1] };
-        let names = BTreeSet::from_iter(names.into_iter().flatten().map(|(name, _)| name));
-        bystanders.allow_group(&pattern, |name, _| names.contains(name)).then_some(pattern.start)
+        let siblings = names.iter().map(|names| names.iter().map(|it| it.0).collect()).collect();
+        is_name(&pattern, &siblings, TIES_AT_THE_TOP, bystanders).then_some(pattern.start)
     });
     found.collect()
+}
+
+/// `user:*:` for the pins on `user:ann:`, `user:bob:` and `user:cy:`, of which `start` is one.
+pub fn group_of_pins(rules: &Rules, start: &[u8], bystanders: &Bystanders) -> Option<GroupPattern> {
+    let (&end, name) = start.split_last().filter(|(end, _)| is_major(**end))?;
+    let pattern = GroupPattern { start: name[..last_segment_start(name)].into(), end: vec![end] };
+    let (mut pins, mut siblings) = (BTreeSet::new(), BTreeSet::new());
+    for (sibling, rule) in rules.under(&name[..pattern.start.len()]) {
+        let word = pattern.name_in(sibling);
+        let is_named = pattern.start.len() + word.len() + 1 == sibling.len();
+        (is_named && rule.group.is_none() && pins.insert(rule.pin)).then_some(())?;
+        siblings.insert(BTreeSet::from([word]));
+    }
+    is_name(&pattern, &siblings, PINS_AT_THE_TOP, bystanders).then_some(pattern)
 }
 
 /// A segment and what follows it, if that has a fixed word. In `cart:17` the id is what varies.

@@ -3,17 +3,14 @@
 use std::collections::BTreeSet;
 
 use super::Bystanders;
+use super::names::group_of_pins;
 use super::rules::Rules;
-use super::words::{boundaries, first_word, is_major, is_separator, last_segment_start};
-use crate::keyspace::GroupPattern;
+use super::words::{boundaries, first_word, is_separator, last_segment_start};
 
 /// A proxy tries the rules one by one for each key.
 const MOST_RULES: usize = 96;
 /// A prefix with this many kinds of tied keys is taken to belong to one library.
 const BRANCHES_OF_A_LIBRARY: usize = 4;
-/// This many pins with one prefix each, side by side, are taken for groups.
-const SIBLINGS: usize = 3;
-const SIBLINGS_AT_THE_TOP: usize = 8;
 
 /// Leaves the `unchanged` starts as they are, unless a new one is beside them.
 pub fn generalise(
@@ -29,15 +26,9 @@ pub fn generalise(
         }
     }
     for start in rules.starts().iter().filter(is_new) {
-        let Some(pattern) = group_of_siblings(rules, start) else { continue };
-        let was_pinned = |name: &[u8], _: &[u8]| {
-            rules.covering(&[&pattern.start, name, &pattern.end].concat()).is_some()
-        };
+        let Some(pattern) = group_of_pins(rules, start, bystanders) else { continue };
         let mut tried = rules.clone();
-        if bystanders.allow_group(&pattern, was_pinned)
-            && tried.add_groups(&[pattern])
-            && serves_all(&tried)
-        {
+        if tried.add_groups(&[pattern]) && serves_all(&tried) {
             *rules = tried;
         }
     }
@@ -60,19 +51,6 @@ fn wider_prefix<'a>(rules: &Rules, start: &'a [u8], bystanders: &Bystanders) -> 
                     && bystanders.are_outnumbered(&start[..at]))
     })?;
     Some(start[..at].strip_suffix(b"{").unwrap_or(&start[..at]))
-}
-
-/// `user:*:` for the pins on `user:ann:`, `user:bob:` and `user:cy:`.
-fn group_of_siblings(rules: &Rules, start: &[u8]) -> Option<GroupPattern> {
-    let (&end, name) = start.split_last().filter(|(end, _)| is_major(**end))?;
-    let pattern = GroupPattern { start: name[..last_segment_start(name)].into(), end: vec![end] };
-    let mut pins = BTreeSet::new();
-    for (sibling, rule) in rules.under(&pattern.start) {
-        let is_named = pattern.start.len() + pattern.name_in(sibling).len() + 1 == sibling.len();
-        (is_named && rule.group.is_none() && pins.insert(rule.pin)).then_some(())?;
-    }
-    let least = if pattern.start.is_empty() { SIBLINGS_AT_THE_TOP } else { SIBLINGS };
-    (pins.len() >= least).then_some(pattern)
 }
 
 /// Joins the rules under the most crowded prefix until few are left.
