@@ -47,6 +47,15 @@ impl Testbed {
     }
 }
 
+/// How often a server has run these commands, all together.
+pub fn command_calls(server: &Server, commands: &[&str]) -> Result<u64> {
+    let statistics = server.query(&["INFO", "commandstats"])?;
+    let lines =
+        statistics.lines().filter_map(|it| it.strip_prefix("cmdstat_")?.split_once(":calls="));
+    let counts = lines.filter(|(name, _)| commands.contains(name));
+    counts.map(|(_, rest)| Ok(rest.split(',').next().unwrap_or_default().parse::<u64>()?)).sum()
+}
+
 pub fn info_field(server: &Server, name: &str) -> Result<String> {
     let info = server.query(&["INFO"])?;
     let value = info.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':'));

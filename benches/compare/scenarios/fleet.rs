@@ -11,7 +11,7 @@ use crate::contender::{Contender, Running};
 use crate::load::{DataSet, Load};
 use crate::options::Options;
 use crate::report::{grouped, print_table};
-use crate::testbed::Testbed;
+use crate::testbed::{Testbed, command_calls};
 
 const SIZES: [usize; 2] = [10, 100];
 const SETTLING: Duration = Duration::from_secs(20);
@@ -126,16 +126,7 @@ fn measure_cost(testbed: &Testbed, size: usize) -> Result<[String; 6]> {
 }
 
 fn calls(testbed: &Testbed, commands: &[&str]) -> Result<f64> {
-    let mut sum = 0.0;
-    for node in testbed.cluster.nodes() {
-        for line in node.query(&["INFO", "commandstats"])?.lines() {
-            let field = line.strip_prefix("cmdstat_").and_then(|it| it.split_once(":calls="));
-            if let Some((_, rest)) = field.filter(|(name, _)| commands.contains(name)) {
-                sum += rest.split(',').next().unwrap_or_default().parse::<f64>()?;
-            }
-        }
-    }
-    Ok(sum)
+    testbed.cluster.nodes().iter().map(|node| Ok(command_calls(node, commands)? as f64)).sum()
 }
 
 fn measure_hot_reads(testbed: &Testbed) -> Result<[String; 2]> {

@@ -9,7 +9,7 @@ use super::paced::{Client, Zipf, keep_pace};
 use crate::contender::{Contender, Running};
 use crate::options::Options;
 use crate::report::{grouped, print_table};
-use crate::testbed::{Testbed, info_field};
+use crate::testbed::{Testbed, command_calls, info_field};
 use crate::{Result, machine};
 
 /// The first is the one that ratios refer to.
@@ -228,14 +228,9 @@ impl Usage {
 impl Work {
     fn since((master, cpu_before): (&Server, Duration)) -> Result<Self> {
         let cpu_seconds = (machine::cpu_time(master.pid())? - cpu_before).as_secs_f64();
-        let statistics = master.query(&["INFO", "commandstats"])?;
-        let calls = |prefix| {
-            let counters = statistics.lines().find_map(|line| line.strip_prefix(prefix));
-            counters.and_then(|counters| counters.split(',').next()).unwrap_or("0").parse()
-        };
         Ok(Self {
-            gets: calls("cmdstat_get:calls=")?,
-            sets: calls("cmdstat_set:calls=")?,
+            gets: command_calls(master, &["get"])? as f64,
+            sets: command_calls(master, &["set"])? as f64,
             commands: info_field(master, "total_commands_processed")?.parse()?,
             cpu_seconds,
         })
