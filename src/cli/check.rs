@@ -9,9 +9,10 @@ use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::denials;
-use super::migrate::own_gateway;
-use crate::cluster::{Connection, Dialer, Discovery, NodeInfo, Refresher, View, info_field};
+use super::denials::{self, ON_NODES};
+use super::migrate::{discover, own_gateway};
+use super::source;
+use crate::cluster::{Connection, Dialer, Discovery, NodeInfo, View, info_field};
 use crate::command::DenyList;
 use crate::config::{Flags, ListenAddress, ReadFrom, Settings};
 use crate::migrate;
@@ -31,7 +32,9 @@ async fn check_all(settings: &Settings, report: &mut Report) {
     if let Some(Err(error)) = settings.clients.tls.as_ref().map(|tls| tls.load()) {
         report.error(error);
     }
-    let Some(discovery) = reach_cluster(settings, report).await else { return };
+    let Some(discovery) = reach_cluster(settings, report).await else {
+        return standalone_source(settings, report).await;
+    };
     let view = discovery.view();
     every_node(&discovery.dialer(), &view, report).await;
     if !report.has_errors {
@@ -39,6 +42,7 @@ async fn check_all(settings: &Settings, report: &mut Report) {
         evictable_locks(settings, &discovery.dialer(), &view, report).await;
         stored_keys(settings, discovery, report).await;
     }
+    standalone_source(settings, report).await;
     hold_outlasts_failover(settings, &view, report);
     replicas_to_read_from(settings, &view, report);
     let doubts = DenyList(&settings.clients.deny).doubts(view.commands.all());
@@ -71,9 +75,7 @@ impl Report {
 
 /// `None` if there is no topology to go on with.
 async fn reach_cluster(settings: &Settings, report: &mut Report) -> Option<Arc<Discovery>> {
-    let dialer = Dialer::new(settings.cluster.clone()).map_err(|error| report.error(error)).ok()?;
-    let discovery = Discovery::new(dialer, Arc::default());
-    Refresher::new(discovery.clone()).refresh().await;
+    let discovery = discover(settings.cluster.clone()).await.map_err(|it| report.error(it)).ok()?;
     let view = discovery.view();
     let (masters, nodes) = (view.topology.owners().count(), view.topology.nodes.len());
     match &view.problem {
@@ -81,6 +83,17 @@ async fn reach_cluster(settings: &Settings, report: &mut Report) -> Option<Arc<D
         None => report.ok(format_args!("the cluster is up: {masters} masters, {nodes} nodes")),
     }
     (nodes > 0).then_some(discovery)
+}
+
+async fn standalone_source(settings: &Settings, report: &mut Report) {
+    let Some(url) = &settings.source else { return };
+    match source::examine(settings, url).await {
+        Ok((finding, warnings)) => {
+            report.ok(finding);
+            warnings.iter().for_each(|warning| report.warning(warning));
+        }
+        Err(problem) => report.error(problem),
+    }
 }
 
 /// A node that serves no slot can be missing without harm to clients, so it earns only a warning.
@@ -115,7 +128,7 @@ async fn every_node(dialer: &Dialer, view: &View, report: &mut Report) {
 }
 
 async fn denied_commands(dialer: &Dialer, view: &View, report: &Report) {
-    let ask = async |mut it, _| denials::denied_commands(&mut it, &view.commands).await;
+    let ask = async |mut it, _| denials::denied_commands(&mut it, &view.commands, ON_NODES).await;
     let answers = dialer.visit(view.topology.owners(), NODE_DEADLINE, ask).await;
     match answers.into_iter().collect::<Result<Option<Vec<_>>, _>>().map(|it| Some(it?.concat())) {
         _ if view.facts.transaction_denial.is_some() => report.warning(
@@ -123,7 +136,8 @@ async fn denied_commands(dialer: &Dialer, view: &View, report: &Report) {
              refused commands cannot be looked for",
         ),
         Ok(Some(denied)) if denied.is_empty() => report.ok("the nodes allow what the proxy uses"),
-        Ok(Some(denied)) => denials::explain(&denied).for_each(|cost| report.warning(cost)),
+        Ok(Some(denied)) => denials::explain(&denied, ON_NODES)
+            .for_each(|cost| report.warning(format_args!("the nodes refuse {cost}"))),
         Ok(None) => report.warning("the nodes do not queue commands, so refused ones cannot be looked for"),
         Err(error) => report.warning(format_args!("cannot look for refused commands: {error}")),
     }
@@ -152,7 +166,7 @@ async fn evictable_locks(settings: &Settings, dialer: &Dialer, view: &View, repo
 
 async fn stored_keys(settings: &Settings, discovery: Arc<Discovery>, report: &mut Report) {
     migrate::native_databases(&discovery).await.into_iter().for_each(|keys| report.error(keys));
-    match migrate::problems(&own_gateway(discovery), &settings.keyspace).await {
+    match migrate::problems(&own_gateway(discovery), settings).await {
         Ok(problems) if problems.is_empty() && !report.has_errors => {
             report.ok("no hidden keys were found")
         }

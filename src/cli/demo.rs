@@ -19,7 +19,8 @@ pub fn run(flags: &Flags) -> Fallible<ExitCode> {
     let address = server.tcp_address().ok_or("listen: the demo needs a TCP address")?;
     println!("Starting three masters and three replicas...");
     let cluster = start_demo_cluster()?;
-    println!("{}", instructions(address, server.admin_address(), &cluster));
+    let source = settings.source.as_ref().map(|url| &url.address);
+    println!("{}", instructions(address, server.admin_address(), &cluster, source));
     server.run(aim_at(&cluster, settings), || Ok(aim_at(&cluster, load()?)))?;
     Ok(ExitCode::SUCCESS)
 }

@@ -7,8 +7,11 @@ use crate::resp::Reply;
 /// Stands for every argument, so that a command would do no harm even if it ran.
 const DUMMY: &str = "__slotmux:check";
 
-/// Commands that are missed together, and the cost. `CONFIG GET` has a finding of its own.
-const COSTS: &[(&[&str], &str)] = &[
+/// Commands that are missed together, and the cost.
+pub type Costs = &'static [(&'static [&'static str], &'static str)];
+
+/// `CONFIG GET` has a finding of its own.
+pub const ON_NODES: Costs = &[
     (&["cluster|myid"], "each new connection reads CLUSTER NODES to learn who answered"),
     (&["cluster|info"], "the cluster counts as down while any master with slots has failed"),
     (&["cluster|slots"], "nodes are reached at their IP addresses, never by their host names"),
@@ -31,8 +34,8 @@ const COSTS: &[(&[&str], &str)] = &[
     (&["readonly"], "replicas cannot serve reads; leave cluster.read_from at master"),
     (
         &["client|tracking"],
-        "hot keys are not cached or copied, clients cannot use tracking, and commands that block \
-         across slots poll every 100 ms",
+        "hot keys are not cached or copied, clients cannot use tracking, commands that block \
+         across slots poll every 100 ms, and --follow fails",
     ),
     (
         &["client|unblock"],
@@ -77,12 +80,13 @@ const COSTS: &[(&[&str], &str)] = &[
 pub async fn denied_commands(
     connection: &mut Connection,
     commands: &CommandTable,
+    costs: Costs,
 ) -> Result<Option<Vec<&'static str>>, DialError> {
     if connection.call(&["MULTI"]).await? != Reply::OK {
         return Ok(None);
     }
     let mut denied = Vec::new();
-    for name in COSTS.iter().flat_map(|(names, _)| *names) {
+    for name in costs.iter().flat_map(|(names, _)| *names) {
         let mut args: Vec<_> = name.split('|').collect();
         // A node counts the arguments before it looks at the user's rights.
         let count = commands.named(name).and_then(|command| {
@@ -102,11 +106,11 @@ pub async fn denied_commands(
     Ok(Some(denied))
 }
 
-/// One line for each cost that these denials have.
-pub fn explain(denied: &[&str]) -> impl Iterator<Item = String> {
-    COSTS.iter().filter_map(|(names, cost)| {
+/// One line for each cost that these denials have, which begins with the commands.
+pub fn explain(denied: &[&str], costs: Costs) -> impl Iterator<Item = String> {
+    costs.iter().filter_map(|(names, cost)| {
         let names = names.iter().filter(|name| denied.contains(name));
         let names: Vec<_> = names.map(|name| name.replace('|', " ").to_uppercase()).collect();
-        (!names.is_empty()).then(|| format!("the nodes refuse {}: {cost}", names.join(", ")))
+        (!names.is_empty()).then(|| format!("{}: {cost}", names.join(", ")))
     })
 }

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use tokio::task::spawn_local;
 
 use crate::cluster::{Cluster, Dialer, Discovery, Gateway, Profile, Refresher};
-use crate::config::{Flags, Settings};
+use crate::config::{ClusterSettings, ConfigError, Flags, Settings};
 use crate::migrate::{Ending, Error};
 use crate::net::{Reactor, block_on};
 use crate::server::Fallible;
@@ -19,9 +19,8 @@ pub fn run<Options, End: Into<Ending>>(
     options: &Options,
 ) -> Fallible<ExitCode> {
     let settings = flags.load()?;
-    let discovery = Discovery::new(Dialer::new(settings.cluster.clone())?, Arc::default());
     let report: Fallible<End> = block_on(async {
-        Refresher::new(discovery.clone()).refresh().await;
+        let discovery = discover(settings.cluster.clone()).await?;
         if let Some(problem) = &discovery.view().problem {
             return Err(problem.as_str().into());
         }
@@ -30,6 +29,13 @@ pub fn run<Options, End: Into<Ending>>(
     let ending: Ending = report?.into();
     write!(io::stdout(), "{}", ending.text)?;
     Ok(if ending.is_clean { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+/// Asks the servers once. Its view says what has come of that.
+pub async fn discover(settings: ClusterSettings) -> Result<Arc<Discovery>, ConfigError> {
+    let discovery = Discovery::new(Dialer::new(settings)?, Arc::default());
+    Refresher::new(discovery.clone()).refresh().await;
+    Ok(discovery)
 }
 
 /// A way into the cluster that follows its changes for as long as the runtime lives.

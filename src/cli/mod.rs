@@ -5,6 +5,7 @@ mod demo;
 mod denials;
 mod migrate;
 mod plan;
+mod source;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -29,13 +30,13 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Action {
-    /// Validate the settings, reach every node of the cluster and report problems
+    /// Validate the settings, reach every node of the cluster and the source, and report problems
     Check(Flags),
     /// Start a throwaway local cluster and a proxy before it, on port 6380
     Demo(Flags),
     /// Watch a standalone server's traffic, and print the settings that it needs on a cluster
     Plan(crate::plan::Options),
-    /// Move the keys that the keyspace settings hide to their new stored names
+    /// Move keys to the stored names that new pins give them
     Remap {
         #[command(flatten)]
         options: RemapOptions,

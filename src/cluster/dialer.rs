@@ -112,6 +112,20 @@ pub enum DialError {
 }
 
 impl DialError {
+    /// Its own text names the cluster's settings, which do not apply to a standalone server.
+    pub fn for_server(&self) -> String {
+        match self {
+            Self::OwnCredentials(code) => format!(
+                "it wants other credentials; give them in its URL, or set source_password_file ({code})"
+            ),
+            Self::PasswordFile(error) => format!("source_password_file cannot be read: {error}"),
+            Self::TooOld(_) => "it lacks HELLO; expected Redis 6.0 or later".into(),
+            Self::PlainPort => "that port speaks plain text, not TLS".into(),
+            Self::TlsPort => "that port speaks TLS, not plain text; use a rediss:// URL".into(),
+            other => other.to_string(),
+        }
+    }
+
     /// The node is at its `maxclients`.
     pub(super) fn is_full(&self) -> bool {
         matches!(self, Self::Refused { error, .. } if error.starts_with(FULL))

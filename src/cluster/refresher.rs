@@ -180,6 +180,7 @@ impl Refresher {
                 return Err(problem.unwrap_or_else(|| "no seed is set; use --seed".into()));
             };
             let reason = match report.map(|it| (self.objection(&it, known, dialer), it)) {
+                Err(error) if dialer.settings.is_standalone => error.for_server(),
                 Err(error) => error.to_string(),
                 Ok((None, report)) => {
                     self.unhelpful.remove(&address);

@@ -11,6 +11,7 @@ use super::yaml::{self, Value, Yaml};
 use super::{ConfigError, ListenAddress, Settings};
 
 #[derive(clap::Args, Clone, Debug, Default)]
+#[command(next_help_heading = "Settings")]
 pub struct Flags {
     /// YAML file with the settings; SLOTMUX_* variables and flags override it
     #[arg(long, value_name = "FILE")]

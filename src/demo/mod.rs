@@ -12,6 +12,8 @@ use std::io;
 use std::net::SocketAddr;
 use std::time::Duration;
 
+use crate::config::Address;
+
 pub use cluster::{ClusterPlan, LocalCluster};
 pub use port::Port;
 pub use process::Process;
@@ -33,6 +35,7 @@ pub(crate) fn instructions(
     proxy: SocketAddr,
     admin: Option<SocketAddr>,
     cluster: &LocalCluster,
+    source: Option<&Address>,
 ) -> String {
     let tools = server::brand(&cluster.nodes()[0].launch.binary);
     let target = if proxy.ip().is_unspecified() || proxy.ip() == port::LOOPBACK {
@@ -46,6 +49,17 @@ pub(crate) fn instructions(
     for (index, node) in cluster.nodes().iter().enumerate() {
         let role = if index < cluster.plan().masters { "master" } else { "replica" };
         text += &format!("  {role:<7}  {}  pid {}\n", node.address(), node.pid());
+    }
+    if let Some(source) = source {
+        return text
+            + &format!(
+                "\nClients are served from {source} for now. In another terminal, move them into \
+                 the cluster:\n\n  \
+                 export SLOTMUX_SEED={seed}\n  \
+                 slotmux import {source} --apply --follow &\n  \
+                 slotmux switch && wait\n\n\
+                 Ctrl-C stops the proxy and the cluster, and deletes the cluster's data.\n"
+            );
     }
     text += &format!(
         "\nIn another terminal, use it as one server. Keys a, b and c live on three masters:\n\n  \

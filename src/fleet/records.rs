@@ -233,8 +233,8 @@ impl Records {
                 if let Some(session) = usable("") {
                     return Ok(session);
                 }
-                let mut connection =
-                    dialer.dial_node(&dialer.settings.seeds[0], Protocol::Resp2).await?.0;
+                let dialed = dialer.dial_node(&dialer.settings.seeds[0], Protocol::Resp2).await;
+                let mut connection = dialed.map_err(|error| error.for_server())?.0;
                 connection.select_last_database().await?;
                 (String::new(), connection)
             }

@@ -20,9 +20,30 @@ use crate::resp::{Reply, RespWrite};
 const DEADLINE: Duration = Duration::from_secs(120);
 const SUSPICIOUS_SILENCE: Duration = Duration::from_millis(500);
 
-/// Collects commands and runs them. A node runs those on its keys in order.
+/// Collects commands and runs them. A server runs those on its keys in order.
+pub trait Pipeline {
+    /// Adds a command that does no harm if it runs twice. `db` is one of the server's own databases.
+    fn add(&mut self, db: u32, key: &[u8], args: &[&[u8]]);
+
+    /// The replies, in the order of the commands. After a failure, any of them may have run.
+    async fn run(&mut self) -> Result<Vec<Reply>, Error>;
+
+    /// Describes an error reply.
+    fn error(reply: Reply) -> Error {
+        reply.into()
+    }
+}
+
+/// Runs commands that answer with 0 or 1.
+pub async fn flags(batch: &mut Batch) -> Result<Vec<bool>, Error> {
+    let replies = batch.run().await?.into_iter();
+    replies.map(|reply| Ok(reply.into_result()?.as_integer() != Some(0))).collect()
+}
+
+/// The pipeline to whatever a gateway leads to.
 pub struct Batch {
     gateway: Rc<Gateway>,
+    resends: bool,
     /// By the node's index, each with the database that it has selected.
     connections: HashMap<usize, (Rc<Node>, Connection, u32)>,
     parts: Vec<Part>,
@@ -40,11 +61,19 @@ struct Part {
 
 impl Batch {
     pub fn new(gateway: &Rc<Gateway>) -> Self {
-        Self { gateway: gateway.clone(), connections: HashMap::new(), parts: Vec::new(), count: 0 }
+        let (connections, parts) = Default::default();
+        Self { gateway: gateway.clone(), resends: false, connections, parts, count: 0 }
     }
 
-    /// Adds a command that does no harm if it runs twice. `db` is one of the server's own databases.
-    pub fn add(&mut self, db: u32, key: &[u8], args: &[&[u8]]) {
+    /// Sends commands again if their connection breaks. The first ones may still run later, so this
+    /// is not for writes that replace a key.
+    pub fn resending(gateway: &Rc<Gateway>) -> Self {
+        Self { resends: true, ..Self::new(gateway) }
+    }
+}
+
+impl Pipeline for Batch {
+    fn add(&mut self, db: u32, key: &[u8], args: &[&[u8]]) {
         let slot = slot_of(key);
         let node = self.gateway.cluster.owner(slot);
         let index = |node: &Option<Rc<Node>>| node.as_ref().map(|it| it.index);
@@ -66,14 +95,18 @@ impl Batch {
         self.count += 1;
     }
 
-    /// The replies, in the order of the commands. After a failure, any of them may have run.
-    pub async fn run(&mut self) -> Result<Vec<Reply>, Error> {
+    async fn run(&mut self) -> Result<Vec<Reply>, Error> {
         let (parts, count) = (std::mem::take(&mut self.parts), std::mem::take(&mut self.count));
-        let (gateway, connections) = (&self.gateway, &mut self.connections);
+        let (gateway, connections, resends) = (&self.gateway, &mut self.connections, self.resends);
         // A connection is taken out while it owes replies, so that none is left unread.
         let exchanges = parts.iter().map(|part| {
             let kept = part.node.as_ref().and_then(|node| connections.remove(&node.index));
-            part.exchange(gateway, kept)
+            async move {
+                match part.exchange(gateway, kept).await {
+                    Err(_) if resends => Ok((None, Vec::new())),
+                    exchanged => exchanged,
+                }
+            }
         });
         let exchanged = try_join_all(Vec::from_iter(exchanges)).await?;
         let mut all = vec![Reply::OK; count];

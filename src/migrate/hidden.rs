@@ -1,6 +1,5 @@
 //! Finds the stored keys that the `keyspace` settings keep clients from seeing.
 
-use std::collections::VecDeque;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -8,68 +7,73 @@ use bytes::Bytes;
 use tokio::time::sleep;
 
 use super::Error;
-use super::report::Key;
-use crate::cluster::{Connection, Discovery, Gateway, Node, Query, Survey};
-use crate::config::KeyspaceSettings;
+use super::follow::ledger_of;
+use super::report::{Key, keys};
+use super::scan::{PAGE, Scan};
+use crate::cluster::{Connection, Discovery, Gateway};
+use crate::config::{KeyspaceSettings, Settings};
 use crate::execute::wide::split_page;
+use crate::fleet::{Home, Server, disagreement};
 use crate::keyspace::parse_stored;
 
-pub const SCAN_COUNT: &str = "1000";
+/// A check stops after about this many keys.
+const KEYS_CHECKED: u64 = 1_000_000;
 const PAGES_AT_START: usize = 200;
 const PAUSE_AT_START: Duration = Duration::from_millis(10);
 const DEADLINE_AT_START: Duration = Duration::from_secs(30);
 
-/// A scan of all masters, which take turns so that one cut short has still sampled each.
-pub struct HiddenKeys<'a> {
-    gateway: &'a Rc<Gateway>,
-    keyspace: &'a KeyspaceSettings,
-    layout: (u64, Vec<String>),
-    cursors: VecDeque<(Rc<Node>, u64)>,
-    /// The keys on all masters at the start.
-    pub total: u64,
-    pub scanned: u64,
-}
-
-impl<'a> HiddenKeys<'a> {
-    pub async fn start(
-        gateway: &'a Rc<Gateway>,
-        keyspace: &'a KeyspaceSettings,
-    ) -> Result<Self, Error> {
-        let survey = gateway.cluster.survey().await?;
-        let mut total = 0;
-        for master in &survey.masters {
-            let size = gateway.try_ask(master, &Query::read(&["DBSIZE"])).await?;
-            total += size.as_integer().unwrap_or(0).unsigned_abs();
-        }
-        let layout = layout_of(&survey);
-        let cursors = survey.masters.into_iter().map(|master| (master, 0)).collect();
-        Ok(Self { gateway, keyspace, layout, cursors, total, scanned: 0 })
-    }
-
-    /// The hidden keys of the next page, or `None` at the end.
-    pub async fn next(&mut self) -> Result<Option<Vec<Key>>, Error> {
-        let Some((master, cursor)) = self.cursors.pop_front() else { return Ok(None) };
-        let scan = Query::read(&["SCAN", &cursor.to_string(), "COUNT", SCAN_COUNT]);
-        let (cursor, names) = split_page(self.gateway.try_ask(&master, &scan).await?)?;
-        self.cursors.extend((cursor != 0).then_some((master, cursor)));
-        self.scanned += names.len() as u64;
-        Ok(Some(names.into_iter().filter_map(|name| if_hidden(self.keyspace, name)).collect()))
-    }
-
-    /// Fails if keys may have escaped the scan by moving to a master that it had finished with.
-    pub async fn confirm(&self) -> Result<(), Error> {
-        let survey = self.gateway.cluster.survey().await?;
-        if survey.is_migrating || layout_of(&survey) != self.layout {
-            return Err(Error::Resharded);
-        }
-        Ok(())
-    }
+pub async fn scan(gateway: &Rc<Gateway>, keyspace: &KeyspaceSettings) -> Result<Scan<Key>, Error> {
+    let keyspace = keyspace.clone();
+    Scan::start(gateway, move |_, name| if_hidden(&keyspace, name)).await
 }
 
 fn if_hidden(keyspace: &KeyspaceSettings, source: Bytes) -> Option<Key> {
     let (db, name) = parse_stored(&source)?;
     let is_hidden = db >= keyspace.databases || keyspace.names.original(&source).is_none();
     is_hidden.then(|| Key { db, name: source.slice_ref(name), source: source.clone() })
+}
+
+/// One line for each way in which the settings disagree with the cluster's keys or other proxies.
+pub async fn problems(gateway: &Rc<Gateway>, settings: &Settings) -> Result<Vec<String>, Error> {
+    let decisions = ledger_of(gateway).read_cluster().await.unwrap_or_default().decisions;
+    let keyspace = &settings.keyspace;
+    let own = match &settings.source {
+        Some(url) => Home::Server(Server::new(url, String::new())),
+        None => Home::Cluster(keyspace.layout()),
+    };
+    let home = decisions.resolve(&own);
+    if *home != own {
+        return Ok(vec![format!(
+            "these settings are outdated: the proxies have switched to {home}"
+        )]);
+    }
+    // Each key of a remap has two names until the end, of which one is hidden.
+    if decisions.following.iter().chain(&decisions.untidy).any(|it| it.server().is_none()) {
+        return Err(Error::Refused("a `remap --follow` has not ended".into()));
+    }
+    let mut scan = scan(gateway, keyspace).await?;
+    let (mut by_pins, mut by_databases) = (None, None);
+    let mut scope = String::new();
+    while let Some(hidden) = scan.next(PAGE).await? {
+        for key in hidden {
+            let found = if key.db < keyspace.databases { &mut by_pins } else { &mut by_databases };
+            found.get_or_insert((0, key)).0 += 1;
+        }
+        if scan.scanned >= KEYS_CHECKED {
+            scope = format!(" of the first {}", scan.scanned);
+            break;
+        }
+    }
+    let causes = [
+        (by_pins, "keyspace.pins", "`slotmux remap` moves them into sight"),
+        (by_databases, "keyspace.databases", "raise it to see them"),
+    ];
+    let hidden = causes.into_iter().filter_map(|(found, setting, remedy)| {
+        let (count, example) = found?;
+        Some(format!("{setting} hides {}{scope}, such as {example}; {remedy}", keys(count)))
+    });
+    let disagreement = disagreement(&gateway.cluster.discovery, keyspace).await;
+    Ok(hidden.chain(disagreement.ok().flatten()).collect())
 }
 
 /// The warning for a proxy that starts with pins, which may be new. Many proxies can start at once,
@@ -81,7 +85,8 @@ pub async fn hidden_by_pins(discovery: &Discovery, keyspace: &KeyspaceSettings) 
     let search = async |mut connection: Connection, _| {
         let mut cursor = 0;
         for _ in 0..pages {
-            let page = connection.call(&["SCAN", &cursor.to_string(), "COUNT", SCAN_COUNT]).await?;
+            let page =
+                connection.call(&["SCAN", &cursor.to_string(), "COUNT", &PAGE.to_string()]).await?;
             let Ok((next, names)) = split_page(page) else { break };
             let mut hidden = names.into_iter().filter_map(|name| if_hidden(keyspace, name));
             match hidden.find(|key| key.db < keyspace.databases) {
@@ -98,9 +103,4 @@ pub async fn hidden_by_pins(discovery: &Discovery, keyspace: &KeyspaceSettings) 
         "keyspace.pins hides keys that were written under other pins, such as {example}; \
          `slotmux remap` moves them into sight"
     ))
-}
-
-/// A restart voids a cursor as surely as a failover does.
-fn layout_of(survey: &Survey) -> (u64, Vec<String>) {
-    (survey.layout, survey.masters.iter().map(|master| master.run_id()).collect())
 }

@@ -6,15 +6,16 @@ use std::time::Duration;
 use tokio::sync::Mutex;
 
 use super::Error;
-use super::follow::{Direction, Ending, FollowOptions, Job};
-use super::hidden::SCAN_COUNT;
-use super::report::{Key, KeyResult, Report, progress_bar};
+use super::batch::Pipeline;
+use super::follow::{Direction, Ending, FollowOptions, Job, is_own_on_server, make_way};
+use super::offline::{Purpose, Transfer};
+use super::report::{Key, Report, progress_bar};
+use super::scan::PAGE;
 use super::standalone::{answered_within, connect, database_sizes, unreadable};
-use super::transfer::{Source, Transfer};
-use crate::cluster::{Connection, Gateway, Query};
+use crate::cluster::{Connection, Gateway};
 use crate::config::Settings;
 use crate::execute::wide::split_page;
-use crate::resp::Reply;
+use crate::resp::{Reply, RespWrite};
 
 /// While one lane waits for a server, the others work.
 const LANES: usize = 3;
@@ -47,106 +48,106 @@ pub async fn import(
         let job = Job { cluster: gateway, settings, options: following, apply: options.apply };
         return job.run(Direction::Import(options.url.parse().map_err(unreadable)?)).await;
     }
-    let (mut source, keyspace) =
-        (Standalone::connect(settings, options).await?, &settings.keyspace);
+    let (mut source, keyspace) = (Source::connect(settings, options).await?, &settings.keyspace);
     let mut sizes = database_sizes(&source.call(&["INFO", "keyspace"]).await?.text());
     sizes.retain(|(db, _)| options.databases.is_empty() || options.databases.contains(db));
-    if let Some(&(db, _)) = sizes.iter().find(|(db, _)| *db >= keyspace.databases) {
-        return Err(Error::TooFewDatabases { db, databases: keyspace.databases });
+    for &(db, _) in sizes.iter().filter(|(db, _)| *db >= keyspace.databases) {
+        // It may hold nothing but the record of a switch that was called off.
+        let cursor = Mutex::new(Some(0));
+        while let Some(keys) = source.next_page(db, &cursor).await? {
+            if !keys.is_empty() {
+                return Err(Error::TooFewDatabases { db, databases: keyspace.databases });
+            }
+        }
     }
     if options.apply {
-        Job::make_way(gateway, settings, false).await?;
+        make_way(gateway, settings, false).await?;
     }
     let mut sources = vec![source];
     while sources.len() < LANES && following.rate.is_none() {
-        sources.push(Standalone::connect(settings, options).await?);
+        sources.push(Source::connect(settings, options).await?);
     }
-    let transfer = || Transfer::new(gateway, keyspace, options.apply, following.rate);
-    let mut lanes = Vec::from_iter(sources.into_iter().map(|source| (source, transfer())));
+    let mut lanes = Vec::from_iter(sources.into_iter().map(|source| {
+        Transfer::new((source, Purpose::Copy), gateway, keyspace, options.apply, following.rate)
+    }));
     let progress = progress_bar(sizes.iter().map(|(_, keys)| keys).sum());
     for (db, _) in sizes {
         let cursor = Mutex::new(Some(0));
-        let copy = async |(source, transfer): &mut (Standalone, Transfer<'_>)| {
-            source.call(&["SELECT", &db.to_string()]).await?;
-            while let Some(names) = source.next_page(&cursor).await? {
-                progress.inc(names.len() as u64);
-                let keys = names.into_iter().map(|name| Key { db, source: name.clone(), name });
-                transfer.run(source, keys.collect()).await?;
+        let copy = async |lane: &mut Transfer<'_, Source>| {
+            while let Some(keys) = lane.origin.next_page(db, &cursor).await? {
+                progress.inc(keys.len() as u64);
+                lane.run(keys).await?;
             }
             Ok::<_, Error>(())
         };
         futures_util::future::try_join_all(lanes.iter_mut().map(copy)).await?;
     }
-    let reports = lanes.into_iter().map(|(_, transfer)| transfer.report);
+    let reports = lanes.into_iter().map(|lane| lane.report);
     Ok(reports.fold(Report::new(!options.apply), Report::joined).into())
 }
 
-struct Standalone(Connection);
+/// A bare connection. A gateway would need more rights, and could not lead to one node of a cluster.
+struct Source {
+    connection: Connection,
+    db: u32,
+    /// The commands that have been added, and their number.
+    queued: (Vec<u8>, usize),
+}
 
-impl Standalone {
+impl Source {
     async fn connect(settings: &Settings, options: &ImportOptions) -> Result<Self, Error> {
         let copies_first = options.databases.is_empty() || options.databases.contains(&0);
         let expected = "a standalone server, or --database with a number other than 0";
         let server = settings.for_server(&options.url.parse().map_err(unreadable)?);
-        connect(server, copies_first.then_some(expected)).await.map(Self)
+        let connection = connect(server, copies_first.then_some(expected)).await?;
+        Ok(Self { connection, db: 0, queued: Default::default() })
     }
 
-    /// The lanes take turns with one cursor, which is `None` at the end.
+    /// Selects the database. The lanes take turns with one cursor, which is `None` at the end.
     async fn next_page(
         &mut self,
+        db: u32,
         cursor: &Mutex<Option<u64>>,
-    ) -> Result<Option<Vec<bytes::Bytes>>, Error> {
+    ) -> Result<Option<Vec<Key>>, Error> {
         let mut cursor = cursor.lock().await;
         let Some(start) = *cursor else { return Ok(None) };
-        let page = self.call(&["SCAN", &start.to_string(), "COUNT", SCAN_COUNT]).await?;
+        if std::mem::replace(&mut self.db, db) != db {
+            self.call(&["SELECT", &db.to_string()]).await?;
+        }
+        let page = self.call(&["SCAN", &start.to_string(), "COUNT", &PAGE.to_string()]).await?;
         let (next, names) = split_page(page).map_err(Self::error)?;
         *cursor = (next != 0).then_some(next);
-        Ok(Some(names))
+        let names = names.into_iter().filter(|name| !is_own_on_server(name));
+        Ok(Some(names.map(|name| Key { db, source: name.clone(), name }).collect()))
     }
 
     async fn call(&mut self, command: &[&str]) -> Result<Reply, Error> {
-        let reply = within_deadline(self.0.call(command)).await?;
+        let reply = answered_within(DEADLINE, self.connection.call(command)).await?;
         reply.into_result().map_err(Self::error)
     }
 }
 
-impl Source for Standalone {
-    const DRY_RUN: KeyResult = KeyResult::WouldCopy;
+impl Pipeline for Source {
+    fn add(&mut self, db: u32, _key: &[u8], args: &[&[u8]]) {
+        debug_assert_eq!(db, self.db, "keys come from the latest page");
+        self.queued.0.put_strings(args);
+        self.queued.1 += 1;
+    }
 
-    async fn ask_each(
-        &mut self,
-        keys: &[Key],
-        question: fn(&[u8]) -> Query,
-    ) -> Result<Vec<Reply>, Error> {
-        let queries: Vec<_> = keys.iter().map(|key| question(&key.source)).collect();
-        let requests: Vec<_> = queries.iter().map(|query| &query.bytes[..]).collect();
-        within_deadline(self.0.send(&requests.concat())).await?;
-        let mut replies = Vec::new();
-        let receive_all = async {
-            for query in &queries {
-                // EXEC would only say that an earlier command was refused, and not why.
-                for _ in 1..query.commands {
-                    if let Err(error) = self.0.receive().await?.into_result() {
-                        return Ok(Err(error));
-                    }
-                }
-                replies.push(self.0.receive().await?);
+    async fn run(&mut self) -> Result<Vec<Reply>, Error> {
+        let (requests, count) = std::mem::take(&mut self.queued);
+        let exchange = async {
+            self.connection.send(&requests).await?;
+            let mut replies = Vec::with_capacity(count);
+            while replies.len() < count {
+                replies.push(self.connection.receive().await?);
             }
-            Ok(Ok(()))
+            Ok(replies)
         };
-        within_deadline(receive_all).await?.map_err(Self::error)?;
-        Ok(replies)
+        answered_within(DEADLINE, exchange).await
     }
 
     fn error(reply: Reply) -> Error {
         unreadable(reply.text())
     }
-
-    async fn finish(&self, _key: &Key, _dump: &[u8], was_there: bool) -> Result<KeyResult, Error> {
-        Ok(if was_there { KeyResult::AlreadyThere } else { KeyResult::Copied })
-    }
-}
-
-async fn within_deadline<T>(step: impl Future<Output = std::io::Result<T>>) -> Result<T, Error> {
-    answered_within(DEADLINE, step).await
 }

@@ -49,9 +49,7 @@ pub async fn connect(
                 None => return Ok(connection),
             }
         }
-        Err(DialError::OwnCredentials(code)) => format!("it wants other credentials ({code})"),
-        Err(DialError::TooOld(_)) => "it lacks HELLO; expected Redis 6.0 or later".into(),
-        Err(error) => error.to_string(),
+        Err(error) => DialError::for_server(&error),
     };
     Err(unreadable(format!("{address}: {problem}")))
 }

@@ -3,23 +3,16 @@
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 
-use bytes::Bytes;
 use tokio::time::Instant;
 
-use super::super::batch::Batch;
+use super::super::batch::{Batch, Pipeline, flags};
+use super::super::dumps::{self, Dump, Expiry};
 use super::super::error::Error;
 use super::super::report::KeyResult;
 use super::end::{End, Name};
 use super::{marks, values};
-use crate::keyspace::is_reserved;
 use crate::resp::Reply;
 
-/// About how much is dumped at once, unless a single key is larger.
-const BATCH_BYTES: i64 = 8 << 20;
-/// What a key is taken to weigh on a server that does not tell.
-const PRESUMED_BYTES: i64 = BATCH_BYTES / 256;
-/// A dump ends with the version of its format and a checksum.
-const FOOTER: usize = 10;
 /// By how much two expiries may differ, where one is worked out from a time to live.
 const SLACK_MS: i64 = 1000;
 
@@ -34,24 +27,6 @@ pub enum Mode {
     /// Writes nothing, and gives [`KeyResult::Changed`] for a key that differs.
     Verify,
     DryRun,
-}
-
-#[derive(Clone, Default)]
-struct Dump {
-    payload: Bytes,
-    /// By the destination's clock; zero for never.
-    expiry: i64,
-}
-
-impl Dump {
-    fn body(&self) -> &[u8] {
-        &self.payload[..self.payload.len().saturating_sub(FOOTER)]
-    }
-
-    /// Goes by the types that are known to be none, so that those of later servers count.
-    fn may_be_stream(&self) -> bool {
-        !matches!(self.payload.first(), Some(0..=14 | 16..=18 | 20 | 22..=25))
-    }
 }
 
 /// What has become of a key, and the size of its dump.
@@ -121,29 +96,18 @@ impl Copier {
         Ok(found.map(|it| it.0).chain(beyond.into_iter().filter(|_| !exists)).collect())
     }
 
-    pub async fn sync(
+    pub async fn sync<'a>(
         &self,
         lane: &mut Lane,
-        names: &[Name],
+        names: &'a [Name],
         mode: Mode,
     ) -> Result<Vec<Done>, Error> {
-        let is_there = |name: &&Name| name.0 < self.origin.databases();
-        for name in names.iter().filter(is_there) {
-            self.origin.add(&mut lane.origin, name, &[b"MEMORY", b"USAGE"], &[]);
+        let origin = &self.origin;
+        let place = |name: &'a Name| (name.0 < origin.databases()).then(|| origin.place(name));
+        let mut done = Vec::with_capacity(names.len());
+        for part in dumps::portions(&mut lane.origin, names, place).await? {
+            self.sync_part(lane, &part, mode, &mut done).await?;
         }
-        let mut sizes = lane.origin.run().await?.into_iter();
-        let (mut done, mut part, mut bytes) = (Vec::with_capacity(names.len()), Vec::new(), 0);
-        for name in names {
-            let size = is_there(&name).then(|| sizes.next()).flatten().filter(|it| !it.is_null());
-            let size = size.map(|it| it.as_integer().unwrap_or(PRESUMED_BYTES));
-            bytes += size.unwrap_or(0);
-            if bytes > BATCH_BYTES && !part.is_empty() {
-                self.sync_part(lane, &std::mem::take(&mut part), mode, &mut done).await?;
-                bytes = size.unwrap_or(0);
-            }
-            part.push((name, size.is_some()));
-        }
-        self.sync_part(lane, &part, mode, &mut done).await?;
         Ok(done)
     }
 
@@ -217,24 +181,15 @@ impl Copier {
 
     /// The result for a key that the destination need not be asked about.
     fn verdict_on_sight(&self, name: &Name, dump: Option<&Dump>, mode: Mode) -> Option<KeyResult> {
-        let obstacle = match () {
-            () if name.0 >= self.destination.databases() => Some(KeyResult::NoDatabase),
-            () if is_reserved(&name.1) => Some(KeyResult::Reserved),
-            () => None,
-        };
+        let obstacle = dumps::obstacle(name.0, &name.1, self.destination.databases());
         let Some(dump) = dump else {
             self.note_copied(name, None);
             return obstacle.map(|_| KeyResult::Gone);
         };
-        let is_large = || {
-            let limits = self.destination.gateway.cluster.view().facts.limits;
-            dump.payload.len() > limits.argument_bytes.min(limits.request_bytes)
-        };
         let is_known =
             || self.streams.borrow().get(name) == Some(&self.hasher.hash_one(&dump.payload[..]));
         obstacle
-            .or((dump.payload.len() >= crate::net::LARGE && is_large())
-                .then_some(KeyResult::TooLarge))
+            .or(dump.is_too_large_for(&self.destination.gateway).then_some(KeyResult::TooLarge))
             .or((mode == Mode::Streams && is_known()).then_some(KeyResult::AlreadyThere))
     }
 
@@ -256,7 +211,7 @@ impl Copier {
         one.expiry == other.expiry || !is_exact && (one.expiry - other.expiry).abs() <= SLACK_MS
     }
 
-    /// A key that changes between its two commands is reported, and read again.
+    /// With expiries by the destination's clock. A key that changes meanwhile is reported, and read again.
     async fn dump(
         &self,
         end: &End,
@@ -267,27 +222,11 @@ impl Copier {
         if names.is_empty() {
             return Ok(Vec::new());
         }
-        let is_old = end.major_version() < 7;
-        let (question, start): (&[u8], _) =
-            if is_old { (b"PTTL", end.time().await?) } else { (b"PEXPIRETIME", 0) };
-        for name in names {
-            let (db, key) = end.place(name);
-            batch.add(db, &key, &[b"DUMP", &key]);
-            batch.add(db, &key, &[question, &key]);
-        }
-        let replies = batch.run().await?;
-        if let Some(error) = replies.iter().find(|it| it.is_error()) {
-            return Err(error.clone().into());
-        }
-        let dumps = replies.chunks(2).map(|pair| {
-            let expiry = match pair[1].as_integer()? {
-                -1 => 0,
-                ..-1 => return None,
-                time => time.saturating_add(start + skew).max(1),
-            };
-            Some(Dump { payload: pair[0].to_bytes()?, expiry })
-        });
-        Ok(dumps.collect())
+        let expiry = match end.major_version() {
+            ..7 => Expiry::TimeLeft(end.time().await? + skew),
+            _ => Expiry::Moment(skew),
+        };
+        dumps::read(batch, names.iter().map(|name| end.place(name)), expiry).await
     }
 
     async fn owns(&self, lane: &mut Lane, keys: &[Key<'_>]) -> Result<Vec<bool>, Error> {
@@ -456,9 +395,3 @@ impl Copier {
 
 /// With its dump unless the origin lacks it, and whether the destination has such a key.
 type Key<'a> = (&'a Name, Option<Dump>, bool);
-
-/// Runs commands that answer with 0 or 1.
-pub async fn flags(batch: &mut Batch) -> Result<Vec<bool>, Error> {
-    let replies = batch.run().await?.into_iter();
-    replies.map(|reply| Ok(reply.into_result()?.as_integer() != Some(0))).collect()
-}

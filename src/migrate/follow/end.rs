@@ -1,18 +1,16 @@
 //! One end of a copy: a standalone server, or the cluster under one layout.
 
-use std::borrow::Cow;
-use std::collections::VecDeque;
 use std::rc::Rc;
 use std::sync::Arc;
 
 use bytes::Bytes;
 
-use super::super::batch::Batch;
+use super::super::batch::{Batch, Pipeline};
+use super::super::dumps::Place;
 use super::super::error::Error;
-use super::super::standalone::database_sizes;
-use crate::cluster::{Cluster, Dialer, Discovery, Gateway, Node, Profile, Query, Refresher};
+use super::super::scan::{self, Scan};
+use crate::cluster::{Cluster, Dialer, Discovery, Gateway, Profile, Query, Refresher};
 use crate::config::{ServerUrl, Settings};
-use crate::execute::wide::split_page;
 use crate::fleet::{self, Home, Records, Server};
 use crate::keyspace::{Layout, is_reserved, own_key, slot_of};
 use crate::resp::Reply;
@@ -36,6 +34,23 @@ impl End {
 
     /// `beside` is any gateway of the thread.
     pub async fn on_server(
+        beside: &Gateway,
+        settings: &Settings,
+        url: &ServerUrl,
+    ) -> Result<Self, Error> {
+        // On a busy machine, this process may itself be too slow for the deadline of a first contact.
+        const SLOW: std::time::Duration = std::time::Duration::from_secs(2);
+        let mut retries = 0..3;
+        loop {
+            let began = tokio::time::Instant::now();
+            match Self::contact(beside, settings, url).await {
+                Err(_) if began.elapsed() > SLOW && retries.next().is_some() => {}
+                result => return result,
+            }
+        }
+    }
+
+    async fn contact(
         beside: &Gateway,
         settings: &Settings,
         url: &ServerUrl,
@@ -77,8 +92,7 @@ impl End {
         self.gateway.cluster.view().facts.rank().0.first().copied().unwrap_or(0)
     }
 
-    /// The server's database and name for a key.
-    pub fn place<'a>(&self, (db, key): &'a Name) -> (u32, Cow<'a, [u8]>) {
+    pub fn place<'a>(&self, (db, key): &'a Name) -> Place<'a> {
         match &self.home {
             Home::Cluster(layout) => (0, layout.names.stored(*db, key)),
             Home::Server(_) => (*db, key[..].into()),
@@ -93,8 +107,7 @@ impl End {
                     layout.names.original(&stored).filter(|it| it.0 < layout.databases)?;
                 Some((db, stored.slice_ref(key)))
             }
-            // Of the reserved names, only slotmux's own are passed over without a word.
-            Home::Server(_) if is_reserved(&stored) && is_own_on_server(&stored) => None,
+            Home::Server(_) if is_own_on_server(&stored) => None,
             Home::Server(_) => Some((db, stored)),
         }
     }
@@ -112,12 +125,7 @@ impl End {
 
     /// The server's databases that have keys, and how many each has.
     pub async fn sizes(&self) -> Result<Vec<(u32, u64)>, Error> {
-        if self.home.server().is_some() {
-            let info = self.gateway.try_run(0, &Query::read(&["INFO", "keyspace"])).await?;
-            return Ok(database_sizes(&info.text()));
-        }
-        let sizes = self.gateway.try_on_masters(&Query::read(&["DBSIZE"])).await?;
-        Ok(vec![(0, sizes.iter().filter_map(Reply::as_integer).map(i64::unsigned_abs).sum())])
+        scan::sizes(&self.gateway).await
     }
 
     /// Milliseconds since 1970.
@@ -127,49 +135,14 @@ impl End {
         Ok(part(0).saturating_mul(1000).saturating_add(part(1) / 1000))
     }
 
-    pub async fn scan(&self) -> Result<Scan, Error> {
-        let (masters, sizes) = (self.gateway.cluster.survey().await?.masters, self.sizes().await?);
-        let cursors =
-            masters.iter().flat_map(|master| sizes.iter().map(|(db, _)| (master.clone(), *db, 0)));
-        let total = sizes.iter().map(|(_, keys)| keys).sum();
-        Ok(Scan { end: self.clone(), cursors: cursors.collect(), total, scanned: 0 })
+    pub async fn scan(&self) -> Result<Scan<Name>, Error> {
+        let end = self.clone();
+        Scan::start(&self.gateway, move |db, stored| end.name_of(db, stored)).await
     }
 }
 
-fn is_own_on_server(stored: &[u8]) -> bool {
-    stored == fleet::record_key() || stored == own_key(slot_of(stored), MARKS, b"")
-}
-
-pub struct Scan {
-    end: End,
-    cursors: VecDeque<(Rc<Node>, u32, u64)>,
-    pub total: u64,
-    pub scanned: u64,
-}
-
-/// A server takes about a millisecond for a SCAN of so many keys, and serves nobody else meanwhile.
-const PAGE_KEYS: usize = 2000;
-
-impl Scan {
-    /// About so many keys, or `None` at the end. After a failure, the same can be asked for again.
-    pub async fn next(&mut self, count: usize) -> Result<Option<Vec<Name>>, Error> {
-        let pages = count.div_ceil(PAGE_KEYS).max(1);
-        let Some(mut names) = self.page(count / pages).await? else { return Ok(None) };
-        for _ in 1..pages {
-            let Ok(Some(more)) = self.page(count / pages).await else { break };
-            names.extend(more);
-        }
-        Ok(Some(names))
-    }
-
-    async fn page(&mut self, count: usize) -> Result<Option<Vec<Name>>, Error> {
-        let Some((master, db, cursor)) = self.cursors.front().cloned() else { return Ok(None) };
-        let gateway = self.end.gateway.cluster.gateway(&Profile { db, ..Profile::default() });
-        let scan = Query::read(&["SCAN", &cursor.to_string(), "COUNT", &count.to_string()]);
-        let (cursor, keys) = split_page(gateway.try_ask(&master, &scan).await?)?;
-        self.cursors.pop_front();
-        self.cursors.extend((cursor != 0).then_some((master, db, cursor)));
-        self.scanned += keys.len() as u64;
-        Ok(Some(keys.into_iter().filter_map(|key| self.end.name_of(db, key)).collect()))
-    }
+/// Of a standalone server's reserved names, only slotmux's own are passed over without a word.
+pub fn is_own_on_server(stored: &[u8]) -> bool {
+    is_reserved(stored)
+        && (stored == fleet::record_key() || stored == own_key(slot_of(stored), MARKS, b""))
 }

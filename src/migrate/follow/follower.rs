@@ -15,10 +15,11 @@ use tokio::time::Instant;
 use super::super::error::Error;
 use super::super::pace::Pace;
 use super::super::report::{Key, KeyResult, Report};
+use super::super::scan::Scan;
 use super::changes::{Changes, Interest};
 use super::copier::{Copier, Done, Lane, Mode};
 use super::counters::{Counters, evictions};
-use super::end::{Name, Scan};
+use super::end::Name;
 use super::functions;
 use crate::fleet::Progress;
 
@@ -37,8 +38,8 @@ const MOST_LEFT_OUT: usize = 1000;
 /// Reads all keys of the origin, and then looks for those that only the destination has.
 struct Pass {
     mode: Mode,
-    origin: Scan,
-    destination: Option<Scan>,
+    origin: Scan<Name>,
+    destination: Option<Scan<Name>>,
     /// Keys that have been listed and not dealt with, and whether they are the destination's.
     listed: (Vec<Name>, bool),
     began: Instant,
@@ -420,6 +421,7 @@ impl Follower {
         let scans = || [&pass.origin].into_iter().chain(&pass.destination);
         let (done, total) =
             (scans().map(|it| it.scanned).sum::<u64>(), scans().map(|it| it.total).sum::<u64>());
+        let done = done.saturating_sub(pass.listed.0.len() as u64);
         let rate = (done as f64 / pass.began.elapsed().as_secs_f64()) as u64;
         let share = done.min(total) as f64 / total.max(1) as f64;
         (progress.keys_done, progress.keys_total) =

@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 
 use bytes::Bytes;
 
-use super::super::batch::Batch;
+use super::super::batch::{Batch, flags};
 use super::super::error::Error;
-use super::copier::{Copier, flags};
+use super::copier::Copier;
 use super::end::End;
 use super::marks;
 use crate::cluster::Query;

@@ -10,11 +10,12 @@ use super::copier::{Copier, Mode};
 use super::display::Display;
 use super::end::End;
 use super::follower::Follower;
+use super::recovery::{ledger_of, recover, refuse, unfinished};
 use super::session::Session;
-use super::{attempt, marks, tidy};
+use super::{marks, tidy};
 use crate::cluster::Gateway;
 use crate::config::{ServerUrl, Settings};
-use crate::fleet::{self, Home, Ledger, Phase, Problem, Progress, Record, Records, Route};
+use crate::fleet::{self, Home, Ledger, Phase, Progress, Record, Route};
 use crate::keyspace::Layout;
 
 #[derive(Debug, clap::Args)]
@@ -57,38 +58,6 @@ pub enum Direction {
     Remap,
 }
 
-pub fn ledger_of(cluster: &Gateway) -> Ledger {
-    Ledger::new(Records::new(cluster.cluster.discovery.clone()).into())
-}
-
-/// On a busy machine, this process may itself be too slow for the deadline of a first contact.
-async fn reach_server(
-    cluster: &Gateway,
-    settings: &Settings,
-    url: &ServerUrl,
-) -> Result<End, Error> {
-    const SLOW: std::time::Duration = std::time::Duration::from_secs(2);
-    let mut retries = 0..3;
-    loop {
-        let began = tokio::time::Instant::now();
-        match End::on_server(cluster, settings, url).await {
-            Err(_) if began.elapsed() > SLOW && retries.next().is_some() => {}
-            result => return result,
-        }
-    }
-}
-
-fn refuse<T>(why: String) -> Result<T, Error> {
-    Err(Error::Refused(why))
-}
-
-fn unfinished<T>(Route { from, to }: &Route, name: &str) -> Result<T, Error> {
-    refuse(format!(
-        "a copy from {from} to {to} was begun and not switched to; go on with `slotmux {name} --apply \
-         --follow`, or delete it with `slotmux {name} --apply --discard`"
-    ))
-}
-
 pub struct Job<'a> {
     pub cluster: &'a Rc<Gateway>,
     pub settings: &'a Settings,
@@ -101,13 +70,13 @@ impl Job<'_> {
         let Self { cluster, settings, options, apply } = *self;
         let server = match &direction {
             Direction::Import(url) | Direction::Export(url) => {
-                Some(reach_server(cluster, settings, url).await?)
+                Some(End::on_server(cluster, settings, url).await?)
             }
             Direction::Remap => None,
         };
         let mut ledger = ledger_of(cluster);
         let (record, tidied) = match apply {
-            true => Self::recover(cluster, settings, server.as_ref()).await?,
+            true => recover(cluster, settings, server.as_ref()).await?,
             false => (ledger.read_cluster().await?, None),
         };
         if options.discard {
@@ -154,7 +123,7 @@ impl Job<'_> {
         let decisions = &record.decisions;
         match &decisions.following {
             Some(begun) if self.apply && (begun != route || !self.options.follow) => {
-                unfinished(begun, begun.name())
+                unfinished(begun)
             }
             _ if decisions.former.contains(&route.from)
                 && decisions.resolve(&route.from) != &route.from =>
@@ -167,40 +136,6 @@ impl Job<'_> {
             }
             _ => Ok(()),
         }
-    }
-
-    /// Ends an attempt and a clean-up that a follower has left. Returns the record, and the route of a
-    /// switch that needed cleaning up after. Fails while a follower runs.
-    pub async fn recover(
-        cluster: &Rc<Gateway>,
-        settings: &Settings,
-        server: Option<&End>,
-    ) -> Result<(Record, Option<Route>), Error> {
-        let mut ledger = ledger_of(cluster);
-        wait_for_notice_to_lapse(&ledger).await?;
-        let mut record = ledger.read_cluster().await?;
-        let decisions = &record.decisions;
-        let begun = decisions.following.clone().filter(|_| record.phase != Phase::Final);
-        let Some(route) = begun.or(decisions.untidy.clone()) else { return Ok((record, None)) };
-        let is_needed = record.phase != Phase::Final || route.to.server().is_some();
-        let server = match (route.server(), server) {
-            (Some(wanted), Some(end)) if end.home.server() == Some(wanted) => Some(end.clone()),
-            (Some(wanted), _) if is_needed => {
-                let own =
-                    settings.source.clone().filter(|it| it.address.to_string() == wanted.address);
-                let url =
-                    own.or(wanted.url()).ok_or(Error::Refused("the record is damaged".into()))?;
-                Some(reach_server(cluster, settings, &url).await?)
-            }
-            _ => None,
-        };
-        ledger.set_server(server.as_ref().map(End::dialer));
-        if record.phase != Phase::Final {
-            record = attempt::settle(&ledger, &record.aborted("the follower ended")).await;
-        }
-        let Some(route) = record.decisions.untidy.clone() else { return Ok((record, None)) };
-        tidy::after_switch(cluster, &ledger, &route, server.as_ref()).await?;
-        Ok((ledger.read_cluster().await?, Some(route)))
     }
 
     /// That of the running proxies, or else of an unfinished copy, the latest switch or the settings.
@@ -233,7 +168,7 @@ impl Job<'_> {
     }
 
     async fn copy_once(&self, mut follower: Follower) -> Result<Ending, Error> {
-        let (mut display, mut progress) = (Display::new(), Progress::default());
+        let (mut display, mut progress) = (Display::of_follower(), Progress::default());
         follower.report = Some(Report::new(!self.apply));
         let show = |follower: &Follower| {
             follower.show(&mut progress);
@@ -261,7 +196,7 @@ impl Job<'_> {
         let destination = match (&route.to, server) {
             (Home::Cluster(layout), _) => End::in_cluster(self.cluster, layout.clone()),
             (to, Some(server)) if *to == server.home => server,
-            _ => return unfinished(route, route.name()),
+            _ => return unfinished(route),
         };
         let members = fleet::living(&ledger.first).await?;
         if route.name() == "remap" && members.iter().any(|it| it.home.as_ref() == Some(&route.to)) {
@@ -275,44 +210,4 @@ impl Job<'_> {
         }
         Ok(format!("Deleted from {}: {}\n", route.to, keys(count)).into())
     }
-
-    /// Before a run that moves keys with the proxies stopped: such a run is a switch of its own.
-    pub async fn make_way(
-        cluster: &Rc<Gateway>,
-        settings: &Settings,
-        is_remap: bool,
-    ) -> Result<(), Error> {
-        let record = match ledger_of(cluster).read_cluster().await {
-            // No switch can have been made with these rights, and the run itself needs no record.
-            Err(Problem::Denied(_) | Problem::Unavailable(_)) => return Ok(()),
-            record => record?,
-        };
-        if record.serial == 0 {
-            return Ok(());
-        }
-        let record = Self::recover(cluster, settings, None).await?.0;
-        if let Some(begun) = &record.decisions.following {
-            return unfinished(begun, begun.name());
-        }
-        let is_replaced = |home: &Home| home.layout().is_some() == is_remap;
-        if record.decisions.home.as_ref().is_some_and(is_replaced) {
-            let own = Home::Cluster(settings.keyspace.layout());
-            tidy::amend(&ledger_of(cluster), |decisions| decisions.lead_to(own)).await?;
-        }
-        Ok(())
-    }
-}
-
-/// A follower that has just been killed leaves a notice that is good for a moment.
-async fn wait_for_notice_to_lapse(ledger: &Ledger) -> Result<(), Error> {
-    let until =
-        async || Ok::<_, Error>(ledger.first.board().await?.notice.map_or(0, |it| it.until));
-    let first = until().await?;
-    while ledger.first.now().await? <= first {
-        if until().await? > first {
-            return refuse("a follower is running; stop it first".into());
-        }
-        tokio::time::sleep(std::time::Duration::from_millis(50)).await;
-    }
-    Ok(())
 }

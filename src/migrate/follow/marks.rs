@@ -3,7 +3,7 @@
 //! Each slot has a set with a number for each copy in it. So the follower needs no memory for them, a
 //! later one knows them too, and a failover loses a mark only together with its copy.
 
-use super::super::batch::Batch;
+use super::super::batch::{Batch, Pipeline};
 use super::super::error::Error;
 use super::end::{End, MARKS};
 use crate::keyspace::{SLOT_COUNT, Slot, own_key, slot_of};

@@ -1,4 +1,4 @@
-//! One engine keeps a copy of a keyspace in step while clients write, and switches the proxies to it.
+//! Keeps a copy of a keyspace in step while clients write, and switches the proxies to it.
 //! Import, export and remap differ only in their two [`end`]s.
 //!
 //! ```text
@@ -18,6 +18,7 @@ mod follower;
 mod functions;
 mod job;
 mod marks;
+mod recovery;
 mod run;
 mod session;
 mod switch;
@@ -25,5 +26,7 @@ mod tidy;
 mod values;
 
 pub use company::FOLLOWER;
-pub use job::{Direction, Ending, FollowOptions, Job, ledger_of};
+pub use end::is_own_on_server;
+pub use job::{Direction, Ending, FollowOptions, Job};
+pub use recovery::{ledger_of, make_way};
 pub use switch::{SwitchOptions, switch};

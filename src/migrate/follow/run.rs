@@ -31,7 +31,7 @@ impl Session {
 
     async fn follow(&mut self) -> Result<String, Error> {
         let (mut display, mut served, mut compared_for) =
-            (Display::new(), String::new(), String::new());
+            (Display::of_follower(), String::new(), String::new());
         let mut checked_at = Instant::now();
         loop {
             let mut step = self.follower.step().await;

@@ -7,7 +7,7 @@ use tokio::time::{Instant, sleep};
 
 use super::super::error::Error;
 use super::display::Display;
-use super::job::{Job, ledger_of};
+use super::recovery::{ledger_of, recover};
 use crate::cluster::{Gateway, Identity};
 use crate::config::Settings;
 use crate::fleet::{self, Home, Ledger, Notice, Request, Route, TERM};
@@ -30,7 +30,8 @@ pub async fn switch(
     options: &SwitchOptions,
 ) -> Result<String, Error> {
     let (ledger, id) = (ledger_of(cluster), &Identity::own().id);
-    let (mut display, mut route, mut heard_at) = (Display::new(), None::<Route>, Instant::now());
+    let (mut display, mut route, mut heard_at) =
+        (Display::of_switch(), None::<Route>, Instant::now());
     let mut failed_at = heard_at;
     let max_pause_ms = options.max_pause.as_millis().clamp(1, 3_600_000) as u64;
     loop {
@@ -75,7 +76,10 @@ pub async fn switch(
                 }
                 match board.notice.filter(|it| it.until > now) {
                     Some(notice) => {
-                        display.show(&notice.progress);
+                        // The notice of an earlier follower outlives it for a moment.
+                        if !notice.verdict.is_some_and(|it| it.is_switched) {
+                            display.show(&notice.progress);
+                        }
                         heard_at = Instant::now();
                     }
                     // The follower may just be starting, or may have to write a flushed notice back.
@@ -115,7 +119,7 @@ async fn without_follower(
     settings: &Settings,
     route: Option<Route>,
 ) -> Result<String, Error> {
-    let (record, tidied) = Job::recover(cluster, settings, None).await?;
+    let (record, tidied) = recover(cluster, settings, None).await?;
     let decisions = &record.decisions;
     match (route.or(tidied), &decisions.home) {
         (Some(route), _) if decisions.former.contains(&route.from) => {

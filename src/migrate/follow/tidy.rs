@@ -4,9 +4,8 @@ use std::rc::Rc;
 
 use tokio::time::Instant;
 
-use super::super::batch::Batch;
+use super::super::batch::{Batch, flags};
 use super::super::error::Error;
-use super::copier::flags;
 use super::end::{End, Name};
 use super::marks;
 use crate::cluster::Gateway;

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 
 use bytes::Bytes;
 
-use super::super::batch::Batch;
+use super::super::batch::{Batch, Pipeline};
 use super::super::error::Error;
 use super::end::{End, Name};
 use crate::resp::Reply;

@@ -63,6 +63,19 @@ fn a_key_that_cannot_be_copied_calls_the_switch_off_unless_forced() {
 }
 
 #[test]
+fn check_takes_a_source_for_outdated_only_while_the_proxies_have_left_it() {
+    let (server, cluster) = (Server::start(&[]).unwrap(), Cluster::start());
+    let address = server.address().to_string();
+    let check = |code| run(&cluster, &format!("source: {address}"), &["check"], code);
+    assert_says(&check(0), &format!("the source {address} is up"));
+    switch(&cluster, follow(&cluster, "", &["import", &address]));
+    assert_says(&check(1), "these settings are outdated");
+    switch(&cluster, follow(&cluster, "", &["export", &address]));
+    check(0);
+    assert_says(&run(&cluster, "", &["check"], 1), "these settings are outdated");
+}
+
+#[test]
 fn a_remap_with_the_proxies_stopped_overrules_an_earlier_switch() {
     let cluster = Cluster::start();
     let proxy = Proxy::with_config(&cluster, QUICK);

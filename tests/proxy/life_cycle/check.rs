@@ -62,6 +62,33 @@ fn a_master_out_of_reach_is_an_error_and_a_replica_a_warning() {
 }
 
 #[test]
+fn a_source_must_be_a_standalone_master_in_reach() {
+    let (cluster, dead) = (Cluster::start(), Port::reserve().unwrap());
+    let server = Server::start(&["--requirepass", "hunter2"]).unwrap();
+    let (address, mut direct) = (server.address(), Client::of_server(&server));
+    let usable = format!("source: redis://:hunter2@{address}");
+    assert_finds(check(&cluster, &usable), 0, &[]);
+
+    for (address, cause) in [
+        (dead.address(), ""),
+        (cluster.address(1), "it is a cluster node"),
+        (address, "it wants other credentials; give them in its URL"),
+    ] {
+        let error = format!("error: cannot reach the standalone server {address}: {cause}");
+        assert_finds(check(&cluster, &format!("source: {address}")), 1, &[&error]);
+    }
+
+    direct.ok("ACL SETUSER default -dump -client|list");
+    let warnings =
+        ["warning: the source refuses DUMP: ", "warning: the source refuses CLIENT LIST: "];
+    assert_finds(check(&cluster, &usable), 0, &warnings);
+
+    direct.ok(format!("REPLICAOF 127.0.0.1 {}", dead.address().port()));
+    let error = format!("error: the source {address} is a replica");
+    assert_finds(check(&cluster, &usable), 1, &[&error]);
+}
+
+#[test]
 fn unassigned_slots_are_an_error() {
     let cluster = Cluster::with_plan(ClusterPlan { masters: 1, ..ClusterPlan::default() });
     cluster.client(0).ok("CLUSTER DELSLOTSRANGE 0 383");

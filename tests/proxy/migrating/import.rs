@@ -75,6 +75,34 @@ fn a_database_that_the_proxy_lacks_stops_it_before_it_starts() {
 }
 
 #[test]
+fn the_documented_rights_are_enough_and_the_record_of_a_switch_is_passed_over() {
+    let cluster = Cluster::start();
+    let (_server, mut client, address) = source(&[]);
+    client.pipeline(samples());
+    client.pipeline(["SELECT 15", "HSET __slotmux:keyspace:{05cc}switch serial 1"]);
+    client.ok("ACL SETUSER reader on >pw ~* +hello +info +select +scan +dump +pttl");
+    cluster.on_every_node(
+        "ACL SETUSER writer on >pw ~* +hello +ping +info +command +cluster|info +cluster|nodes \
+         +cluster|slots +cluster|myid +exists +restore +eval +dump +type +unlink +hgetall +hget \
+         +hlen +scard +sintercard +dbsize +scan +pttl +time +zrange",
+    );
+    let settings = |pins| {
+        format!(
+            "{{keyspace: {{databases: 4, pins: {pins}}}, cluster: {{username: writer, password: pw}}}}"
+        )
+    };
+    let url = format!("redis://reader:pw@{address}");
+    for result in ["Copied", "Already there with the same value"] {
+        let output = run(&cluster, &settings("[]"), &["import", &url, "--apply"], 0);
+        assert_eq!(output, format!("{result}: {SAMPLE_KEYS} keys\n"));
+    }
+    let pinned = settings("[{name: jobs, prefixes: ['job:']}]");
+    let output = run(&cluster, &pinned, &["remap", "--apply"], 0);
+    assert_eq!(output, format!("Moved: {SAMPLE_KEYS} keys\n"));
+    assert_has_samples(&mut Proxy::with_config(&cluster, PINS).client());
+}
+
+#[test]
 fn the_password_comes_from_the_url_or_a_file_and_is_never_shown() {
     let cluster = Cluster::start();
     let (server, mut client, address) = source(&["--requirepass", "hunter2"]);
