@@ -85,6 +85,13 @@ groups:
         annotations:
           summary: "A moved value fits neither key. The log of {{ $labels.instance }} says where it is."
 
+      - alert: SlotmuxFollowerBehind
+        expr: max by (job) (slotmux_follow_lag_seconds) > 120
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Keys change faster than the follower copies them, so a switch would have to wait."
+
       - alert: SlotmuxWriteHotKey
         expr: max by (job) (slotmux_hot_keys{kind="write"}) > 0
         for: 30m

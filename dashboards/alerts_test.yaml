@@ -286,6 +286,20 @@ tests:
             exp_annotations:
               summary: "Node b is down."
 
+  - name: a follower is behind only if its lag lasts
+    interval: 1m
+    input_series:
+      - series: 'slotmux_follow_lag_seconds{job="j", instance="p"}'
+        values: 200x5 0.02 200x20
+    alert_rule_test:
+      - {eval_time: 16m, alertname: SlotmuxFollowerBehind, exp_alerts: []}
+      - eval_time: 24m
+        alertname: SlotmuxFollowerBehind
+        exp_alerts:
+          - exp_labels: {severity: warning, job: j}
+            exp_annotations:
+              summary: "Keys change faster than the follower copies them, so a switch would have to wait."
+
   - name: memory counts only against a limit
     interval: 1m
     input_series:
