@@ -22,6 +22,8 @@ use crate::resp::{
 /// The work of one turn, in plain requests. A client with more to do lets the others go first.
 const TURN: u16 = 1024;
 const OPERATION_WORK: u16 = 16;
+/// So a long pipeline of transactions goes out in parts, and the nodes need not wait for the last.
+const TRANSACTION_WORK: u16 = 48;
 /// So many bytes of input count as one request.
 const BYTES_PER_REQUEST: usize = TURN_BYTES / TURN as usize;
 
@@ -242,7 +244,7 @@ impl Connection {
             if let Some(request) = owned.take() {
                 socket.usage.current.set(0);
                 match dispatch_any(&mut dispatcher, request.view()) {
-                    Flow::Next => continue,
+                    Flow::Next | Flow::NextAfterTransaction => continue,
                     Flow::Park => {
                         socket.usage.current.set(request.raw().len());
                         self.parked = Some(request);
@@ -286,7 +288,7 @@ impl Connection {
                 Ok(Parsed::Request(length)) if length < LARGE => {
                     let request = parser.request(&self.inbox.unread()[..length]);
                     match dispatch_any(&mut dispatcher, request) {
-                        Flow::Next => {
+                        Flow::Next | Flow::NextAfterTransaction => {
                             self.inbox.consume(length);
                             continue;
                         }
@@ -381,6 +383,10 @@ fn dispatch_short(
         rest = &rest[request.raw().len()..];
         slow_work = Some(match dispatcher.dispatch(request) {
             Flow::Next => continue,
+            Flow::NextAfterTransaction => {
+                left = left.saturating_sub(TRANSACTION_WORK);
+                continue;
+            }
             Flow::Park => SlowWork::Parked(Box::new(request.to_buf())),
             Flow::Run(operation) => SlowWork::Operation(operation),
         });

@@ -25,6 +25,8 @@ pub type Work = LocalBoxFuture<'static, Option<RequestBuf>>;
 pub enum Flow {
     /// The request is on its way or answered.
     Next,
+    /// The same for a whole transaction, which is more of the client's turn.
+    NextAfterTransaction,
     /// Dispatch it again when the earlier ones have been answered.
     Park,
     /// Start this when the earlier requests have been answered, and send nothing until it ends.
@@ -149,7 +151,7 @@ impl<'a> Dispatcher<'a> {
                 flow
             }
         };
-        if matches!(flow, Flow::Next) {
+        if matches!(flow, Flow::Next | Flow::NextAfterTransaction) {
             client.conclude(command);
         }
         if !matches!(flow, Flow::Park) {
@@ -282,7 +284,11 @@ impl<'a> Dispatcher<'a> {
                 let sent = client
                     .transaction
                     .forward(context, |it| self.sender().whole(label, it).is_some());
-                sent.map_or_else(operation, |is_sent| is_sent.then_some(()).into())
+                match sent {
+                    Some(true) => Flow::NextAfterTransaction,
+                    Some(false) => Flow::Park,
+                    None => operation(),
+                }
             }
             Kind::Local(Local::Subscription(kind)) => {
                 client.subscriber.change(context, kind, call()).then_some(()).into()

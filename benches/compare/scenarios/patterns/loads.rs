@@ -24,6 +24,7 @@ pub struct Pattern {
     pub suits_predixy: bool,
     /// Added to the round trip to each server.
     pub distance: Duration,
+    pub masters: usize,
 }
 
 const USUAL: Pattern = Pattern {
@@ -34,19 +35,30 @@ const USUAL: Pattern = Pattern {
     is_pinned: false,
     suits_predixy: false,
     distance: Duration::ZERO,
+    masters: 3,
 };
 
-pub const ALL: [Pattern; 7] = [
+const PUBLISH: Pattern = Pattern {
+    name: "publish",
+    title: "50 pipelined pairs of SET and PUBLISH",
+    round: || pipelined(|it| [words(&format!("SET item:{it} 1")), words("PUBLISH news 1")]),
+    suits_predixy: true,
+    ..USUAL
+};
+
+pub const ALL: [Pattern; 9] = [
     Pattern {
         name: "multi",
         title: "50 pipelined MULTI, INCR, EXPIRE, EXEC",
         round: || pipelined(|_| ["MULTI", "INCR a", "EXPIRE a 60", "EXEC"].map(words)),
         ..USUAL
     },
+    PUBLISH,
+    Pattern { name: "publish-1", title: "The same, with one master", masters: 1, ..PUBLISH },
     Pattern {
-        name: "publish",
-        title: "50 pipelined pairs of SET and PUBLISH",
-        round: || pipelined(|it| [words(&format!("SET item:{it} 1")), words("PUBLISH news 1")]),
+        name: "rpop",
+        title: "LPUSH, then RPOP",
+        round: || vec![vec![words("LPUSH queue job")], vec![words("RPOP queue")]],
         suits_predixy: true,
         ..USUAL
     },

@@ -41,9 +41,14 @@ type Encoded = (Vec<u8>, usize);
 pub fn run(options: &Options, testbed: &Testbed, contenders: &[Contender]) -> Result<()> {
     let mut rows = Vec::new();
     for pattern in ALL.iter().filter(|it| options.wants(it.name)) {
-        let far = (!pattern.distance.is_zero()).then(|| Testbed::start(3)).transpose()?;
-        far.iter().try_for_each(|it| distance::move_away(&it.cluster, pattern.distance))?;
-        let mut targets = targets(pattern, far.as_ref().unwrap_or(testbed), contenders)?;
+        let is_far = !pattern.distance.is_zero();
+        let needs_own = is_far || pattern.masters != testbed.cluster.nodes().len();
+        let own = needs_own.then(|| Testbed::start(pattern.masters)).transpose()?;
+        let testbed = own.as_ref().unwrap_or(testbed);
+        if is_far {
+            distance::move_away(&testbed.cluster, pattern.distance)?;
+        }
+        let mut targets = targets(pattern, testbed, contenders)?;
         let round = Vec::from_iter((pattern.round)().iter().map(encode));
         let length = Duration::try_from_secs_f64(options.seconds / 3.0)?;
         for target in &mut targets {
