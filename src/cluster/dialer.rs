@@ -159,7 +159,8 @@ pub struct Dialer {
 
 impl Dialer {
     pub fn new(settings: ClusterSettings) -> Result<Self, ConfigError> {
-        let tls = settings.tls.as_ref().map(|tls| tls.load()).transpose()?;
+        let section = if settings.is_standalone { "source_" } else { "cluster.tls." };
+        let tls = settings.tls.as_ref().map(|tls| tls.load(section)).transpose()?;
         Ok(Self { settings, tls, kept: Kept::default() })
     }
 

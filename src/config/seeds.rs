@@ -25,7 +25,10 @@ pub(super) struct Seed {
 
 pub(super) fn parse_all(list: &Yaml) -> Result<Vec<Seed>, Mistake> {
     let parse = |(item, text): (&Yaml, &str)| {
-        Seed::parse(item.line, text).map_err(|problem| item.mistake(problem))
+        let seed = Seed::parse(item.line, text).map_err(|problem| item.mistake(problem))?;
+        let problem =
+            "expected user:password@ or :password@; a user alone goes in cluster.username";
+        if seed.has_lone_word() { Err(item.mistake(problem)) } else { Ok(seed) }
     };
     list.comma_separated()?.into_iter().map(parse).collect()
 }
@@ -49,12 +52,6 @@ impl Seed {
             return Err("expected a URL without a database; clients choose theirs with SELECT");
         }
         let (host, port) = (url.host_str().ok_or(MALFORMED)?, url.port().unwrap_or(DEFAULT_PORT));
-        // Clients disagree on whether a lone word before the `@` is a user or a password.
-        if !url.username().is_empty() && url.password().is_none() {
-            return Err(
-                "expected user:password@ or :password@; a user alone goes in cluster.username",
-            );
-        }
         let username = percent_decode_str(url.username()).decode_utf8().or(Err(MALFORMED))?;
         Ok(Self {
             line,
@@ -63,6 +60,11 @@ impl Seed {
             password: url.password().map(|text| Secret::Inline(percent_decode_str(text).collect())),
             tls: Some(tls),
         })
+    }
+
+    /// Clients disagree on whether a lone word before the `@` is a user or a password.
+    fn has_lone_word(&self) -> bool {
+        self.username.is_some() && self.password.is_none()
     }
 
     /// Fills in what the URL says. All nodes are reached the same way, so a difference is an error.
@@ -93,7 +95,12 @@ impl std::str::FromStr for super::server::ServerUrl {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let Seed { address, username, password, tls, .. } = Seed::parse(0, text)?;
+        let seed = Seed::parse(0, text)?;
+        // No other setting names this user, and the colon shows that it is one.
+        if seed.has_lone_word() && !text.contains(":@") {
+            return Err("expected user:password@ or :password@, or user:@ with a password file");
+        }
+        let Seed { address, username, password, tls, .. } = seed;
         Ok(Self { address, username, password, tls: tls == Some(true) })
     }
 }
@@ -114,6 +121,13 @@ mod tests {
         assert_eq!(cluster.username.as_deref(), Some("me"));
         assert_eq!(cluster.password, Some(Secret::Inline("p@,".into())));
         assert_eq!(cluster.tls, Some(ClusterTls::default()));
+    }
+
+    #[test]
+    fn a_source_can_name_its_user_without_the_password() {
+        let source = parsed("source: 'redis://app:@a'").source.unwrap();
+        assert_eq!((source.username.as_deref(), source.password), (Some("app"), None));
+        assert!(problem("source: 'redis://app@a'").contains("user:@ with a password file"));
     }
 
     #[test]

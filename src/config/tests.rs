@@ -276,6 +276,12 @@ fn mistakes_outside_the_file_name_their_variable_or_flag() {
 }
 
 #[test]
+fn atomic_keys_can_be_turned_off_by_name_and_take_no_globs() {
+    assert_eq!(parsed("keyspace: {atomic: off}"), Settings::default());
+    assert!(problem("keyspace: {atomic: [{prefixes: ['account:*']}]}").contains("not globs"));
+}
+
+#[test]
 fn a_mistyped_password_is_never_repeated() {
     for content in [
         "cluster:\n  password:hunter2",

@@ -24,9 +24,10 @@ pub struct ClusterTls {
 }
 
 impl ClusterTls {
-    /// Reads the files anew, so a later call picks up rotated certificates.
-    pub fn load(&self) -> Result<Arc<ClientConfig>, ConfigError> {
-        let file = |name, path| PemFile { section: "cluster", name, path };
+    /// Reads the files anew, so a later call picks up rotated certificates. Errors name keys that
+    /// begin with `section`.
+    pub fn load(&self, section: &'static str) -> Result<Arc<ClientConfig>, ConfigError> {
+        let file = |name, path| PemFile { section, name, path };
         let roots = match &self.ca_file {
             Some(path) => file("ca_file", path).roots()?,
             None => system_roots()?,
@@ -56,7 +57,7 @@ pub struct ClientTls {
 impl ClientTls {
     /// Reads the files anew, so a later call picks up rotated certificates.
     pub fn load(&self) -> Result<Arc<ServerConfig>, ConfigError> {
-        let file = |name, path| PemFile { section: "clients", name, path };
+        let file = |name, path| PemFile { section: "clients.tls.", name, path };
         let verifier = match &self.ca_file {
             Some(path) => {
                 let authorities = file("ca_file", path);
@@ -95,6 +96,7 @@ fn system_roots() -> Result<RootCertStore, ConfigError> {
 
 /// A file, and the key that names it.
 struct PemFile<'a> {
+    /// What its key begins with.
     section: &'static str,
     name: &'static str,
     path: &'a Path,
@@ -136,7 +138,7 @@ impl PemFile<'_> {
 
     fn error(&self, problem: impl Display) -> ConfigError {
         let Self { section, name, path } = self;
-        ConfigError(format!("{section}.tls.{name}: {}: {problem}", path.display()))
+        ConfigError(format!("{section}{name}: {}: {problem}", path.display()))
     }
 }
 
@@ -170,7 +172,8 @@ mod tests {
 
     fn handshake(client: ClusterTls, server: ClientTls) -> Result<(), rustls::Error> {
         let name = "localhost".try_into().unwrap();
-        let mut sender = Connection::from(ClientConnection::new(client.load().unwrap(), name)?);
+        let mut sender =
+            Connection::from(ClientConnection::new(client.load("cluster.tls.").unwrap(), name)?);
         let mut receiver = Connection::from(ServerConnection::new(server.load().unwrap())?);
         while sender.is_handshaking() || receiver.is_handshaking() {
             let mut wire = Vec::new();
@@ -210,7 +213,7 @@ mod tests {
             assert!(problem.starts_with("clients.tls.key_file: "), "{problem}");
             assert!(problem.contains(&format!("{file}: {expected}")), "{problem}");
         }
-        let problem = client("proxy.key", None).load().unwrap_err().to_string();
+        let problem = client("proxy.key", None).load("cluster.tls.").unwrap_err().to_string();
         assert!(problem.starts_with("cluster.tls.ca_file: "), "{problem}");
         assert!(problem.ends_with("proxy.key: expected certificates in PEM format"), "{problem}");
     }

@@ -228,7 +228,9 @@ impl Yaml {
 
     pub fn coverage(&self) -> Result<Coverage, Mistake> {
         const EXPECTED: &str = "all, or a list such as [{prefixes: [\"account:\"]}, {database: 2}]";
-        if self.text().is_ok() {
+        if let Ok(false) = self.boolean() {
+            return Ok(Coverage::default());
+        } else if self.text().is_ok() {
             return self.scalar(EXPECTED, |text| (text == "all").then_some(Coverage::ALL));
         }
         let mut covered = Vec::new();
@@ -249,6 +251,10 @@ impl Yaml {
                 return Err(item.mistake("expected a database, or at least one prefix"));
             }
             let prefixes = prefixes.unwrap_or_else(|| vec![Vec::new()]);
+            // It would cover nothing, and transactions would silently not be atomic.
+            if prefixes.iter().any(|prefix| prefix.ends_with(b"*")) {
+                return Err(item.mistake("expected prefixes, which are not globs; leave the * out"));
+            }
             covered.extend(prefixes.into_iter().map(|prefix| (database.unwrap_or(0), prefix)));
         }
         Ok(Coverage::of(covered))

@@ -92,6 +92,12 @@ impl Route {
             _ => "remap",
         }
     }
+
+    /// The command that follows it, up to its options.
+    pub fn command(&self) -> String {
+        let server = self.server().map(|it| format!(" {}", it.address));
+        format!("slotmux {}{}", self.name(), server.unwrap_or_default())
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -56,10 +56,18 @@ impl<'a> Reloader<'a> {
         self.count(&outcome);
         match outcome {
             Ok(fixed) if fixed.is_empty() => tracing::info!("reloaded the settings"),
-            Ok(fixed) => tracing::warn!(
-                "reloaded the settings, except for these, which need a restart: {}",
-                fixed.join(", ")
-            ),
+            Ok(fixed) => {
+                tracing::warn!(
+                    "reloaded the settings, except for these, which need a restart: {}",
+                    fixed.join(", ")
+                );
+                if fixed.contains(&"keyspace.pins") {
+                    tracing::warn!(
+                        "other pins can hide existing keys; `slotmux remap --apply --follow` and \
+                         `slotmux switch` move the keys, and change the pins with no restart"
+                    );
+                }
+            }
             Err(error) => tracing::error!("keeping the old settings: {error}"),
         }
     }

@@ -227,7 +227,7 @@ impl<'a> Attempt<'a> {
         );
         call_off(format!(
             "clients have sent commands in the last ten minutes that would be refused afterwards; \
-             run the follower with other settings, or add --force{lines}"
+             stop the follower, --discard its copy and follow with other settings, or add --force{lines}"
         ))
     }
 

@@ -18,10 +18,10 @@ pub fn refuse<T>(why: String) -> Result<T, Error> {
 }
 
 pub fn unfinished<T>(route: &Route) -> Result<T, Error> {
-    let (Route { from, to }, name) = (route, route.name());
+    let (Route { from, to }, command) = (route, route.command());
     refuse(format!(
-        "a copy from {from} to {to} was begun and not switched to; go on with `slotmux {name} --apply \
-         --follow`, or delete it with `slotmux {name} --apply --discard`"
+        "a copy from {from} to {to} was begun and not switched to; delete it with `{command} --apply \
+         --discard`, or go on with `{command} --apply --follow` and the settings that it was begun with"
     ))
 }
 

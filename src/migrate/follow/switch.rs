@@ -126,8 +126,8 @@ async fn without_follower(
             Ok(advice(&route, "The follower ended before it had reported that."))
         }
         (Some(route), _) => Err(called_off(&format!(
-            "the follower is not running; start `slotmux {} --apply --follow` again",
-            route.name()
+            "the follower is not running; start `{} --apply --follow` again",
+            route.command()
         ))),
         (None, Some(home)) => Err(Error::Refused(format!(
             "no follower is running, and the latest switch has led to {home}"

@@ -26,6 +26,7 @@ use super::sides::{Destination, Sides};
 use crate::cluster::Identity;
 use crate::execute::scripts::Handover;
 use crate::fleet::{self, Answer, Board, Fleet, Home, Ledger, Phase, Problem, Record, Route};
+use crate::keyspace::Coverage;
 
 /// The time between two readings beside a follower.
 const ATTENTIVE: Duration = Duration::from_millis(200);
@@ -39,6 +40,8 @@ pub struct Switching {
     scripts: Handover,
     /// The settings that the process was given name another home.
     is_led: bool,
+    /// The atomic keys under which the present objections were raised.
+    atomic: Coverage,
     follower: Option<String>,
     complaint: String,
 }
@@ -47,8 +50,8 @@ impl Switching {
     pub fn new(sides: Sides) -> Self {
         let fleet = sides.services.fleet.clone();
         let known = Known::new(fleet.clone(), sides.server_dialer());
-        let (armed, scripts, follower, complaint) = Default::default();
-        Self { sides, fleet, known, armed, scripts, is_led: false, follower, complaint }
+        let (armed, scripts, atomic, follower, complaint) = Default::default();
+        Self { sides, fleet, known, armed, scripts, is_led: false, atomic, follower, complaint }
     }
 
     /// Runs on the control thread for the life of the process.
@@ -162,6 +165,15 @@ impl Switching {
         }
         if has_paused {
             clients.resume().await;
+        }
+        self.rehearse_what_is_to_come();
+    }
+
+    /// What other settings would have refused is then no obstacle to a switch.
+    fn rehearse_what_is_to_come(&mut self) {
+        let atomic = self.sides.settings().in_force.atomic.agreed.clone();
+        if std::mem::replace(&mut self.atomic, atomic) != self.atomic {
+            self.sides.services.objections.forget();
         }
         let upcoming = self.route().and_then(|route| route.to.layout().cloned());
         if upcoming != self.sides.settings().in_force.upcoming {

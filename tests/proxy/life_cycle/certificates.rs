@@ -60,7 +60,8 @@ impl Authority {
             key_file: identity.map(|identity| identity.key_file.clone()),
             server_name: None,
         };
-        let session = ClientConnection::new(tls.load().unwrap(), NAME.try_into().unwrap()).unwrap();
+        let session =
+            ClientConnection::new(tls.load("").unwrap(), NAME.try_into().unwrap()).unwrap();
         Client::over(socket, |socket| StreamOwned::new(session, socket))
     }
 

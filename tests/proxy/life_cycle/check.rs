@@ -78,6 +78,9 @@ fn a_source_must_be_a_standalone_master_in_reach() {
         assert_finds(check(&cluster, &format!("source: {address}")), 1, &[&error]);
     }
 
+    let untrusting = format!("{usable}\nsource_ca_file: none");
+    assert_finds(check(&cluster, &untrusting), 1, &["error: source_ca_file: none: "]);
+
     direct.ok("ACL SETUSER default -dump -client|list");
     let warnings =
         ["warning: the source refuses DUMP: ", "warning: the source refuses CLIENT LIST: "];

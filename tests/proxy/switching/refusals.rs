@@ -61,6 +61,21 @@ fn commands_that_would_be_refused_and_a_denied_client_list_need_force() {
 }
 
 #[test]
+fn a_refusal_that_atomic_keys_have_mended_is_forgotten() {
+    let stage = Stage::new();
+    let (proxy, script) = (stage.proxy(""), ["EVAL", "return 1", "2", "a", "b"]);
+    let follower = stage.import("");
+    proxy.client().ok(script);
+    assert_says(&stage.switch(&[], 1), "keyspace.atomic");
+    std::fs::write(proxy.config_path(), format!("{QUICK}keyspace: {{atomic: all}}")).unwrap();
+    proxy.signal(libc::SIGHUP);
+    proxy.wait_for_metric("slotmux_atomic_in_force", &[], 1);
+    proxy.client().ok(script);
+    stage.switch_with(follower);
+    assert_eq!(proxy.client().ok(script), 1);
+}
+
+#[test]
 fn the_pause_ends_at_its_limit() {
     let stage = Stage::new();
     let proxies = [(); 3].map(|()| stage.proxy(PINS));
