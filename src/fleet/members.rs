@@ -101,6 +101,16 @@ pub async fn write(records: &Records, member: &Member, end: Moment) -> Result<bo
     Ok(records.call(&renewal).await?.as_integer() == Some(1))
 }
 
+/// Writes those of the entries that are missing.
+pub async fn restore(records: &Records, entries: &[Entry]) -> Result<(), Problem> {
+    let (key, expiry) = (key(NAME), after(records.now().await?, LONGEST_TERM));
+    let writes = entries.iter().map(|it| command!["ZADD", key, "NX", it.end, it.text]);
+    records
+        .call(&Vec::from_iter(writes.chain([command!["PEXPIREAT", key, expiry]])))
+        .await
+        .map(drop)
+}
+
 /// Returns whether the entry was still there. If its proxy lives after all, it writes it back.
 pub async fn remove(records: &Records, entry: &Entry) -> Result<bool, Problem> {
     // The documented rights do not include ZREM, so the entry is first given a score of its own.

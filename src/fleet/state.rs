@@ -1,5 +1,7 @@
 //! What this proxy knows of the fleet. All threads may ask.
 
+use std::cell::Cell;
+use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
@@ -95,6 +97,11 @@ impl Fleet {
         self.own.load().id.clone()
     }
 
+    /// Whether this proxy's entry has that for `keyspace.atomic`.
+    pub fn announces(&self, atomic: &crate::keyspace::Coverage) -> bool {
+        self.own.load().atomic == atomic.to_string()
+    }
+
     /// The number of members, this proxy included.
     pub fn size(&self) -> usize {
         self.gauges.size.get() as usize
@@ -127,6 +134,20 @@ impl Fleet {
             Ok::<_, Problem>(())
         };
         let _ = timeout(PATIENCE / 2, announcement).await;
+    }
+
+    /// Runs a flush, and writes the members' entries back. A proxy that started or reloaded before
+    /// they do so themselves would take itself for the only one, and act on its own `keyspace.atomic`.
+    pub async fn keeping_members<T>(self: &Arc<Self>, flush: impl Future<Output = T>) -> T {
+        let entries = Rc::new(Cell::new(Vec::new()));
+        let read = entries.clone();
+        self.briefly(async move |it| {
+            members::read(&it.records, MOST_LISTED).await.map(|it| read.set(it))
+        })
+        .await;
+        let result = flush.await;
+        self.briefly(async move |it| members::restore(&it.records, &entries.take()).await).await;
+        result
     }
 
     /// After a flush: waits until the record of switches has been written back.

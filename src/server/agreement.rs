@@ -54,7 +54,8 @@ impl Agreement {
             if !std::mem::replace(&mut has_begun, true) || changes_keys {
                 self.clients.release().await;
             }
-            if new.announced != old.announced {
+            // A switch announces this proxy too, perhaps with the settings of a moment ago.
+            if !fleet.announces(&new.announced) {
                 let settings = self.settings.borrow().clone();
                 fleet.announce(&settings).await;
             }

@@ -22,7 +22,8 @@ pub async fn flush(context: &Context, wide: Wide, request: Request<'_>) -> Resul
     across::cancel_moves(&own, (!is_whole).then_some(context.db)).await?;
     let survey = context.cluster().survey().await?;
     let result = if is_whole {
-        flush_masters(context, survey, &Query::write(&Vec::from_iter(request.args()))).await
+        let query = Query::write(&Vec::from_iter(request.args()));
+        context.services().fleet.keeping_members(flush_masters(context, survey, &query)).await
     } else {
         empty_database(&own, survey).await
     };

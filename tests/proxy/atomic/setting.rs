@@ -95,6 +95,39 @@ fn a_flush_does_not_end_the_agreement() {
 }
 
 #[test]
+fn a_proxy_that_starts_after_a_flush_knows_the_others() {
+    for (first, second) in [(ALL, ""), ("", ALL)] {
+        let cluster = Cluster::start();
+        let first = Proxy::with_config(&cluster, first);
+        first.client().ok("FLUSHALL");
+        // It cannot write its own entry back.
+        first.signal(libc::SIGSTOP);
+        let second = Proxy::with_config(&cluster, second);
+        assert!(is_guarding(&cluster, &second));
+        assert_says(second.client().call(eval(TRANSFER, "2 a b 1")).error(), "CROSSSLOT");
+    }
+}
+
+#[test]
+fn a_frozen_proxy_without_it_keeps_it_from_coming_into_force() {
+    let cluster = Cluster::start();
+    let [first, second] = [(); 2].map(|()| Proxy::with_config(&cluster, "{}"));
+    for proxy in [&first, &second] {
+        proxy.client().ok("GET a");
+    }
+    first.signal(libc::SIGSTOP);
+    reload(&second, ALL);
+    let mut client = second.client();
+    eventually("the refusal names the frozen proxy", || {
+        client.call(eval(TRANSFER, "2 a b 1")).error().contains("has another setting")
+    });
+    reload(&first, ALL);
+    first.signal(libc::SIGCONT);
+    second.wait_for_metric("slotmux_atomic_in_force", &[], 1);
+    assert!(is_guarding(&cluster, &first));
+}
+
+#[test]
 fn check_warns_of_a_policy_that_can_evict_locks() {
     let cluster = Cluster::start();
     let warns = |policy: &str| {
