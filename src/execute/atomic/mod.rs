@@ -4,6 +4,7 @@
 //! |---|---|
 //! | `commit/` | A lock for each slot, the guard that keeps commands from running under one, and the commit of a fixed list of commands. |
 //! | `copies/`, `shortcuts` | Turn scripts and commands across slots into such a list. |
+//! | `source`, `texts` | A script's code, and the texts that are made of it. |
 //! | `step`, `plan`, `transaction` | From a client's commands to that list, and back to their replies. |
 //! | `single`, `waiting`, `watch` | A command by itself, one that blocks, and WATCH. |
 //! | `scope`, `sweep` | Which calls are concerned; what dead proxies have left. |
@@ -18,6 +19,7 @@ mod source;
 mod state;
 mod step;
 mod sweep;
+mod texts;
 mod transaction;
 mod waiting;
 mod watch;
@@ -92,7 +94,7 @@ pub async fn exec(
 impl Step {
     /// A client's call with its slot, if one request there serves it.
     pub fn in_one_request(context: &Context, call: &Call) -> Option<(Slot, Self)> {
-        if super::scripts::may_use_undeclared_keys(context, call) {
+        if super::scripts::may_leave_slot(context, call) {
             return None;
         }
         let step = Self::new(context, call, true);

@@ -1,6 +1,6 @@
 //! Which keys and calls are atomic.
 
-use crate::command::{Call, KeyLayout, Kind, sort_options};
+use crate::command::{Call, KeyLayout, Kind, Script, sort_options};
 use crate::execute::context::Context;
 use crate::execute::{names, scripts};
 use crate::keyspace::Coverage;
@@ -46,6 +46,7 @@ pub fn concerns(context: &Context, call: &Call) -> bool {
         {
             false
         }
+        _ if is_unwatched_function(context, call) => true,
         Kind::Script(_) => scripts::may_build(context, call, guarded.prefixes_in(context.db)),
         _ => patterns_of(call).any(|pattern| {
             let start = pattern.split(|byte| *byte == b'*').next().unwrap_or_default();
@@ -54,6 +55,19 @@ pub fn concerns(context: &Context, call: &Call) -> bool {
                 && guarded.prefixes_in(context.db).any(overlaps)
         }),
     }
+}
+
+/// Whether a function may use atomic keys although it declares none. A script's prelude would stop
+/// that, but a function has none.
+pub fn is_unwatched_function(context: &Context, call: &Call) -> bool {
+    call.command.kind == Kind::Script(Script::Function)
+        && scripts::may_reach_atomic_keys(context, call)
+}
+
+/// Whether a script may be served in the usual way, if it turns out to begin with other keys.
+pub fn may_be_foreign(context: &Context, call: &Call) -> bool {
+    !call.keys().any(|key| is_guarded(context, context.db, key))
+        && !is_unwatched_function(context, call)
 }
 
 /// Whether the fleet has agreed on all the guarded keys of a call that [`concerns`] it.

@@ -17,7 +17,7 @@ use crate::resp::{ABORTED, Fault, Reply};
 pub async fn run(context: &Context, call: &Call) -> Result<Reply, Reply> {
     let steps = [Step::new(context, call, true)];
     let is_one_request = matches!(steps[0].work, Work::Direct(..) | Work::Fails(_));
-    if !is_one_request && !scope::is_in_force(context, call) {
+    if !is_one_request && (!scope::is_in_force(context, call) || needs_only_its_lock(&steps[0])) {
         let slots = steps[0].slots();
         let reply = under_locks(context, slots, as_before(context, call)).await??;
         return Ok(with_reason(context, reply));
@@ -30,6 +30,13 @@ pub async fn run(context: &Context, call: &Call) -> Result<Reply, Reply> {
         }
         Err(error) => Err(without_transaction(error)),
     }
+}
+
+/// A function on other keys runs where they are, and its node keeps it to their slot.
+fn needs_only_its_lock(step: &Step) -> bool {
+    matches!(&step.work, Work::Script(source) if !source.may_cross_slots)
+        && step.stored.slot().is_some()
+        && scope::is_unwatched_function(&step.context, &step.call)
 }
 
 fn is_gathered_read(step: &Step) -> bool {

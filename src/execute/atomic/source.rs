@@ -1,6 +1,8 @@
 //! The code of a client's script or function, made ready to run against copies.
 
-use memchr::memmem;
+use std::rc::Rc;
+
+use super::texts::Texts;
 
 use crate::cluster::Query;
 use crate::command::{Call, Kind, Script};
@@ -17,8 +19,7 @@ const AROUND_LIBRARY: [&str; 2] = [
 ];
 
 pub struct Source {
-    /// Without its shebang, but with the line that this stood on.
-    pub code: Vec<u8>,
+    pub texts: Rc<Texts>,
     original: Code,
     pub is_function: bool,
     pub is_read_only: bool,
@@ -28,6 +29,8 @@ pub struct Source {
     pub is_strange: bool,
     /// It can run where its keys are, as far as its flags tell.
     pub allows_cluster: bool,
+    /// Its flags let it use several slots of one node.
+    pub may_cross_slots: bool,
 }
 
 impl Source {
@@ -47,43 +50,32 @@ impl Source {
             ["no-writes", "allow-oom", "allow-stale", "no-cluster", "allow-cross-slot-keys"];
         let (has_flags, no_writes) = (!shebang.is_empty(), flags.contains(&"no-writes"));
         let is_read_only_call = call.command.flags.read_only_script;
-        let text = &original.traceable()[shebang.len()..];
         let is_strange = !has_lua
             || original.is_unreadable()
             || flags.iter().any(|flag| !known.contains(flag))
-            || has_flags && text.is_empty();
+            || has_flags && original.text.len() == shebang.len();
         if is_read_only_call && has_flags && !no_writes && !is_strange {
             return Err(Reply::error(
                 "ERR Can not execute a script with write flag using *_ro command.",
             ));
         }
         let [before, after] = if is_function { AROUND_LIBRARY } else { [""; 2] }.map(str::as_bytes);
+        let code = || [before, &original.traceable()[shebang.len()..], after].concat();
         Ok(Self {
-            code: [before, text, after].concat(),
+            texts: Texts::of(&original, context.commands().version(), code),
             is_function,
             is_read_only: is_read_only_call || no_writes,
             needs_room: has_flags.then(|| !no_writes && !flags.contains(&"allow-oom")),
             is_strange,
             allows_cluster: !flags.contains(&"no-cluster"),
+            may_cross_slots: flags.contains(&"allow-cross-slot-keys"),
             original,
         })
     }
 
-    /// Whether it may look at what a PUBLISH returns, which costs another run to find out.
-    pub fn uses_message_counts(&self) -> bool {
-        let code = self.code.to_ascii_lowercase();
-        let places = ["publish'", "publish\""].map(|word| memmem::find_iter(&code, word));
-        places.into_iter().flatten().any(|at| {
-            let call = code[..at].iter().rposition(|byte| *byte == b'(').unwrap_or(0);
-            let is_name = |byte: &u8| byte.is_ascii_alphanumeric() || b"_.".contains(byte);
-            let name = code[..call].trim_ascii_end();
-            let before = name[..name.iter().rposition(|it| !is_name(it)).map_or(0, |it| it + 1)]
-                .trim_ascii_end();
-            let word = &before[before.iter().rposition(|it| !is_name(it)).map_or(0, |it| it + 1)..];
-            before.last().is_some_and(|byte| b"=(,{[+-*/<>".contains(byte))
-                || [&b"return"[..], b"if", b"elseif", b"while", b"until", b"and", b"or", b"not"]
-                    .contains(&word)
-        })
+    /// Whether it may need more round trips than one run and a commit take.
+    pub fn may_take_long(&self) -> bool {
+        self.texts.may_publish || self.original.has_undeclared_keys()
     }
 
     /// An error that the code has raised, as a server words it.

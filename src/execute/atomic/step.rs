@@ -1,10 +1,13 @@
 //! One command on atomic keys: the form in which it runs, and its reply.
 
+use std::rc::Rc;
+
 use super::commit::guard::SCRIPT_GUARD;
 use super::commit::lua::digest_of;
 use super::commit::record::{Manner, Op, record_key};
 use super::scope;
 use super::source::{Source, split_shebang};
+use super::texts::InPlace;
 use crate::command::{AcrossSlots, Call, Command, KeyLayout, Kind, Script, Take, stream_options};
 use crate::execute::blocking::Timeout;
 use crate::execute::context::Context;
@@ -26,8 +29,7 @@ pub struct Step {
     /// The same on stored names.
     pub stored: Call,
     pub work: Work,
-    /// The digest of the text that the node runs, and that of the text which the client knows.
-    digests: Option<[Vec<u8>; 2]>,
+    in_place: Option<Rc<InPlace>>,
 }
 
 pub enum Work {
@@ -54,7 +56,7 @@ impl Step {
             call: call.clone(),
             stored: call.clone(),
             work: Work::Message,
-            digests: None,
+            in_place: None,
         };
         step.work = step.prepare(may_run_in_place).unwrap_or_else(Work::Fails);
         step
@@ -124,23 +126,29 @@ impl Step {
             && !source.is_function
             && !source.is_strange
             && !self.stored.spans_slots()
-            && !scripts::may_use_undeclared_keys(context, &self.call);
+            && !scripts::may_leave_slot(context, &self.call);
         let Some(slot) = self.stored.slot().filter(|_| stays) else {
             return Ok(Work::Script(source));
         };
 
         self.stored = execute::prepare(context, self.call.clone())?;
-        let text = scripts::text_for_node(context, &self.stored)?;
-        let ((shebang, code), [before, after]) =
-            (split_shebang(&text), SCRIPT_GUARD.map(str::as_bytes));
-        let (line_end, code) = code.split_at(usize::from(!shebang.is_empty()));
-        let guarded = [shebang, line_end, before, code, after].concat();
-        self.digests = Some([digest_of(&guarded).into(), digest_of(&text).into()]);
+        // Only the prelude adds arguments.
+        let has_prelude = self.stored.view().arg_count() > request.arg_count();
+        let kept = &source.texts.in_place[usize::from(has_prelude)];
+        let script = match kept.get() {
+            Some(script) => script,
+            None => {
+                let text = scripts::text_for_node(context, &self.stored)?;
+                kept.get_or_init(|| behind_guard(&text).into())
+            }
+        };
+        self.in_place = Some(script.clone());
 
         let (request, keys) = (self.stored.view(), self.stored.key_positions.len());
         let (count, record) = ((keys + 1).to_string(), record_key(slot));
         let is_read_only = if self.command.flags.read_only_script { b"1" } else { b"0" };
-        let mut args = vec![is_read_only, &guarded[..], count.as_bytes()];
+        let mut args =
+            vec![is_read_only, &script.text[..], script.digest.as_bytes(), count.as_bytes()];
         args.extend(
             self.stored.keys().chain([&record[..]]).chain(request.args().skip(FIRST_KEY + keys)),
         );
@@ -201,7 +209,8 @@ impl Step {
     /// An error without the traces of the Lua that the command ran in.
     fn own_error(&self, error: Reply) -> Reply {
         let text = error.as_bytes().unwrap_or_default();
-        if let Some([sent, known]) = &self.digests {
+        if let Some(script) = &self.in_place {
+            let (sent, known) = (script.digest.as_bytes(), script.plain_digest.as_bytes());
             let Some(at) = memchr::memmem::rfind(text, sent) else { return error };
             return Reply::error([&text[..at], known, &text[at + sent.len()..]].concat());
         }
@@ -215,6 +224,14 @@ impl Step {
         };
         Reply::error(format!("NOPERM this user has no permissions to {what}"))
     }
+}
+
+fn behind_guard(plain: &[u8]) -> InPlace {
+    let ((shebang, code), [before, after]) =
+        (split_shebang(plain), SCRIPT_GUARD.map(str::as_bytes));
+    let (line_end, code) = code.split_at(usize::from(!shebang.is_empty()));
+    let text = [shebang, line_end, before, code, after].concat();
+    InPlace { digest: digest_of(&text), plain_digest: digest_of(plain), text }
 }
 
 /// `request` is the call, or its share of one slot.

@@ -114,8 +114,10 @@ async fn decide(
     let keys =
         copied.iter().filter(has_keys).flat_map(|step| scope::keys_of(&step.context, &step.call));
     let fetch = copies.begin(keys.map(|(db, key)| (db, Bytes::copy_from_slice(key))), &mut wanted);
-    // Asking the watch takes a round trip anyway, in which the locks can be confirmed.
-    let answers = match watch.is_empty() {
+    // The locks are confirmed beside the first run, or while the watch is asked. That costs the nodes
+    // a request for each slot, and saves a round trip.
+    let is_long = |step: &Step| matches!(&step.work, Work::Script(it) if it.may_take_long());
+    let answers = match watch.is_empty() && !copied.iter().any(is_long) {
         true => locks.acquire(&wanted).await?,
         false => locks.acquire_at_once(&wanted).await?,
     };
@@ -138,14 +140,13 @@ async fn decide(
         return Err(NO_ROOM.into());
     }
     locks.slots().check_size(&plan.parts, plan.has_messages_of_scripts())?;
-    if !watch.is_empty() {
-        let (holds, is_confirmed) =
-            tokio::join!(watch.holds(locks.slots().context), locks.confirm());
-        if !is_confirmed? || !holds {
-            return Ok(None);
-        }
+    let context = locks.slots().context;
+    let holds = async { watch.is_empty() || watch.holds(context).await };
+    let (holds, is_confirmed) = tokio::join!(holds, locks.confirm());
+    match is_confirmed? {
+        true => Ok(holds.then_some(plan)),
+        false => Err(Setback::Overtaken),
     }
-    Ok(Some(plan))
 }
 
 /// Whether a step would do the same without the earlier ones.
@@ -206,13 +207,12 @@ async fn run_on_copies(
             Work::Fails(_) | Work::Message => plan.add_step(first),
             Work::Script(source) => {
                 let body = Body::Script(source, first.lists(source));
-                let has_own_key =
-                    first.call.keys().any(|key| scope::is_guarded(context, context.db, key));
                 let rejection = match source.is_strange {
                     true => source.rejection(context).await,
                     false => None,
                 };
-                let options = [has_more, may_be_foreign && !has_own_key];
+                let options =
+                    [has_more, may_be_foreign && scope::may_be_foreign(context, &first.call)];
                 let reply = match rejection {
                     Some(error) => error,
                     None => match copies.run(context, &body, locks, plan, options).await {

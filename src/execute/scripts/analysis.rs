@@ -12,7 +12,7 @@ use crate::keyspace::is_reserved;
 use crate::resp::RequestBuf;
 
 /// These bound the size of an analysis, and the work for each call.
-const MOST_SITES: usize = 64;
+pub const MOST_SITES: usize = 64;
 const MOST_LITERALS: usize = 256;
 const LONGEST_LITERAL: usize = 64;
 

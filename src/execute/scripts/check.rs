@@ -2,10 +2,10 @@
 
 use std::cell::Cell;
 
-use super::analysis::Analysis;
+use super::analysis::{Analysis, MOST_SITES};
 use super::lua::{Argument, Condition, List, Part, Quantity, Site, Text};
 use super::wrapping::{FCALL, FIRST_KEY, Home};
-use crate::command::{Call, Command, CommandTable, Reach};
+use crate::command::{Call, Command, CommandTable, KeyLayout, Reach};
 use crate::execute::Context;
 use crate::keyspace::{Slot, hash_tag, is_reserved, literal_prefix, slot_of};
 use crate::resp::RequestBuf;
@@ -24,6 +24,8 @@ pub enum Violation {
     /// A function's key or pattern.
     Pinned(Vec<u8>),
     UnknownPattern,
+    /// A key of `keyspace.atomic`, in a script that runs without locks.
+    Atomic(Vec<u8>),
 }
 
 /// What a string begins with.
@@ -148,6 +150,36 @@ impl<'a> Check<'a> {
             _ => &[],
         });
         keys.filter(|key| !key.start.is_empty()).map(|key| (&key.start[..], key.is_whole))
+    }
+
+    /// Whether it may use an undeclared key that begins with one of `prefixes` and is not pinned.
+    pub fn may_reach(&self, prefixes: &[&[u8]]) -> bool {
+        let may_be_one = |Value { start, is_whole }: &Value| {
+            self.context.names().pin_of(self.context.db, start).is_none()
+                && prefixes
+                    .iter()
+                    .any(|it| start.starts_with(it) || !is_whole && it.starts_with(start))
+        };
+        !prefixes.is_empty() && !self.uses_only(|key| !may_be_one(key))
+    }
+
+    /// Whether all of its undeclared keys are in the slot of the first declared one.
+    pub fn stays_home(&self) -> bool {
+        let (names, db) = (self.context.names(), self.context.db);
+        self.uses_only(|Value { start, is_whole }| {
+            (*is_whole || names.decides_slot(db, start))
+                && Some(slot_of(&names.stored(db, start))) == self.home.slot
+        })
+    }
+
+    /// False if the text does not show all that it does.
+    fn uses_only(&self, suits: impl Fn(&Value) -> bool) -> bool {
+        let Analysis { has_hidden_calls, is_unreadable, sites, .. } = self.analysis;
+        let is_known = |act: &Act| matches!(act, Act::Uses(keys) if keys.iter().all(&suits));
+        !has_hidden_calls
+            && !is_unreadable
+            && sites.len() < MOST_SITES
+            && self.acts.iter().all(|(act, ..)| is_known(act))
     }
 
     /// Whether every key that begins with `start` is pinned, and in one slot.
@@ -307,7 +339,9 @@ impl<'a> Check<'a> {
         };
         // Where the keys are can depend on any argument.
         let may_have_more = !command.has_sole_key() && !command.keys.is_empty() && is_vague(1)
-            || values.len() == 1 && is_open;
+            || values.len() == 1 && is_open
+            || command.keys == KeyLayout::Sort
+                && (2..values.len()).any(|it| is(it, "by") || is(it, "get"));
         act.unwrap_or_else(|| {
             let positions = Call::new(command, request).key_positions;
             let keys = positions.iter().map(|key| std::mem::take(&mut values[key.index]));

@@ -6,6 +6,7 @@ use bytes::Bytes;
 use memchr::memmem;
 
 use super::analysis::Analysis;
+use super::check::Check;
 use super::digest::{hex, parse_digest};
 use super::lua::split_shebang;
 use super::prepared::{Body, analysis_of};
@@ -13,7 +14,7 @@ use super::run::{NO_FUNCTION, NO_SCRIPT};
 use super::store::Script;
 use super::wrapping::{EVAL, FCALL};
 use super::{in_cluster, reading};
-use crate::command::Call;
+use crate::command::{Call, Kind};
 use crate::execute::context::Context;
 use crate::resp::Reply;
 
@@ -62,6 +63,10 @@ impl Code {
         }
         traceable.extend_from_slice(&text[copied..]);
         traceable
+    }
+
+    pub fn has_undeclared_keys(&self) -> bool {
+        self.analysis.as_ref().is_none_or(|analysis| analysis.has_undeclared_keys)
     }
 
     /// Whether the proxy cannot read it as Lua. It may still be Lua with other text around it.
@@ -120,6 +125,41 @@ pub fn may_build<'a>(
     let words = || call.view().args().skip(2).chain(text.as_deref());
     analysis_of(context, call).is_none_or(|analysis| analysis.has_undeclared_keys)
         && prefixes.any(|prefix| words().any(|word| memmem::find(word, prefix).is_some()))
+}
+
+/// Whether a client's call may use a key outside the slot of its declared ones.
+pub fn may_leave_slot(context: &Context, call: &Call) -> bool {
+    matches!(call.command.kind, Kind::Script(_))
+        && analysis_of(context, call).is_none_or(|analysis| {
+            analysis.has_undeclared_keys && !Check::new(context, call, &analysis).stays_home()
+        })
+}
+
+/// The prefixes of the atomic keys, unless a client's call declares such a key and so has its lock.
+pub(super) fn out_of_bounds<'a>(context: &'a Context, call: &Call) -> Vec<&'a [u8]> {
+    let (atomic, db) = (context.snapshot.atomic(), context.db);
+    let is_guarded =
+        |key| atomic.guarded.covers(db, key) && context.names().pin_of(db, key).is_none();
+    match atomic.agreed.is_empty() || call.keys().any(is_guarded) {
+        true => Vec::new(),
+        false => atomic.agreed.prefixes_in(db).collect(),
+    }
+}
+
+pub(super) fn may_reach(
+    context: &Context,
+    call: &Call,
+    analysis: &Analysis,
+    prefixes: &[&[u8]],
+) -> bool {
+    analysis.has_undeclared_keys && Check::new(context, call, analysis).may_reach(prefixes)
+}
+
+/// Whether a client's call declares no atomic key, and its text does not rule out that it uses one.
+pub fn may_reach_atomic_keys(context: &Context, call: &Call) -> bool {
+    let prefixes = out_of_bounds(context, call);
+    !prefixes.is_empty()
+        && analysis_of(context, call).is_some_and(|it| may_reach(context, call, &it, &prefixes))
 }
 
 /// The text that a node needs for a prepared call.

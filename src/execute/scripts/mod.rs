@@ -44,7 +44,7 @@ use crate::command::{Call, Command, Kind, Scripting, Wide};
 use crate::keyspace::is_reserved;
 use crate::resp::{Reply, Request, RequestBuf};
 
-pub use code::{Code, may_build, text_for_node};
+pub use code::{Code, may_build, may_leave_slot, may_reach_atomic_keys, text_for_node};
 pub use handover::Handover;
 pub use in_multi::{Bodies, approve_digests, fetch_bodies, missing_body};
 pub use prepared::{may_use_undeclared_keys, needs_whole_slot, send_body_ahead, without_prelude};
@@ -64,6 +64,7 @@ pub fn prepare(context: &Context, call: Call) -> Result<Call, Reply> {
         return check_function(context, &call).map(|()| call);
     }
     let (names, db, is_plain) = (context.names(), context.db, context.has_plain_names());
+    let mut atomic = code::out_of_bounds(context, &call);
     let script = match parse_digest(request.arg(1)) {
         _ if call.command.kind == EVAL => {
             let script = reading::read_now(context, request.arg(1));
@@ -72,17 +73,21 @@ pub fn prepare(context: &Context, call: Call) -> Result<Call, Reply> {
         }
         Some(digest) => match store.get(digest) {
             Some(script) => script,
-            None if is_plain => return Ok(call),
+            None if is_plain && atomic.is_empty() => return Ok(call),
             None => {
                 let home = Check::new(context, &call, &Analysis::default()).home;
-                return Ok(wrapping::wrap(names, db, &call, &home, digest, None));
+                return Ok(wrapping::wrap(names, db, &call, &home, digest, None, &atomic));
             }
         },
         None => return Ok(with_stored_keys(context, call)),
     };
     let analysis = script.analysis.load_full();
     let may_reach_own_keys = || analysis.has_undeclared_keys && request.args().any(is_reserved);
-    if is_plain && !analysis.needs_prelude && !may_reach_own_keys() {
+    if !atomic.is_empty() && !code::may_reach(context, &call, &analysis, &atomic) {
+        atomic.clear();
+    }
+    let may_go_bare = is_plain && atomic.is_empty();
+    if may_go_bare && !analysis.needs_prelude && !may_reach_own_keys() {
         return Ok(call);
     }
     // An argument that reads like the mark would make it pass for a wrapped call.
@@ -98,7 +103,7 @@ pub fn prepare(context: &Context, call: Call) -> Result<Call, Reply> {
             in_cluster::save(&context, in_cluster::Origin::Evaluated, &script).await
         });
     }
-    if is_plain && !run.needs_prelude() && !may_reach_own_keys() {
+    if may_go_bare && !run.needs_prelude() && !may_reach_own_keys() {
         drop(run);
         return Ok(call);
     }
@@ -106,7 +111,7 @@ pub fn prepare(context: &Context, call: Call) -> Result<Call, Reply> {
         EVAL => analysis.edits.apply(&script.text),
         _ => hex(&analysis.wrapped_digest(&script.text)).into(),
     };
-    Ok(wrapping::wrap(names, db, &call, &run.home, script.digest, Some(&sent)))
+    Ok(wrapping::wrap(names, db, &call, &run.home, script.digest, Some(&sent), &atomic))
 }
 
 fn with_stored_keys(context: &Context, call: Call) -> Call {

@@ -14,7 +14,7 @@ do
   local tail = #ARGV
   local own, declared, slot, plain = ARGV[tail - 4] + 0, ARGV[tail - 3] + 0, ARGV[tail - 2], ARGV[tail - 1]
   local db, pins = ARGV[tail - 5], {unpack(ARGV, own + 1, tail - 6)}
-  local is_plain = db == '0' and #pins == 0
+  local is_plain = db == '0' and (#pins == 0 or pins[3] == '!')
   -- The fields make room for 16 names, which is cheaper than growing to that.
   local stored, problem, last_here = {_ = nil, _ = nil, _ = nil, _ = nil, _ = nil, _ = nil, _ = nil, _ = nil, _ = nil}
 
@@ -63,17 +63,20 @@ do
     if find(name, '__slotmux:', 1, true) then
       return refuse("key names that contain '__slotmux:' are reserved")
     end
-    if is_plain and not start then return name end
     local text, prefix, group = start and match(name, start) or name
     for i = 1, #pins, 3 do
       local pinned = pins[i]
       if sub(text, 1, #pinned) == pinned then
+        if pins[i + 2] == '!' then
+          return refuse("the script used '" .. sub(name, 1, 128) .. "', which keyspace.atomic covers")
+        end
         prefix, group = pins[i + 1] ~= '' and pins[i + 1], pins[i + 2] ~= '' and i
         break
       elseif start and text ~= name and sub(pinned, 1, #text) == text then
         prefix = false
       end
     end
+    if is_plain and not start then return name end
     if group then
       local rest, ending = sub(text, #pins[group] + 1), sub(pins[group + 2], 2)
       local at = ending ~= '' and find(rest, ending, 1, true)

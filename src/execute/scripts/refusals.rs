@@ -16,6 +16,7 @@ const START: &str = "ERR slotmux: ";
 const CANNOT_CALL: &str = "a script cannot call '";
 const USED: &str = "the script used '";
 const OUTSIDE: &str = "', which is outside the slot of its KEYS";
+const ATOMIC: &str = "', which keyspace.atomic covers";
 
 /// How the servers say that a key is out of a script's reach.
 const ELSEWHERE: [&str; 3] = [
@@ -47,6 +48,11 @@ impl Violation {
                 format!("{}; {remedy}{by_eval}", blame(context, keys, name))
             }
             Self::Reserved => RESERVED_NAME.into(),
+            Self::Atomic(name) => format!(
+                "{USED}{}{ATOMIC}, but it declares no such key and so holds no lock; declare one, \
+                 and cover all of the script's keys",
+                readable(name)
+            ),
             Self::Pinned(name) => format!(
                 "the function may use '{}', and a function cannot be given the names that \
                  keyspace.pins stores keys under; use EVAL",
@@ -73,9 +79,11 @@ pub fn explain(context: &Context, request: Request<'_>, error: &[u8]) -> Option<
         let inside = |start: &str, end: &str| {
             own.strip_prefix(start.as_bytes())?.strip_suffix(end.as_bytes())
         };
-        let violation = match (inside(CANNOT_CALL, "'"), inside(USED, OUTSIDE)) {
+        let used = [OUTSIDE, ATOMIC].map(|end| inside(USED, end));
+        let violation = match (inside(CANNOT_CALL, "'"), used) {
             (Some(name), _) => Violation::Command(String::from_utf8_lossy(name).into()),
-            (_, Some(name)) => Violation::Outside(name.into()),
+            (_, [Some(name), _]) => Violation::Outside(name.into()),
+            (_, [_, Some(name)]) => Violation::Atomic(name.into()),
             _ => (own == RESERVED_NAME.as_bytes()).then_some(Violation::Reserved)?,
         };
         format!("{START}{}", violation.report(context, &call, &keys))

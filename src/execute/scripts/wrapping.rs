@@ -8,6 +8,7 @@
 //! EVALSHA <wrapped> <count> <stored key>... [<guard> <guard>] <argument>...
 //!         (<pinned prefix> <its stored prefix; empty if in another slot> <empty>
 //!          | <start of a group pattern> <stored prefix of the slot's groups> <rest of the pattern>)...
+//!         (<prefix of atomic keys, which it must not use> <empty> !)...
 //!         <database> <argument count> <key count> <slot> <stored prefix of unpinned keys> <mark>
 //! ```
 //!
@@ -47,6 +48,7 @@ pub fn wrap(
     home: &Home,
     own: Digest,
     script: Option<&[u8]>,
+    atomic: &[&[u8]],
 ) -> Call {
     let mark = [RESERVED, &hex(&own)].concat();
     let mut args = stored_args(names, db, call);
@@ -65,6 +67,7 @@ pub fn wrap(
     }
 
     names.pins_in(db).for_each(|pin| describe(pin, slot, &mut args));
+    args.extend(atomic.iter().flat_map(|prefix| [prefix, &b""[..], b"!"]).map(Cow::from));
     let plain_prefix = slot.map(|slot| plain_prefix(db, slot)).unwrap_or_default();
     args.extend([number(db), number(argument_count), number(key_count)]);
     args.extend([number(slot.map_or(-1, i32::from)), plain_prefix.into(), mark[..].into()]);

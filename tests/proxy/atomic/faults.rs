@@ -27,6 +27,15 @@ impl Scene {
 
     /// Sends the payment, and returns once its first request with this text is held back.
     fn pay_until(&self, relay: usize, text: &'static str) -> Client {
+        self.send_until(PAYMENT.map(Command::new), relay, text)
+    }
+
+    fn send_until(
+        &self,
+        commands: impl IntoIterator<Item = Command>,
+        relay: usize,
+        text: &'static str,
+    ) -> Client {
         let held = Arc::new(AtomicUsize::new(0));
         let connection = held.clone();
         self.relays[relay].stall_if(move |traffic| {
@@ -38,7 +47,7 @@ impl Scene {
                     .is_none_or(|it| it == own)
         });
         let mut client = self.victim.client();
-        client.send_all(PAYMENT);
+        client.send_all(commands);
         eventually("the request is held", || held.load(SeqCst) != 0);
         client
     }
@@ -81,6 +90,74 @@ fn a_frozen_proxy_cannot_write_once_it_has_been_overtaken() {
     assert!(replies.items()[0] == 90 && replies.items()[1] == 110, "{replies:?}");
     assert_eq!(scene.balances(), ["110", "90"]);
     assert_nothing_is_left(&scene.cluster);
+}
+
+/// It locks both slots at once, and publishes.
+fn announced_payment() -> Command {
+    let script = "redis.call('decrby', KEYS[1], 10) redis.call('publish', 'c', redis.call('incrby', KEYS[2], 10))";
+    eval(script, "2 b a")
+}
+
+#[test]
+fn a_script_that_publishes_takes_effect_once_wherever_its_proxy_stops() {
+    // Before the primary's lock, before the other is confirmed, at the commit, and after it.
+    for (relay, text) in
+        [(0, "DUMP"), (1, " confirmed"), (0, "$6\r\ndecrby\r\n"), (1, "$6\r\nincrby\r\n")]
+    {
+        let scene = Scene::start();
+        let mut subscriber = scene.other.client();
+        subscriber.ok("SUBSCRIBE c");
+        let mut client = scene.send_until([announced_payment()], relay, text);
+        if text == "DUMP" {
+            eventually("the other slot is locked without waiting for the primary", || {
+                !scene.cluster.client(2).ok("KEYS __slotmux:atomic:*").items().is_empty()
+            });
+        }
+        scene.victim.signal(libc::SIGSTOP);
+        let mut other = scene.other.client();
+        other.ok("INCRBY a 100");
+        other.ok("DECRBY b 100");
+        scene.relays[relay].resume();
+        scene.victim.signal(libc::SIGCONT);
+        assert!(client.reply().is_nil(), "{text}");
+        assert_eq!(scene.balances(), ["110", "-110"], "{text}");
+        other.ok("PUBLISH c end");
+        let expected = [if text.contains("incrby") { "10" } else { "110" }, "end"];
+        assert_eq!([(); 2].map(|()| subscriber.push().texts()[2].clone()), expected, "{text}");
+        assert_nothing_is_left(&scene.cluster);
+    }
+}
+
+/// Holds the commit of a script back until what it has written with `ARGV[1]` as a deadline has expired.
+fn commit_late(scene: &Scene, script: &str) {
+    let deadline = std::time::SystemTime::now() + std::time::Duration::from_secs(1);
+    let millis = deadline.duration_since(std::time::UNIX_EPOCH).unwrap().as_millis();
+    let script = format!("redis.call('incr', KEYS[1]) {script}");
+    let mut client =
+        scene.send_until([eval(&script, &format!("2 b c {millis}"))], 0, "$4\r\nincr\r\n");
+    eventually("the deadline has passed", || std::time::SystemTime::now() > deadline);
+    scene.relays[0].resume();
+    assert!(!client.reply().is_error());
+}
+
+#[test]
+fn a_key_that_expires_before_the_commit_does_not_come_back() {
+    let scene = Scene::start();
+    commit_late(
+        &scene,
+        "redis.call('set', KEYS[2], 1, 'pxat', ARGV[1]) redis.call('incr', KEYS[2])",
+    );
+    assert_eq!(scene.other.client().call("EXISTS c"), 0);
+}
+
+#[test]
+#[ignore = "needs Redis 8 or Valkey 9"]
+fn a_field_that_expires_before_the_commit_does_not_come_back_on_newer_servers() {
+    let scene = Scene::start();
+    let script = "redis.call('hset', KEYS[2], 'x', 5, 'y', 5) redis.call('hpexpireat', KEYS[2], ARGV[1], 'fields', 1, 'x') \
+        redis.call('hincrby', KEYS[2], 'x', 1)";
+    commit_late(&scene, script);
+    eventually("the field is gone", || scene.other.client().call("HKEYS c").texts() == ["y"]);
 }
 
 #[test]

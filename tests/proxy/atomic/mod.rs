@@ -2,8 +2,11 @@
 
 mod commands;
 mod costs;
+mod every_command;
 mod faults;
 mod isolation;
+mod prefixes;
+mod rights;
 mod scripts;
 mod setting;
 
@@ -21,7 +24,7 @@ fn eval(script: &str, rest: &str) -> Command {
 /// Compares a scenario in databases 0 and 1, in both protocols.
 #[track_caller]
 fn compare_atomic(scenario: impl Fn(&mut Pair)) {
-    let both = Differential::with_config(ALL);
+    let both = Differential::atomic();
     both.compare(&scenario);
     both.compare(|pair| {
         pair.check("SELECT 1");

@@ -52,6 +52,14 @@ fn undeclared_keys_are_found_however_they_are_built() {
                 "return _G.redis.call('get', _G.KEYS[1]) .. loadstring('return redis.call(\"get\", \"b\")')()",
                 "1 a",
             ),
+            (
+                "local code = 'return redis.call(\"incr\", KEYS[1] .. 2)' \
+                 pcall(function() load(function() local piece = code code = nil return piece end)() end) \
+                 pcall(function() getfenv(0).redis.call('incr', 'b') end)",
+                "1 a",
+            ),
+            ("ARGV[1] = 'b' return redis.call('incr', ARGV[1])", "1 f {f}2"),
+            ("return redis.call('sort', KEYS[1], 'by', 'job:*->tries')", "1 wait"),
             ("return redis.call('sort', 'active', 'get', 'job:*->tries')", "0"),
             ("redis.call('zadd', 'q', 1, 'a', 2, 'b') return redis.pcall('bzpopmin', 'q', 0)", "0"),
             (
@@ -158,16 +166,19 @@ fn messages_arrive_in_the_order_of_their_scripts() {
     let mut subscriber = proxies[0].client();
     subscriber.ok("SUBSCRIBE news");
     let script =
-        "redis.call('incr', KEYS[1]) redis.call('publish', 'news', redis.call('incr', 'a'))";
-    std::thread::scope(|scope| {
-        for (number, key) in ["b", "c", "b", "d"].into_iter().enumerate() {
-            let mut client = proxies[number % 2].client();
-            scope.spawn(move || {
-                (0..40).for_each(|_| drop(client.ok(eval(script, &format!("1 {key}")))))
-            });
-        }
-    });
-    (1..=160).for_each(|number| assert_eq!(subscriber.push().texts()[2], number.to_string()));
+        "redis.call('incr', KEYS[1]) redis.call('publish', 'news', redis.call('incr', ARGV[1]))";
+    // On copies, and in place.
+    for (keys, counter) in [(["b", "c", "b", "d"], "a"), (["{a}1", "{a}2", "{a}1", "{a}3"], "{a}n")]
+    {
+        std::thread::scope(|scope| {
+            for (number, key) in keys.into_iter().enumerate() {
+                let (mut client, call) =
+                    (proxies[number % 2].client(), eval(script, "1").args([key, counter]));
+                scope.spawn(move || (0..40).for_each(|_| drop(client.ok(&call))));
+            }
+        });
+        (1..=160).for_each(|number| assert_eq!(subscriber.push().texts()[2], number.to_string()));
+    }
     assert_nothing_is_left(&cluster);
 }
 
@@ -198,6 +209,44 @@ fn a_scan_of_a_copy_misses_no_member_wherever_it_goes_on() {
 }
 
 #[test]
+fn a_loop_that_changes_what_it_scans_reads_it_once() {
+    let cluster = Cluster::start();
+    let [proxy] = fleet(&cluster);
+    let mut client = proxy.client();
+    let script = "local cursor, seen = '0', 0 repeat \
+        local page = redis.call(ARGV[1], KEYS[1], ARGV[3] or cursor, 'count', 10) cursor = page[1] \
+        for i = 1, #page[2], 2 do seen = seen + redis.call(ARGV[2], KEYS[1], page[2][i]) * page[2][i + 1] end \
+        until cursor == '0' return seen";
+    for (fill, rest) in [("HSET", "hscan hdel"), ("HSET", "hscan hdel 0"), ("ZADD", "zscan zrem")] {
+        client.ok(Command::new(fill)
+            .arg("a")
+            .args((0..1000).flat_map(|it| [it; 2]).map(|it| it.to_string())));
+        let scans = || cluster.calls("hscan") + cluster.calls("zscan");
+        let before = scans();
+        assert_eq!(client.call(eval(script, &format!("2 a b {rest}"))), 999 * 1000 / 2);
+        assert!(scans() - before < 400, "{rest}: {}", scans() - before);
+        assert_eq!(client.call("EXISTS a"), 0);
+    }
+}
+
+#[test]
+fn a_page_of_a_scan_shows_the_script_s_own_writes() {
+    let cluster = Cluster::start();
+    let [proxy] = fleet(&cluster);
+    let mut client = proxy.client();
+    client.ok(Command::new("HSET a").args((0..600).flat_map(|it| [it.to_string(), "old".into()])));
+    let script = "local cursor = redis.call('hscan', KEYS[1], 0)[1] \
+        for i = 0, 599, 2 do redis.call('hset', KEYS[1], i, 'new') redis.call('hdel', KEYS[1], i + 1) end \
+        return redis.call('hscan', KEYS[1], cursor)[2]";
+    let page = client.ok(eval(script, "2 a b")).texts();
+    assert!(page.len() >= 20, "{page:?}");
+    assert!(
+        page.chunks(2).all(|it| it[0].parse::<u32>().unwrap() % 2 == 0 && it[1] == "new"),
+        "{page:?}"
+    );
+}
+
+#[test]
 fn a_repeated_run_makes_the_same_random_choices() {
     let cluster = Cluster::start();
     let [proxy] = fleet(&cluster);
@@ -211,6 +260,24 @@ fn a_repeated_run_makes_the_same_random_choices() {
     assert_eq!(client.call(eval(script, "1 a")), 21);
     assert_eq!(client.call("SCARD a"), 280);
     assert!(proxy.metric("slotmux_atomic_reruns_total", &[("reason", "keys")]) <= 2.0);
+}
+
+#[test]
+fn a_script_whose_names_have_its_hash_tag_copies_nothing() {
+    let both = Differential::with_config("keyspace: {atomic: all, gather_limit: 4kb}");
+    let script = "local id = redis.call('rpop', KEYS[1]) redis.call('hset', ARGV[1] .. id, 'state', 'active') \
+        return redis.pcall('lpush', KEYS[1] .. ':active', id)";
+    both.compare(|pair| {
+        for db in [1, 0] {
+            pair.check(format!("SELECT {db}"));
+            pair.check(Command::new("RPUSH {q}").args((0..3000).map(|it| format!("{it}x"))));
+            assert_eq!(pair.check(eval(script, "1 {q} {q}:job:")), 1);
+            pair.check("SET {q}:job:2998x text");
+            assert!(pair.check(eval(script, "1 {q} {q}:job:")).is_error());
+            pair.check_data();
+        }
+    });
+    assert_eq!(both.proxy.metric("slotmux_atomic_transactions_total", &[]), 0.0);
 }
 
 #[test]

@@ -113,11 +113,12 @@ impl Guard<'_> {
         args.with_all(self.ending.unwrap_or_default()).with_commands(ops)
     }
 
-    /// The request is whether it is read-only, the text, and the rest of an EVAL but for the token.
+    /// The request is whether it is read-only, the text, its digest, and the rest of an EVAL but for the token.
     fn script(&self, op: &Op) -> (Lua, Arguments) {
         let request = op.request.view();
-        let args = Arguments::default().with_all(request.args().skip(2)).with(self.token);
-        (Lua::new(request.arg(1).into(), request.arg(0) == b"1"), args)
+        let args = Arguments::default().with_all(request.args().skip(3)).with(self.token);
+        let [text, digest] = [1, 2].map(|at| op.request.raw().slice_ref(request.arg(at)));
+        (Lua::with_digest(text, digest, request.arg(0) == b"1"), args)
     }
 
     fn reply_of(&self, reply: Reply) -> Reply {

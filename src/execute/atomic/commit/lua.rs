@@ -3,6 +3,8 @@
 use std::rc::Rc;
 use std::sync::LazyLock;
 
+use bytes::Bytes;
+
 use super::protocol::together;
 use super::record::{Op, absent_key, record_key};
 use crate::cluster::{Effect, Failure, Gateway, Query, Retry};
@@ -27,25 +29,30 @@ pub static KEEP: LazyLock<Lua> = LazyLock::new(|| Lua::own(&[AGE, include_str!("
 pub static SETTLE: LazyLock<Lua> = LazyLock::new(|| Lua::own(&[AGE, include_str!("settle.lua")]));
 
 pub struct Lua {
-    text: Vec<u8>,
-    digest: String,
+    text: Bytes,
+    digest: Bytes,
     /// The commands that take its text and its digest.
     commands: [&'static str; 2],
 }
 
 impl Lua {
-    pub fn new(text: Vec<u8>, is_read_only: bool) -> Self {
+    pub fn new(text: Vec<u8>) -> Self {
+        let digest = digest_of(&text).into();
+        Self::with_digest(text.into(), digest, false)
+    }
+
+    pub fn with_digest(text: Bytes, digest: Bytes, is_read_only: bool) -> Self {
         let commands = if is_read_only { ["EVAL_RO", "EVALSHA_RO"] } else { ["EVAL", "EVALSHA"] };
-        Self { digest: digest_of(&text), text, commands }
+        Self { text, digest, commands }
     }
 
     fn own(sources: &[&str]) -> Self {
-        Self::new(compact(sources).into(), false)
+        Self::new(compact(sources).into())
     }
 
     /// `with_text` is for inside MULTI, where a NOSCRIPT cannot be repaired.
     pub fn query(&self, args: &Arguments, effect: Effect, with_text: bool) -> Query {
-        let script = if with_text { &self.text } else { self.digest.as_bytes() };
+        let script = if with_text { &self.text } else { &self.digest };
         let mut bytes = Vec::with_capacity(args.encoded.len() + script.len() + 48);
         bytes.put_array(2 + args.count);
         bytes.put_bulk(self.commands[usize::from(!with_text)]);

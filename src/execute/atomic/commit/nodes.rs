@@ -233,9 +233,10 @@ impl Slots for Nodes<'_> {
             .await
     }
 
-    async fn settle(&self, claim: Claim, at_any_age: bool) -> Result<Fate, Reply> {
+    async fn settle(&self, claim: Claim, own: Option<&Token>) -> Result<Fate, Reply> {
         let mut args = Arguments::on_record(claim.primary).with(claim.to_string());
-        args.push_number(if at_any_age { 0 } else { TERM.as_millis() });
+        args.push_number(TERM.as_millis());
+        own.into_iter().for_each(|token| args.push(token));
         let reply = SETTLE.run(&self.gateway, claim.primary, &args, Effect::Read).await?;
         Ok(match reply.clone().into_result()?.as_integer() {
             Some(0) => Fate::Over,

@@ -81,8 +81,9 @@ pub trait Slots {
         ops: &[Op],
         intent: Option<(Claim, &Intent)>,
     ) -> Result<Option<Vec<Reply>>, Reply>;
-    /// Stops a transaction that has not committed, if it is old or `at_any_age`.
-    async fn settle(&self, claim: Claim, at_any_age: bool) -> Result<Fate, Reply>;
+    /// Stops a transaction that has not committed, if it is old. Its owner gives the primary's token
+    /// instead: a lock with another one came from a late request, perhaps after the commit.
+    async fn settle(&self, claim: Claim, own: Option<&Token>) -> Result<Fate, Reply>;
     /// Drops the intent. The caller need not be kept waiting for that.
     async fn forget(&self, claim: Claim);
     /// Has [`complete`] called later.
@@ -100,11 +101,13 @@ pub struct Locks<'a, S: Slots> {
     slots: &'a S,
     claim: Option<Claim>,
     held: BTreeMap<Slot, Held<S::Turn>>,
+    /// Some may have been granted before the primary's.
+    needs_confirming: bool,
 }
 
 impl<'a, S: Slots> Locks<'a, S> {
     pub fn new(slots: &'a S) -> Self {
-        Self { slots, claim: None, held: BTreeMap::new() }
+        Self { slots, claim: None, held: BTreeMap::new(), needs_confirming: false }
     }
 
     pub fn primary(&self) -> Option<Slot> {
@@ -131,7 +134,10 @@ impl<'a, S: Slots> Locks<'a, S> {
 
     /// Like [`Self::acquire`] in one round trip. [`Self::confirm`] must come before the commit.
     pub async fn acquire_at_once(&mut self, wanted: &Parts) -> Result<Option<Answers>, Reply> {
-        self.acquire_from(wanted, false).await
+        // Whoever is first in line may be about to lock the other slots.
+        let is_free = |first: &Slot| self.slots.turn_if_free(*first).is_some();
+        self.needs_confirming = wanted.keys().next().is_some_and(is_free);
+        self.acquire_from(wanted, !self.needs_confirming).await
     }
 
     async fn acquire_from(
@@ -189,6 +195,9 @@ impl<'a, S: Slots> Locks<'a, S> {
     /// Whether the other locks have lasted until after the primary's was granted. They get new
     /// tokens, as someone may have found no trace of the transaction before, and be about to unlock.
     pub async fn confirm(&mut self) -> Result<bool, Reply> {
+        if !std::mem::take(&mut self.needs_confirming) {
+            return Ok(true);
+        }
         let (slots, primary) = (self.slots, self.primary());
         let others = self.held.iter_mut().filter(|(slot, _)| Some(**slot) != primary);
         let renewals = others.map(async |(slot, held)| {
@@ -252,7 +261,7 @@ impl<'a, S: Slots> Locks<'a, S> {
                 return self.give_up(Err(error)).await;
             }
             // Even a node's own error may have come after the intent was recorded.
-            Err(error) => match slots.settle(claim, true).await {
+            Err(error) => match slots.settle(claim, Some(&primary.token)).await {
                 Ok(Fate::Committed(_)) => {}
                 Ok(Fate::Stopped) if error.fault().is_some() => {
                     return self.give_up(Ok(None)).await;
@@ -341,7 +350,7 @@ async fn insist(
 /// transaction may be out of reach, and are not waited for.
 pub async fn rescue(slots: &impl Slots, slot: Slot, token: &Token) -> Result<(), Reply> {
     let Some(claim) = Claim::parse(token) else { return Ok(()) };
-    let ops = match slots.settle(claim, false).await? {
+    let ops = match slots.settle(claim, None).await? {
         Fate::Running => return Ok(()),
         Fate::Committed(Intent(mut parts)) => {
             slots.leave_unfinished(claim);
@@ -355,7 +364,7 @@ pub async fn rescue(slots: &impl Slots, slot: Slot, token: &Token) -> Result<(),
 /// Runs what is left of a transaction that has committed, and drops its intent. Returns whether
 /// there was one.
 pub async fn complete(slots: &impl Slots, claim: Claim) -> Result<bool, Reply> {
-    let Fate::Committed(Intent(parts)) = slots.settle(claim, false).await? else {
+    let Fate::Committed(Intent(parts)) = slots.settle(claim, None).await? else {
         return Ok(false);
     };
     let runs = parts.iter().map(|(slot, (token, ops))| insist(slots, *slot, token, ops));

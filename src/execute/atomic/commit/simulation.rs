@@ -32,6 +32,8 @@ enum Mishap {
     Delay,
     /// The connection ends. A request for a lock arrives much later all the same.
     Loss,
+    /// Likewise, and from then on a third of its requests and replies are lost.
+    Losses,
     /// The slot that the request is for answers nobody for several terms, as in a migration.
     Outage,
 }
@@ -45,6 +47,7 @@ enum Bug {
     PlainCommandsIgnoreLocks,
     LocksAreNotConfirmed,
     ConfirmingKeepsTheToken,
+    OwnerStopsAnyLockOfItsClaim,
 }
 
 #[derive(Default)]
@@ -143,9 +146,13 @@ impl Proxy<'_> {
             Some(Mishap::Crash) => world.stopped_until.set(u64::MAX),
             Some(Mishap::Freeze) => world.stopped_until.set(world.now.get() + long),
             Some(Mishap::Delay) => world.sleep(long).await,
-            Some(Mishap::Loss) => return false,
+            Some(Mishap::Loss | Mishap::Losses) => return false,
             Some(Mishap::Outage) => world.outage.set((slot, world.now.get() + 2 * TERM + long)),
             None => {}
+        }
+        let is_lossy = matches!(world.mishap, Some((Mishap::Losses, at)) if step > Some(at));
+        if is_lossy && world.below(3) == 0 {
+            return false;
         }
         world.sleep(1).await;
         let (absent, until) = world.outage.get();
@@ -338,12 +345,15 @@ impl Slots for Proxy<'_> {
         }
     }
 
-    async fn settle(&self, claim: Claim, at_any_age: bool) -> Result<Fate, Reply> {
+    async fn settle(&self, claim: Claim, own: Option<&Token>) -> Result<Fate, Reply> {
         let world = self.world;
         let settle = |record: &mut Record| match (record.intents.get(&claim.id), &record.holder) {
             (Some(intent), _) => Fate::Committed(Intent::decode(intent.clone().into()).unwrap()),
             (None, Some((token, since))) if Claim::parse(token) == Some(claim) => {
-                if !at_any_age && world.now.get() - since < TERM {
+                let is_lax = world.bug == Some(Bug::OwnerStopsAnyLockOfItsClaim);
+                if own.is_some_and(|own| own != token) && !is_lax {
+                    return Fate::Over;
+                } else if own.is_none() && world.now.get() - since < TERM {
                     return Fate::Running;
                 }
                 record.holder.take_if(|_| world.bug != Some(Bug::SettleLeavesTheLock));
@@ -443,13 +453,14 @@ fn check(records: &BTreeMap<Slot, Record>, attempts: &[Attempt]) -> Result<(), &
 /// Every mishap at every step of a seed's history.
 fn explore(seed: u64, bug: Option<Bug>) -> Result<u32, String> {
     let steps = simulate(seed, None, bug).map_err(|promise| format!("seed {seed}: {promise}"))?;
-    for mishap in [Mishap::Crash, Mishap::Freeze, Mishap::Delay, Mishap::Loss, Mishap::Outage] {
+    use Mishap::{Crash, Delay, Freeze, Loss, Losses, Outage};
+    for mishap in [Crash, Freeze, Delay, Loss, Losses, Outage] {
         for step in 0..steps {
             simulate(seed, Some((mishap, step)), bug)
                 .map_err(|promise| format!("seed {seed}, {mishap:?} at step {step}: {promise}"))?;
         }
     }
-    Ok(5 * steps)
+    Ok(6 * steps)
 }
 
 #[test]
@@ -468,6 +479,7 @@ fn each_planted_bug_is_caught() {
         Bug::PlainCommandsIgnoreLocks,
         Bug::LocksAreNotConfirmed,
         Bug::ConfirmingKeepsTheToken,
+        Bug::OwnerStopsAnyLockOfItsClaim,
     ] {
         assert!((0..150).any(|seed| explore(seed, Some(bug)).is_err()), "{bug:?}");
     }

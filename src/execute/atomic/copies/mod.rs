@@ -88,6 +88,9 @@ impl<'a> Copies<'a> {
                 rights::check(context, &[&b"DUMP"[..], &self.stored(name)]).await
             });
             together(checks).await.into_iter().collect::<Result<(), _>>()?;
+            for db in BTreeSet::from_iter(fetch.iter().map(|(_, (db, _))| *db)) {
+                check_database(context, db).await?;
+            }
         }
         if context.gateway.profile.tracking {
             let keys = Vec::from_iter(fetch.iter().map(|(_, name)| self.stored(name)));
@@ -148,7 +151,11 @@ impl<'a> Copies<'a> {
             let (values, answers) = (&self.values, &self.answers);
             let run =
                 Run { context, body, home, token: &token, values, answers, wants_values, seed };
-            let mut report = run.send().await?;
+            let (report, is_confirmed) = tokio::join!(run.send(), locks.confirm());
+            if !is_confirmed? {
+                return Err(Setback::Overtaken);
+            }
+            let mut report = report?;
             let choices = std::mem::take(&mut report.choices);
             self.choices.extend(choices.iter().cloned());
             self.answers.extend(choices);
@@ -205,8 +212,9 @@ impl<'a> Copies<'a> {
             return Err(scope::refuse_mixture(context, "the script", &readable(name)));
         }
         let call_of = |request: RequestBuf| {
-            let command = context.commands().find(request.view()).ok_or_else(unreadable)?;
-            Ok::<_, Reply>(Call::new(command, request))
+            let command = context.commands().find(request.view());
+            let command = command.filter(|it| it.accepts_arg_count(request.view().arg_count()));
+            Ok::<_, Reply>(Call::new(command.ok_or_else(unreadable)?, request))
         };
         let mut effects = Vec::new();
         for (name, change, value) in report.touched {
@@ -264,6 +272,14 @@ impl<'a> Copies<'a> {
     }
 }
 
+/// No node sees a script's SELECT.
+async fn check_database(context: &Context, db: u32) -> Result<(), Reply> {
+    match context.gateway.profile.user.as_ref().filter(|_| db != context.db) {
+        Some(user) => rights::check_databases(context, &user.username, db..db + 1).await,
+        None => Ok(()),
+    }
+}
+
 /// A place for a run that has no key yet.
 fn settled_slot(context: &Context) -> Slot {
     let cluster = context.cluster();
@@ -278,6 +294,7 @@ async fn answer(context: &Context, question: &Bytes) -> Result<Vec<Bytes>, Reply
     let (kind, rest) = question.split_at(memchr::memchr(b' ', question).ok_or_else(unreadable)?);
     let (db, argument) =
         split_number(&question.slice_ref(&rest[1..]), b' ').ok_or_else(unreadable)?;
+    check_database(context, db).await?;
     let context = context.in_database(names::database_numbered(context, db.into())?);
     let command =
         context.commands().find(RequestBuf::new(&[kind]).view()).ok_or_else(unreadable)?;

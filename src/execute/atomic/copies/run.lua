@@ -52,9 +52,13 @@ local function touch(name, in_db)
   if find(name, '__slotmux:', 1, true) then stop("key names that contain '__slotmux:' are reserved") end
   key = {id = id, copy = prefix .. id}
   keys[id], touched[#touched + 1] = key, key
-  if not copy then
-    is_guessing = true
-  elseif copy.payload ~= '' then
+  is_guessing = is_guessing or not copy
+  -- Whoever may run scripts can write under these names, and so could plant a value for others.
+  if (tonumber(real.pcall('PEXPIRETIME', key.copy)) or -2) > -2 then
+    begin_writing()
+    real.call('DEL', key.copy)
+  end
+  if copy and copy.payload ~= '' then
     begin_writing()
     local reply = real.pcall('RESTORE', key.copy, copy.expiry, copy.payload, 'ABSTTL')
     if reply.err then
@@ -69,11 +73,14 @@ end
 -- Its commands are repeated on the real key, or else its value is written back whole. A key that
 -- can expire in between would make them do something else.
 local function note(key, command)
+  local name = command and lower(command[1]) or ''
   key.log = key.log or {}
-  key.log[#key.log + 1], key.writes = command, (key.writes or 0) + 1
-  key.is_whole = key.is_whole or key.expires or not command
-  key.expires = key.is_whole or real.call('PEXPIRETIME', key.copy) > 0
+  key.log[#key.log + 1], key.is_whole = command, key.is_whole or key.expires or not command
+  key.may_have_grown = key.may_have_grown or name ~= 'hdel' and name ~= 'srem' and name ~= 'zrem'
+  key.expires = key.is_whole or find(name, '^hp?expire') or find(name, '^h[gs]etex$')
+    or real.call('PEXPIRETIME', key.copy) > 0
 end
+
 
 local function original(name)
   return match(name, '^%d+:(.*)', 1) or name
@@ -102,7 +109,9 @@ local function list_keys(pattern)
     if not (keys[id] and (copies[id] or keys[id].log)) then found[#found + 1] = name end
   end
   if has_written then
-    for _, copy in ipairs(real.call('KEYS', prefix .. start .. pattern)) do found[#found + 1] = own_name(copy) end
+    for _, copy in ipairs(real.call('KEYS', prefix .. start .. pattern)) do
+      if keys[sub(copy, #prefix + 1)] then found[#found + 1] = own_name(copy) end
+    end
   end
   return found
 end
@@ -150,6 +159,18 @@ local function scan(args)
   return {order[place] and format('%.0f', order[place][1]) or '0', page}
 end
 
+-- What a member of a copy has now: its value or score, or false if it is gone.
+local protocol = 2
+local function present_value(name, key, row)
+  if name == 'sscan' then return real.call('SISMEMBER', key.copy, row[2]) == 1 end
+  real.setresp(2)
+  local value = real.pcall(name == 'hscan' and 'HGET' or 'ZSCORE', key.copy, row[2])
+  real.setresp(protocol)
+  if type(value) == 'table' then error(value) end
+  -- A scan may spell a score in another way.
+  return name == 'zscan' and value and tonumber(value) == tonumber(row[3]) and row[3] or value
+end
+
 -- A cursor of one node's table means nothing in the next copy, nor in the real key. So a copy is
 -- paged in the order of its members' hashes, with cursors that are multiples of 2^32. Such a cursor
 -- makes a real scan start over, as any other does here, and a scan may repeat members.
@@ -163,9 +184,9 @@ local function scan_copy(key, mapped)
     if lower(option) == 'novalues' or lower(option) == 'noscores' then width = 1 end
   end
   cursor = cursor % 2 ^ 32 == 0 and cursor / 2 ^ 32 or 0
-  local id = table.concat(mapped, ' ', 4) .. ' ' .. (width == 2 and key.writes or 0)
-  if cursor == 0 or key.order_id ~= id then
-    local order, at = {}, '0'
+  local id = table.concat(mapped, ' ', 4)
+  if key.order_id ~= id or cursor == 0 and key.may_have_grown then
+    local order, at = {start = 1}, '0'
     repeat
       local page = real.call(mapped[1], key.copy, at, unpack(options))
       for i = 1, #page[2], width do
@@ -174,15 +195,21 @@ local function scan_copy(key, mapped)
       at = page[1]
     until at == '0'
     table.sort(order, function(left, right) return left[1] < right[1] end)
-    key.order, key.order_id = order, id
+    key.order, key.order_id, key.may_have_grown = order, id, false
   end
-  local order, page, place = key.order, {}, first_from(key.order, cursor)
+  local order, page = key.order, {}
+  local place = math.max(first_from(order, cursor), order.start)
   while order[place] and (count > 0 or order[place][1] == order[place - 1][1]) do
     local row = order[place]
-    if name ~= 'sscan' or not key.writes or real.call('SISMEMBER', key.copy, row[2]) == 1 then
-      for i = 2, width + 1 do page[#page + 1] = row[i] end
+    local value = not key.log and (row[3] or true) or present_value(name, key, row)
+    if value then
+      page[#page + 1], count = row[2], count - 1
+      if width == 2 then page[#page + 1] = value end
+    elseif place == order.start then
+      -- A loop that deletes what it finds may start from cursor 0 each time.
+      order.start = place + 1
     end
-    place, count = place + 1, count - 1
+    place = place + 1
   end
   return {order[place] and format('%.0f', order[place][1] * 2 ^ 32) or '0', page}
 end
@@ -360,8 +387,15 @@ local function note_writes(name, layout, args, written, count, reply)
   end
 end
 
+-- For a command that no node gets to see.
+local function is_denied(...)
+  return select(2, pcall(real.acl_check_cmd, ...)) == false
+end
+
 local function call_keyless(kind, args)
-  if kind == 'select' and #args == 2 then
+  if kind and kind ~= 'publish' and is_denied(unpack(args)) then
+    return real.pcall(unpack(args))
+  elseif kind == 'select' and #args == 2 then
     local chosen, wrong = database(args[2])
     db = chosen or db
     return wrong or {ok = 'OK'}
@@ -394,6 +428,7 @@ local function call_between_databases(kind, args)
     if wrong then return wrong end
   end
   local from, to = touch(args[2]), touch(kind == 'move' and args[2] or args[3], target)
+  if kind == 'move' and is_denied('MOVE', from.copy, '0') then return real.pcall('MOVE', from.copy, '0') end
   local reply = real.pcall('COPY', from.copy, to.copy, unpack(options))
   if reply ~= 1 then return reply end
   note(to)
@@ -472,6 +507,10 @@ local api = extended(real, {
     if type(reply) == 'table' and reply.err then error(reply) end
     return reply
   end,
+  setresp = function(...)
+    real.setresp(...)
+    protocol = ...
+  end,
   set_repl = function(...)
     real.set_repl(...)
     real.set_repl(real.REPL_NONE)
@@ -482,7 +521,7 @@ local function unless_stopped(...)
   if problem then stop() end
   return ...
 end
-local names, globals = {'redis', 'server', 'KEYS', 'ARGV', '_G', 'pcall', 'xpcall', 'loadstring'}, {}
+local names, globals = {'redis', 'server', 'KEYS', 'ARGV', '_G', 'pcall', 'xpcall', 'loadstring', 'load', 'getfenv'}, {}
 local function values()
   local list = {}
   for i, name in ipairs(names) do list[i] = rawget(globals, name) end
@@ -497,6 +536,15 @@ globals.loadstring = function(code, name)
   if not chunk then return nil, why end
   return loadstring('local ' .. table.concat(names, ',') .. '=... return function(...) ' .. code .. '\nend', name or code)(values())
 end
+globals.load = rawget(_G, 'load') and function(read, name)
+  local pieces = {}
+  for piece in read do
+    if piece == '' then break end
+    pieces[#pieces + 1] = piece
+  end
+  return globals.loadstring(table.concat(pieces), name or '=(load)')
+end
+globals.getfenv = rawget(_G, 'getfenv') and function() return globals end
 
 extended(_G, globals)
 

@@ -2,12 +2,13 @@
 
 use std::cell::RefCell;
 use std::collections::HashMap;
+use std::rc::Rc;
 
 use bytes::Bytes;
 
 use super::layouts::layouts;
 use crate::cluster::Effect;
-use crate::command::Call;
+use crate::command::{Call, CommandTable};
 use crate::execute::atomic::commit::lua::{Arguments, CALL_ALL, Lua, compact, unwrapped};
 use crate::execute::atomic::commit::record::record_key;
 use crate::execute::atomic::source::Source;
@@ -16,7 +17,8 @@ use crate::keyspace::{Slot, own_key};
 use crate::resp::{Fault, Reply, RequestBuf};
 
 /// The body gets stand-ins for these globals. It starts on the first line, to keep its line numbers.
-const HEAD: &str = "local body=function(redis,server,KEYS,ARGV,_G,pcall,xpcall,loadstring,...)";
+const HEAD: &str =
+    "local body=function(redis,server,KEYS,ARGV,_G,pcall,xpcall,loadstring,load,getfenv,...)";
 
 /// Only a script that has tampered with the code around it can cause this.
 const UNREADABLE: Reply =
@@ -86,8 +88,8 @@ pub struct Report {
 
 impl Run<'_> {
     pub async fn send(&self) -> Result<Report, Reply> {
-        let (context, (script, lines)) = (self.context, self.script());
-        let args = self.arguments(lines);
+        let (context, (script, lines)) = (self.context, &*self.script());
+        let args = self.arguments(*lines);
         if args.bytes() + (64 << 10) > context.facts().limits.request_bytes {
             return Err(Reply::refusal(
                 "the command did not run: with copies of its keys, it is longer than the nodes' \
@@ -110,29 +112,15 @@ impl Run<'_> {
     }
 
     /// With the number of the body's last line.
-    fn script(&self) -> (Lua, usize) {
-        thread_local!(static RUNNER: RefCell<Option<(usize, String)>> = RefCell::default());
-        let of_commands;
-        let body = match self.body {
-            Body::Script(source, _) => &source.code[..],
-            Body::Commands(_) => {
-                let call = "return call_all(redis, ARGV, 2, ARGV[1])";
-                of_commands = compact(&[CALL_ALL, call]);
-                of_commands.as_bytes()
-            }
-        };
+    fn script(&self) -> Rc<(Lua, usize)> {
+        thread_local!(static RUNNER: RefCell<Option<Runner>> = RefCell::default());
         let commands = self.context.commands();
-        let text = RUNNER.with_borrow_mut(|runner| {
-            runner.take_if(|(version, _)| *version != commands.version());
-            let (_, runner) = runner.get_or_insert_with(|| {
-                let text = compact(&[include_str!("run.lua")]);
-                (commands.version(), text.replace("LAYOUTS", &layouts(commands)))
-            });
-            [HEAD.as_bytes(), body, b"\nend\n", runner.as_bytes()].concat()
-        });
-        // Lua takes either of these bytes for the end of a line.
-        let ends = |byte| memchr::memchr_iter(byte, body).count();
-        (Lua::new(text, false), 1 + ends(b'\n').max(ends(b'\r')))
+        RUNNER.with_borrow_mut(|runner| {
+            runner.take_if(|it| it.version != commands.version());
+            let runner = runner.get_or_insert_with(|| Runner::new(commands));
+            let Body::Script(source, _) = self.body else { return runner.of_commands.clone() };
+            source.texts.on_copies.get_or_init(|| around(&source.texts.code, &runner.text)).clone()
+        })
     }
 
     fn arguments(&self, lines: usize) -> Arguments {
@@ -150,7 +138,7 @@ impl Run<'_> {
         let options = [
             ('r', source.is_some_and(|it| it.is_read_only)),
             ('d', self.wants_values),
-            ('c', source.is_some_and(|it| it.uses_message_counts())),
+            ('c', source.is_some_and(|it| it.texts.uses_message_counts)),
         ];
         args.push(String::from_iter(options.iter().filter(|it| it.1).map(|it| it.0)));
         match self.body {
@@ -231,6 +219,28 @@ impl Run<'_> {
             reply,
         })
     }
+}
+
+/// `run.lua` for one version of the command table.
+struct Runner {
+    version: usize,
+    text: String,
+    of_commands: Rc<(Lua, usize)>,
+}
+
+impl Runner {
+    fn new(commands: &CommandTable) -> Self {
+        let text = compact(&[include_str!("run.lua")]).replace("LAYOUTS", &layouts(commands));
+        let body = compact(&[CALL_ALL, "return call_all(redis, ARGV, 2, ARGV[1])"]);
+        Self { version: commands.version(), of_commands: around(body.as_bytes(), &text), text }
+    }
+}
+
+fn around(body: &[u8], runner: &str) -> Rc<(Lua, usize)> {
+    let text = [HEAD.as_bytes(), body, b"\nend\n", runner.as_bytes()].concat();
+    // Lua takes either of these bytes for the end of a line.
+    let ends = |byte| memchr::memchr_iter(byte, body).count();
+    Rc::new((Lua::new(text), 1 + ends(b'\n').max(ends(b'\r'))))
 }
 
 fn push_list(args: &mut Arguments, list: &[impl AsRef<[u8]>]) {
