@@ -62,6 +62,11 @@ fn random_pipelines_match_a_standalone_server() {
 }
 
 #[test]
+fn random_pipelines_match_on_atomic_keys() {
+    Differential::atomic().compare(|pair| check_random_pipelines(pair, &mut seeded_rng(), 60));
+}
+
+#[test]
 fn random_pipelines_match_with_slots_moved_between_them() {
     let both = Differential::start();
     let mut pairs = Protocol::BOTH.map(|protocol| both.connect(protocol));

@@ -8,10 +8,12 @@ pub fn compare(scenario: impl Fn(&mut Pair)) {
     Differential::start().compare(scenario);
 }
 
-/// [`compare`] for a scenario that is one command per line.
+/// [`compare`] for a scenario that is one command per line, and the same again on atomic keys.
 #[track_caller]
 pub fn compare_script(script: &str) {
     compare(|pair| pair.check_script(script));
+    println!("with keyspace.atomic");
+    Differential::atomic().compare(|pair| pair.check_script(script));
 }
 
 pub struct Differential {
@@ -29,6 +31,12 @@ impl Differential {
     pub fn with_config(yaml: &str) -> Self {
         let cluster = Cluster::start();
         Self::new(Proxy::with_config(&cluster, yaml), cluster)
+    }
+
+    pub fn atomic() -> Self {
+        let both = Self::with_config("keyspace: {atomic: all}");
+        both.proxy.wait_for_metric("slotmux_atomic_in_force", &[], 1);
+        both
     }
 
     pub fn new(proxy: Proxy, cluster: Cluster) -> Self {

@@ -1,6 +1,7 @@
 //! `--source`, `--follow` and `slotmux switch`.
 
 mod applications;
+mod atomic;
 mod faults;
 mod flushes;
 mod latecomers;

@@ -19,7 +19,7 @@ fn count_until(stop: &AtomicBool, mut client: Client, name: &str, db: u32) -> i6
     count
 }
 
-struct Stopper<'a>(&'a AtomicBool);
+pub struct Stopper<'a>(pub &'a AtomicBool);
 
 impl Drop for Stopper<'_> {
     fn drop(&mut self) {
