@@ -107,6 +107,18 @@ fn one_that_a_node_refuses_to_queue_leaves_the_others_alone() {
 }
 
 #[test]
+fn they_are_counted_logged_and_reported_to_those_who_track() {
+    let both = Differential::with_config("clients: {slowlog_threshold: 1us}");
+    let (mut writer, mut reader) = (both.connect(Protocol::Resp2), both.connect(Protocol::Resp3));
+    reader.check_script("SELECT 1\nCLIENT TRACKING ON\nGET a");
+    writer.check_script("SELECT 1\nMULTI\nINCR a\nSADD a x\nEXEC\nINFO errorstats");
+    reader.check_push();
+    let log = writer.proxied.ok("SLOWLOG GET 100");
+    let is_exec = |entry: &&Value| entry.items()[3].texts() == ["EXEC"];
+    assert_eq!(log.items().iter().filter(is_exec).count(), 1, "{log:?}");
+}
+
+#[test]
 fn their_errors_name_the_clients_own_keys() {
     compare_script(
         "SELECT 1
