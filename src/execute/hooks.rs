@@ -75,6 +75,7 @@ impl Caller {
             return;
         }
         hot_keys.written_by(call.command, call.view());
+        writes.may_be_clearing_up.update(|may| may || call.spans_slots());
         match call.command.kind {
             Kind::Wide(Wide::FlushDb | Wide::FlushAll) => {
                 cluster.masters().iter().for_each(|it| writes.note(it))

@@ -11,6 +11,7 @@ use std::rc::Rc;
 use futures_util::future::{OptionFuture, try_join_all};
 use tokio::time::Instant;
 
+use super::across::until_cleared_up;
 use super::blocking::{GRACE, ROUTE_CHECK_PERIOD, Timeout, wait_until};
 use super::{Cause, Context, Interrupt};
 use crate::cluster::{Effect, Hold, Lease, Node, Outcome, Query, Refusal, Retry, Target, Waited};
@@ -24,6 +25,8 @@ pub struct WriteLog {
     /// By the index of the node.
     shards: RefCell<Vec<Option<Written>>>,
     loss: Cell<Loss>,
+    /// A move is answered before its last writes, and would be repeated if those were lost.
+    pub(super) may_be_clearing_up: Cell<bool>,
 }
 
 /// A client's writes to one master.
@@ -192,6 +195,13 @@ impl<'a> Question<'a> {
 
     /// The acknowledgements that all of the client's writes have.
     async fn ask_all(&self, writes: &WriteLog) -> Result<Acks, Reply> {
+        if writes.may_be_clearing_up.get() {
+            tokio::select! {
+                biased;
+                () = until_cleared_up() => writes.may_be_clearing_up.set(false),
+                () = self.enough() => return Ok(Acks::default()),
+            }
+        }
         let Some(shards) = writes.current(self.context) else { return Ok(Acks::default()) };
         let answers = if shards.is_empty() {
             let mut masters = self.context.cluster().masters();

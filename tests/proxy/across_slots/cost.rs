@@ -18,6 +18,20 @@ fn no_client_sees_what_is_yet_to_be_cleared_up() {
 }
 
 #[test]
+fn wait_confirms_a_move_only_when_it_is_cleared_up() {
+    let plan = ClusterPlan { replicas_per_master: 1, ..ClusterPlan::default() };
+    let cluster = Cluster::with_plan(plan);
+    let gated = Gated::start(&cluster);
+    cluster.client_for("a").ok("RPUSH a x");
+    let mut mover = gated.run_up_to(DELIVER + 1, "LMOVE a b LEFT LEFT");
+    assert_eq!(mover.reply(), "x");
+    assert_eq!(mover.call("WAIT 1 200"), 0);
+    gated.open();
+    assert_eq!(mover.call("WAIT 1 0"), 1);
+    assert_eq!(scratch_keys(&cluster), [""; 0]);
+}
+
+#[test]
 fn a_proxy_that_is_told_to_stop_clears_up_first() {
     let cluster = Cluster::start();
     let gated = Gated::start(&cluster);

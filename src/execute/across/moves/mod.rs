@@ -33,7 +33,8 @@ mod mover;
 mod rescue;
 mod steps;
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeSet;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
@@ -62,12 +63,14 @@ const CLEARING_PATIENCE: Duration = Duration::from_secs(2);
 const MOST_CLEARINGS: usize = 64;
 
 thread_local! {
-    static CLEARINGS: Cell<usize> = const { Cell::new(0) };
+    /// The numbers of the moves that are clearing up.
+    static CLEARINGS: RefCell<BTreeSet<u64>> = const { RefCell::new(BTreeSet::new()) };
 }
 
-/// Completes when no move of this worker is clearing up.
+/// Completes when the moves that this worker has answered have been cleared up.
 pub async fn until_cleared_up() {
-    while CLEARINGS.get() > 0 {
+    let latest = CLEARINGS.with_borrow(|it| it.last().copied());
+    while CLEARINGS.with_borrow(|it| it.first().is_some_and(|first| Some(*first) <= latest)) {
         sleep(Duration::from_millis(1)).await;
     }
 }
@@ -112,7 +115,7 @@ pub async fn run(context: &Context, call: &Call) -> Result<Reply, Reply> {
         let (may_start_over, could_hurry) = (number == 0, may_hurry.get());
         let mover = Mover { context, steps: &steps, time_limit, may_start_over, may_hurry };
         let outcome = mover.carry_out().await;
-        context.services().across.ended_moves.fetch_add(1, Relaxed);
+        let serial = context.services().across.ended_moves.fetch_add(1, Relaxed);
         let (reply, ending) = outcome?;
         let excess = steps.excess_size.get();
         // With one database, DBSIZE may go by the nodes' counts, which include the move's keys.
@@ -121,15 +124,15 @@ pub async fn run(context: &Context, call: &Call) -> Result<Reply, Reply> {
             && steps.large().is_none()
             && context.databases() > 1;
         steps.memory.take();
-        CLEARINGS.set(CLEARINGS.get() + 1);
+        CLEARINGS.with_borrow_mut(|it| it.insert(serial));
         let clearing = spawn_local(async move {
             // Whatever fails here is left to a rescuer.
             if steps.settle(ending).await.is_ok() {
                 let _ = steps.close().await;
             }
-            CLEARINGS.set(CLEARINGS.get() - 1);
+            CLEARINGS.with_borrow_mut(|it| it.remove(&serial));
         });
-        if !is_unnoticed || CLEARINGS.get() > MOST_CLEARINGS {
+        if !is_unnoticed || CLEARINGS.with_borrow(BTreeSet::len) > MOST_CLEARINGS {
             let _ = timeout(CLEARING_PATIENCE, clearing).await;
         }
         if let Some(reply) = reply {
