@@ -32,6 +32,8 @@ pub struct Fleet {
     pub has_record: AtomicBool,
     /// It has read where the keys are, and so may serve.
     pub knows_home: AtomicBool,
+    /// Its entry may have been written since the last upkeep, which may not have run yet.
+    pub(super) has_announced: AtomicBool,
     /// A look at the members has shown that one of them has `keyspace.atomic`.
     pub atomic_seen: tokio::sync::Notify,
     pub sums: Sums,
@@ -82,6 +84,7 @@ impl Fleet {
             follower: Mutex::default(),
             has_record: AtomicBool::new(false),
             knows_home: AtomicBool::new(false),
+            has_announced: AtomicBool::new(false),
             discovery,
             has_subscribers: AtomicBool::new(false),
             atomic_seen: Default::default(),
@@ -122,6 +125,7 @@ impl Fleet {
     pub async fn announce(&self, settings: &Settings) {
         let own = Arc::new(Member::this_proxy(settings));
         let former = self.own.swap(own.clone());
+        self.has_announced.store(true, Relaxed);
         let announcement = async {
             let end = super::records::after(self.records.now().await?, members::SHORTEST_TERM);
             members::write(&self.records, &own, end).await?;
@@ -160,7 +164,7 @@ impl Fleet {
 
     /// Tells the others that this proxy has stopped.
     pub async fn leave(&self) {
-        if self.gauges.up.get() == 1 {
+        if self.gauges.up.get() == 1 || self.has_announced.load(Relaxed) {
             // If this fails, the entry lapses.
             let _ = timeout(
                 PATIENCE / 4,

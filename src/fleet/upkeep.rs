@@ -88,6 +88,7 @@ impl<'a> Upkeep<'a> {
                 }
             };
             self.fleet.gauges.up.set(problem.is_none().into());
+            self.fleet.has_announced.store(false, Relaxed);
             if problem.is_some() {
                 // The others may not be able to renew their entries either.
                 self.lapsed.clear();
