@@ -13,6 +13,7 @@ mod context;
 pub mod fan_out;
 mod hooks;
 mod interrupt;
+mod log_limit;
 pub mod names;
 pub mod pubsub;
 mod rehearsal;

@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
-use std::time::{Duration, Instant};
 
 use dashmap::DashMap;
 use parking_lot::Mutex;
@@ -14,13 +13,12 @@ use tokio::sync::Semaphore;
 use super::lines::Lines;
 use crate::advice::Ties;
 use crate::cluster::{Account, Accounts};
+use crate::execute::log_limit::LogLimit;
 use crate::metrics::Metrics;
 
 /// The destinations that one process watches, each on a connection. Further commands do without.
 const MAX_WATCHES: usize = 32;
 const TAGGED_BYTES: usize = 32 << 10;
-/// The least time between two log lines about one command.
-const LOG_INTERVAL: Duration = Duration::from_secs(60);
 
 pub struct State {
     pub(super) lines: Lines,
@@ -52,6 +50,7 @@ impl State {
         let logged = |name, help| LoggedCounter {
             counts: metrics.counters(name, help, &["command"]),
             examples: DashMap::new(),
+            log_limit: LogLimit::default(),
         };
         Self {
             lines: Lines::default(),
@@ -92,7 +91,8 @@ impl State {
 /// Counts by command, and keeps a recent example of each.
 pub struct LoggedCounter {
     counts: IntCounterVec,
-    examples: DashMap<String, (Instant, Example)>,
+    examples: DashMap<String, Example>,
+    log_limit: LogLimit,
 }
 
 #[derive(Clone, Serialize)]
@@ -104,13 +104,13 @@ pub struct Example {
 impl LoggedCounter {
     /// Calls `log` if a log line is due, and keeps the example that it returns.
     pub fn count(&self, command: &str, log: impl FnOnce() -> Example) {
-        if self.examples.get(command).is_none_or(|last| last.0.elapsed() >= LOG_INTERVAL) {
-            self.examples.insert(command.into(), (Instant::now(), log()));
+        if self.log_limit.admits(command) {
+            self.examples.insert(command.into(), log());
         }
         self.counts.with_label_values(&[command]).inc();
     }
 
     pub fn examples(&self) -> BTreeMap<String, Example> {
-        self.examples.iter().map(|it| (it.key().clone(), it.1.clone())).collect()
+        self.examples.iter().map(|it| (it.key().clone(), it.value().clone())).collect()
     }
 }

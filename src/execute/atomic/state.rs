@@ -1,21 +1,16 @@
 //! What the workers share for atomic keys.
 
-use std::time::{Duration, Instant};
-
-use dashmap::DashMap;
 use prometheus::{IntCounter, IntCounterVec, IntGauge};
 use tokio::sync::Notify;
 
 use super::commit::turns::Turns;
+use crate::execute::log_limit::LogLimit;
 use crate::metrics::Metrics;
-
-/// The least time between two log lines about one command.
-const LOG_INTERVAL: Duration = Duration::from_secs(60);
 
 pub struct State {
     pub(super) turns: Turns,
     pub(super) sweep_is_due: Notify,
-    logged_at: DashMap<usize, Instant>,
+    pub(super) log_limit: LogLimit,
     pub in_force: IntGauge,
     pub(super) transactions: IntCounterVec,
     pub(super) waits: IntCounter,
@@ -32,7 +27,7 @@ impl State {
         Self {
             turns: Turns::default(),
             sweep_is_due: Notify::new(),
-            logged_at: DashMap::new(),
+            log_limit: LogLimit::default(),
             in_force: metrics.gauge(
                 "atomic_in_force",
                 "Whether this proxy has keyspace.atomic, and all others have it too.",
@@ -74,14 +69,5 @@ impl State {
     /// Has all slots searched for what a transaction has left behind.
     pub fn ask_for_sweep(&self) {
         self.sweep_is_due.notify_one();
-    }
-
-    /// Whether a line about the command with this index may be logged now.
-    pub(super) fn may_log(&self, command: usize) -> bool {
-        let is_due = self.logged_at.get(&command).is_none_or(|at| at.elapsed() >= LOG_INTERVAL);
-        if is_due {
-            self.logged_at.insert(command, Instant::now());
-        }
-        is_due
     }
 }

@@ -259,7 +259,7 @@ fn note_cost(nodes: &Nodes<'_>, steps: &[Step], copies: &Copies<'_>) {
         return;
     }
     nodes.state().slow_scripts.inc();
-    if nodes.state().may_log(script.command.index) {
+    if nodes.state().log_limit.admits(&script.command.name) {
         let keys = copies.used_keys();
         let remedy =
             across::remedy(&script.context, &Vec::from_iter(keys.iter().map(Vec::as_slice)));
