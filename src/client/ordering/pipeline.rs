@@ -213,12 +213,12 @@ impl Pipeline {
     /// A node that is so many microseconds away has answered.
     #[inline]
     pub fn note_round_trip(&mut self, micros: u64) {
-        self.window.note_round_trip(micros);
+        self.window.note_round_trip(micros, self.tickets());
     }
 
     /// Sets how far the window may grow, if its replies may take `room` bytes.
     pub fn fit_window(&mut self, room: usize) {
-        self.window.fit(if self.is_flowing() { room } else { 0 });
+        self.window.fit(if self.is_flowing() { room } else { 0 }, self.tickets().start);
     }
 
     /// The client has sent or received a large value.
