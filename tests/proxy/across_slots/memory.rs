@@ -134,7 +134,7 @@ fn a_dump_over_the_output_limit_ends_no_shared_link() {
     ["a", "b"].iter().for_each(|key| fill(&cluster, key, 3 * MIB));
     cluster.client_for("a").ok(Command::new("RPUSH {a}list").arg(noise(3 * MIB)));
     cluster.on_every_node(["CONFIG", "SET", "client-output-buffer-limit", "normal 2mb 0 0"]);
-    let proxy = Proxy::with_config(&cluster, "cluster: {hold: 2s}");
+    let proxy = Proxy::start(&cluster);
     let mut client = proxy.client();
     let connections = |marks: &[&str]| -> Vec<String> {
         let listing = [0, 2].map(|node| cluster.client(node).ok("CLIENT LIST").text()).concat();
