@@ -66,6 +66,15 @@ impl Mode {
             false => Self::General,
         }
     }
+
+    #[inline(never)]
+    fn sift(context: &Context, key: &[u8]) -> Self {
+        match atomic::is_guarded(context, context.db, key) {
+            true => Self::General,
+            false if context.has_plain_names() => Self::Direct,
+            false => Self::Mapped,
+        }
+    }
 }
 
 /// Serves one batch of a client's requests. An operation ends the batch.
@@ -96,16 +105,12 @@ impl<'a> Dispatcher<'a> {
             && command.accepts_arg_count(request.arg_count())
             && !is_reserved(request.arg(1))
         {
-            if self.mode == Mode::Direct {
+            let mode = self.mode_for(request.arg(1));
+            if mode == Mode::Direct {
                 return self.sender().sole(Label::of(command), request.arg(1), request).into();
             }
-            if self.mode == Mode::Mapped && request.raw().len() < LARGE / 2 {
+            if mode == Mode::Mapped && request.raw().len() < LARGE / 2 {
                 return self.sender().mapped(Label::of(command), request).into();
-            }
-            if self.mode == Mode::Sifted
-                && let Some(sent) = self.send_unless_guarded(command, request)
-            {
-                return sent.into();
             }
         }
         let flow = self.dispatch_other(command, request);
@@ -113,16 +118,10 @@ impl<'a> Dispatcher<'a> {
         flow
     }
 
-    #[inline(never)]
-    fn send_unless_guarded(&self, command: &'static Command, request: Request<'_>) -> Option<Sent> {
-        let (context, label, key) = (self.context, Label::of(command), request.arg(1));
-        match atomic::is_guarded(context, context.db, key) {
-            true => None,
-            false if context.has_plain_names() => Some(self.sender().sole(label, key, request)),
-            false => {
-                (request.raw().len() < LARGE / 2).then(|| self.sender().mapped(label, request))
-            }
-        }
+    /// A key that is not atomic is served as if none were.
+    #[inline(always)]
+    fn mode_for(&self, key: &[u8]) -> Mode {
+        if self.mode == Mode::Sifted { Mode::sift(self.context, key) } else { self.mode }
     }
 
     #[inline(never)]
@@ -257,7 +256,12 @@ impl<'a> Dispatcher<'a> {
         let has_user = context.gateway.profile.user.is_some();
         let is_fan_out = command.fans_out();
         let is_large = request.arg_count() > fan_out::MANY_ARGUMENTS;
-        if self.mode == Mode::Direct && is_fan_out && !has_user && !is_large {
+        // A value that looks like an atomic key only takes the longer way.
+        let is_direct = || {
+            self.mode == Mode::Direct
+                || request.args().skip(1).all(|arg| self.mode_for(arg) == Mode::Direct)
+        };
+        if is_fan_out && !has_user && !is_large && is_direct() {
             return self.fan_out(label, command, request);
         }
         let call = || Call::new(command, request.to_buf());

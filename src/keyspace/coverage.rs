@@ -29,7 +29,11 @@ impl Coverage {
 
     #[inline]
     pub fn covers(&self, db: u32, key: &[u8]) -> bool {
-        self.is_all || self.prefixes.iter().any(|it| it.0 == db && key.starts_with(&it.1))
+        // Most keys differ in their first byte, so calling memcmp would be most of the cost.
+        let begins = |prefix: &[u8]| {
+            prefix.len() <= key.len() && prefix.iter().zip(key).all(|(one, other)| one == other)
+        };
+        self.is_all || self.prefixes.iter().any(|it| it.0 == db && begins(&it.1))
     }
 
     /// What the covered keys of a database begin with.

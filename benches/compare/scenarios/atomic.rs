@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::paced::Client;
 use super::patterns::move_away;
+use super::take_turns;
 use crate::contender::{Contender, Running};
 use crate::options::Options;
 use crate::report::{grouped, median, print_table};
@@ -34,11 +35,12 @@ const TRANSFERS: [(&str, Transfer); 2] = [
 
 pub fn run(options: &Options, testbed: &Testbed, _: &[Contender]) -> Result<()> {
     let length = Duration::try_from_secs_f64(options.seconds)?;
-    let proxies = [start(testbed)?, start(testbed)?];
-    plain_commands(testbed, &proxies[0], length)?;
+    let own = Contender::this_build();
+    let proxies = [start(testbed, &own)?, start(testbed, &own)?];
+    plain_commands(testbed, &proxies[0], options.rounds, length)?;
     let far = Testbed::start(3)?;
     move_away(&far.cluster, DISTANCE)?;
-    let far_proxy = start(&far)?;
+    let far_proxy = start(&far, &own)?;
     let mut client = Client::connect(far_proxy.address())?;
     let get = time(|| client.pipeline([["INCR", "cache:1"]]).map(drop))?;
     let plain = time(|| client.pipeline([["INCR", "account:1"]]).map(drop))?;
@@ -58,9 +60,9 @@ pub fn run(options: &Options, testbed: &Testbed, _: &[Contender]) -> Result<()> 
     Ok(())
 }
 
-/// Returns when the setting is in force.
-fn start(testbed: &Testbed) -> Result<Running> {
-    let (mut config, mut contender) = (tempfile::NamedTempFile::new()?, Contender::this_build());
+/// With the keys under `account:` atomic. Returns when that is in force.
+pub fn start(testbed: &Testbed, contender: &Contender) -> Result<Running> {
+    let (mut config, mut contender) = (tempfile::NamedTempFile::new()?, contender.clone());
     config.write_all(SETTINGS.as_bytes())?;
     contender.args.push(format!("--config={}", config.path().display()));
     let (proxy, began) = (contender.start(testbed)?, Instant::now());
@@ -85,7 +87,7 @@ fn time(mut step: impl FnMut() -> io::Result<()>) -> Result<f64> {
     Ok(median((0..9).map(once).collect::<io::Result<Vec<_>>>()?))
 }
 
-fn plain_commands(testbed: &Testbed, proxy: &Running, length: Duration) -> Result<()> {
+fn plain_commands(testbed: &Testbed, proxy: &Running, rounds: u16, length: Duration) -> Result<()> {
     let (mut client, mut rows) = (Client::connect(proxy.address())?, Vec::new());
     let cpu = || {
         testbed
@@ -102,12 +104,13 @@ fn plain_commands(testbed: &Testbed, proxy: &Running, length: Duration) -> Resul
             let commands =
                 Vec::from_iter(keys.iter().map(|key| [name, key, "value"][..words].to_vec()));
             let (before, began, mut sent) = (cpu()?, Instant::now(), 0);
-            while began.elapsed() < length / 2 {
+            while began.elapsed() < length / 4 {
                 sent += client.pipeline(&commands)?.len();
             }
             Result::Ok((cpu()? - before).as_secs_f64() * 1e6 / sent as f64)
         };
-        let (other, covered) = (micros("visitor")?, micros("account")?);
+        let samples = take_turns(name, rounds, 2, |index| micros(["visitor", "account"][index]))?;
+        let [other, covered] = [0, 1].map(|index| median(samples[index].iter().copied()));
         let figures = [other, covered, covered / other].map(|it| format!("{it:.1}"));
         let [other, covered, ratio] = figures;
         rows.push([format!("{name}, pipeline {count}"), other, covered, ratio]);

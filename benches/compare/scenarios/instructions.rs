@@ -7,8 +7,9 @@ use std::process::Command;
 
 use tempfile::NamedTempFile;
 
+use super::atomic;
 use crate::Result;
-use crate::contender::Contender;
+use crate::contender::{Contender, Running};
 use crate::load::{DataSet, Load};
 use crate::options::Options;
 use crate::report::{grouped, print_table};
@@ -24,7 +25,9 @@ const FACTOR: u64 = 10;
 /// Bounds a run under valgrind, which is some fifty times slower than one without.
 const SECONDS: f64 = 60.0;
 
-pub fn run(_: &Options, testbed: &Testbed, contenders: &[Contender]) -> Result<()> {
+type Start = fn(&Testbed, &Contender) -> Result<Running>;
+
+pub fn run(_: &Options, _: &Testbed, contenders: &[Contender]) -> Result<()> {
     match Command::new("valgrind").arg("--version").output() {
         Err(error) if error.kind() == ErrorKind::NotFound => {
             println!("\nThe instructions scenario is skipped: valgrind is not on PATH.");
@@ -32,6 +35,10 @@ pub fn run(_: &Options, testbed: &Testbed, contenders: &[Contender]) -> Result<(
         }
         other => drop(other?),
     }
+    let (own, as_it_is): (_, Start) = (Contender::this_build(), |testbed, it| it.start(testbed));
+    let builds = contenders.iter().filter(|contender| contender.is_slotmux());
+    let mut proxies = Vec::from_iter(builds.map(|it| (&it.name[..], it, as_it_is)));
+    proxies.push(("slotmux, with other keys atomic", &own, atomic::start));
     let (key, mut rows) = (DATA.random_key(), Vec::new());
     for (name, title, pipelines, command) in [
         ("get", "GET", 20, format!("GET {key}")),
@@ -40,14 +47,14 @@ pub fn run(_: &Options, testbed: &Testbed, contenders: &[Contender]) -> Result<(
     ] {
         let load = Load { name, title, clients: CLIENTS, pipeline: PIPELINE, data: DATA, command };
         let (requests, mut reference) = (pipelines * CLIENTS * PIPELINE, None);
-        for contender in contenders.iter().filter(|contender| contender.is_slotmux()) {
-            eprintln!("instructions: {} under {name}", contender.name);
+        for &(proxy, contender, start) in &proxies {
+            eprintln!("instructions: {proxy} under {name}");
             // Starting, filling, connecting and stopping cost the same in both runs.
-            let short = count(testbed, contender, &load, requests)?;
-            let long = count(testbed, contender, &load, FACTOR * requests)?;
+            let short = count(contender, start, &load, requests)?;
+            let long = count(contender, start, &load, FACTOR * requests)?;
             let each = (long - short) / ((FACTOR - 1) * requests) as f64;
             let ratio = format!("{:.2}", each / *reference.get_or_insert(each));
-            rows.push([title.to_owned(), contender.name.clone(), grouped(each), ratio]);
+            rows.push([title.to_owned(), proxy.to_owned(), grouped(each), ratio]);
         }
     }
     print_table(["Request", "Proxy", "Instructions", "Against the first"], 2, &rows);
@@ -55,9 +62,11 @@ pub fn run(_: &Options, testbed: &Testbed, contenders: &[Contender]) -> Result<(
 }
 
 /// The instructions of all threads, in the whole life of a proxy that serves `requests`.
-fn count(testbed: &Testbed, contender: &Contender, load: &Load, requests: u64) -> Result<f64> {
+fn count(contender: &Contender, start: Start, load: &Load, requests: u64) -> Result<f64> {
+    // On a cluster that others have used, it would also clear up after them.
+    let testbed = &Testbed::start(3)?;
     let profile = NamedTempFile::with_prefix("slotmux-callgrind-")?;
-    let proxy = contender.under_callgrind(profile.path()).start(testbed)?;
+    let proxy = start(testbed, &contender.under_callgrind(profile.path()))?;
     DATA.fill(&proxy)?;
     load.run(&proxy, requests, SECONDS)?;
     proxy.stop()?;

@@ -9,7 +9,7 @@ use super::step::{Route, Step};
 use crate::cluster::{Effect, Query};
 use crate::command::{AcrossSlots, Call, Command, CommandTable, KeyPosition, Kind};
 use crate::config::CrossSlot;
-use crate::execute::Context;
+use crate::execute::{Context, atomic};
 use crate::keyspace::Slot;
 use crate::resp::{Reply, RequestBuf, split_frame};
 
@@ -29,6 +29,7 @@ impl<'a> Whole<'a> {
         let calls = calls.collect::<Option<Vec<_>>>()?;
         let query = Query::transaction(calls.iter().map(|call| Query::from(*call)));
         let needs_judging = context.snapshot.has_guards
+            && steps.iter().any(|step| atomic::concerns(context, &step.original))
             || context.snapshot.rehearsal.is_some()
                 && context.settings().keyspace.cross_slot == CrossSlot::Refuse
             || context.gateway.refuse_transaction(query.commands).is_some();

@@ -78,3 +78,27 @@ fn a_function_that_may_use_a_covered_key_waits_for_the_lock_of_its_slot() {
     node.ok(Command::new("DEL").arg(&record));
     assert_eq!(client.reply(), 1);
 }
+
+#[test]
+fn one_covered_key_among_others_makes_a_request_wait_for_its_lock() {
+    let (proxy, cluster) = start();
+    let (mut client, mut node) = (proxy.client(), cluster.client_for("p"));
+    let record = slotmux::keyspace::own_key(slot_of("p"), "atomic", b"");
+    let waits = || proxy.metric("slotmux_atomic_waits_total", &[]);
+    let requests: [&[&str]; 4] = [
+        &["MSET a 1 acct:{p} 1"],
+        &["MGET a acct:{p}"],
+        &["DEL acct:{p}"],
+        &["MULTI", "INCR {p}other", "INCR acct:{p}", "EXEC"],
+    ];
+    for commands in requests {
+        node.ok(Command::new("HSET").arg(&record).args(["holder", "2 of a later version"]));
+        let before = waits();
+        client.pipeline(["MSET a 1 {p}other 1", "MULTI", "INCR {p}other", "EXEC"]);
+        assert_eq!(waits(), before);
+        client.send_all(commands.iter().copied());
+        eventually("it waits", || waits() > before);
+        node.ok(Command::new("DEL").arg(&record));
+        commands.iter().for_each(|_| assert!(!client.reply().is_error(), "{commands:?}"));
+    }
+}

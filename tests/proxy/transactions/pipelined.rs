@@ -17,7 +17,19 @@ fn transactions(count: i64) -> impl Iterator<Item = String> {
 #[test]
 fn they_reach_the_node_together() {
     let cluster = Cluster::start();
-    let proxy = Proxy::start(&cluster);
+    assert_sent_together(&cluster, &Proxy::start(&cluster));
+}
+
+#[test]
+fn they_do_so_too_if_other_keys_are_atomic() {
+    let cluster = Cluster::start();
+    let proxy = Proxy::with_config(&cluster, "keyspace: {atomic: [{prefixes: ['account:']}]}");
+    proxy.wait_for_metric("slotmux_atomic_in_force", &[], 1);
+    assert_sent_together(&cluster, &proxy);
+}
+
+#[track_caller]
+fn assert_sent_together(cluster: &Cluster, proxy: &Proxy) {
     let (mut client, mut node) = (proxy.client(), cluster.client_for("a"));
     let mut reads =
         || node.ok("INFO stats").field("total_reads_processed").unwrap().parse::<u64>().unwrap();
