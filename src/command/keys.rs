@@ -122,6 +122,22 @@ impl KeyLayout {
             }
         }
     }
+
+    /// Whether the argument at `index` can say that later ones are keys, beside those that are found.
+    pub fn depends_on(&self, index: usize) -> bool {
+        match self {
+            Self::Sole(_) | Self::Streams(_) => false,
+            Self::Specs(specs) => specs.iter().any(|spec| match (&spec.begin, &spec.extent) {
+                (Begin::Keyword { .. }, _) => index > 1,
+                (Begin::Index(begin), Extent::Counted { count_at, .. }) => {
+                    index == begin + count_at
+                }
+                (Begin::Index(_), Extent::Range { .. }) => false,
+            }),
+            Self::Sort => index > 1,
+            Self::Radius => index >= FIRST_RADIUS_OPTION,
+        }
+    }
 }
 
 impl KeySpec {

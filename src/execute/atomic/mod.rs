@@ -92,9 +92,12 @@ pub async fn exec(
 }
 
 impl Step {
-    /// A client's call with its slot, if one request there serves it.
+    /// A client's call with its slot, if one request there serves it and all of its keys are
+    /// guarded. A later read of another key would not wait for it.
     pub fn in_one_request(context: &Context, call: &Call) -> Option<(Slot, Self)> {
-        if super::scripts::may_leave_slot(context, call) {
+        if !scope::keys_of(context, call).iter().all(|(db, key)| is_guarded(context, *db, key))
+            || super::scripts::may_stray(context, call, |key| is_guarded(context, context.db, key))
+        {
             return None;
         }
         let step = Self::new(context, call, true);

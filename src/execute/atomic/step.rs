@@ -126,7 +126,9 @@ impl Step {
             && !source.is_function
             && !source.is_strange
             && !self.stored.spans_slots()
-            && !scripts::may_leave_slot(context, &self.call);
+            && !scripts::may_stray(context, &self.call, |_| true)
+            // Its prelude would keep it from the atomic keys.
+            && !scripts::may_reach_atomic_keys(context, &self.call);
         let Some(slot) = self.stored.slot().filter(|_| stays) else {
             return Ok(Work::Script(source));
         };

@@ -210,6 +210,13 @@ fn risk(arguments: &[Argument], commands: &CommandTable) -> Risk {
         !keys.is_empty() && keys.iter().all(|key| is_declared(&arguments[key.index]))
     };
     let is_open = |it: &Argument| !matches!(it, Argument::One(_)) && !is_declared(it);
+    // A count or an option that is not written out can make a key of any later argument.
+    let may_have_more = || {
+        let decides = |at: &usize| is_vague(&arguments[*at]) && call.command.keys.depends_on(*at);
+        (1..arguments.len())
+            .find(decides)
+            .is_some_and(|at| !arguments[at + 1..].iter().all(is_declared))
+    };
     match (call.command.reach(), &call.command.keys) {
         (Reach::Copy, _) if may_be("db", 3) => Risk::WholeShard,
         (Reach::Copy, _) if arguments.iter().any(is_open) => Risk::WholeShard,
@@ -220,7 +227,9 @@ fn risk(arguments: &[Argument], commands: &CommandTable) -> Risk {
         (_, keys) if keys.is_empty() => Risk::None,
         (_, KeyLayout::Sole(_)) if are_keys_declared() => Risk::None,
         (_, KeyLayout::Sort) if may_be("by", 2) || may_be("get", 2) => Risk::UndeclaredKey,
-        _ if are_keys_declared() && !arguments.iter().any(is_open) => Risk::None,
+        _ if are_keys_declared() && !arguments.iter().any(is_open) && !may_have_more() => {
+            Risk::None
+        }
         _ => Risk::UndeclaredKey,
     }
 }

@@ -163,12 +163,14 @@ impl<'a> Check<'a> {
         !prefixes.is_empty() && !self.uses_only(|key| !may_be_one(key))
     }
 
-    /// Whether all of its undeclared keys are in the slot of the first declared one.
-    pub fn stays_home(&self) -> bool {
+    /// Whether all of its undeclared keys are in the slot of the first declared one, and begin
+    /// with something that `suits`.
+    pub fn stays_home(&self, suits: impl Fn(&[u8]) -> bool) -> bool {
         let (names, db) = (self.context.names(), self.context.db);
         self.uses_only(|Value { start, is_whole }| {
             (*is_whole || names.decides_slot(db, start))
                 && Some(slot_of(&names.stored(db, start))) == self.home.slot
+                && suits(start)
         })
     }
 

@@ -127,11 +127,12 @@ pub fn may_build<'a>(
         && prefixes.any(|prefix| words().any(|word| memmem::find(word, prefix).is_some()))
 }
 
-/// Whether a client's call may use a key outside the slot of its declared ones.
-pub fn may_leave_slot(context: &Context, call: &Call) -> bool {
+/// Whether a client's call may use an undeclared key outside the slot of its declared ones, or one
+/// whose start does not suit.
+pub fn may_stray(context: &Context, call: &Call, suits: impl Fn(&[u8]) -> bool) -> bool {
     matches!(call.command.kind, Kind::Script(_))
         && analysis_of(context, call).is_none_or(|analysis| {
-            analysis.has_undeclared_keys && !Check::new(context, call, &analysis).stays_home()
+            analysis.has_undeclared_keys && !Check::new(context, call, &analysis).stays_home(suits)
         })
 }
 

@@ -44,7 +44,7 @@ use crate::command::{Call, Command, Kind, Scripting, Wide};
 use crate::keyspace::is_reserved;
 use crate::resp::{Reply, Request, RequestBuf};
 
-pub use code::{Code, may_build, may_leave_slot, may_reach_atomic_keys, text_for_node};
+pub use code::{Code, may_build, may_reach_atomic_keys, may_stray, text_for_node};
 pub use handover::Handover;
 pub use in_multi::{Bodies, approve_digests, fetch_bodies, missing_body};
 pub use prepared::{may_use_undeclared_keys, needs_whole_slot, send_body_ahead, without_prelude};

@@ -102,3 +102,71 @@ fn one_covered_key_among_others_makes_a_request_wait_for_its_lock() {
         commands.iter().for_each(|_| assert!(!client.reply().is_error(), "{commands:?}"));
     }
 }
+
+#[test]
+fn a_read_of_another_key_does_not_pass_a_write_to_both_kinds() {
+    let (proxy, _cluster) = start();
+    let mut client = proxy.client();
+    let undeclared = "return redis.call('set', ARGV[1], 1)";
+    for db in [0, 1] {
+        for write in [
+            "MSET acct:{p} 1 {p}other 1".into(),
+            "COPY acct:{p} {p}other".into(),
+            eval("return redis.call('set', KEYS[2], 1)", "2 acct:{p} {p}other"),
+            eval(undeclared, "1 acct:{p} {p}other"),
+        ] {
+            client.pipeline([&format!("SELECT {db}")[..], "DEL {p}other", "SET acct:{p} 1"]);
+            assert_eq!(
+                client.pipeline([write.clone(), "GET {p}other".into()])[1],
+                "1",
+                "{write:?}"
+            );
+        }
+    }
+}
+
+#[test]
+fn code_that_hides_a_covered_key_still_waits_for_its_lock() {
+    let (proxy, cluster) = start();
+    let (mut client, mut node) = (proxy.client(), cluster.client_for("p"));
+    let library = "#!lua name=f\n\
+        local helpers = {} \
+        local function add(name, helper) helpers[name] = helper end \
+        add('put', function(key) return redis.call('zadd', key, 1, 'm') end) \
+        redis.register_function('stored', function(_, args) return helpers.put(args[1]) end) \
+        local function again(keys, args) \
+          if args[1] then return again({args[1]}, {}) end \
+          return redis.call('zadd', keys[1], 1, 'm') \
+        end \
+        redis.register_function('again', again)";
+    client.ok(["FUNCTION", "LOAD", library]);
+    client.pipeline(["GEOADD {p}places 1 1 m", "GEOADD acct:{p}places 1 1 m"]);
+    let through_dots = "local function change(...) local keys = ... keys[1] = ARGV[1] end \
+        change(KEYS) return redis.call('zadd', KEYS[1], 1, 'm')";
+    let if_missing =
+        "if tostring(ARGV[2]) == 'nil' then return redis.call('zadd', ARGV[1], 1, 'm') end";
+    let counted = "return redis.call('zunionstore', KEYS[1], #ARGV, ARGV[1])";
+    let by_option = "return redis.call('georadius', KEYS[1], 1, 1, 5, 'km', ARGV[1], ARGV[2])";
+    let record = slotmux::keyspace::own_key(slot_of("p"), "atomic", b"");
+    let waits = || proxy.metric("slotmux_atomic_waits_total", &[]);
+    for (call, uses_both_kinds) in [
+        ("FCALL stored 1 {p}other acct:{p}".into(), false),
+        ("FCALL again 1 {p}other acct:{p}".into(), false),
+        (eval("return redis.call('zadd', ARGV[1], 1, 'm')", "1 {p}other acct:{p}"), false),
+        (eval(through_dots, "1 {p}other acct:{p}"), false),
+        (eval(if_missing, "1 {p}other acct:{p}"), false),
+        (eval(counted, "1 {p}other acct:{p}places"), true),
+        (eval(by_option, "1 {p}places store acct:{p}"), true),
+    ] {
+        client.ok("DEL acct:{p}");
+        node.ok(Command::new("HSET").arg(&record).args(["holder", "2 of a later version"]));
+        let before = waits();
+        client.send(&call);
+        eventually(&format!("{call:?} waits"), || waits() > before);
+        node.ok(Command::new("DEL").arg(&record));
+        match uses_both_kinds {
+            true => assert_says(client.reply().error(), "uses atomic keys and also"),
+            false => assert_eq!(client.reply(), 1, "{call:?}"),
+        }
+    }
+}

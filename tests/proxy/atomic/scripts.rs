@@ -357,3 +357,23 @@ fn a_script_can_do_no_more_than_its_user() {
     assert_eq!(client.call("EXISTS a b"), 1);
     cluster.on_every_node("ACL DELUSER app");
 }
+
+#[test]
+fn a_script_that_only_seems_to_stay_in_its_slot_reaches_other_shards() {
+    compare_atomic(|pair| {
+        pair.check("GEOADD b 1 1 m");
+        for (script, rest) in [
+            ("redis.pcall('zunionstore', KEYS[1], #ARGV, ARGV[1])", "1 a b"),
+            ("redis.pcall('georadius', KEYS[1], 1, 1, 5, 'km', ARGV[1], ARGV[2])", "1 b store c"),
+            ("if tostring(ARGV[2]) == 'nil' then redis.call('incr', ARGV[1]) end", "1 b d"),
+            (
+                "local function change(...) local keys = ... keys[1] = ARGV[1] end \
+                 change(KEYS) redis.call('incr', KEYS[1])",
+                "1 b e",
+            ),
+        ] {
+            pair.check(eval(script, rest));
+        }
+        pair.check_data();
+    });
+}

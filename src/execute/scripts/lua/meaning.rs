@@ -69,6 +69,10 @@ pub struct Code<'a> {
     pub(super) changed: Vec<List>,
     /// The functions that may be called at places that are not known.
     pub(super) escaped: HashSet<Point>,
+    /// Where they escape.
+    pub(super) escapes: Vec<(Id, Point)>,
+    /// Those that escape outside the scope, and may come back into it.
+    pub(super) strays: HashSet<Point>,
     /// It may call commands at other places than its sites.
     pub has_hidden_calls: bool,
     /// It can catch the error of any command, and not only of those given to `redis.pcall`.
@@ -102,7 +106,7 @@ impl<'a> Code<'a> {
     /// Gives each expression its meaning.
     fn pass(&mut self) {
         (self.has_hidden_calls, self.catches_errors, self.changed) = (false, false, Vec::new());
-        self.escaped.clear();
+        self.escapes.clear();
         let mut lost = Vec::new();
         for &id in &self.scope {
             self.meanings[id] = self.meaning(id, &mut lost);
@@ -118,10 +122,11 @@ impl<'a> Code<'a> {
             match self.meanings[id] {
                 Meaning::Api | Meaning::Caller(_) => self.has_hidden_calls = true,
                 Meaning::List(list) if !self.changed.contains(&list) => self.changed.push(list),
-                Meaning::Function(entry) => drop(self.escaped.insert(entry)),
+                Meaning::Function(entry) => self.escapes.push((id, entry)),
                 _ => {}
             }
         }
+        self.escaped = self.escapes.iter().map(|it| it.1).chain(self.strays.clone()).collect();
     }
 
     fn agreed_parameters(&self) -> HashMap<Point, Vec<Meaning<'a>>> {
@@ -134,7 +139,8 @@ impl<'a> Code<'a> {
                 _ => Meaning::Unknown,
             });
             let agreed = parameters.entry(*helper).or_insert_with(|| given.clone().collect());
-            agreed.truncate(arguments.len());
+            // What goes into `...` is not followed.
+            agreed.truncate(arguments.len().min(self.syntax.bodies[helper].named_parameters));
             for (agreed, given) in agreed.iter_mut().zip(given) {
                 if *agreed != given {
                     *agreed = either(agreed, &given);
@@ -230,7 +236,10 @@ impl<'a> Code<'a> {
             }
             (Meaning::Global("ipairs" | "pairs"), [Meaning::List(it)]) => Meaning::Iterated(*it),
             (Meaning::Global("unpack" | "type"), _) => Meaning::Unknown,
-            (Meaning::Global("tostring"), [Meaning::Text(text)]) => Meaning::Text(text.clone()),
+            // An item by itself may be nil, which this never is.
+            (Meaning::Global("tostring"), [Meaning::Text(text)]) => {
+                Meaning::Text(join(text.clone(), literal(b"")))
+            }
             (Meaning::Library(name), [Meaning::Text(text), ..]) => match spelling(name) {
                 Some(b"lower" | b"upper") => Meaning::Recased(text.clone()),
                 Some(b"format") => self.formatted(text, &call.arguments[1..]),

@@ -2,11 +2,12 @@
 //!
 //! [`tokens`] and [`syntax`] turn the text into a list of expressions. [`meaning`] works out what
 //! can be known of their values, [`sites`] finds the calls of commands, and [`conditions`] says when
-//! they are made. [`key_flow`] follows the names in KEYS. Code that is too large for all that is left
-//! to [`skim`].
+//! they are made. [`key_flow`] follows the names in KEYS, and [`library`] picks one function's code.
+//! Code that is too large for all that is left to [`skim`].
 
 mod conditions;
 mod key_flow;
+mod library;
 mod meaning;
 mod sites;
 pub mod skim;

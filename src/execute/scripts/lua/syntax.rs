@@ -67,8 +67,16 @@ pub struct Call {
 pub struct Variable {
     pub value: Option<Id>,
     pub is_reassigned: bool,
+    /// Another function uses it than the one that declares it.
+    pub is_captured: bool,
+    function: Point,
     /// The nodes of the statements that give it, or a field of it, a value.
     pub definitions: Vec<Range<Id>>,
+}
+
+pub struct Body {
+    pub nodes: Range<Id>,
+    pub named_parameters: usize,
 }
 
 /// Code that runs only sometimes. Branch 0, and that of each function's body, is its own parent.
@@ -83,6 +91,7 @@ pub struct Syntax<'a> {
     pub nodes: Vec<Expr<'a>>,
     pub variables: Vec<Variable>,
     pub branches: Vec<Branch>,
+    pub bodies: HashMap<Point, Body>,
     /// For each point, those that can come next.
     pub successors: Vec<Vec<Point>>,
     /// Each value that is returned by itself, with the place in the text after its `return`.
@@ -296,6 +305,7 @@ impl<'a> Parser<'a> {
         let (outer, entry) = ((self.function, self.point, self.exits), self.out.successors.len());
         self.out.successors.resize(entry + 2, Vec::new());
         (self.function, self.point) = (entry, entry);
+        let (first, mut named_parameters) = (self.out.nodes.len(), 0);
         self.scoped(|parser| {
             parser.enter_branch(None);
             parser.out.branches[parser.branch].parent = parser.branch;
@@ -308,6 +318,7 @@ impl<'a> Parser<'a> {
                     parser.advance();
                     let value = parser.add(Expr::Parameter { function: entry, number });
                     parser.declare(name, Some(value));
+                    named_parameters += 1;
                 }
                 if parser.take("...") {
                     // Lua 5.1 has the further arguments in a local of this name.
@@ -322,6 +333,8 @@ impl<'a> Parser<'a> {
             parser.expect("end")
         })?;
         (self.function, self.point, self.exits) = outer;
+        let nodes = first..self.out.nodes.len();
+        self.out.bodies.insert(entry, Body { nodes, named_parameters });
         Some(self.add(Expr::Function(entry)))
     }
 
@@ -458,12 +471,15 @@ impl<'a> Parser<'a> {
     }
 
     fn variable(&mut self, name: &'a str, at: usize) -> Id {
-        self.add(self.visible.get(name).map_or(Expr::Global(name, at), |it| Expr::Local(*it)))
+        let Some(&number) = self.visible.get(name) else { return self.add(Expr::Global(name, at)) };
+        let variable = &mut self.out.variables[number];
+        variable.is_captured |= variable.function != self.function;
+        self.add(Expr::Local(number))
     }
 
     fn declare(&mut self, name: &'a str, value: Option<Id>) -> usize {
         let variable = self.out.variables.len();
-        self.out.variables.push(Variable { value, ..Variable::default() });
+        self.out.variables.push(Variable { value, function: self.function, ..Variable::default() });
         self.declared.push((name, self.visible.insert(name, variable)));
         variable
     }
