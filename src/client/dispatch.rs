@@ -15,7 +15,7 @@ use super::worker::DropReason;
 use crate::command::{Call, Command, DenyList, Kind, Local, Sentinel, is_http};
 use crate::execute::fan_out::{self, Split};
 use crate::execute::{self, Context, atomic, rights, scripts};
-use crate::keyspace::is_reserved;
+use crate::keyspace::{Initials, is_reserved};
 use crate::net::LARGE;
 use crate::resp::{Reply, Request, RequestBuf};
 
@@ -67,12 +67,15 @@ impl Mode {
         }
     }
 
-    #[inline(never)]
-    fn sift(context: &Context, key: &[u8]) -> Self {
-        match atomic::is_guarded(context, context.db, key) {
-            true => Self::General,
-            false if context.has_plain_names() => Self::Direct,
-            false => Self::Mapped,
+    /// The keys that may be unfit to go to the cluster as they are.
+    #[inline]
+    fn indirect_keys(self, context: &Context) -> &Initials {
+        match self {
+            Self::Direct => &Initials::NONE,
+            Self::Sifted if context.has_plain_names() => {
+                &context.snapshot.atomic().guarded.initials
+            }
+            _ => &Initials::ALL,
         }
     }
 }
@@ -83,12 +86,14 @@ pub struct Dispatcher<'a> {
     registry: &'a Rc<Registry>,
     context: &'a Context,
     mode: Mode,
+    indirect_keys: &'a Initials,
 }
 
 impl<'a> Dispatcher<'a> {
     #[inline]
     pub fn new(client: &'a Rc<Client>, registry: &'a Rc<Registry>, context: &'a Context) -> Self {
-        Self { client, registry, context, mode: Mode::of(client, context) }
+        let mode = Mode::of(client, context);
+        Self { client, registry, context, mode, indirect_keys: mode.indirect_keys(context) }
     }
 
     #[inline(always)]
@@ -105,23 +110,45 @@ impl<'a> Dispatcher<'a> {
             && command.accepts_arg_count(request.arg_count())
             && !is_reserved(request.arg(1))
         {
-            let mode = self.mode_for(request.arg(1));
-            if mode == Mode::Direct {
+            if !self.indirect_keys.include(request.arg(1)) {
                 return self.sender().sole(Label::of(command), request.arg(1), request).into();
             }
-            if mode == Mode::Mapped && request.raw().len() < LARGE / 2 {
+            if self.mode == Mode::Mapped && request.raw().len() < LARGE / 2 {
                 return self.sender().mapped(Label::of(command), request).into();
+            }
+            if self.mode == Mode::Sifted
+                && let Some(sent) = self.send_unless_guarded(command, request)
+            {
+                return sent.into();
             }
         }
         let flow = self.dispatch_other(command, request);
-        self.mode = Mode::of(self.client, self.context);
+        *self = Self::new(self.client, self.registry, self.context);
         flow
     }
 
-    /// A key that is not atomic is served as if none were.
-    #[inline(always)]
-    fn mode_for(&self, key: &[u8]) -> Mode {
-        if self.mode == Mode::Sifted { Mode::sift(self.context, key) } else { self.mode }
+    #[inline(never)]
+    fn send_unless_guarded(&self, command: &'static Command, request: Request<'_>) -> Option<Sent> {
+        let (context, label, key) = (self.context, Label::of(command), request.arg(1));
+        match atomic::is_guarded(context, context.db, key) {
+            true => None,
+            false if context.has_plain_names() => Some(self.sender().sole(label, key, request)),
+            false => {
+                (request.raw().len() < LARGE / 2).then(|| self.sender().mapped(label, request))
+            }
+        }
+    }
+
+    /// Whether a fan-out can go as it is. A value that looks like an atomic key only slows it down.
+    fn has_direct_keys(&self, request: Request<'_>) -> bool {
+        let context = self.context;
+        let is_guarded =
+            |key| self.indirect_keys.include(key) && atomic::is_guarded(context, context.db, key);
+        match self.mode {
+            Mode::Direct => true,
+            Mode::Sifted => context.has_plain_names() && !request.args().skip(1).any(is_guarded),
+            Mode::Mapped | Mode::General => false,
+        }
     }
 
     #[inline(never)]
@@ -256,12 +283,7 @@ impl<'a> Dispatcher<'a> {
         let has_user = context.gateway.profile.user.is_some();
         let is_fan_out = command.fans_out();
         let is_large = request.arg_count() > fan_out::MANY_ARGUMENTS;
-        // A value that looks like an atomic key only takes the longer way.
-        let is_direct = || {
-            self.mode == Mode::Direct
-                || request.args().skip(1).all(|arg| self.mode_for(arg) == Mode::Direct)
-        };
-        if is_fan_out && !has_user && !is_large && is_direct() {
+        if is_fan_out && !has_user && !is_large && self.has_direct_keys(request) {
             return self.fan_out(label, command, request);
         }
         let call = || Call::new(command, request.to_buf());

@@ -11,15 +11,44 @@ pub struct Coverage {
     is_all: bool,
     /// Sorted, and none begins with another of its database. That of a whole database is empty.
     prefixes: Vec<(u32, Vec<u8>)>,
+    /// Those of the keys in any database.
+    pub initials: Initials,
+}
+
+/// A set of keys by their first byte, which takes one lookup to ask.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Initials([bool; 256]);
+
+impl Initials {
+    pub const NONE: Self = Self([false; 256]);
+    pub const ALL: Self = Self([true; 256]);
+
+    #[inline(always)]
+    pub fn include(&self, key: &[u8]) -> bool {
+        self.0[usize::from(*key.first().unwrap_or(&0))]
+    }
+}
+
+impl Default for Initials {
+    fn default() -> Self {
+        Self::NONE
+    }
 }
 
 impl Coverage {
-    pub const ALL: Self = Self { is_all: true, prefixes: Vec::new() };
+    pub const ALL: Self = Self { is_all: true, prefixes: Vec::new(), initials: Initials::ALL };
 
     pub fn of(prefixes: impl IntoIterator<Item = (u32, Vec<u8>)>) -> Self {
         let mut prefixes = Vec::from_iter(BTreeSet::from_iter(prefixes));
         prefixes.dedup_by(|later, kept| later.0 == kept.0 && later.1.starts_with(&kept.1));
-        Self { is_all: false, prefixes }
+        let mut initials = Initials::NONE;
+        for (_, prefix) in &prefixes {
+            match prefix.first() {
+                Some(&byte) => initials.0[usize::from(byte)] = true,
+                None => initials = Initials::ALL,
+            }
+        }
+        Self { is_all: false, prefixes, initials }
     }
 
     #[inline]
@@ -29,11 +58,8 @@ impl Coverage {
 
     #[inline]
     pub fn covers(&self, db: u32, key: &[u8]) -> bool {
-        // Most keys differ in their first byte, so calling memcmp would be most of the cost.
-        let begins = |prefix: &[u8]| {
-            prefix.len() <= key.len() && prefix.iter().zip(key).all(|(one, other)| one == other)
-        };
-        self.is_all || self.prefixes.iter().any(|it| it.0 == db && begins(&it.1))
+        let has_prefix = || self.prefixes.iter().any(|it| it.0 == db && key.starts_with(&it.1));
+        self.is_all || self.initials.include(key) && has_prefix()
     }
 
     /// What the covered keys of a database begin with.

@@ -10,7 +10,7 @@ mod reserved;
 mod shown;
 mod slot;
 
-pub(crate) use coverage::Coverage;
+pub(crate) use coverage::{Coverage, Initials};
 pub(crate) use glob::{glob_matches, key_matches, literal_prefix};
 pub(crate) use group::GroupPattern;
 pub(crate) use layout::Layout;

@@ -11,7 +11,6 @@ tokio::task_local! {
     pub(super) static HOLDS_LOCKS: ();
 }
 
-#[inline(always)]
 fn is_in(coverage: &Coverage, context: &Context, db: u32, key: &[u8]) -> bool {
     coverage.covers(db, key) && context.names().pin_of(db, key).is_none()
 }
