@@ -5,10 +5,13 @@ use super::*;
 /// The scripts that the nodes run for the commands, once they have them.
 fn scripts_for(cluster: &Cluster, client: &mut Client, commands: &[Command]) -> u64 {
     let count = || cluster.calls("evalsha") + cluster.calls("eval");
-    client.pipeline(commands);
-    let before = count();
-    assert!(!client.pipeline(commands).iter().any(Value::is_error));
-    count() - before
+    let run = |_| {
+        let before = count();
+        assert!(!client.pipeline(commands).iter().any(Value::is_error));
+        count() - before
+    };
+    // The proxy also stores a new script for the others, by a script, in the background.
+    (0..5).map(run).min().unwrap()
 }
 
 #[test]
