@@ -15,7 +15,7 @@ use crate::command::{Call, CommandTable, Kind};
 use crate::config::{LiveSettings, Settings};
 use crate::fleet::Fleet;
 use crate::hotkeys::{self, HotKeys};
-use crate::keyspace::{Names, Slot, key_matches, slot_of};
+use crate::keyspace::{Coverage, Names, Slot, key_matches, slot_of};
 use crate::net::Reactor;
 use crate::resp::Reply;
 use crate::resp::{Limits, Parsed, Protocol, Request, RequestParser};
@@ -263,6 +263,11 @@ impl Context {
     /// Whether the caller's keys are stored under their own names.
     pub fn has_plain_names(&self) -> bool {
         self.names().is_identity(self.db)
+    }
+
+    /// Whether a key is among those atomic keys. A pinned one never is.
+    pub fn is_covered(&self, coverage: &Coverage, db: u32, key: &[u8]) -> bool {
+        coverage.covers(db, key) && self.names().pin_of(db, key).is_none()
     }
 
     pub fn commands(&self) -> &Arc<CommandTable> {

@@ -3,7 +3,6 @@
 use crate::command::{Call, KeyLayout, Kind, Script, sort_options};
 use crate::execute::context::Context;
 use crate::execute::{names, scripts};
-use crate::keyspace::Coverage;
 use crate::resp::Reply;
 
 tokio::task_local! {
@@ -11,19 +10,15 @@ tokio::task_local! {
     pub(super) static HOLDS_LOCKS: ();
 }
 
-fn is_in(coverage: &Coverage, context: &Context, db: u32, key: &[u8]) -> bool {
-    coverage.covers(db, key) && context.names().pin_of(db, key).is_none()
-}
-
 /// Whether commands on a key must heed locks, as some proxy has the setting for it.
 #[inline]
 pub fn is_guarded(context: &Context, db: u32, key: &[u8]) -> bool {
-    is_in(&context.snapshot.atomic().guarded, context, db, key)
+    context.is_covered(&context.snapshot.atomic().guarded, db, key)
 }
 
 /// Whether every proxy has the setting for a key, so that a lock keeps all others from it.
 pub fn is_agreed(context: &Context, db: u32, key: &[u8]) -> bool {
-    is_in(&context.snapshot.atomic().agreed, context, db, key)
+    context.is_covered(&context.snapshot.atomic().agreed, db, key)
 }
 
 /// Whether the client's database has keys that are guarded.

@@ -139,8 +139,7 @@ pub fn may_stray(context: &Context, call: &Call, suits: impl Fn(&[u8]) -> bool) 
 /// The prefixes of the atomic keys, unless a client's call declares such a key and so has its lock.
 pub(super) fn out_of_bounds<'a>(context: &'a Context, call: &Call) -> Vec<&'a [u8]> {
     let (atomic, db) = (context.snapshot.atomic(), context.db);
-    let is_guarded =
-        |key| atomic.guarded.covers(db, key) && context.names().pin_of(db, key).is_none();
+    let is_guarded = |key| context.is_covered(&atomic.guarded, db, key);
     match atomic.agreed.is_empty() || call.keys().any(is_guarded) {
         true => Vec::new(),
         false => atomic.agreed.prefixes_in(db).collect(),
